@@ -1,0 +1,52 @@
+"""Checking the numbers and byte sizes that callers pass, and writing sizes for people."""
+
+import operator
+import re
+from decimal import Decimal
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from .errors import ArgumentError
+
+PathArgument = str | PathLike[str]
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE)
+
+
+def whole_number(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
+    """Return `value` as an int within the bounds. A whole float, such as 1e6, counts."""
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        is_whole_float = isinstance(value, float) and value.is_integer()
+        number = int(value) if is_whole_float else operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{name} must be a whole number, not {value!r}") from None
+    if least is not None and number < least:
+        raise ArgumentError(f"{name} must be at least {least:,}, not {number:,}")
+    if most is not None and number > most:
+        raise ArgumentError(f"{name} must be at most {most:,}, not {number:,}")
+    return number
+
+
+def parse_size(name: str, value: int | str) -> int:
+    """Return the bytes in a number or in text such as "256MB" (10**6) or "1GiB" (2**30)."""
+    if not isinstance(value, str):
+        return whole_number(name, value)
+    match = _SIZE.fullmatch(value)
+    if match is None:
+        raise ArgumentError(f'{name} must be a size such as "256MB" or "2GiB", not {value!r}')
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    """Write a number of bytes in decimal units, to three significant figures."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

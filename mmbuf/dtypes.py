@@ -1,0 +1,84 @@
+"""Fixed-size dtypes: what kind each is, and how it is written in JSON.
+
+bfloat16 and the 8-bit floats come from the `ml_dtypes` package. Where that is not installed,
+they are carried as a one-member record, such as `[("bfloat16", "<u2")]`: the bits are exact,
+and arithmetic on them fails rather than treating them as integers.
+"""
+
+from typing import Any, cast
+
+import numpy as np
+
+DType = np.dtype[Any]
+
+
+def is_small_float(name: str) -> bool:
+    """Whether `name` is a float type that NumPy itself lacks."""
+    return name == "bfloat16" or name.startswith("float8_")
+
+
+def small_float(name: str) -> DType:
+    """The dtype for bfloat16 or an 8-bit float."""
+    try:
+        import ml_dtypes
+
+        return cast(DType, np.dtype(getattr(ml_dtypes, name)))
+    except (ImportError, AttributeError):
+        return np.dtype([(name, "<u2" if name == "bfloat16" else "u1")])
+
+
+def kind(dtype: DType) -> str:
+    """NumPy's kind character, except that every float type is "f"."""
+    return "f" if is_small_float(dtype.name) else dtype.kind
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether `dtype` holds floats, be it only as bits."""
+    return kind(dtype) == "f" or is_small_float(name(dtype))
+
+
+def name(dtype: DType) -> str:
+    """A short name for messages."""
+    encoded = encode(dtype)
+    return encoded if isinstance(encoded, str) and is_small_float(encoded) else str(dtype)
+
+
+def encode(dtype: DType) -> Any:
+    """Describe `dtype` in JSON values."""
+    if is_small_float(dtype.name):
+        return dtype.name
+    if dtype.subdtype is not None:
+        return {"base": encode(dtype.subdtype[0]), "shape": list(dtype.subdtype[1])}
+    if dtype.names is None or dtype.fields is None:
+        return dtype.str
+    if len(dtype.names) == 1 and is_small_float(dtype.names[0]) and dtype[0].kind == "u":
+        return dtype.names[0]
+    members = [[key, encode(dtype[key]), dtype.fields[key][1]] for key in dtype.names]
+    return {"members": members, "itemsize": dtype.itemsize}
+
+
+def decode(encoded: Any) -> DType:
+    """The inverse of `encode`."""
+    if isinstance(encoded, str):
+        return small_float(encoded) if is_small_float(encoded) else np.dtype(encoded)
+    if "base" in encoded:
+        return np.dtype((decode(encoded["base"]), tuple(encoded["shape"])))
+    members = encoded["members"]
+    return np.dtype(
+        {
+            "names": [member[0] for member in members],
+            "formats": [decode(member[1]) for member in members],
+            "offsets": [member[2] for member in members],
+            "itemsize": encoded["itemsize"],
+        }
+    )
+
+
+def is_storable(dtype: DType) -> bool:
+    """Whether the bytes of `dtype` are the whole value, and `encode` loses nothing of it."""
+    if dtype.hasobject or dtype.itemsize == 0:
+        return False
+    try:
+        return bool(decode(encode(dtype)) == dtype)
+    except TypeError:
+        return False

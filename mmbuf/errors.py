@@ -1,0 +1,85 @@
+"""The errors that mmbuf raises. Each derives from `Error` and from the fitting built-in."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+
+__all__ = [
+    "ArgumentError",
+    "BusyError",
+    "ClosedError",
+    "DiskError",
+    "Error",
+    "ExistsError",
+    "FormatError",
+    "MissingRowError",
+    "NotEnoughDataError",
+    "NotFoundError",
+    "ReadOnlyError",
+    "SchemaError",
+]
+
+
+class Error(Exception):
+    """The base of every mmbuf error."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument is out of range, or disagrees with the stored buffer."""
+
+
+class SchemaError(Error, ValueError):
+    """A value does not fit its field, or a field is missing or unknown."""
+
+
+class NotEnoughDataError(Error, ValueError):
+    """The buffer holds too few transitions for the draw."""
+
+
+class MissingRowError(Error, KeyError, IndexError):
+    """An id names a transition that was evicted, or never stored."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+class FormatError(Error, ValueError):
+    """A folder or file is foreign, damaged, or of a newer format version."""
+
+
+class ClosedError(Error, ValueError):
+    """The buffer was used after `close()`."""
+
+
+class DiskError(Error, OSError):
+    """The operating system refused: the disk is full, for example. See `errno`."""
+
+
+class ReadOnlyError(DiskError, PermissionError):
+    """A read-only handle was asked to write."""
+
+
+class BusyError(DiskError, BlockingIOError):
+    """Another handle is writing to the same place."""
+
+
+class ExistsError(DiskError, FileExistsError):
+    """The target exists, and would be overwritten."""
+
+
+class NotFoundError(DiskError, FileNotFoundError):
+    """There is nothing at the path."""
+
+
+@contextmanager
+def disk_errors(path: str | PathLike[str]) -> Iterator[None]:
+    """Raise a plain `OSError` from the block as a `DiskError` that names `path`."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        kind = NotFoundError if error.errno == errno.ENOENT else DiskError
+        if error.errno is None:
+            raise kind(f"{path}: {error}") from error
+        raise kind(error.errno, error.strerror, str(error.filename or path)) from error

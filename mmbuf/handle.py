@@ -1,0 +1,120 @@
+"""The life of an open buffer: its settings, its random state, its lock, forks, and closing."""
+
+import os
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .arguments import PathArgument, whole_number
+from .errors import ArgumentError, ClosedError
+from .sampling.random import initial_state
+from .schema import Schema
+from .storage.budget import Budget
+from .storage.manifest import Manifest
+from .storage.state import RANDOM, SEED, SEEDED
+from .storage.store import Store, holds_buffer
+
+_open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+
+
+class Handle:
+    """Hold `lock` while using `store`: kernels release the GIL, and closing unmaps their memory."""
+
+    def __init__(self, store: Store, seed: int | None) -> None:
+        self.lock = threading.RLock()
+        self.folder = store.folder
+        self._store: Store | None = store
+        header, start = store.state.header, initial_state(seed)
+        continues = header[SEEDED] and (seed is None or header[SEED] == start)
+        self.random = np.array([header[RANDOM] if continues else start], np.int64)
+        if store.writable and seed is not None and not continues:
+            header[[RANDOM, SEED, SEEDED]] = start, start, 1
+        _open_handles.add(self)
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise ClosedError(f"the buffer in {self.folder} is closed")
+        return self._store
+
+    def flush(self) -> None:
+        store = self.store
+        if store.writable:
+            store.state.header[RANDOM] = self.random[0]
+            store.flush()
+
+    def close(self) -> None:
+        with self.lock:
+            store, self._store = self._store, None
+            if store is not None:
+                if store.writable:
+                    store.state.header[RANDOM] = self.random[0]
+                store.close()
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+        self.random[0] = initial_state(None)
+        if self._store is not None:
+            self._store.disown()
+
+
+def _after_fork() -> None:
+    for handle in _open_handles:
+        handle.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def absolute(path: PathArgument) -> Path:
+    """A path that stays the same if the working directory changes."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise ArgumentError(f"expected a path, not {path!r}")
+    return Path(path).expanduser().absolute()
+
+
+def checked_seed(seed: Any) -> int | None:
+    return None if seed is None else whole_number("seed", seed)
+
+
+def create_or_resume(
+    folder: Path, budget: Budget, capacity: int | None, streams: int | None, schema: Schema | None
+) -> Store:
+    """Open a folder for writing. A setting that is None means the stored one."""
+    capacity = None if capacity is None else whole_number("capacity", capacity, 1)
+    streams = None if streams is None else whole_number("streams", streams, 1)
+    new = None
+    if not holds_buffer(folder):
+        if capacity is None:
+            raise ArgumentError(f"there is no buffer in {folder}; give a capacity to create one")
+        new = Manifest(capacity, streams or 1)
+        if schema is not None and (layout := new.with_schema(schema).layout):
+            budget.mapped_records(layout)  # Refuse before anything is created.
+    store = Store(folder, budget, writable=True, new=new)
+    try:
+        stored = store.manifest
+        _agree(folder, "capacity", stored.capacity, capacity)
+        _agree(folder, "streams", stored.streams, streams)
+        if schema is not None and stored.layout is None:
+            store.set_schema(stored.with_schema(schema))
+        elif schema is not None and stored.layout is not None:
+            _agree(folder, "schema", stored.layout.schema.tree, schema.tree)
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def _agree(folder: Path, name: str, stored: Any, given: Any) -> None:
+    if given is not None and given != stored:
+        remedy = (
+            ", or make a copy of that capacity with mmbuf.convert" if name == "capacity" else ""
+        )
+        raise ArgumentError(
+            f"the buffer in {folder} has {name}={stored}, not {given}; "
+            f"leave {name} out to resume it, or use another folder{remedy}"
+        )

@@ -1,0 +1,1 @@
+"""Which transitions to read."""

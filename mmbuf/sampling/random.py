@@ -1,0 +1,34 @@
+"""SplitMix64, whose whole state is one word, so that saving it cannot be torn."""
+
+import numpy as np
+
+from ..storage.kernels.jit import helper
+from ..storage.kernels.machine import add, high_product, shift_right, signed, times
+from ..storage.kernels.tables import Int64s
+
+_GAMMA = signed(0x9E3779B97F4A7C15)
+_MIX_1 = signed(0xBF58476D1CE4E5B9)
+_MIX_2 = signed(0x94D049BB133111EB)
+
+
+def initial_state(seed: int | None) -> int:
+    """The state that a seed starts from. With None, one from the system's entropy."""
+    return signed(int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]))
+
+
+@helper
+def random_word(state: Int64s) -> int:
+    state[0] = word = add(state[0], _GAMMA)
+    word = times(word ^ shift_right(word, 30), _MIX_1)
+    word = times(word ^ shift_right(word, 27), _MIX_2)
+    return word ^ shift_right(word, 31)
+
+
+@helper
+def random_below(state: Int64s, bound: int) -> int:
+    """Exactly uniform over range(bound), by Lemire's multiply-and-reject method."""
+    while True:
+        word = random_word(state)
+        low = times(word, bound)
+        if not 0 <= low < bound or np.uint64(low) >= np.uint64(-bound) % np.uint64(bound):
+            return high_product(word, bound)

@@ -1,0 +1,1 @@
+"""Where the bytes are: segments, blocks, logs, the memory budget, and the kernels."""

@@ -1,0 +1,75 @@
+"""The memory budget, and how it is shared between maps and working space.
+
+Resident memory is bounded by construction: a handle never maps more than its share, and whatever
+is not mapped goes through positional reads and writes, which leave nothing resident.
+"""
+
+from dataclasses import dataclass
+
+from ..arguments import format_size, parse_size
+from ..errors import ArgumentError
+from . import system
+from .kernels.tables import COUNTERS
+from .layout import Layout
+
+MINIMUM = 32_000_000
+_AUTO_MOST = 1 << 30
+_WORK_LEAST, _WORK_MOST = 26_000_000, 128_000_000
+# The rows' worth of memory that staging, scratch and an export need, however large a row is.
+_WORK_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`total` bytes, or no bound if that is None. A budget with `maps` off maps no segment."""
+
+    total: int | None
+    maps: bool = True
+
+    @classmethod
+    def parse(cls, memory: int | str | None, *, maps: bool = True) -> "Budget":
+        if memory is None:
+            return cls(None, maps)
+        if memory == "auto":
+            return cls(max(MINIMUM, min(system.available_memory() // 4, _AUTO_MOST)), maps)
+        total = parse_size("memory", memory)
+        if total < MINIMUM:
+            raise ArgumentError(
+                f"memory must be at least {format_size(MINIMUM)}, not {format_size(total)}"
+            )
+        return cls(total, maps)
+
+    @property
+    def work(self) -> int:
+        """The bytes that are never mapped, but kept for staging and for export or import."""
+        if self.total is None:
+            return _WORK_MOST
+        return min(max(_WORK_LEAST, self.total // 4), _WORK_MOST)
+
+    def require(self, row_bytes: int, index_bytes: int = 0) -> int:
+        """Refuse rows or an index too large for the budget. Returns the bytes set aside."""
+        beside = index_bytes + _WORK_ROWS * max(0, row_bytes - 500_000)
+        if self.total is not None and self.work + beside > self.total:
+            least = max(_WORK_LEAST + beside, min(beside * 4 // 3, beside + _WORK_MOST))
+            raise ArgumentError(
+                f"memory={format_size(self.total)} is too little for transitions of "
+                f"{format_size(row_bytes)} and an index of {format_size(index_bytes)}; "
+                f"allow at least {least // 10**6 + 1} MB"
+            )
+        return self.work + beside
+
+    def mapped_records(self, layout: Layout) -> list[int]:
+        """How many records of each log to map: all the steps first, then an equal share."""
+        streams, entries = layout.table_shape
+        # An export maps the counters and the block table a second time.
+        index_bytes = streams * (2 * (4 * entries + 8 * COUNTERS) + 40 * len(layout.logs) + 32)
+        set_aside = self.require(layout.row_bytes, index_bytes)
+        wanted = [layout.most_blocks(log) * log.block_bytes for log in layout.logs]
+        if self.maps and self.total is None:
+            shares = wanted
+        else:
+            room = self.total - set_aside if self.maps and self.total else 0
+            room -= room // 256  # Page tables take a 512th of what is mapped.
+            steps, frames = min(room, wanted[0]), sum(wanted[1:])
+            shares = [steps, *(min(size, (room - steps) * size // frames) for size in wanted[1:])]
+        return [share // log.record_bytes for share, log in zip(shares, layout.logs, strict=True)]

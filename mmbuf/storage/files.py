@@ -1,0 +1,78 @@
+"""The open files behind a layout, and the tables through which the kernels reach them."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import DiskError, Error
+from . import segments
+from .budget import Budget
+from .kernels.tables import LOG, SEGMENT, UNKNOWN_BLOCK, Disk
+from .layout import Layout
+from .npy import MappedArray, damaged, read_only
+from .state import State
+
+TABLE_NAME = "blocks.npy"
+_SCRATCH_BYTES = 256 * 1024  # small enough to stay in the processor's cache
+
+
+class Files:
+    def __init__(
+        self, folder: Path, layout: Layout, state: State, budget: Budget, writable: bool
+    ) -> None:
+        self.folder, self.layout, self.state = folder, layout, state
+        mapped_records = budget.mapped_records(layout)
+        counts = [-(-layout.most_blocks(log) // log.segment_blocks) for log in layout.logs]
+        entries, rows = np.zeros(len(layout.logs), LOG), np.zeros(sum(counts), SEGMENT)
+        self.table = MappedArray(folder / TABLE_NAME, "<i4", layout.table_shape, writable)
+        self.segments: list[segments.Segments] = []
+        self.rings = []  # each log's columns of the block table
+        ring_start = first_segment = 0
+        for number, log in enumerate(layout.logs):
+            entry, schema = entries[number], layout.schema
+            entry["record_bytes"], entry["parts"] = log.record_bytes, log.parts
+            entry["is_observation"] = (
+                log.paired
+                and schema.leaves[schema.numbers[log.fields[0]]].name == schema.observation
+            )
+            entry["block_shift"] = log.block_records.bit_length() - 1
+            entry["segment_shift"] = (log.segment_blocks * log.block_records).bit_length() - 1
+            entry["ring_start"], entry["ring_mask"] = ring_start, log.ring_blocks - 1
+            entry["first_segment"], entry["mapped_records"] = first_segment, mapped_records[number]
+            own_rows = rows[first_segment : first_segment + counts[number]]
+            self.segments.append(segments.Segments(folder, number, log, entry, own_rows, writable))
+            self.rings.append(self.table.array[:, ring_start : ring_start + log.ring_blocks])
+            ring_start += log.ring_blocks
+            first_segment += counts[number]
+        widest = max(log.parts * log.record_bytes for log in layout.logs)
+        scratch = np.empty(max(_SCRATCH_BYTES, widest), np.uint8)
+        self.disk = Disk(state.view, read_only(self.table.array), entries, rows, scratch)
+
+    @staticmethod
+    def create(folder: Path, layout: Layout) -> None:
+        (folder / segments.FOLDER).mkdir(exist_ok=True)
+        MappedArray.create(folder / TABLE_NAME, "<i4", layout.table_shape)
+
+    def refresh(self) -> bool:
+        """Take note of blocks that a writer has added. Returns whether there are any."""
+        grown = [log.refresh() for log in self.segments]
+        return any(grown)
+
+    def sync(self) -> None:
+        for log in self.segments:
+            log.sync()
+        self.table.sync()
+
+    def close(self) -> None:
+        for log in self.segments:
+            log.close()
+        self.table.close()
+
+    def fault(self, status: int, subject: str) -> Error:
+        """The error for a kernel's status."""
+        if status < 0:
+            return DiskError(-status, os.strerror(-status), str(self.folder))
+        if status == UNKNOWN_BLOCK:
+            return damaged(self.folder, f"{subject} lies in a missing or cut-off segment")
+        return damaged(self.folder, f"{subject} does not match its checksum")

@@ -1,0 +1,323 @@
+"""Copying transitions out of the logs, into the arrays of a batch."""
+
+from typing import Any
+
+from . import checksum
+from .jit import helper, kernel
+from .machine import (
+    copy,
+    fence,
+    load8,
+    load32,
+    load48,
+    load64,
+    load_acquire,
+    move1,
+    move4,
+    move8,
+    move16,
+    move32,
+    move64,
+    nanoseconds,
+    prefetch,
+    start_of,
+    unsigned,
+)
+from .records import address_of, announce, follows_on, geometry, place_of, transfer
+from .tables import (
+    COMMITTED,
+    CORRUPT,
+    ERA_AT,
+    ERA_MASK,
+    ERA_SHIFT,
+    FLAGS_AT,
+    FLOOR,
+    GONE,
+    NO_NEXT,
+    OK,
+    POINTER_BYTES,
+    POINTERS_AT,
+    POSITION_MASK,
+    STREAM_SHIFT,
+    TERMINAL,
+    UNDRAWABLE,
+    UNKNOWN_BLOCK,
+    Bytes,
+    Disk,
+    Int64s,
+    Records,
+)
+
+# What `gather` checks beside the bounds.
+VERIFY, DRAWABLE_ONLY = 1, 2
+
+# The rows of the work table. From NUMBERS on, there is one for each log.
+PLACES, ADDRESSES, TOTALS, STORED, NUMBERS = range(5)
+
+# Rows are copied in tiles of 1, 4, 16 and so on up to this many, with a look at the clock after
+# each. Asking the kernel whether a page is cached would cost more than copying a small row.
+_TILE_ROWS = 256
+# A tile that takes longer than these allow has waited for the disk.
+_PATIENCE_NS, _READ_NS, _BYTES_PER_NS = 25_000, 1_500, 2
+
+
+@kernel
+def gather(
+    disk: Disk,
+    work: Int64s,
+    ids: Int64s,
+    columns: Records,
+    narrow: Bytes,
+    wide: Bytes,
+    checks: int,
+) -> tuple[int, int]:
+    """Fill `columns` for the rows `ids`: those of the step log in `narrow`, the rest in `wide`.
+
+    The era in each id is set to that of its row. Returns a status, and the row it concerns.
+    """
+    fence()  # The caller read the counters that commit these rows before the rows are read.
+    rows_at_once = work.shape[1] // 2
+    for start in range(0, len(ids), rows_at_once):
+        some = ids[start : start + rows_at_once]
+        status, row = OK, 0
+        for index in range(len(some)):
+            work[NUMBERS, index] = some[index] & POSITION_MASK
+        for number in range(len(disk.logs)):
+            if status != OK:
+                break
+            target = narrow if number == 0 else wide
+            status, row = _gather_log(
+                disk, work, some, number, columns, start_of(target), len(ids), start, checks
+            )
+        if status == OK and checks & VERIFY:
+            status, row = _compare_checksums(work, len(some))
+        # A writer raises the floor before it reuses a block, so rows still above it were whole.
+        fence()
+        held, gone_row = _held(disk.counters, some)
+        if held != OK:
+            return held, start + gone_row
+        if status != OK:
+            return status, start + row
+    return OK, 0
+
+
+@helper
+def _held(counters: Int64s, ids: Int64s) -> tuple[int, int]:
+    previous, floor, end = -1, 0, 0
+    for row in range(len(ids)):
+        stream = ids[row] >> STREAM_SHIFT
+        if stream < 0 or stream >= len(counters):
+            return GONE, row
+        if stream != previous:
+            line = start_of(counters) + stream * counters.strides[0]
+            end, floor = load_acquire(line + 8 * COMMITTED), load_acquire(line + 8 * FLOOR)
+            previous = stream
+        if not floor <= ids[row] & POSITION_MASK < end:
+            return GONE, row
+    return OK, 0
+
+
+@helper
+def _gather_log(
+    disk: Disk,
+    work: Int64s,
+    ids: Int64s,
+    number: int,
+    columns: Records,
+    target: int,
+    batch_rows: int,
+    start: int,
+    checks: int,
+) -> tuple[int, int]:
+    """Copy what `columns` want from one log. `ids` are the batch's rows from `start` on."""
+    log = disk.logs[number]
+    low, high = (0, log.parts) if number == 0 or checks & VERIFY else (log.parts, 0)
+    for column in columns:
+        if column.log == number:
+            low, high = min(low, column.part), max(high, column.part + 1)
+    parts = high - low
+    if parts <= 0:
+        return OK, 0
+
+    places, addresses = work[PLACES], work[ADDRESSES]
+    bad_row = _locate(disk, log, ids, work[NUMBERS + number], low, parts, places, addresses)
+    if bad_row >= 0:
+        return UNKNOWN_BLOCK, bad_row
+
+    total = len(ids) * parts
+    announced = log.was_cold
+    if announced:
+        _announce_all(disk.segments, log, places[:total])
+    log.was_cold = 0
+    most_rows = min(_TILE_ROWS, len(disk.scratch) // (parts * log.record_bytes))
+    row, tile_rows, clock = 0, 1, nanoseconds()
+    while row < len(ids):
+        stop = min(row + tile_rows, len(ids))
+        tile = addresses[row * parts : stop * parts]
+        reads = 0
+        if log.blocks << log.block_shift > log.mapped_records:
+            status, reads = _read_unmapped(disk, log, places[row * parts : stop * parts], tile)
+            if status != OK:
+                return status, row
+        if number == 0:
+            bad_row = _open_steps(work, ids, row, tile, log.record_bytes, checks)
+            if bad_row >= 0:
+                return UNDRAWABLE, bad_row
+        elif checks & VERIFY:
+            for index in range(len(tile)):
+                at = row + index // parts
+                digest = checksum.xxh64(tile[index], log.record_bytes)
+                work[TOTALS, at] = checksum.fold(work[TOTALS, at], digest)
+        for column in columns:
+            if column.log == number:
+                to = target + batch_rows * column.start + (start + row) * column.size
+                _copy_column(to, tile[column.part - low :], parts, column.offset, column.size)
+
+        allowed = _PATIENCE_NS + reads * _READ_NS + len(tile) * log.record_bytes // _BYTES_PER_NS
+        now = nanoseconds()
+        if now - clock > allowed:
+            log.was_cold = 1
+            if not announced:
+                _announce_all(disk.segments, log, places[stop * parts : total])
+                announced = 1
+        row, tile_rows, clock = stop, min(4 * tile_rows, most_rows), now
+    return OK, 0
+
+
+@helper
+def _locate(
+    disk: Disk,
+    entry: Any,
+    ids: Int64s,
+    numbers: Int64s,
+    low: int,
+    parts: int,
+    places: Int64s,
+    addresses: Int64s,
+) -> int:
+    """Find `parts` records for each row, from part `low`. Returns a row with none, or -1."""
+    log = geometry(entry)
+    for row in range(len(ids)):
+        stream, number = ids[row] >> STREAM_SHIFT, numbers[row] + low
+        if not 0 <= stream < len(disk.table):
+            return row
+        place = address = 0
+        for part in range(parts):
+            if part > 0 and address != 0 and follows_on(log, place):
+                place, address = place + 1, address + log.record_bytes
+            else:
+                place = place_of(disk.table, log, stream, number + part)
+                if place < 0:
+                    return row
+                address = address_of(disk.segments, log, place)
+                prefetch(address)
+            prefetch(address + log.record_bytes - 1)
+            index = unsigned(row * parts + part)
+            places[index], addresses[index] = place, address
+    return -1
+
+
+@helper
+def _run_end(log: Any, places: Int64s, begin: int) -> int:
+    """The end of the run from `begin` whose records repeat or follow on, within one segment."""
+    end = begin + 1
+    while (
+        end < len(places)
+        and 0 <= places[end] - places[end - 1] <= 1
+        and places[end] >> log.segment_shift == places[begin] >> log.segment_shift
+    ):
+        end += 1
+    return end
+
+
+@helper
+def _announce_all(segments: Records, log: Any, places: Int64s) -> None:
+    begin = 0
+    while begin < len(places):
+        end = _run_end(log, places, begin)
+        announce(segments, log, places[begin], places[end - 1] - places[begin] + 1)
+        begin = end
+
+
+@helper
+def _read_unmapped(disk: Disk, log: Any, places: Int64s, addresses: Int64s) -> tuple[int, int]:
+    """Read the records that have no address into the scratch. Returns a status and the calls."""
+    begin, reads, free = 0, 0, start_of(disk.scratch)
+    while begin < len(places):
+        if addresses[begin] != 0:
+            begin += 1
+            continue
+        end = _run_end(log, places, begin)
+        count = places[end - 1] - places[begin] + 1
+        status = transfer(disk.segments, log, places[begin], count, free, False)
+        if status != OK:
+            return status, reads
+        for index in range(begin, end):
+            addresses[index] = free + (places[index] - places[begin]) * log.record_bytes
+        begin, reads, free = end, reads + 1, free + count * log.record_bytes
+    return OK, reads
+
+
+@helper
+def _open_steps(
+    work: Int64s, ids: Int64s, first_row: int, steps: Int64s, step_bytes: int, checks: int
+) -> int:
+    """Note what the steps' headers say. Returns a row that may not be drawn, or -1."""
+    for index in range(len(steps)):
+        row, step = unsigned(first_row + index), steps[index]
+        if checks & DRAWABLE_ONLY and load8(step + FLAGS_AT) & (NO_NEXT | TERMINAL) == NO_NEXT:
+            return first_row + index
+        era = load8(step + ERA_AT) & ERA_MASK
+        ids[row] = ids[row] & ~(ERA_MASK << ERA_SHIFT) | era << ERA_SHIFT
+        for frame_log in range(1, len(work) - NUMBERS):
+            pointer = step + POINTERS_AT + (frame_log - 1) * POINTER_BYTES
+            work[NUMBERS + frame_log, row] = load48(pointer)
+        if checks & VERIFY:
+            digest = checksum.xxh64(step + FLAGS_AT, step_bytes - FLAGS_AT)
+            work[TOTALS, row], work[STORED, row] = checksum.fold(ids[row], digest), load32(step)
+    return -1
+
+
+@helper
+def _compare_checksums(work: Int64s, rows: int) -> tuple[int, int]:
+    for row in range(rows):
+        if checksum.finish(work[TOTALS, row]) != work[STORED, row]:
+            return CORRUPT, row
+    return OK, 0
+
+
+@helper
+def _copy_column(target: int, records: Int64s, stride: int, offset: int, size: int) -> None:
+    """Copy `size` bytes from every `stride`th record. A call to memmove is slow for few bytes."""
+    at, end, step = start_of(records), start_of(records) + 8 * len(records), 8 * stride
+    if size == 1:
+        while at < end:
+            move1(target, load64(at) + offset)
+            at, target = at + step, target + 1
+    elif size == 4:
+        while at < end:
+            move4(target, load64(at) + offset)
+            at, target = at + step, target + 4
+    else:
+        while at < end:
+            _move(target, load64(at) + offset, size)
+            at, target = at + step, target + size
+
+
+@helper
+def _move(target: int, source: int, size: int) -> None:
+    """Copy as a head and a tail, which may overlap."""
+    if size < 8 or size > 128:
+        copy(target, source, size)
+    elif size <= 16:
+        move8(target, source)
+        move8(target + size - 8, source + size - 8)
+    elif size <= 32:
+        move16(target, source)
+        move16(target + size - 16, source + size - 16)
+    elif size <= 64:
+        move32(target, source)
+        move32(target + size - 32, source + size - 32)
+    else:
+        move64(target, source)
+        move64(target + size - 64, source + size - 64)

@@ -1,0 +1,41 @@
+"""The one compile policy for every kernel."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels are serial, because Numba's parallel layers are not fork-safe. They never allocate, so
+# they run without Numba's reference counting, which would cost an atomic add for each array
+# handed to a helper.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+# Numba's cache notices an edit to a kernel's own file, but not to its helpers' files.
+_DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls, and cache it on disk where that is possible."""
+    function.__qualname__ += f"_{_DIGEST:08x}"
+    try:
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:  # Neither the package nor the home folder is writable.
+        return cast(Function, numba.njit(**_OPTIONS)(function))
+
+
+def bound(function: Function, *example: Any) -> Function:
+    """A kernel compiled for the types of `example`, which later calls must match exactly.
+
+    It skips Numba's look-up of the argument types, which takes 2 µs for a `Disk`.
+    """
+    return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, example))))
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))

@@ -1,0 +1,157 @@
+"""What Numba lacks: loads and stores by address, memory ordering, and calls into libc."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .jit import helper
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BYTES = ir.IntType(8).as_pointer()
+_CLOCK_MONOTONIC = 1
+
+
+def _instruction(arity: int, emit: Callable[..., Any]) -> Callable[..., int]:
+    """A function of int64 arguments, whose LLVM code `emit(builder, *arguments)` writes."""
+    signature = types.int64(*[types.int64] * arity)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        result = emit(builder, *arguments)
+        return _I64(0) if result is None else result
+
+    typers: list[Callable[..., Any]] = [
+        lambda context: (signature, generate),
+        lambda context, a: (signature, generate),
+        lambda context, a, b: (signature, generate),
+        lambda context, a, b, c: (signature, generate),
+    ]
+    return cast(Callable[..., int], intrinsic(typers[arity]))
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _pointer(builder: Any, address: Any, bits: int) -> Any:
+    return builder.inttoptr(address, ir.IntType(bits).as_pointer())
+
+
+def _loader(bits: int) -> Callable[..., int]:
+    def emit(builder: Any, address: Any) -> Any:
+        return builder.zext(builder.load(_pointer(builder, address, bits), align=1), _I64)
+
+    return _instruction(1, emit)
+
+
+def _storer(bits: int) -> Callable[..., int]:
+    def emit(builder: Any, address: Any, value: Any) -> None:
+        narrowed = builder.trunc(value, ir.IntType(bits))
+        builder.store(narrowed, _pointer(builder, address, bits), align=1)
+
+    return _instruction(2, emit)
+
+
+def _mover(size: int) -> Callable[..., int]:
+    def emit(builder: Any, target: Any, source: Any) -> None:
+        kind = ir.VectorType(ir.IntType(8), size).as_pointer()
+        value = builder.load(builder.inttoptr(source, kind), align=1)
+        builder.store(value, builder.inttoptr(target, kind), align=1)
+
+    return _instruction(2, emit)
+
+
+def _load_acquire(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(_pointer(builder, address, 64), "acquire", 8)
+
+
+def _store_release(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, _pointer(builder, address, 64), "release", 8)
+
+
+def _fence(builder: Any) -> None:
+    builder.fence("acquire")
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
+    builder.call(function, [builder.inttoptr(address, _BYTES), _I32(0), _I32(3), _I32(1)])
+
+
+def _copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    pointers = [builder.inttoptr(address, _BYTES) for address in (target, source)]
+    cgutils.raw_memmove(builder, *pointers, size, 1)
+
+
+def _compare(builder: Any, left: Any, right: Any, size: Any) -> Any:
+    pointers = [builder.inttoptr(address, _BYTES) for address in (left, right)]
+    return builder.sext(_call(builder, "memcmp", _I32, *pointers, size), _I64)
+
+
+def _high_product(builder: Any, left: Any, right: Any) -> Any:
+    wide = ir.IntType(128)
+    product = builder.mul(builder.zext(left, wide), builder.zext(right, wide))
+    return builder.trunc(builder.lshr(product, wide(64)), _I64)
+
+
+def _nanoseconds(builder: Any) -> Any:
+    timespec = cgutils.alloca_once(builder, ir.LiteralStructType([_I64, _I64]))
+    _call(builder, "clock_gettime", _I32, _I32(_CLOCK_MONOTONIC), timespec)
+    now = builder.load(timespec)
+    seconds, rest = builder.extract_value(now, 0), builder.extract_value(now, 1)
+    return builder.add(builder.mul(seconds, _I64(10**9)), rest)
+
+
+def _errno(builder: Any) -> Any:
+    return builder.sext(builder.load(_call(builder, "__errno_location", _I32.as_pointer())), _I64)
+
+
+# Unaligned and zero-extended: load(address), store(address, value), move(target, source).
+load8, load32, load48, load64 = (_loader(bits) for bits in (8, 32, 48, 64))
+store8, store32, store48 = (_storer(bits) for bits in (8, 32, 48))
+move1, move4, move8, move16, move32, move64 = (_mover(size) for size in (1, 4, 8, 16, 32, 64))
+
+load_acquire = _instruction(1, _load_acquire)
+store_release = _instruction(2, _store_release)
+fence = _instruction(0, _fence)  # No load before it happens after a load that follows it.
+prefetch = _instruction(1, _prefetch)  # Into the processor's cache. It never faults.
+copy = _instruction(3, _copy)  # (target, source, size), which may overlap.
+compare = _instruction(3, _compare)  # (left, right, size): zero if the bytes are equal.
+nanoseconds = _instruction(0, _nanoseconds)
+errno = _instruction(0, _errno)
+
+# Unsigned arithmetic on int64. Numba's own signed operators may assume that nothing overflows.
+add = _instruction(2, lambda builder, left, right: builder.add(left, right))
+times = _instruction(2, lambda builder, left, right: builder.mul(left, right))
+shift_right = _instruction(2, lambda builder, value, bits: builder.lshr(value, bits))
+high_product = _instruction(2, _high_product)
+
+_TRANSFER = types.int64(types.int32, types.int64, types.int64, types.int64)
+pread = types.ExternalFunction("pread", _TRANSFER)
+pwrite = types.ExternalFunction("pwrite", _TRANSFER)
+fadvise = types.ExternalFunction(
+    "posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32)
+)
+
+
+@helper
+def start_of(array: Any) -> int:
+    """An array's address as an int64. Numba's own is unsigned, and unifies with int64 to float."""
+    return add(array.ctypes.data, 0)
+
+
+@helper
+def unsigned(index: int) -> Any:
+    """An index for which Numba emits no test for counting from the end."""
+    return np.uint64(index)
+
+
+def signed(constant: int) -> int:
+    """The int64 with the same bits as an unsigned 64-bit constant."""
+    return constant - (1 << 64) if constant >> 63 else constant

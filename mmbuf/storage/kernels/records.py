@@ -1,0 +1,128 @@
+"""Finding a log's records, and reading and writing them.
+
+A record has a *number* in its stream's log, and a *place* among all the records of that log's
+segment files. The block table leads from one to the other.
+"""
+
+from errno import EINTR
+from typing import Any, NamedTuple
+
+from .jit import helper
+from .machine import errno, fadvise, pread, pwrite, unsigned
+from .tables import CORRUPT, HEADER_BYTES, OK, UNKNOWN_BLOCK, Disk
+
+_WILLNEED = 3
+# Linux reads no more for one POSIX_FADV_WILLNEED than its read-ahead window, by default this.
+_ADVICE_BYTES = 128 * 1024
+
+
+class Geometry(NamedTuple):
+    """A copy of a log's entry, which a loop can keep in registers although it stores to arrays."""
+
+    record_bytes: int
+    block_shift: int
+    segment_shift: int
+    ring_start: int
+    ring_mask: int
+    first_segment: int
+    blocks: int
+    mapped_records: int
+
+
+@helper
+def geometry(log: Any) -> Geometry:
+    return Geometry(
+        log.record_bytes,
+        log.block_shift,
+        log.segment_shift,
+        log.ring_start,
+        log.ring_mask,
+        log.first_segment,
+        log.blocks,
+        log.mapped_records,
+    )
+
+
+@helper
+def follows_on(log: Any, place: int) -> bool:
+    """Whether the next record of the stream is mapped, and right after this one."""
+    return bool((place + 1) & ((1 << log.block_shift) - 1)) and place + 1 < log.mapped_records
+
+
+@helper
+def place_of(table: Any, log: Any, stream: int, number: int) -> int:
+    """The place of a record, or -1. Any `number` is safe; `stream` must be valid."""
+    entry = log.ring_start + ((number >> log.block_shift) & log.ring_mask)
+    slot = table[unsigned(stream), unsigned(entry)] - 1
+    if slot < 0 or slot >= log.blocks:
+        return -1
+    place: int = (slot << log.block_shift) | (number & ((1 << log.block_shift) - 1))
+    return place
+
+
+@helper
+def _offset_of(log: Any, place: int) -> int:
+    offset: int = HEADER_BYTES + (place & ((1 << log.segment_shift) - 1)) * log.record_bytes
+    return offset
+
+
+@helper
+def _segment_of(segments: Any, log: Any, place: int) -> Any:
+    return segments[unsigned(log.first_segment + (place >> log.segment_shift))]
+
+
+@helper
+def address_of(segments: Any, log: Any, place: int) -> int:
+    """Where a record is mapped, or zero."""
+    if place >= log.mapped_records:
+        return 0
+    address: int = _segment_of(segments, log, place).address + _offset_of(log, place)
+    return address
+
+
+@helper
+def transfer(segments: Any, log: Any, place: int, count: int, address: int, write: bool) -> int:
+    """Read or write `count` adjacent records of one segment, without mapping them."""
+    descriptor = _segment_of(segments, log, place).descriptor
+    offset, size = _offset_of(log, place), count * log.record_bytes
+    while size > 0:
+        if write:
+            done = pwrite(descriptor, address, size, offset)
+        else:
+            done = pread(descriptor, address, size, offset)
+        if done == 0:
+            return CORRUPT
+        if done > 0:
+            address, offset, size = address + done, offset + done, size - done
+        elif errno() != EINTR:
+            return -errno()
+    return OK
+
+
+@helper
+def announce(segments: Any, log: Any, place: int, count: int) -> None:
+    """Have the disk start reading `count` adjacent records of one segment, and do not wait."""
+    descriptor = _segment_of(segments, log, place).descriptor
+    offset, size = _offset_of(log, place), count * log.record_bytes
+    for done in range(0, size, _ADVICE_BYTES):
+        fadvise(descriptor, offset + done, min(_ADVICE_BYTES, size - done), _WILLNEED)
+
+
+@helper
+def write(disk: Disk, log: Any, stream: int, number: int, count: int, source: int) -> int:
+    """Write `count` consecutive records of a stream. Their space must be reserved.
+
+    Never through a map: a store there makes Linux allocate and write back the whole folio, up to
+    2 MB, which reaches into unreserved holes and is a bus error on a full disk.
+    """
+    while count > 0:
+        place = place_of(disk.table, log, stream, number)
+        if place < 0:
+            return UNKNOWN_BLOCK
+        block_records = 1 << log.block_shift
+        run = min(count, block_records - (number & (block_records - 1)))
+        status = transfer(disk.segments, log, place, run, source, True)
+        if status != OK:
+            return status
+        number, count, source = number + run, count - run, source + run * log.record_bytes
+    return OK

@@ -1,0 +1,110 @@
+"""`mmbuf.json`: the format version, the settings, the schema and the layout."""
+
+import json
+import uuid
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..arguments import whole_number
+from ..errors import ArgumentError, FormatError
+from ..schema import Schema
+from . import system
+from .kernels.tables import MAX_STREAMS, POSITION_MASK
+from .layout import Layout
+from .npy import damaged
+
+NAME, DRAFT_NAME = "mmbuf.json", "mmbuf.json.draft"
+VERSION = 1
+_MOST_BYTES = 1 << 22
+
+# What parsing a damaged description can raise.
+PARSE_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError, SyntaxError)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The layout is None until the schema is known."""
+
+    capacity: int
+    streams: int
+    layout: Layout | None = None
+    lineage: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __post_init__(self) -> None:
+        whole_number("streams", self.streams, 1, MAX_STREAMS)
+        whole_number("capacity", self.capacity, 1, POSITION_MASK // 2)
+        if self.capacity < self.streams:
+            raise ArgumentError(
+                f"capacity={self.capacity} leaves no room for each of {self.streams} streams"
+            )
+
+    @property
+    def stream_rows(self) -> int:
+        return self.capacity // self.streams
+
+    def with_schema(self, schema: Schema) -> "Manifest":
+        layout = Layout.plan(schema, self.streams, self.stream_rows)
+        return Manifest(self.capacity, self.streams, layout, self.lineage)
+
+    def write(self, folder: Path) -> None:
+        """Replace the file in one durable step."""
+        content = {
+            "format": "mmbuf",
+            "version": VERSION,
+            "lineage": self.lineage,
+            "capacity": self.capacity,
+            "streams": self.streams,
+            "schema": self.layout and self.layout.schema.to_json(),
+            "logs": self.layout and self.layout.to_json(),
+        }
+        content["checksum"] = checksum(content)
+        (folder / DRAFT_NAME).write_text(json.dumps(content, indent=1) + "\n")
+        system.sync_path(folder / DRAFT_NAME)
+        system.sync_path(folder)  # The files that it describes come first.
+        (folder / DRAFT_NAME).replace(folder / NAME)
+        system.sync_path(folder)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        with (folder / NAME).open("rb") as file:
+            content = parse_description(file.read(_MOST_BYTES), "mmbuf", folder / NAME)
+        try:
+            capacity, streams = content["capacity"], content["streams"]
+            if type(capacity) is not int or type(streams) is not int:
+                raise TypeError("capacity and streams must be integers")
+            bare = cls(capacity, streams, None, str(content["lineage"]))
+            if content["schema"] is None:
+                return bare
+            schema = Schema.from_json(content["schema"])
+            layout = Layout.from_json(content["logs"], schema, streams, bare.stream_rows)
+        except PARSE_ERRORS as error:
+            raise damaged(folder / NAME, str(error)) from error
+        return cls(capacity, streams, layout, bare.lineage)
+
+
+def checksum(content: dict[str, Any]) -> int:
+    """CRC-32 of the other members, so that an edit cannot silently change what the bytes mean."""
+    others = {key: value for key, value in content.items() if key != "checksum"}
+    return zlib.crc32(json.dumps(others, sort_keys=True, separators=(",", ":")).encode())
+
+
+def parse_description(text: Any, kind: str, path: Path) -> dict[str, Any]:
+    """Parse JSON that mmbuf wrote, and check its kind, version and checksum."""
+    try:
+        content: dict[str, Any] = json.loads(text)
+        is_ours = content["format"] == kind
+        is_newer = is_ours and content["version"] > VERSION
+    except PARSE_ERRORS as error:
+        raise damaged(path, f"its description cannot be parsed ({error})") from error
+    if not is_ours:
+        raise FormatError(f"{path} was not written by mmbuf")
+    if is_newer:
+        raise FormatError(
+            f"{path} has format version {content['version']}, and this mmbuf reads up to "
+            f"version {VERSION}; upgrade mmbuf"
+        )
+    if content.get("checksum") != checksum(content):
+        raise damaged(path, "its description does not match its checksum")
+    return content

@@ -1,0 +1,104 @@
+"""Deciding which rows to trust when a folder is opened."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .files import TABLE_NAME, Files
+from .kernels.gather import VERIFY
+from .kernels.tables import (
+    COMMITTED,
+    DURABLE,
+    ERA,
+    ERA_MASK,
+    ERA_SHIFT,
+    FLOOR,
+    OK,
+    POINTER_BYTES,
+    STREAM_SHIFT,
+    Int64s,
+)
+from .npy import damaged
+from .reader import Columns, Reader, ids_of
+from .state import State
+
+_ROWS_AT_ONCE = 1 << 15
+
+
+def whole_ends(state: State, reader: Reader) -> Int64s:
+    """For each stream, the end of the unbroken run of whole rows from the durable position.
+
+    After a kill that is the committed position. After a power loss the counter may have reached
+    the disk before its rows did, and only the checksums can tell the two apart.
+    """
+    nothing = Columns(reader.layout, [])
+    counters = state.view.copy()
+    for stream in np.flatnonzero(counters[:, COMMITTED] > counters[:, DURABLE]).tolist():
+        start, end = counters[stream, [DURABLE, COMMITTED]].tolist()
+        while start < end:
+            ids = ids_of(stream, start, min(end, start + _ROWS_AT_ONCE))
+            status, row, _ = reader.attempt(ids, nothing, VERIFY)
+            if status < 0:
+                raise reader.fault(status, int(ids[row]))
+            if status != OK:
+                end = start + row  # An earlier row may yet fail in another log.
+                continue
+            # A row that an earlier recovery discarded is whole, but not of this history.
+            stale = np.flatnonzero((ids >> ERA_SHIFT ^ counters[stream, ERA]) & ERA_MASK)
+            if len(stale):
+                end = start + int(stale[0])
+            start += len(ids)
+        counters[stream, COMMITTED] = end
+    return counters[:, COMMITTED]
+
+
+def survey(files: Files, reader: Reader, ends: Int64s) -> tuple[Int64s, Int64s]:
+    """Each stream's first and past-the-last record number in each log, as (streams, logs).
+
+    On the way it verifies each stream's oldest and newest row, and the block table.
+    """
+    floors = files.state.view[:, FLOOR].copy()
+    tails, heads = (record_numbers(reader, edge, floors < ends) for edge in (floors, ends - 1))
+    heads[floors < ends] += [log.parts for log in files.layout.logs]
+    heads[:, 0] = ends
+    for number in range(len(files.layout.logs)):
+        used_slots(files, number, tails, heads)
+    return tails, heads
+
+
+def record_numbers(reader: Reader, positions: Int64s, which: NDArray[np.bool_]) -> Int64s:
+    """Where the row at each chosen stream's position starts in each log. Zero for other frames."""
+    numbers = np.zeros((len(positions), len(reader.layout.logs)), np.int64)
+    numbers[:, 0] = positions
+    ids = np.flatnonzero(which) << STREAM_SHIFT | positions[which]
+    status, row, arrays = reader.attempt(ids, Columns(reader.layout, [], pointers=True), VERIFY)
+    if status != OK:
+        raise reader.fault(status, int(ids[row]))
+    numbers[which, 1:] = arrays[0] @ (256 ** np.arange(POINTER_BYTES))
+    return numbers
+
+
+def used_slots(files: Files, number: int, tails: Int64s, heads: Int64s) -> Int64s:
+    """The slots that hold live records of a log. Each must exist, and have one owner."""
+    log, ring = files.layout.logs[number], files.rings[number]
+    firsts, counts = live_blocks(log.block_records, tails[:, number], heads[:, number])
+    if not ((counts >= 0) & (counts <= log.ring_blocks)).all():
+        raise damaged(files.folder, "a stream's counters span more blocks than it can have")
+    slots = np.concatenate(
+        [
+            ring[stream].take(np.arange(first, first + count) % log.ring_blocks) - 1
+            for stream, (first, count) in enumerate(zip(firsts, counts, strict=True))
+        ]
+    ).astype(np.int64)
+    segments = files.segments[number]
+    if (slots < 0).any() or len(np.unique(slots)) < len(slots):
+        raise damaged(files.folder / TABLE_NAME, "a block is missing, or listed twice")
+    if (slots >= segments.blocks).any():
+        path = segments.path(segments.blocks // log.segment_blocks)
+        raise damaged(files.folder, f"{path.parent.name}/{path.name} is missing or cut off")
+    return slots
+
+
+def live_blocks(block_records: int, tails: Int64s, heads: Int64s) -> tuple[Int64s, Int64s]:
+    """The number of each stream's first block, and how many it has."""
+    firsts = tails // block_records
+    return firsts, np.where(heads == tails, 0, (heads - 1) // block_records + 1 - firsts)

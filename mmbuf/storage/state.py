@@ -1,0 +1,50 @@
+"""`state.npy`: each stream's counters, and the saved random state."""
+
+from pathlib import Path
+
+import numpy as np
+
+from .kernels.tables import COMMITTED, COUNTERS, DURABLE, ERA, FLOOR, POSITION_MASK, Int64s
+from .manifest import Manifest
+from .npy import MappedArray, damaged, read_only
+
+NAME = "state.npy"
+
+# The first row of the file belongs to the whole buffer.
+WRITING, SEEDED, SEED, RANDOM = range(4)
+
+
+class State:
+    """The counters as this handle sees them. Other handles' commits show at once."""
+
+    def __init__(self, folder: Path, manifest: Manifest, writable: bool) -> None:
+        self.file = MappedArray(folder / NAME, "<i8", (1 + manifest.streams, COUNTERS), writable)
+        self.header: Int64s = self.file.array[0]
+        self.counters: Int64s = self.file.array[1:]
+        self.view: Int64s = read_only(self.counters)
+        self.stream_rows = manifest.stream_rows
+        # For each stream, (era, end): in that era this handle sees no row from `end` on.
+        self.hidden = np.full((manifest.streams, 2), -1, np.int64)
+        try:
+            self._check(folder / NAME)
+        except BaseException:
+            self.file.close()
+            raise
+
+    @staticmethod
+    def create(folder: Path, manifest: Manifest) -> None:
+        MappedArray.create(folder / NAME, "<i8", (1 + manifest.streams, COUNTERS))
+
+    def bounds(self) -> tuple[Int64s, Int64s]:
+        """Each stream's oldest position, and the one past its newest."""
+        is_hidden = self.view[:, ERA] == self.hidden[:, 0]
+        ends = np.where(is_hidden, self.hidden[:, 1], self.view[:, COMMITTED])
+        return np.clip(self.view[:, FLOOR], ends - self.stream_rows, ends), ends
+
+    def _check(self, path: Path) -> None:
+        # In this order, because each only grows under a live writer.
+        floor, durable, committed = (self.view[:, at].copy() for at in (FLOOR, DURABLE, COMMITTED))
+        sound = (floor >= 0) & (floor <= durable) & (durable <= committed)
+        sound &= (committed <= POSITION_MASK) & (self.view[:, ERA] >= 0)
+        if not sound.all():
+            raise damaged(path, f"the counters of stream {np.argmin(sound)} are out of order")

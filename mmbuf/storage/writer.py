@@ -1,0 +1,169 @@
+"""Adding transitions, making them durable, and reusing the space of evicted ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import DiskError, disk_errors
+from ..values import Array
+from .blocks import Blocks
+from .files import Files
+from .kernels.append import (
+    CLOSED_EPISODE,
+    HEAD,
+    NOTHING,
+    OPEN_EPISODE,
+    RESERVED,
+    WANTED,
+    Pen,
+    append,
+)
+from .kernels.jit import bound
+from .kernels.tables import (
+    COMMITTED,
+    DURABLE,
+    FLOOR,
+    LAST,
+    NO_NEXT,
+    NO_ROOM,
+    OK,
+    POSITION_MASK,
+    STREAM_SHIFT,
+    Bytes,
+    Int64s,
+)
+from .layout import waiting_allowance
+from .reader import Columns, Reader
+from .recovery import record_numbers
+from .stage import Stage, end_flag_table
+
+_NO_STREAMS = np.empty(0, np.int64)
+
+
+class Writer:
+    """Not thread-safe. `tails` and `heads` are from `recovery.survey`."""
+
+    def __init__(self, files: Files, reader: Reader, tails: Int64s, heads: Int64s) -> None:
+        self._files, self._reader, self._state, self._disk = files, reader, files.state, files.disk
+        self._layout = layout = files.layout
+        self.schema = layout.schema
+        self._blocks = [Blocks(files, number, tails, heads) for number in range(len(layout.logs))]
+        self._stage = stage = Stage(layout)
+        self._pen = Pen(
+            stage.memory,
+            stage.starts,
+            end_flag_table(layout),
+            np.repeat(heads[:, :, np.newaxis], 3, axis=2),
+            self._resumed_episodes(tails[:, 0], heads[:, 0]),
+            np.zeros(stage.rows, np.int64),
+            np.zeros(stage.rows, np.int64),
+        )
+        self._kernel = bound(append, self._disk, self._pen, 0, 0, 0)
+
+    def add(self, values: Sequence[Any], flags: int, stream: int) -> int:
+        """Check and append one transition, and return its id."""
+        stage, pen = self._stage, self._pen
+        stage.put_one(values)
+        stage.flags[0], pen.streams[0] = flags, stream
+        status, _ = self._kernel(self._disk, pen, 0, 1, 1)
+        if status != OK:
+            self._append(1, 1)
+        row_id: int = pen.ids.item(0)
+        return row_id
+
+    def add_rows(self, arrays: Sequence[Array], flags: Bytes, streams: int | Int64s) -> Int64s:
+        """Append checked arrays to one stream, or a row to each of several. Returns the ids."""
+        stage, pen = self._stage, self._pen
+        ids = np.empty(len(flags), np.int64)
+        for start in range(0, len(ids), stage.rows):
+            stop = min(start + stage.rows, len(ids))
+            count = stop - start
+            stage.put_many(arrays, start, stop)
+            stage.flags[:count] = flags[start:stop]
+            if isinstance(streams, int):
+                pen.streams[0] = streams
+                self._append(1, count, start)
+            else:
+                pen.streams[:count] = streams[start:stop]
+                self._append(count, 1, start)
+            ids[start:stop] = pen.ids[:count]
+        return ids
+
+    def flush(self, cleared: Int64s = _NO_STREAMS) -> None:
+        """Make every row durable, then free the evicted ones, and all of the `cleared` streams."""
+        counters, cursors = self._state.counters, self._pen.cursors
+        floors, ends = self._state.bounds()
+        floors[cleared] = ends[cleared]
+        tails = record_numbers(self._reader, floors, floors < ends)
+        tails[floors == ends, 1:] = cursors[floors == ends, 1:, HEAD]
+        # Each step reaches the disk before the next relies on it.
+        if (counters[:, DURABLE] != ends).any():
+            self._files.sync()
+        self._pen.follows[cleared] = NOTHING
+        cursors[cleared, :, RESERVED] = 0
+        counters[:, DURABLE] = ends
+        counters[:, FLOOR] = floors
+        self._state.file.sync()
+        for number, blocks in enumerate(self._blocks):
+            blocks.release(tails[:, number], cleared)
+
+    def _append(self, runs: int, rows: int, stored: int = 0) -> None:
+        run = 0
+        while True:
+            status, run = self._kernel(self._disk, self._pen, run, runs, rows)
+            if status == OK:
+                return
+            stream = int(self._pen.streams[run])
+            try:
+                if status != NO_ROOM:
+                    raise self._files.fault(status, f"the end of stream {stream}")
+                with disk_errors(self._files.folder):
+                    self._make_room(stream)
+            except DiskError as error:
+                if stored + run:
+                    error.strerror = f"{error.strerror}, after storing {stored + run:,} of the rows"
+                raise
+
+    def _make_room(self, stream: int) -> None:
+        cursors = self._pen.cursors[stream].tolist()
+        if cursors[0][WANTED] > POSITION_MASK - self._layout.waiting_rows:
+            raise DiskError(f"stream {stream} has used up its {POSITION_MASK + 1:,} positions")
+        if self._too_many_wait(stream, cursors):
+            self.flush()
+        try:
+            self._reserve(stream, cursors)
+        except OSError:  # Evicted rows may hold the space that is lacking.
+            self.flush()
+            self._reserve(stream, cursors)
+
+    def _reserve(self, stream: int, cursors: list[list[int]]) -> None:
+        for number, cursor in enumerate(cursors):
+            if cursor[WANTED] > cursor[RESERVED]:
+                start = max(cursor[HEAD], cursor[RESERVED])
+                reserved = self._blocks[number].reserve(stream, start, cursor[WANTED])
+                self._pen.cursors[stream, number, RESERVED] = reserved
+
+    def _too_many_wait(self, stream: int, cursors: list[list[int]]) -> bool:
+        """Whether evicted rows take too much space, or would overflow this stream's rings."""
+        layout, counters = self._layout, self._state.counters
+        if cursors[0][WANTED] - counters[stream, FLOOR] > layout.stream_rows + layout.waiting_rows:
+            return True
+        if not all(
+            blocks.fits(stream, cursor[WANTED])
+            for blocks, cursor in zip(self._blocks, cursors, strict=True)
+        ):
+            return True
+        held = counters[:, COMMITTED] - counters[:, FLOOR]
+        live = int(np.minimum(held, layout.stream_rows).sum())
+        return int(held.sum()) - live > waiting_allowance(layout.row_bytes, live)
+
+    def _resumed_episodes(self, floors: Int64s, ends: Int64s) -> Bytes:
+        """Only a next observation can show that an episode goes on after reopening."""
+        follows = np.where(floors < ends, CLOSED_EPISODE, NOTHING).astype(np.uint8)
+        if self._disk.logs["is_observation"].any():
+            streams = np.flatnonzero(floors < ends)
+            newest = streams << STREAM_SHIFT | ends[streams] - 1
+            [flags] = self._reader.read(newest, Columns(self._layout, [], flags=True))
+            follows[streams[flags & (LAST | NO_NEXT) == 0]] = OPEN_EPISODE
+        return follows
