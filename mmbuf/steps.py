@@ -31,8 +31,8 @@ def merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
 
 def row_count(fields: Mapping[str, Any]) -> int:
     """The length of the first axis of the first array."""
-    pending: list[tuple[trees.Keys, Any]]
-    pending = [((key,), value) for key, value in fields.items() if key not in MARKS][::-1]
+    pending: list[tuple[trees.Keys, Any]] = [((key,), fields[key]) for key in fields]
+    pending = [(keys, value) for keys, value in reversed(pending) if keys[0] not in MARKS]
     while pending:
         keys, value = pending.pop()
         if isinstance(value, Mapping | tuple) and len(keys) < 64:

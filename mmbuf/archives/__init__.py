@@ -1,0 +1,1 @@
+"""Reading and writing whole buffers as files."""

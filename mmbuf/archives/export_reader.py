@@ -1,0 +1,93 @@
+"""Reading an export, as one HDF5 file or as a folder of parts."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ..errors import FormatError
+from ..schema import Schema
+from ..storage.manifest import Manifest, parse_description
+from ..storage.npy import damaged
+from . import hdf5
+from .chunk_reader import read_rows
+from .export_writer import ATTRIBUTE, KIND, UNFINISHED, part_name
+from .layouts import FIRST, HAS_NEXT, LAYOUTS
+from .source import Room, Slab, Slabs, spans
+
+
+def is_export(path: Path) -> bool:
+    """Whether `path` is a file or a folder of parts that mmbuf wrote, whole or not."""
+    if path.is_dir():
+        return any(map(is_export, itertools.islice(path.glob("part-*.h5"), 1)))
+    if not (path.is_file() and h5py.is_hdf5(path)):
+        return False
+    with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
+        return ATTRIBUTE in file.attrs
+
+
+class ExportSource:
+    def __init__(self, path: Path) -> None:
+        self._paths = [path / part_name(0) if path.is_dir() else path]
+        self._first = description = _describe(self._paths[0])
+        if not path.is_dir() and (description["part"] or not description["last_part"]):
+            raise FormatError(f"{path} is one part of an export; give the folder that holds all")
+        with hdf5.read_errors(path):
+            self.format = f"mmbuf export ({description['layout']})"
+            self.schema = Schema.from_json(description["schema"])
+            self.capacity: int | None = description["capacity"]
+            lengths = np.array(description["stream_lengths"], np.int64)
+            Manifest(self.capacity or len(lengths), len(lengths))
+            while not description["last_part"]:
+                self._paths.append(path / part_name(len(self._paths)))
+                description = self._describe_part(len(self._paths) - 1)
+                lengths += description["stream_lengths"]
+        self.lengths: list[int] = lengths.tolist()
+
+    def slabs(self, room: Room) -> Slabs:
+        for number, path in enumerate(self._paths):
+            lengths = self._describe_part(number)["stream_lengths"]
+            with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
+                hdf5.check_links(file, path, allow_external=False)
+                yield from self._read_part(file, lengths, room)
+
+    def close(self) -> None:
+        """Files are open only while `slabs` reads them."""
+
+    def _describe_part(self, number: int) -> dict[str, Any]:
+        description = _describe(self._paths[number])
+        if description["export"] != self._first["export"] or description["part"] != number:
+            raise damaged(self._paths[number], "it is not this part of this export")
+        return description
+
+    def _read_part(self, file: Any, lengths: list[int], room: Room) -> Slabs:
+        layout = LAYOUTS[self._first["layout"]](self.schema)
+        expected = {**layout.datasets, **dict.fromkeys((FIRST, HAS_NEXT), ((), np.dtype(bool)))}
+        datasets = {name: file[name] for name in expected if name not in layout.derived}
+        for name, dataset in datasets.items():
+            shape, dtype = expected[name]
+            rows = dataset.shape[:1] if name.startswith("frames/") else (sum(lengths),)
+            if dataset.shape != rows + shape or dataset.dtype != hdf5.stored_dtype(dtype):
+                raise ValueError(f"{name} has not the shape and dtype that its description gives")
+            hdf5.check_storage(dataset, allow_external=False)
+        with read_rows(list(datasets.values()), room, datasets.values()) as opened:
+            readers = dict(zip(datasets, opened, strict=True))
+            for stream, length in enumerate(lengths):
+                for count in spans(length, room.slab_rows(self.schema)):
+                    marks = readers[FIRST].take(count), readers[HAS_NEXT].take(count)
+                    yield Slab(stream, layout.join(readers, count), *marks)
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise damaged(path.parent, f"{path.name} is missing")
+    with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
+        text = file.attrs[ATTRIBUTE]
+        if text == UNFINISHED:
+            raise damaged(path, "the export that wrote it did not finish")
+        description = parse_description(text, KIND, path)
+        if description["layout"] not in LAYOUTS or min(description["stream_lengths"]) < 0:
+            raise damaged(path, "its description is not one of an export")
+    return description

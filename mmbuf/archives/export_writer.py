@@ -1,0 +1,155 @@
+"""Writing an export, as one HDF5 file or as a folder of parts."""
+
+import itertools
+import json
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..arguments import format_size
+from ..errors import ArgumentError
+from ..storage import manifest, system
+from . import hdf5
+from .chunk_writer import ChunkWriter, expanded
+from .layouts import FIRST, HAS_NEXT, LAYOUTS
+from .source import Room, Slab, Source
+
+KIND, ATTRIBUTE, UNFINISHED = "mmbuf export", "mmbuf", "unfinished"
+
+
+def part_name(number: int) -> str:
+    return f"part-{number:05}.h5"
+
+
+def write_export(
+    slabs: Iterable[Slab],
+    source: Source,
+    path: Path,
+    layout: str,
+    part_size: int | None,
+    room: Room,
+) -> None:
+    """Write to `path`, which is a folder if there is a `part_size`, and make it durable."""
+    description = {
+        "format": KIND,
+        "version": manifest.VERSION,
+        "export": uuid.uuid4().hex,
+        "layout": layout,
+        "capacity": source.capacity,
+        "schema": source.schema.to_json(),
+    }
+    if part_size is not None:
+        path.mkdir()
+    pieces = _with_successors(slabs)
+    rest = next(pieces, None)
+    for number in itertools.count():
+        file_path = path if part_size is None else path / part_name(number)
+        with _Part(file_path, source, layout, part_size, room) as part:
+            while rest is not None:
+                slab, is_followed = rest
+                count = part.rows_that_fit(len(slab.first))
+                if count == 0:
+                    break
+                if count == len(slab.first):
+                    part.append(slab, is_followed)
+                    rest = next(pieces, None)
+                else:
+                    part.append(slab.part(0, count), not slab.first[count])
+                    rest = slab.part(count, len(slab.first)), is_followed
+            part.finish({**description, "part": number, "last_part": rest is None})
+        system.sync_path(file_path)
+        if rest is None:
+            system.sync_path(path)
+            return
+
+
+def _with_successors(slabs: Iterable[Slab]) -> Iterator[tuple[Slab, bool]]:
+    """Each slab, and whether its last episode goes on in the next."""
+    previous = None
+    for slab in slabs:
+        if previous is not None:
+            yield previous, slab.stream == previous.stream and not slab.first[0]
+        previous = slab
+    if previous is not None:
+        yield previous, False
+
+
+class _Part:
+    """One HDF5 file."""
+
+    def __init__(
+        self, path: Path, source: Source, layout: str, most_bytes: int | None, room: Room
+    ) -> None:
+        self._layout, self._most_bytes = LAYOUTS[layout](source.schema), most_bytes
+        self._lengths = [0] * len(source.lengths)
+        self._datasets = {
+            **self._layout.datasets,
+            **dict.fromkeys((FIRST, HAS_NEXT), ((), np.dtype(bool))),
+        }
+        self._row_bytes = expanded(source.schema.row_bytes + 8 * len(source.schema.pairs) + 4)
+        self._description_bytes = (
+            2 * len(json.dumps([source.schema.to_json(), source.lengths, self._layout.names]))
+            + 8192
+        )
+        self._most_rows = sum(source.lengths)
+        # Unfinished chunks count at their full size, so a small part needs small ones.
+        allowance = room.writing if most_bytes is None else min(room.writing, most_bytes // 2)
+        self._file = hdf5.open_file(path, "w")
+        self._writer = ChunkWriter(self._file, len(self._datasets), allowance)
+
+    def __enter__(self) -> "_Part":
+        try:
+            self._file.attrs[ATTRIBUTE] = UNFINISHED
+            self._columns = {
+                name: self._writer.column(name, shape, dtype, self._most_rows)
+                for name, (shape, dtype) in self._datasets.items()
+            }
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._writer.close()
+        if failure is None:
+            self._file.close()
+        else:
+            with suppress(OSError, RuntimeError):  # The first error says more.
+                self._file.close()
+
+    def rows_that_fit(self, wanted: int) -> int:
+        """How many of `wanted` more rows are sure to keep the file within its size."""
+        if self._most_bytes is None:
+            return wanted
+        if self._spare_bytes(self._most_bytes) < wanted * self._row_bytes:
+            self._writer.drain()
+        spare = self._spare_bytes(self._most_bytes)
+        if any(self._lengths):
+            return 0 if spare < self._most_bytes // 100 else min(wanted, spare // self._row_bytes)
+        if spare < self._row_bytes:
+            raise ArgumentError(
+                f"part_size={format_size(self._most_bytes)} cannot hold one transition; allow at "
+                f"least {format_size(1.05 * (self._most_bytes - spare + self._row_bytes))}"
+            )
+        return min(wanted, spare // self._row_bytes)
+
+    def _spare_bytes(self, most_bytes: int) -> int:
+        return most_bytes - self._description_bytes - self._writer.size_bound()
+
+    def append(self, slab: Slab, is_followed: bool) -> None:
+        for name, array in self._layout.split(slab, is_followed):
+            self._columns[name].append(array)
+        self._columns[FIRST].append(slab.first)
+        self._columns[HAS_NEXT].append(slab.has_next)
+        self._lengths[slab.stream] += len(slab.first)
+
+    def finish(self, description: dict[str, Any]) -> None:
+        self._writer.finish()
+        self._file.flush()  # The description, written last, is what marks the file as whole.
+        description |= {"stream_lengths": self._lengths, "datasets": self._layout.names}
+        description["checksum"] = manifest.checksum(description)
+        self._file.attrs[ATTRIBUTE] = json.dumps(description)

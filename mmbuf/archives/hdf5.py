@@ -1,0 +1,98 @@
+"""Opening HDF5 files: in little memory, with named errors, and without following links out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from .. import dtypes
+from ..errors import Error, FormatError, disk_errors
+from ..storage.npy import damaged
+
+# HDF5 would let its metadata cache grow to 32 MB on disk, which is several times that in memory.
+_METADATA_CACHE_BYTES = 128 * 1024
+
+
+def open_file(path: Path, mode: str) -> Any:
+    file = h5py.File(path, mode, rdcc_nbytes=0)
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
+    file.id.set_mdc_config(config)
+    return file
+
+
+def stored_dtype(dtype: dtypes.DType) -> dtypes.DType:
+    """The dtype itself where HDF5 has it; otherwise opaque bytes of the same size."""
+    is_plain = dtype.kind in "biufcS" and dtype.isbuiltin != 2  # 2 means added by a package
+    return dtype if is_plain else np.dtype(f"V{dtype.itemsize}")
+
+
+@contextmanager
+def read_errors(path: Path) -> Iterator[None]:
+    """h5py reports a damaged file with many built-in errors, and a real fault with an errno."""
+    with disk_errors(path):
+        try:
+            yield
+        except Error:
+            raise
+        except (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise
+            raise damaged(path, str(error)) from error
+
+
+def check_links(file: Any, path: Path, allow_external: bool) -> None:
+    """Refuse a file that would have other files read, or that would read zeros for lack of one."""
+    names: list[bytes] = []
+    file.id.links.visit(names.append)
+    for name in names:
+        if not allow_external and file.id.links.get_info(name).type == h5py.h5l.TYPE_EXTERNAL:
+            raise _external(path, name.decode(errors="replace"))
+    for name in names:
+        if file.get(name) is None:
+            raise damaged(path, f"the link {name.decode(errors='replace')} leads nowhere")
+
+
+def check_storage(dataset: Any, allow_external: bool) -> None:
+    """The same for a dataset whose bytes are elsewhere, and for a filter that HDF5 lacks."""
+    path = Path(dataset.file.filename)
+    if (dataset.is_virtual or dataset.external) and not allow_external:
+        raise _external(path, dataset.name)
+    for name, offset, size in dataset.external or ():
+        if not Path(name).is_file() or Path(name).stat().st_size < offset + min(
+            size, dataset.nbytes
+        ):
+            raise damaged(path, f"{dataset.name} is stored in {name}, which is missing or cut off")
+    for piece in dataset.virtual_sources() if dataset.is_virtual else ():
+        other = path if piece.file_name == "." else path.parent / piece.file_name
+        if not _holds(other, piece.dset_name):
+            raise damaged(path, f"{dataset.name} needs {piece.dset_name} from {other}, now missing")
+    for number in filters(dataset):
+        if not h5py.h5z.filter_avail(number):
+            raise FormatError(
+                f"{path}: {dataset.name} needs HDF5 filter {number}, which is not installed; "
+                "point HDF5_PLUGIN_PATH at it (the hdf5plugin package has the common ones)"
+            )
+
+
+def filters(dataset: Any) -> list[int]:
+    properties = dataset.id.get_create_plist()
+    return [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
+
+
+def _holds(path: Path, name: str) -> bool:
+    if not path.is_file():
+        return False
+    with h5py.File(path, "r") as file:
+        return name in file
+
+
+def _external(path: Path, name: str) -> FormatError:
+    return FormatError(
+        f"{path}: {name} refers to other files; if you trust it, pass allow_external=True "
+        "(--allow-external)"
+    )

@@ -1,0 +1,93 @@
+"""The one protocol that joins every reader to every writer, and the memory that they share."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..schema import Schema
+from ..values import Array
+
+Flags = NDArray[np.bool_]
+Progress = Callable[[int, int], object]
+
+
+class Slab(NamedTuple):
+    """Consecutive transitions of one stream."""
+
+    stream: int
+    arrays: list[Array]  # one for each leaf of the schema
+    first: Flags
+    has_next: Flags
+
+    def part(self, start: int, stop: int) -> "Slab":
+        arrays = [array[start:stop] for array in self.arrays]
+        return Slab(self.stream, arrays, self.first[start:stop], self.has_next[start:stop])
+
+
+Slabs = Generator[Slab, None, None]
+
+
+@dataclass(frozen=True)
+class Room:
+    """How a conversion shares `total` bytes, leaving about 8 MB for HDF5 and the allocator."""
+
+    total: int
+    spill_folder: Path  # on the target's disk, for what does not fit
+
+    def slab_rows(self, schema: Schema) -> int:
+        """Up to five slabs' worth are alive at a time, counting the copies made to compare."""
+        return max(1, min(self.total // 26, 4_000_000) // (schema.row_bytes + 32))
+
+    @property
+    def writing(self) -> int:
+        return min(self.total // 4, 128_000_000)
+
+    @property
+    def reading(self) -> int:
+        return self.total // 2 - 6_000_000
+
+
+class Source(Protocol):
+    """Transitions that can be read once through, one stream after another, oldest first."""
+
+    format: str
+    schema: Schema
+    lengths: list[int]  # of each stream
+    capacity: int | None  # where the source records one
+
+    def slabs(self, room: Room) -> Slabs: ...
+
+    def close(self) -> None: ...
+
+
+def spans(length: int, most: int) -> Generator[int, None, None]:
+    """Split a length into counts of at most `most`."""
+    for start in range(0, length, most):
+        yield min(most, length - start)
+
+
+class Continuity:
+    """Finds the rows whose X equals the previous row's next_X, byte for byte, across slabs."""
+
+    def __init__(self) -> None:
+        self._last: list[Array] | None = None
+
+    def continues(self, own: Sequence[Array], following: Sequence[Array]) -> Flags:
+        rows = len(own[0])
+        same = np.ones(rows, bool)
+        same[0] = self._last is not None
+        ahead = [_row_bytes(array) for array in following]
+        for index, array in enumerate(map(_row_bytes, own)):
+            same[1:] &= (array[1:] == ahead[index][:-1]).all(axis=1)
+            if self._last is not None:
+                same[0] &= np.array_equal(array[0], self._last[index])
+        self._last = [array[-1].copy() for array in ahead]
+        return same
+
+
+def _row_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(len(array), array[0].size).view(np.uint8)

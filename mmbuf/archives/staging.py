@@ -1,0 +1,68 @@
+"""Making a file or folder appear whole or not at all."""
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..errors import BusyError, ExistsError
+from ..storage import claim, system
+from ..storage.store import holds_buffer
+
+_LOCK = "mmbuf-partial.lock"
+_OUR_NAMES = re.compile(
+    r"part-\d+\.h5|mmbuf\.json(\.draft)?|(state|blocks)\.npy|segments|writer\.lock"
+)
+
+
+@contextmanager
+def staged(target: Path, replace: bool) -> Iterator[Path]:
+    """Yield a path to write to, in the folder `TARGET.partial`, and then move it to `target`.
+
+    Only a kill leaves that folder behind, and the next attempt clears it.
+    """
+    target = target.resolve()
+    _check_target(target, replace)
+    workshop = target.with_name(f"{target.name}.partial")
+    workshop.mkdir(parents=True, exist_ok=True)
+    if any(workshop.iterdir()) and not (workshop / _LOCK).exists():
+        raise ExistsError(errno.EEXIST, "this folder is in the way", str(workshop))
+    held = claim.Claim(workshop, _LOCK)
+    try:
+        _empty(workshop)
+        yield workshop / "output"
+        _check_target(target, replace)
+        system.rename(workshop / "output", target, swap=replace and target.exists())
+        system.sync_path(target.parent)
+    finally:
+        try:
+            _empty(workshop)  # The lock goes last: it is what marks the folder as ours.
+            shutil.rmtree(workshop)
+        finally:
+            held.release()
+
+
+def _check_target(target: Path, replace: bool) -> None:
+    if not os.path.lexists(target):
+        return
+    if not replace:
+        raise ExistsError(errno.EEXIST, "the target exists", str(target))
+    if target.is_file():
+        return
+    if not target.is_dir() or not all(_OUR_NAMES.fullmatch(each.name) for each in target.iterdir()):
+        raise ExistsError(
+            errno.EEXIST, "will not replace what holds other files than mmbuf's", str(target)
+        )
+    if holds_buffer(target) and claim.is_claimed(target):
+        raise BusyError(errno.EWOULDBLOCK, "will not replace a buffer that is in use", str(target))
+
+
+def _empty(workshop: Path) -> None:
+    for entry in workshop.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        elif entry.name != _LOCK:
+            entry.unlink()

@@ -1,0 +1,120 @@
+"""Parsing the command line, and turning errors and signals into one line and an exit status."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import __version__, convert
+from ..archives.layouts import LAYOUTS
+from ..errors import Error, ExistsError
+from . import demo, info
+from .progress import progress_bar
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"mmbuf: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="mmbuf", description="A replay buffer on disk, in bounded memory.")
+    parser.add_argument("--version", action="version", version=f"mmbuf {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, action: Any) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(action=action)
+        return added
+
+    show = command("info", "describe a buffer, an export or a D4RL file", _info)
+    show.add_argument("path")
+    show.add_argument("--json", action="store_true", help="print JSON")
+
+    copy = command("convert", "copy a buffer or an archive to HDF5, or to a buffer", _convert)
+    copy.add_argument("source", help="a buffer, an export or a D4RL file")
+    copy.add_argument("target", help="HDF5 if it ends in .h5 or .hdf5; otherwise a buffer")
+    copy.add_argument("--layout", choices=list(LAYOUTS), help="of the HDF5 (default: flat)")
+    copy.add_argument("--part-size", metavar="SIZE", help="write a folder of files of this size")
+    copy.add_argument("--capacity", type=int, metavar="N", help="of the new buffer")
+    copy.add_argument("--fields", metavar="A,B", help="keep only these fields")
+    copy.add_argument("--memory", default="auto", metavar="SIZE", help="such as 256MB")
+    copy.add_argument(
+        "--max-episode-steps", type=int, metavar="N", help="for a D4RL file without timeouts"
+    )
+    copy.add_argument("--force", action="store_true", help="replace the target if it exists")
+    for each in (show, copy):
+        each.add_argument(
+            "--allow-external", action="store_true", help="let an HDF5 file refer to other files"
+        )
+
+    tour = command("demo", "record, sample, export and import real Atari frames", _demo)
+    tour.add_argument("--folder", default=".", help="where to work (default: here)")
+    tour.add_argument("--memory", default="32MB", metavar="SIZE", help="default: 32MB")
+    tour.add_argument("--steps", type=int, metavar="N", help="default: 10 times the memory's worth")
+    return parser
+
+
+def _info(options: argparse.Namespace) -> None:
+    facts = info.describe(options.path, options.allow_external)
+    print(json.dumps(facts, indent=2) if options.json else info.render(facts))
+
+
+def _convert(options: argparse.Namespace) -> None:
+    if os.path.lexists(options.target) and not options.force:
+        raise ExistsError(f"{options.target} exists; add --force to replace it")
+    with progress_bar("converting") as progress:
+        convert(
+            options.source,
+            options.target,
+            layout=options.layout,
+            part_size=options.part_size,
+            capacity=options.capacity,
+            fields=options.fields and [name.strip() for name in options.fields.split(",")],
+            memory=options.memory,
+            max_episode_steps=options.max_episode_steps,
+            allow_external=options.allow_external,
+            overwrite=options.force,
+            progress=progress,
+        )
+    print(info.summary(info.describe(options.target)))
+
+
+def _demo(options: argparse.Namespace) -> None:
+    demo.run(Path(options.folder), options.memory, options.steps)
+
+
+def _say(kind: str, message: object) -> None:
+    if isinstance(message, OSError) and message.filename:
+        message = f"{message.filename}: {message.strerror}"
+    print(f"mmbuf: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            options.action(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Error, OSError) as error:
+        _say("error", error)
+        return 1
+    except KeyboardInterrupt:
+        _say("error", "interrupted")
+        return 130
+    return 0
+
+
+def run() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    sys.exit(main())
