@@ -126,13 +126,14 @@ class ReplayBuffer:
             n = whole_number("n", n, 0, _MOST_ROWS)
         stream = -1 if stream is None else self._stream(stream)
         with self._handle.lock:
-            store = self._handle.store
             if self._uniform is None:
+                store = self._handle.store
                 if store.layout is None:
                     raise too_few(n, 0, stream)
                 self._uniform = Uniform(store.state, self._reader(), self._handle.random)
             selection = self._selection(fields, False)
-            return selection.batch(*self._uniform.sample(n, replace, stream, selection.columns))
+            ids, arrays = self._uniform.sample(n, replace, stream, selection.columns)
+            return selection.batch(ids, arrays)
 
     def read(
         self,

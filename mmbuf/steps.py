@@ -94,10 +94,12 @@ class Selection:
             self._first, self._has_next = "_first" in fields, "_has_next" in fields
         order = {number: index for index, (_, number) in enumerate(trees.walk(template))}
         self._template = trees.transform(template, lambda _, number: order[number])
+        is_flat = not any(map(trees.is_branch, template.values()))
+        self._names = tuple(template) if is_flat else ()
         self.columns = Columns(layout, order, flags=self._first or self._has_next)
 
     def batch(self, ids: Int64s, arrays: list[Array]) -> Batch:
-        batch: Batch = trees.fill(self._template, arrays)
+        batch: Batch = dict(zip(self._names, arrays)) or trees.fill(self._template, arrays)  # noqa: B905
         batch["_id"] = ids
         if self._first:
             batch["_first"] = arrays[-1] & FIRST != 0

@@ -13,9 +13,9 @@ def draw(
     counters: Int64s,
     hidden: Int64s,
     stream_rows: int,
-    stream: int,
     random: Int64s,
     work: Int64s,
+    stream: int,
     seen: Int64s,
     ids: Int64s,
 ) -> int:
@@ -36,6 +36,11 @@ def draw(
     if total < (len(ids) if len(seen) else 1):
         return total
     _draw_ranks(random, total, seen, ids)
+    if stop - first == 1:
+        base = bases[first]
+        for row in range(len(ids)):
+            ids[row] += base
+        return total
     for row in range(len(ids)):
         # The last stream that starts at or before the rank, found without a branch to mispredict.
         found, count = first, stop - first

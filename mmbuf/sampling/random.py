@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..storage.kernels.jit import helper
-from ..storage.kernels.machine import add, high_product, shift_right, signed, times
+from ..storage.kernels.machine import add, high_product, shift_right, signed, times, unsigned
 from ..storage.kernels.tables import Int64s
 
 _GAMMA = signed(0x9E3779B97F4A7C15)
@@ -29,6 +29,6 @@ def random_below(state: Int64s, bound: int) -> int:
     """Exactly uniform over range(bound), by Lemire's multiply-and-reject method."""
     while True:
         word = random_word(state)
-        low = times(word, bound)
-        if not 0 <= low < bound or np.uint64(low) >= np.uint64(-bound) % np.uint64(bound):
+        low = unsigned(times(word, bound))
+        if low >= unsigned(bound) or low >= unsigned(-bound) % unsigned(bound):
             return high_product(word, bound)

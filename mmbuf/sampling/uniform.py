@@ -1,19 +1,21 @@
 """Uniform sampling over the rows that may be drawn."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import NotEnoughDataError
 from ..storage.kernels.gather import DRAWABLE_ONLY
+from ..storage.kernels.jit import bound
 from ..storage.kernels.tables import GONE, NO_NEXT, OK, TERMINAL, UNDRAWABLE, Int64s
 from ..storage.reader import Columns, Reader, ids_of
 from ..storage.state import State
 from ..values import Array
 from .draws import draw, draw_ranks
 
-_WITH_REPLACEMENT = np.empty(0, np.int64)
+_NO_SET = np.empty(0, np.int64)
 _REDRAWS, _CANDIDATES = 16, 1 << 15
 
 
@@ -22,7 +24,9 @@ class Uniform:
 
     def __init__(self, state: State, reader: Reader, random: Int64s) -> None:
         self._state, self._reader, self._random = state, reader, random
-        self._work = np.empty((2, len(state.view)), np.int64)
+        work = np.empty((2, len(state.view)), np.int64)
+        fixed = (state.view, state.hidden, state.stream_rows, random, work)
+        self._kernel = partial(bound(draw, *fixed, 0, _NO_SET, _NO_SET), *fixed)
         self._flags = Columns(reader.layout, [], flags=True)
 
     def sample(
@@ -41,11 +45,8 @@ class Uniform:
                 raise self._reader.fault(status, int(ids[row]))
 
     def _draw(self, n: int, replace: bool, stream: int) -> Int64s:
-        state, ids = self._state, np.empty(n, np.int64)
-        seen = _WITH_REPLACEMENT if replace else _empty_set(n)
-        total = draw(
-            state.view, state.hidden, state.stream_rows, stream, self._random, self._work, seen, ids
-        )
+        ids = np.empty(n, np.int64)
+        total = self._kernel(stream, _NO_SET if replace else _empty_set(n), ids)
         if total < (1 if replace else max(1, n)):
             raise too_few(n, total, stream)
         return ids
@@ -69,7 +70,7 @@ class Uniform:
         if total < (1 if replace else n):
             raise too_few(n, total, stream, " that have a successor or are terminated")
         ranks = np.empty(n, np.int64)
-        draw_ranks(self._random, total, _WITH_REPLACEMENT if replace else _empty_set(n), ranks)
+        draw_ranks(self._random, total, _NO_SET if replace else _empty_set(n), ranks)
         ids = np.full(n, -1, np.int64)  # Any left like this were lapped, and read as gone.
         for drawable in self._scan(bounds, stream):
             here = (ranks >= 0) & (ranks < len(drawable))

@@ -1,6 +1,7 @@
 """Reading transitions by id."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,13 @@ from .kernels.tables import (
     POSITION_MASK,
     STREAM_SHIFT,
     UNKNOWN_BLOCK,
+    Bytes,
     Int64s,
 )
 from .layout import Layout, Spot
 
 _ROWS_AT_ONCE = 4096  # The disk is told of this many at a time.
-_NO_BYTES = np.empty(0, np.uint8)
+_BYTE = np.dtype(np.uint8)
 
 
 class Columns:
@@ -42,69 +44,64 @@ class Columns:
         # Only a read of whole transitions has all the bytes that the checksum covers.
         self.checks = VERIFY if len(wanted) == len(every) else 0
         if flags:
-            wanted.append((Spot(0, 0, FLAGS_AT), (), np.dtype(np.uint8)))
+            wanted.append((Spot(0, 0, FLAGS_AT), (), _BYTE))
         if pointers:
             pointers_shape = (len(layout.logs) - 1, POINTER_BYTES)
-            wanted.append((Spot(0, 0, POINTERS_AT), pointers_shape, np.dtype(np.uint8)))
+            wanted.append((Spot(0, 0, POINTERS_AT), pointers_shape, _BYTE))
 
         # Frames get an allocation apart, so that keeping a batch's rewards does not keep its
         # observations. In order of falling alignment, each array starts aligned for any rows.
-        self.row_bytes = [0, 0]
+        self._row_bytes = [0, 0]
         table = []
         views: dict[int, tuple[tuple[int, ...], Any, bool, int]] = {}
         for index in sorted(range(len(wanted)), key=lambda index: -wanted[index][2].alignment):
             spot, shape, dtype = wanted[index]
             is_wide, size = spot.log > 0, int(np.prod(shape)) * dtype.itemsize
-            views[index] = (shape, dtype, is_wide, self.row_bytes[is_wide])
+            views[index] = (shape, dtype, is_wide, self._row_bytes[is_wide])
             if size:
-                table.append((spot.log, spot.part, spot.offset, size, self.row_bytes[is_wide]))
-            self.row_bytes[is_wide] += size
+                table.append((spot.log, spot.part, spot.offset, size, self._row_bytes[is_wide]))
+            self._row_bytes[is_wide] += size
         self.table = np.array(table, COLUMN)
         self._views = [views[index] for index in range(len(wanted))]
         self._rows = -1
         self._sized: list[tuple[tuple[int, ...], Any, bool, int]] = []
 
-    def split(self, rows: int, memory: Sequence[Any]) -> list[Array]:
-        """The arrays within the narrow and the wide allocation."""
+    def allocate(self, rows: int) -> tuple[Bytes, Bytes, list[Array]]:
+        """The narrow and the wide allocation, and the arrays within them."""
         if rows != self._rows:
             self._sized = [
                 ((rows, *shape), dtype, is_wide, rows * start)
                 for shape, dtype, is_wide, start in self._views
             ]
             self._rows = rows
-        return [
-            np.ndarray(shape, dtype, memory[is_wide], offset)
+        narrow = np.empty(rows * self._row_bytes[0], _BYTE)
+        wide = np.empty(rows * self._row_bytes[1], _BYTE)
+        arrays: list[Array] = [
+            np.ndarray(shape, dtype, wide if is_wide else narrow, offset)
             for shape, dtype, is_wide, offset in self._sized
         ]
+        return narrow, wide, arrays
 
 
 class Reader:
     """Not thread-safe: it owns the kernel's work table."""
 
     def __init__(self, files: Files) -> None:
-        self._files, self._disk = files, files.disk
-        self.layout = files.layout
-        self._work = np.empty((NUMBERS + len(files.layout.logs), 2 * _ROWS_AT_ONCE), np.int64)
-        columns = np.empty(0, COLUMN)
-        self._gather = bound(
-            gather, self._disk, self._work, ids_of(0, 0, 0), columns, _NO_BYTES, _NO_BYTES, 0
-        )
+        self._files, self.layout = files, files.layout
+        fixed = files.disk, np.empty((NUMBERS + len(self.layout.logs), 2 * _ROWS_AT_ONCE), np.int64)
+        others = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0
+        self._gather = partial(bound(gather, *fixed, *others), *fixed)
 
     def attempt(self, ids: Int64s, columns: Columns, checks: int) -> tuple[int, int, list[Array]]:
         """Gather `ids`, setting their eras. Returns a status, the row it concerns, and arrays.
 
         `ids` must be a contiguous, one-dimensional int64 array.
         """
-        rows = len(ids)
-        narrow_bytes, wide_bytes = columns.row_bytes
-        narrow = np.empty(rows * narrow_bytes, np.uint8)
-        wide = np.empty(rows * wide_bytes, np.uint8) if wide_bytes else _NO_BYTES
+        narrow, wide, arrays = columns.allocate(len(ids))
         while True:
-            status, row = self._gather(
-                self._disk, self._work, ids, columns.table, narrow, wide, checks
-            )
+            status, row = self._gather(ids, columns.table, narrow, wide, checks)
             if status == OK:
-                return OK, 0, columns.split(rows, (narrow, wide))
+                return OK, 0, arrays
             with disk_errors(self._files.folder):
                 if status != UNKNOWN_BLOCK or not self._files.refresh():
                     return status, row, []

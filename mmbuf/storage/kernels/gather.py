@@ -11,7 +11,6 @@ from .machine import (
     load32,
     load48,
     load64,
-    load_acquire,
     move1,
     move4,
     move8,
@@ -80,8 +79,9 @@ def gather(
     for start in range(0, len(ids), rows_at_once):
         some = ids[start : start + rows_at_once]
         status, row = OK, 0
+        positions = work[NUMBERS]
         for index in range(len(some)):
-            work[NUMBERS, index] = some[index] & POSITION_MASK
+            positions[index] = some[index] & POSITION_MASK
         for number in range(len(disk.logs)):
             if status != OK:
                 break
@@ -93,28 +93,24 @@ def gather(
             status, row = _compare_checksums(work, len(some))
         # A writer raises the floor before it reuses a block, so rows still above it were whole.
         fence()
-        held, gone_row = _held(disk.counters, some)
-        if held != OK:
-            return held, start + gone_row
+        gone_row = _first_gone(disk.counters, some)
+        if gone_row >= 0:
+            return GONE, start + gone_row
         if status != OK:
             return status, start + row
     return OK, 0
 
 
 @helper
-def _held(counters: Int64s, ids: Int64s) -> tuple[int, int]:
-    previous, floor, end = -1, 0, 0
+def _first_gone(counters: Int64s, ids: Int64s) -> int:
+    """The first row that is not held, or -1."""
     for row in range(len(ids)):
-        stream = ids[row] >> STREAM_SHIFT
-        if stream < 0 or stream >= len(counters):
-            return GONE, row
-        if stream != previous:
-            line = start_of(counters) + stream * counters.strides[0]
-            end, floor = load_acquire(line + 8 * COMMITTED), load_acquire(line + 8 * FLOOR)
-            previous = stream
-        if not floor <= ids[row] & POSITION_MASK < end:
-            return GONE, row
-    return OK, 0
+        stream, position = unsigned(ids[row] >> STREAM_SHIFT), ids[row] & POSITION_MASK
+        if stream >= unsigned(len(counters)):
+            return row
+        if position < counters[stream, FLOOR] or position >= counters[stream, COMMITTED]:
+            return row
+    return -1
 
 
 @helper
@@ -196,24 +192,30 @@ def _locate(
     addresses: Int64s,
 ) -> int:
     """Find `parts` records for each row, from part `low`. Returns a row with none, or -1."""
-    log = geometry(entry)
+    log, table, segments = geometry(entry), disk.table, disk.segments
+    span = parts * log.record_bytes
+    middle, last = min(64, span - 1), span - 1
     for row in range(len(ids)):
-        stream, number = ids[row] >> STREAM_SHIFT, numbers[row] + low
-        if not 0 <= stream < len(disk.table):
+        stream, number, index = ids[row] >> STREAM_SHIFT, numbers[row] + low, row * parts
+        if unsigned(stream) >= unsigned(len(table)):
             return row
-        place = address = 0
-        for part in range(parts):
-            if part > 0 and address != 0 and follows_on(log, place):
+        place = place_of(table, log, stream, number)
+        if place < 0:
+            return row
+        address = address_of(segments, log, place)
+        prefetch(address)
+        prefetch(address + middle)
+        prefetch(address + last)
+        places[unsigned(index)], addresses[unsigned(index)] = place, address
+        for part in range(1, parts):
+            if follows_on(log, place):
                 place, address = place + 1, address + log.record_bytes
             else:
-                place = place_of(disk.table, log, stream, number + part)
+                place = place_of(table, log, stream, number + part)
                 if place < 0:
                     return row
-                address = address_of(disk.segments, log, place)
-                prefetch(address)
-            prefetch(address + log.record_bytes - 1)
-            index = unsigned(row * parts + part)
-            places[index], addresses[index] = place, address
+                address = address_of(segments, log, place)
+            places[unsigned(index + part)], addresses[unsigned(index + part)] = place, address
     return -1
 
 
@@ -263,18 +265,24 @@ def _open_steps(
     work: Int64s, ids: Int64s, first_row: int, steps: Int64s, step_bytes: int, checks: int
 ) -> int:
     """Note what the steps' headers say. Returns a row that may not be drawn, or -1."""
+    rows = slice(first_row, first_row + len(steps))
+    own_ids = ids[rows]
     for index in range(len(steps)):
-        row, step = unsigned(first_row + index), steps[index]
-        if checks & DRAWABLE_ONLY and load8(step + FLAGS_AT) & (NO_NEXT | TERMINAL) == NO_NEXT:
+        step = steps[index]
+        if load8(step + FLAGS_AT) & (NO_NEXT | TERMINAL) == NO_NEXT and checks & DRAWABLE_ONLY:
             return first_row + index
         era = load8(step + ERA_AT) & ERA_MASK
-        ids[row] = ids[row] & ~(ERA_MASK << ERA_SHIFT) | era << ERA_SHIFT
-        for frame_log in range(1, len(work) - NUMBERS):
-            pointer = step + POINTERS_AT + (frame_log - 1) * POINTER_BYTES
-            work[NUMBERS + frame_log, row] = load48(pointer)
-        if checks & VERIFY:
-            digest = checksum.xxh64(step + FLAGS_AT, step_bytes - FLAGS_AT)
-            work[TOTALS, row], work[STORED, row] = checksum.fold(ids[row], digest), load32(step)
+        own_ids[index] = own_ids[index] & ~(ERA_MASK << ERA_SHIFT) | era << ERA_SHIFT
+    for frame_log in range(1, len(work) - NUMBERS):
+        numbers, at = work[NUMBERS + frame_log][rows], POINTERS_AT + (frame_log - 1) * POINTER_BYTES
+        for index in range(len(steps)):
+            numbers[index] = load48(steps[index] + at)
+    if checks & VERIFY:
+        totals, stored = work[TOTALS][rows], work[STORED][rows]
+        for index in range(len(steps)):
+            digest = checksum.xxh64(steps[index] + FLAGS_AT, step_bytes - FLAGS_AT)
+            totals[index] = checksum.fold(own_ids[index], digest)
+            stored[index] = load32(steps[index])
     return -1
 
 
@@ -312,12 +320,15 @@ def _move(target: int, source: int, size: int) -> None:
     elif size <= 16:
         move8(target, source)
         move8(target + size - 8, source + size - 8)
-    elif size <= 32:
-        move16(target, source)
-        move16(target + size - 16, source + size - 16)
-    elif size <= 64:
-        move32(target, source)
-        move32(target + size - 32, source + size - 32)
     else:
-        move64(target, source)
-        move64(target + size - 64, source + size - 64)
+        if size <= 32:
+            move16(target, source)
+        elif size <= 48:
+            move32(target, source)
+        elif size <= 80:
+            move32(target, source)
+            move32(target + min(32, size - 32), source + min(32, size - 32))
+        else:
+            move64(target, source)
+            move64(target + size - 64, source + size - 64)
+        move16(target + size - 16, source + size - 16)

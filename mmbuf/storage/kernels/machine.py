@@ -66,10 +66,6 @@ def _mover(size: int) -> Callable[..., int]:
     return _instruction(2, emit)
 
 
-def _load_acquire(builder: Any, address: Any) -> Any:
-    return builder.load_atomic(_pointer(builder, address, 64), "acquire", 8)
-
-
 def _store_release(builder: Any, address: Any, value: Any) -> None:
     builder.store_atomic(value, _pointer(builder, address, 64), "release", 8)
 
@@ -81,7 +77,7 @@ def _fence(builder: Any) -> None:
 def _prefetch(builder: Any, address: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
     function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
-    builder.call(function, [builder.inttoptr(address, _BYTES), _I32(0), _I32(3), _I32(1)])
+    builder.call(function, [builder.inttoptr(address, _BYTES), _I32(0), _I32(2), _I32(1)])
 
 
 def _copy(builder: Any, target: Any, source: Any, size: Any) -> None:
@@ -117,7 +113,6 @@ load8, load32, load48, load64 = (_loader(bits) for bits in (8, 32, 48, 64))
 store8, store32, store48 = (_storer(bits) for bits in (8, 32, 48))
 move1, move4, move8, move16, move32, move64 = (_mover(size) for size in (1, 4, 8, 16, 32, 64))
 
-load_acquire = _instruction(1, _load_acquire)
 store_release = _instruction(2, _store_release)
 fence = _instruction(0, _fence)  # No load before it happens after a load that follows it.
 prefetch = _instruction(1, _prefetch)  # Into the processor's cache. It never faults.

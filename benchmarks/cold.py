@@ -1,0 +1,55 @@
+"""sample(256), wide, not in the page cache"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from tensordict import TensorDict
+from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
+
+import mmbuf
+
+from .measure import alternate, make_cold, report, require_disk
+from .workloads import WIDE, WIDE_BYTES, nested, slabs
+
+
+def run(folder: Path, scale: float) -> None:
+    rows = int(100_000 * scale)
+    require_disk(folder, 5.5 * rows * WIDE_BYTES)
+    storage = LazyMemmapStorage(rows, scratch_dir=folder / "torchrl")
+    torchrl = TensorDictReplayBuffer(storage=storage, batch_size=256)
+    maps: dict[str, Any] = {}
+    with mmbuf.ReplayBuffer(folder / "replay", rows, memory="64MB") as buffer:
+        for slab in slabs(WIDE, rows, 1000):
+            start, count = len(buffer), len(slab["reward"])
+            buffer.extend(nested(slab))
+            tensors = {path: torch.from_numpy(array) for path, array in slab.items()}
+            torchrl.extend(TensorDict(nested(tensors), [count]))
+            for path, array in slab.items():
+                if path not in maps:
+                    file = folder / f"{path.replace('/', '.')}.bin"
+                    maps[path] = np.memmap(file, array.dtype, "w+", shape=(rows, *array.shape[1:]))
+                maps[path][start : start + count] = array
+        random = np.random.default_rng(0)
+
+        def plain() -> dict[str, Any]:
+            drawn = random.integers(rows, size=256)
+            return nested({path: array[drawn] for path, array in maps.items()})
+
+        calls = {
+            "mmbuf": lambda: buffer.sample(256),
+            "np.memmap": plain,
+            "TorchRL LazyMemmapStorage": torchrl.sample,
+        }
+        for name, call in calls.items():
+            make_cold(folder)
+            before = psutil.Process().io_counters().read_bytes
+            batch = call()
+            read = psutil.Process().io_counters().read_bytes - before
+            print(f"  {name} read {read / 1e6:.0f} MB from the disk for one batch")
+            expected = maps["next_obs/agent_state"][np.asarray(batch["reward"]).astype(int)]
+            np.testing.assert_array_equal(np.asarray(batch["next_obs"]["agent_state"]), expected)
+        seconds = alternate(calls, 15, before=lambda: make_cold(folder))
+    report(seconds, "ms", {"np.memmap": 10, "TorchRL LazyMemmapStorage": 20})

@@ -1,0 +1,42 @@
+"""The transitions that the benchmarks store: random floats, in episodes of 1,000 steps."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+SMALL = {"": (17,)}
+WIDE = {"agent_state": (4, 336), "global_state": (4, 994)}
+WIDE_BYTES = 21_280
+_EPISODE = 1000
+
+
+def slabs(
+    shapes: dict[str, tuple[int, ...]], rows: int, slab_rows: int
+) -> Iterator[dict[str, Any]]:
+    """Consecutive transitions, with each leaf under its path."""
+    random = np.random.default_rng(0)
+    last = {key: random.standard_normal((1, *shape), np.float32) for key, shape in shapes.items()}
+    for start in range(0, rows, slab_rows):
+        steps = np.arange(start, min(rows, start + slab_rows))
+        slab: dict[str, Any] = {}
+        for key, shape in shapes.items():
+            following = random.standard_normal((len(steps), *shape), np.float32)
+            own = np.concatenate([last[key], following[:-1]])
+            resets = steps % _EPISODE == 0
+            own[resets] = random.standard_normal((resets.sum(), *shape), np.float32)
+            last[key] = following[-1:].copy()
+            slab[f"obs/{key}".rstrip("/")], slab[f"next_obs/{key}".rstrip("/")] = own, following
+        slab["action"] = random.uniform(-1, 1, (len(steps), 6)).astype(np.float32)
+        slab["reward"] = steps.astype(np.float32)  # which tells a sampled row's origin
+        slab["terminated"] = np.zeros(len(steps), bool)
+        slab["truncated"] = steps % _EPISODE == _EPISODE - 1
+        yield slab
+
+
+def nested(slab: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for path, array in slab.items():
+        name, _, key = path.partition("/")
+        tree[name] = {**tree.get(name, {}), key: array} if key else array
+    return tree
