@@ -1,0 +1,41 @@
+import pytest
+from helpers import steps
+from hypothesis import HealthCheck, settings
+
+import mmbuf
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "replay"
+
+
+@pytest.fixture
+def buffer(folder):
+    """An empty buffer of capacity 100."""
+    with mmbuf.ReplayBuffer(folder, 100, seed=0) as opened:
+        yield opened
+
+
+@pytest.fixture
+def filled(buffer):
+    """The same, holding transitions 50 to 149."""
+    buffer.extend(steps(0, 150))
+    return buffer
+
+
+@pytest.fixture
+def closed(folder):
+    """The folder of a closed buffer that holds transitions 0 to 4,999, in several blocks."""
+    with mmbuf.ReplayBuffer(folder, 5000) as opened:
+        opened.extend(steps(0, 5000))
+    return folder

@@ -1,0 +1,87 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+from mmbuf import trees
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+
+
+def steps(start, stop, width=3):
+    """Transitions that each tell their own number, in episodes of ten."""
+    numbers = np.arange(start, stop)
+    obs = np.repeat(numbers + numbers // 10, width).reshape(-1, width).astype(np.float32)
+    return {
+        "obs": obs,
+        "action": numbers,
+        "reward": numbers.astype(np.float32) / 2,
+        "next_obs": obs + 1,
+        "terminated": numbers % 20 == 9,
+        "truncated": numbers % 20 == 19,
+    }
+
+
+def step(number, width=3):
+    return row(steps(number, number + 1, width), 0)
+
+
+def row(batch, index):
+    return trees.transform(batch, lambda _, array: array[index, ...])
+
+
+def plain(batch, keep=()):
+    """A batch without the library's keys."""
+    return {key: value for key, value in batch.items() if key[:1] != "_" or key in keep}
+
+
+def marked(batch):
+    return plain(batch, ("_first", "_has_next"))
+
+
+def assert_same(actual, expected, path=""):
+    """The same nesting, dtypes, shapes and bytes."""
+    if isinstance(expected, dict | tuple):
+        assert type(actual) is type(expected), path
+        assert dict(trees.children(actual)).keys() == dict(trees.children(expected)).keys(), path
+        for key, child in trees.children(expected):
+            assert_same(actual[key], child, f"{path}/{key}")
+    else:
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path
+        assert actual.tobytes() == expected.tobytes(), path
+
+
+def assert_genuine(batch, width=3):
+    """Every row is the one that `steps` makes for its action."""
+    numbers = batch["action"]
+    start = int(numbers.min())
+    every = steps(start, int(numbers.max()) + 1, width)
+    assert_same(plain(batch), {name: array[numbers - start] for name, array in every.items()})
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def start_python(code, *arguments, prefix=(), **options):
+    """Run code in a new process, with `mmbuf`, `np`, `sys` and these helpers at hand."""
+    head = "import sys, numpy as np, mmbuf\nfrom helpers import *\n"
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-c", head + textwrap.dedent(code), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": paths},
+        stdout=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def run_python(code, *arguments, **options):
+    with start_python(code, *arguments, **options) as process:
+        output = process.stdout.read()
+    assert process.returncode == 0, output
+    return output

@@ -1,0 +1,252 @@
+import errno
+import shutil
+
+import numpy as np
+import pytest
+from helpers import assert_genuine, assert_same, marked, plain, run_python, snapshot, step, steps
+
+import mmbuf
+from mmbuf import errors, trees
+
+
+def test_add_returns_ids_and_keeps_the_newest(buffer):
+    assert [buffer.add(**step(number)) for number in range(130)] == list(range(130))
+    assert len(buffer) == 100
+    assert_same(plain(buffer.read()), steps(30, 130))
+
+
+def test_a_transition_is_given_as_for_dict(buffer):
+    buffer.add({"a": 1, "stream": 5}, b=2)
+    buffer.add([("a", 3), ("b", 4), ("stream", 6)])
+    assert buffer.read()["stream"].tolist() == [5, 6]
+    with pytest.raises(errors.SchemaError, match="dict of fields"):
+        buffer.add(np.zeros(3))
+
+
+@pytest.mark.parametrize("bounds", [(0, None), (3, 8), (-5, None), (-5, -2), (90, 500), (8, 3)])
+def test_read_slices_like_a_list(filled, bounds):
+    assert filled.read(*bounds)["action"].tolist() == list(range(50, 150))[slice(*bounds)]
+
+
+def test_get_keeps_the_shape_and_order_of_ids(filled):
+    ids = np.array([[149, 50], [77, 77]])
+    batch = filled.get(ids)
+    assert batch["obs"].shape == (2, 2, 3)
+    assert batch["action"].tolist() == batch["_id"].tolist() == ids.tolist()
+    assert filled.get(60)["obs"].shape == (3,)
+    assert filled.get([])["obs"].shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "why"),
+    [(49, "evicted"), (150, "never"), (-1, "never"), (1 << 47, "never"), (60 + (1 << 40), "never")],
+)
+def test_get_names_an_id_that_is_not_held(filled, wrong, why):
+    with pytest.raises(errors.MissingRowError, match=f"{wrong} .*{why}"):
+        filled.get([60, wrong])
+
+
+def test_streams_keep_their_own_newest_rows(folder):
+    with mmbuf.ReplayBuffer(folder, 32, streams=3) as buffer:
+        ids = buffer.add_batch(steps(0, 3))
+        buffer.add_batch(steps(3, 5), streams=[2, 0])
+        buffer.extend(steps(10, 50), stream=1)
+        assert buffer.get(ids[[0, 2]])["action"].tolist() == [0, 2]
+        held = [buffer.read(stream=stream)["action"].tolist() for stream in range(3)]
+        assert held == [[0, 4], list(range(40, 50)), [2, 3]]
+        with pytest.raises(errors.ArgumentError, match="stream="):
+            buffer.read()
+
+
+def test_add_batch_with_more_streams_than_the_stage_holds(folder):
+    with mmbuf.ReplayBuffer(folder, 600, streams=300) as buffer:
+        ids = buffer.add_batch(steps(0, 300, width=1000))
+        assert_same(plain(buffer.get(ids)), steps(0, 300, width=1000))
+
+
+@pytest.mark.parametrize("streams", [[True, False], [0, 0], [0, 2], [-1, 0], [0.0, 1.0], [[0, 1]]])
+def test_add_batch_takes_only_distinct_stream_numbers(folder, streams):
+    with mmbuf.ReplayBuffer(folder, 10, streams=2) as buffer:
+        with pytest.raises(errors.ArgumentError, match="streams"):
+            buffer.add_batch(steps(0, 2), streams=streams)
+        assert len(buffer) == 0
+
+
+def test_no_rows_are_no_change(filled):
+    assert filled.extend(steps(0, 0)).tolist() == []
+    assert filled.add_batch(steps(0, 0), streams=[]).tolist() == []
+    assert filled.stats()["added"] == 150
+
+
+def test_batches_belong_to_the_caller(folder):
+    with mmbuf.ReplayBuffer(folder, 10) as buffer:
+        added = steps(0, 7)
+        buffer.extend(added)
+        added["obs"][:] = -1
+        batch = buffer.sample(5)
+        buffer.read()["obs"][:] = -2
+        assert_genuine(buffer.sample(50))
+    shutil.rmtree(folder)
+    assert_genuine(batch)
+    for _, array in trees.walk(batch):
+        assert type(array) is np.ndarray
+        assert array.flags.c_contiguous
+        assert array.flags.writeable
+        assert array.flags.aligned
+
+
+def test_reading_one_buffer_extends_another(filled, tmp_path):
+    filled.extend(steps(150, 153), _has_next=[True, False, True])
+    with mmbuf.ReplayBuffer(tmp_path / "other", 100) as other:
+        other.extend(filled.read())
+        assert_same(marked(other.read()), marked(filled.read()))
+
+
+def test_clear_frees_rows_and_never_reuses_ids(folder):
+    with mmbuf.ReplayBuffer(folder, 2000, streams=2) as buffer:
+        old = buffer.extend(steps(0, 995, 1000))
+        buffer.extend(steps(0, 5, 1000), stream=1)
+        buffer.clear(0)
+        assert buffer.stats()["stream_lengths"] == [0, 5]
+        assert buffer.stats()["disk_bytes"] < 200_000
+        with pytest.raises(errors.MissingRowError):
+            buffer.get(old[-1])
+        assert buffer.add(step(995, 1000)) == old[-1] + 1
+        assert buffer.read(stream=0)["_first"].tolist() == [True]
+        buffer.clear()
+    with mmbuf.open(folder, "r+") as buffer:
+        assert len(buffer) == 0
+        assert buffer.add(step(0, 1000)) == old[-1] + 2
+        assert_genuine(buffer.read(stream=0), 1000)
+
+
+def test_stats(filled):
+    stats = filled.stats()
+    assert 0 < stats.pop("disk_bytes") < 200_000
+    assert 32_000_000 <= stats.pop("memory_bytes") <= 1 << 30
+    assert stats == {
+        "transitions": 100,
+        "capacity": 100,
+        "streams": 1,
+        "stream_lengths": [100],
+        "added": 150,
+        "evicted": 50,
+        "transition_bytes": 38,
+    }
+
+
+def test_resuming_keeps_rows_and_settings(closed, tmp_path):
+    moved = closed.rename(tmp_path / "moved 回放")
+    for _ in range(3):
+        with mmbuf.ReplayBuffer(moved) as buffer:
+            assert (len(buffer), buffer.capacity, buffer.streams) == (5000, 5000, 1)
+            schema = buffer.schema
+    with mmbuf.ReplayBuffer(moved, 5e3, streams=1, schema=schema) as buffer:
+        assert buffer.add(step(5000)) == 5000
+        assert_same(plain(buffer.read()), steps(1, 5001))
+
+
+@pytest.mark.parametrize(
+    ("setting", "both"),
+    [
+        ({"capacity": 7}, "capacity=5000, not 7"),
+        ({"streams": 2}, "streams=1, not 2"),
+        ({"schema": {"obs": "int8"}}, "float32.*not.*int8"),
+    ],
+)
+def test_a_setting_that_disagrees_names_both_values(closed, setting, both):
+    before = snapshot(closed)
+    with pytest.raises(errors.ArgumentError, match=f"{both}.*leave"):
+        mmbuf.ReplayBuffer(closed, **setting)
+    assert snapshot(closed) == before
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"capacity": 0},
+        {"capacity": 2.5},
+        {"capacity": True},
+        {"capacity": 1 << 50},
+        {"capacity": 3, "streams": 4},
+        {"capacity": 10**6, "streams": 70_000},
+        {"capacity": 9, "memory": "31MB"},
+        {"capacity": 9, "memory": "lots"},
+        {"capacity": 9, "seed": -1},
+        {"capacity": 9, "memory": "32MB", "schema": {"obs": (10**8, "uint8")}},
+    ],
+)
+def test_bad_arguments_create_nothing(folder, arguments):
+    with pytest.raises(errors.ArgumentError):
+        mmbuf.ReplayBuffer(folder, **arguments)
+    assert not folder.exists()
+
+
+def test_a_foreign_folder_is_left_alone(folder):
+    folder.mkdir()
+    (folder / "state.npy").write_text("mine")
+    for attempt in (lambda: mmbuf.ReplayBuffer(folder, 5), lambda: mmbuf.open(folder, "r+")):
+        with pytest.raises(errors.FormatError, match=r"mmbuf\.json"):
+            attempt()
+    assert snapshot(folder) == {folder / "state.npy": b"mine"}
+    with pytest.raises(FileExistsError):
+        mmbuf.ReplayBuffer(folder / "state.npy", 5)
+    with pytest.raises(FileNotFoundError):
+        mmbuf.open(folder / "nothing")
+
+
+def test_a_read_only_handle_changes_nothing(closed):
+    before = snapshot(closed)
+    with mmbuf.open(closed, seed=3) as buffer:
+        assert_genuine(buffer.sample(10))
+        for write in (
+            lambda: buffer.add(step(0)),
+            lambda: buffer.extend(steps(0, 2)),
+            buffer.clear,
+        ):
+            with pytest.raises(errors.ReadOnlyError):
+                write()
+        buffer.flush()
+    assert snapshot(closed) == before
+
+
+def test_a_closed_buffer_raises(filled):
+    filled.sample(1)
+    filled.close()
+    filled.close()
+    for name, arguments in {
+        "add": [step(0)],
+        "add_batch": [steps(0, 1)],
+        "extend": [steps(0, 1)],
+        "sample": [1],
+        "get": [[60]],
+        **{name: [] for name in ("read", "stats", "clear", "flush", "__len__")},
+    }.items():
+        with pytest.raises(errors.ClosedError):
+            getattr(filled, name)(*arguments)
+
+
+def test_a_forgotten_buffer_closes_itself(folder):
+    mmbuf.ReplayBuffer(folder, 5).add(step(0))
+    with mmbuf.ReplayBuffer(folder) as buffer:
+        assert buffer.add(step(1)) == 1
+
+
+def test_a_second_writer_is_refused(filled):
+    with pytest.raises(errors.BusyError) as raised:
+        mmbuf.open(filled.path, "r+")
+    assert raised.value.errno == errno.EWOULDBLOCK
+    assert filled.add(step(150)) == 150
+
+
+def test_every_error_is_also_a_built_in():
+    for name in set(errors.__all__) - {"Error"}:
+        assert issubclass(getattr(errors, name), mmbuf.Error)
+        assert issubclass(getattr(errors, name), ValueError | OSError | LookupError)
+
+
+def test_importing_brings_no_framework():
+    modules = run_python("print(*sys.modules)").split()
+    assert "mmbuf" in modules
+    assert not {"torch", "gymnasium", "ale_py", "ml_dtypes"} & set(modules)

@@ -1,0 +1,150 @@
+"""Each kernel against a plain reference, and against tables that are wrong."""
+
+import ctypes
+import mmap
+import os
+import time
+import zlib
+from contextlib import closing
+
+import numpy as np
+import pytest
+import xxhash
+from helpers import assert_same, plain, steps
+
+import mmbuf
+from mmbuf import errors
+from mmbuf.archives import codec
+from mmbuf.sampling.draws import draw, draw_ranks
+from mmbuf.storage import system
+from mmbuf.storage.budget import Budget
+from mmbuf.storage.kernels.checksum import xxh64
+from mmbuf.storage.kernels.jit import kernel
+from mmbuf.storage.kernels.tables import COMMITTED, FLOOR, GONE, OK, UNKNOWN_BLOCK
+from mmbuf.storage.reader import Columns
+from mmbuf.storage.store import Store
+
+NO_SET = np.empty(0, np.int64)
+
+
+@kernel
+def digest(address, size):
+    return xxh64(address, size)
+
+
+def test_xxh64_is_the_standard_one():
+    data = np.random.default_rng(0).integers(256, size=5000).astype(np.uint8)
+    for size in [*range(130), 4999]:
+        ours = digest(data.ctypes.data + 1, size) % 2**64
+        assert ours == xxhash.xxh64_intdigest(data[1 : 1 + size].tobytes())
+
+
+def below(state, bound):
+    """SplitMix64 and Lemire's method, in Python's integers."""
+    while True:
+        state[0] = word = (state[0] + 0x9E3779B97F4A7C15) % 2**64
+        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
+        high, low = divmod((word ^ word >> 31) * bound, 2**64)
+        if low >= 2**64 % bound:
+            return high
+
+
+@pytest.mark.parametrize("total", [1, 7, 10**12, 3 << 61])
+def test_ranks(total):
+    ranks, state = np.empty(200, np.int64), [5]
+    draw_ranks(np.array([5]), total, NO_SET, ranks)
+    assert ranks.tolist() == [below(state, total) for _ in ranks]
+
+
+@pytest.mark.parametrize("streams", [1, 2, 5, 64])
+def test_draw(streams):
+    random, counters = np.random.default_rng(streams), np.zeros((streams, 8), np.int64)
+    counters[:, COMMITTED] = random.integers(1, 30, streams)
+    counters[1:, FLOOR] = counters[1:, COMMITTED] - random.choice([0, 1], streams - 1)
+    held = np.concatenate(
+        [
+            (stream << 47) + np.arange(max(floor, end - 10), end)
+            for stream, (end, floor) in enumerate(counters[:, [COMMITTED, FLOOR]])
+        ]
+    )
+    hidden, work = np.full((streams, 2), -1), np.empty((2, streams), np.int64)
+    ids, state = np.empty(500, np.int64), [9]
+    counters.flags.writeable = False
+    assert draw(counters, hidden, 10, np.array([9]), work, -1, NO_SET, ids) == len(held)
+    assert ids.tolist() == [held[below(state, len(held))] for _ in ids]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 8, 12])
+def test_codec(size):
+    items = np.random.default_rng(size).integers(256, size=(1001, size)).astype(np.uint8)
+    stored = codec.encode(items.ravel(), size)
+    assert zlib.decompress(stored) == items.T.tobytes()
+    assert codec.decode(stored, items.size, True, size).tobytes() == items.tobytes()
+    for wrong, length in ((stored[:-2], items.size), (stored, items.size - size)):
+        with pytest.raises(ValueError, match="chunk"):
+            codec.decode(wrong, length, True, size)
+
+
+@pytest.mark.parametrize("memory", ["32MB", None])
+def test_gather_every_size_of_column_mapped_or_not(folder, memory):
+    random, rows = np.random.default_rng(0), 4500
+    sizes = [*range(1, 19), 31, 32, 33, 47, 48, 49, 63, 64, 65, 80, 81, 127, 128, 129, 600]
+    added = {f"x{size}": random.integers(256, size=(rows, size), dtype=np.uint8) for size in sizes}
+    frames = random.integers(256, size=(rows + 1, 333), dtype=np.uint8)
+    added |= {"obs": frames[:-1], "next_obs": frames[1:]}
+    with mmbuf.ReplayBuffer(folder, rows, memory=memory) as buffer:
+        buffer.extend(added)
+        for ids in (random.integers(rows, size=9000), np.arange(rows), np.arange(rows) // 3):
+            expected = {name: array[ids] for name, array in added.items()}
+            assert_same(plain(buffer.get(ids)), expected)
+            assert_same(buffer.get(ids, fields="next_obs")["next_obs"], expected["next_obs"])
+
+
+def test_gather_survives_any_id_and_any_table(closed):
+    random = np.random.default_rng(0)
+    with mmbuf.open(closed) as buffer:
+        reader = buffer._reader()
+        columns = Columns(reader.layout, range(6))
+        for wrong in (-1, 5000, 1 << 47, -(1 << 63), (1 << 63) - 1):
+            assert reader.attempt(np.array([3, wrong]), columns, 0)[:2] == (GONE, 1)
+        table = np.load(closed / "blocks.npy", mmap_mode="r+")
+        frames = np.load(closed / "segments/steps-0000.npy", mmap_mode="r+")
+        frames[:] = random.integers(256, size=frames.shape)
+        statuses = set()
+        for extreme in (2, 5, 2**31 - 1) * 30:
+            table[:] = random.integers(-extreme if extreme > 5 else 1, extreme, table.shape)
+            statuses.add(reader.attempt(random.integers(5000, size=64), columns, 0)[0])
+        assert statuses == {OK, UNKNOWN_BLOCK}
+
+
+def cached_pages(path):
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        address = system.map_file(file.fileno(), size)
+    pages = (ctypes.c_ubyte * -(-size // mmap.PAGESIZE))()
+    ctypes.CDLL(None).mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), pages)
+    system.unmap(address, size)
+    return np.frombuffer(pages, np.uint8) & 1
+
+
+def test_a_cold_batch_is_announced_before_it_is_read(folder):
+    """The file is cut so that the first row fails. Only announcing can have fetched the rest."""
+    with mmbuf.ReplayBuffer(folder, 4000) as buffer:
+        buffer.extend(obs=steps(0, 4000, width=1024)["obs"])
+    path = folder / "segments/frames1-0000.npy"
+    store = Store(folder, Budget(None, maps=False), writable=False)
+    with closing(store), path.open("r+b") as file:
+        file.truncate(4096 * 3990)
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if cached_pages(path).any():
+            pytest.skip("this file system keeps files in memory")
+        ids = np.array([3999, *range(2000, 3900, 19)])
+        store.reader._files.disk.logs["was_cold"] = 1
+        with pytest.raises(errors.FormatError):
+            store.reader.read(ids, Columns(store.layout, [0]))
+    deadline = time.monotonic() + 30
+    while cached_pages(path).sum() < 100 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert (np.flatnonzero(cached_pages(path)) - 1).tolist() == ids[1:].tolist()

@@ -1,0 +1,184 @@
+"""Random sequences of operations, against a buffer made of lists."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_same, marked, row
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import mmbuf
+from mmbuf import errors, trees
+
+# One frame log with many rows in a block; several logs with a row in each; no pair at all.
+SCHEMAS = [
+    {"obs": ((3,), "f4"), "next_obs": ((3,), "f4")},
+    {
+        **{key: {"eye": ((70_000,), "u1"), "arm": (((2,), "f8"),)} for key in ("obs", "next_obs")},
+        **dict.fromkeys(("state", "next_state"), ((900,), "i2")),
+        "plan": ((600,), "u1"),
+    },
+    {"obs": ((2000,), "f4")},
+]
+STREAMS = st.integers(0, 2)
+
+
+class Model(RuleBasedStateMachine):
+    @initialize(
+        schema=st.sampled_from(SCHEMAS),
+        streams=st.integers(1, 3),
+        rows=st.sampled_from([1, 4, 30]),
+        memory=st.sampled_from(["32MB", None]),
+        seed=st.integers(0, 1000),
+    )
+    def create(self, schema, streams, rows, memory, seed):
+        self.home, self.memory, self.rows = Path(tempfile.mkdtemp()), memory, rows
+        self.random = np.random.default_rng(seed)
+        self.buffer = mmbuf.ReplayBuffer(
+            self.home / "0",
+            streams * (rows + 1) - 1,
+            streams=streams,
+            schema={**schema, "reward": "f4", "terminated": bool, "truncated": bool},
+            memory=memory,
+            seed=seed,
+        )
+        self.held = [[] for _ in range(streams)]  # of (id, transition)
+        self.issued, self.interrupted = set(), set()
+
+    def teardown(self):
+        if hasattr(self, "buffer"):
+            self.buffer.close()
+            shutil.rmtree(self.home)
+
+    def invent(self, stream, previous):
+        """A transition to add, and the same with the marks that it should come back with."""
+        chance = self.random.random
+
+        def value(_, field):
+            size = int(np.prod(field.shape)) * field.dtype.itemsize
+            return np.frombuffer(self.random.bytes(size), field.dtype).reshape(field.shape)
+
+        added = trees.transform(self.buffer.schema, value)
+        added |= {name: np.array(chance() < 0.1) for name in ("terminated", "truncated")}
+        first = previous is None or any(
+            [previous["terminated"], previous["truncated"], not previous["_has_next"]]
+        )
+        for name in ("obs", "state"):
+            if previous and f"next_{name}" in added:
+                if chance() < 0.8:
+                    added[name] = previous[f"next_{name}"]
+                elif name == "obs":
+                    first = True
+        asked = previous is None or chance() < 0.05
+        first |= asked or (stream in self.interrupted and "next_obs" not in added)
+        self.interrupted.discard(stream)
+        added |= {"_first": np.array(asked), "_has_next": np.array(chance() < 0.9)}
+        return added, {**added, "_first": np.array(first)}
+
+    def newest(self, stream):
+        return self.held[stream][-1][1] if self.held[stream] else None
+
+    def record(self, stream, row_id, expected):
+        assert row_id not in self.issued
+        self.issued.add(row_id)
+        self.held[stream] = [*self.held[stream], (row_id, expected)][-self.rows :]
+
+    @rule(stream=STREAMS)
+    def add(self, stream):
+        stream %= len(self.held)
+        added, expected = self.invent(stream, self.newest(stream))
+        self.record(stream, self.buffer.add(added, stream=stream), expected)
+
+    @rule(stream=STREAMS, count=st.integers(1, 45))
+    def extend(self, stream, count):
+        stream %= len(self.held)
+        pairs = [self.invent(stream, self.newest(stream))]
+        while len(pairs) < count:
+            pairs.append(self.invent(stream, pairs[-1][1]))
+        ids = self.buffer.extend(stack([added for added, _ in pairs]), stream=stream)
+        for row_id, (_, expected) in zip(ids, pairs, strict=True):
+            self.record(stream, row_id, expected)
+
+    @rule(streams=st.lists(STREAMS, min_size=1))
+    def add_batch(self, streams):
+        streams = list(dict.fromkeys(stream % len(self.held) for stream in streams))
+        pairs = [self.invent(stream, self.newest(stream)) for stream in streams]
+        ids = self.buffer.add_batch(stack([added for added, _ in pairs]), streams=streams)
+        for stream, row_id, (_, expected) in zip(streams, ids, pairs, strict=True):
+            self.record(stream, row_id, expected)
+
+    @rule(stream=STREAMS)
+    def clear(self, stream):
+        self.buffer.clear(stream % len(self.held))
+        self.held[stream % len(self.held)] = []
+
+    @rule()
+    def flush(self):
+        self.buffer.flush()
+
+    @rule()
+    def reopen(self):
+        self.buffer.close()
+        self.buffer = mmbuf.ReplayBuffer(self.buffer.path, memory=self.memory)
+        self.interrupted = set(range(len(self.held)))
+
+    @rule(layout=st.sampled_from(["flat", "compact"]), part_size=st.sampled_from([None, "1MB"]))
+    def export_and_import(self, layout, part_size):
+        mmbuf.export_hdf5(self.buffer, self.home / "x.h5", layout=layout, part_size=part_size)
+        old, path = self.buffer, self.home / str(int(self.buffer.path.name) + 1)
+        self.buffer = mmbuf.import_archive(self.home / "x.h5", path, memory=self.memory)
+        old.close()
+        assert (self.buffer.capacity, self.buffer.streams) == (old.capacity, old.streams)
+        self.held = [
+            [((stream << 47) + index, expected) for index, (_, expected) in enumerate(rows)]
+            for stream, rows in enumerate(self.held)
+        ]
+        self.issued = {row_id for rows in self.held for row_id, _ in rows}
+        self.interrupted = set(range(len(self.held)))
+
+    @rule(n=st.integers(1, 12), replace=st.booleans())
+    def sample(self, n, replace):
+        drawable = {
+            row_id: expected
+            for rows in self.held
+            for row_id, expected in rows
+            if expected["_has_next"] or expected["terminated"]
+        }
+        if len(drawable) < (1 if replace else n):
+            with pytest.raises(errors.NotEnoughDataError):
+                self.buffer.sample(n, replace=replace)
+            return
+        batch = self.buffer.sample(n, replace=replace, fields=[*self.buffer.schema, *MARKS])
+        assert replace or len(set(batch["_id"])) == n
+        assert_same(marked(batch), stack([drawable[row_id] for row_id in batch["_id"]]))
+
+    @precondition(lambda self: len(self.issued) > len(self.buffer))
+    @rule()
+    def evicted_ids_are_refused(self):
+        with pytest.raises(errors.MissingRowError):
+            self.buffer.get(max(self.issued - {row_id for rows in self.held for row_id, _ in rows}))
+
+    @invariant()
+    def holds_what_the_model_holds(self):
+        assert len(self.buffer) == sum(map(len, self.held))
+        for stream, rows in enumerate(self.held):
+            batch = self.buffer.read(stream=stream)
+            assert batch["_id"].tolist() == [row_id for row_id, _ in rows]
+            for index, (_, expected) in enumerate(rows):
+                assert_same(row(marked(batch), index), expected)
+
+
+MARKS = ("_first", "_has_next")
+
+
+def stack(rows):
+    leaves = [dict(trees.walk(each)) for each in rows]
+    return trees.transform(rows[0], lambda keys, _: np.stack([each[keys] for each in leaves]))
+
+
+TestModel = Model.TestCase
+TestModel.settings = settings(max_examples=60, stateful_step_count=30)

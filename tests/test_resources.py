@@ -1,0 +1,150 @@
+"""Memory, disk space and files stay bounded."""
+
+import json
+import os
+
+import h5py
+import numpy as np
+import pytest
+from helpers import assert_genuine, assert_same, plain, run_python, steps
+
+import mmbuf
+from mmbuf import errors
+from mmbuf.arguments import parse_size
+from mmbuf.storage import system
+
+STAGES = """
+    import json, shutil, warnings
+    from mmbuf.cli.meter import PeakMemory
+    home, memory = Path(sys.argv[1]), "32MB"
+
+    def stages(folder, rows):
+        random = np.random.default_rng(0)
+        with mmbuf.ReplayBuffer(folder / "replay", rows, streams=2, memory=memory) as buffer:
+            for start in range(0, rows + rows // 4, 20):
+                frames = random.integers(16, size=(21, 5000), dtype=np.uint8).astype(np.float32)
+                buffer.extend(obs=frames[:-1], next_obs=frames[1:], stream=start // 20 % 2)
+            yield "fill"
+            for _ in range(rows // 10):
+                buffer.sample(20)
+            yield "sample"
+            for layout in ("flat", "compact"):
+                mmbuf.export_hdf5(buffer, folder / f"{layout}.h5", layout=layout)
+                yield f"export {layout}"
+        for source in (folder / "compact.h5", folder.with_suffix(".hdf5")):
+            mmbuf.import_archive(source, folder / "copy", memory=memory).close()
+            shutil.rmtree(folder / "copy")
+            yield f"import {source.name}"
+        mmbuf.convert(folder / "flat.h5", folder / "again.h5", layout="compact", memory=memory)
+        yield "convert"
+
+    list(stages(home / "small", 40))
+    meter = PeakMemory()
+    growth = {stage: meter.growth() for stage in stages(home / "large", 6000)}
+    warnings.simplefilter("ignore")
+    with mmbuf.ReplayBuffer(home / "vast", 10**9, streams=16, memory=memory) as buffer:
+        buffer.add_batch(steps(0, 16, 5000))
+        buffer.sample(20)
+        growth["vast"] = meter.growth()
+    with mmbuf.open(home / "large/replay", memory=None) as buffer:
+        for _ in range(600):
+            buffer.sample(20)
+        growth["unbounded"] = meter.growth()
+    print(json.dumps(growth))
+"""
+
+
+def test_resident_memory_stays_within_the_budget(tmp_path):
+    for name, rows in (("small", 40), ("large", 30_000)):
+        with h5py.File(tmp_path / f"{name}.hdf5", "w") as file:  # One band takes 60 MB.
+            frames = np.ones((rows, 500), np.float32)
+            file.create_dataset("observations", data=frames, chunks=(rows, 4), compression=1)
+            for flags in ("actions", "rewards", "terminals", "timeouts"):
+                file[flags] = np.zeros(rows, np.float32)
+    growth = json.loads(run_python(STAGES, tmp_path))
+    assert growth.pop("unbounded") > 100e6  # The meter does see mapped pages.
+    assert {stage: size for stage, size in growth.items() if size > 32e6} == {}
+
+
+@pytest.mark.parametrize(
+    ("streams", "capacity", "width", "rates"),
+    [
+        (1, 600_000, 17, [50_000]),
+        (3, 30_000, 1000, [1500, 15, 0]),
+        (64, 64 * 200, 1000, range(1, 65)),
+        (64, 10**6, 1000, [1] * 64),
+    ],
+)
+def test_disk_use_follows_the_live_data(folder, streams, capacity, width, rates):
+    """The bound counts only the user's bytes, with each next observation once."""
+    with mmbuf.ReplayBuffer(folder, capacity, streams=streams) as buffer:
+        for turn in range(20):
+            for stream, rate in enumerate(rates):
+                added = steps(turn * rate, (turn + 1) * rate, width)
+                buffer.extend(added, stream=stream)
+            live = len(buffer) * (1.1 * 4 * width + 14)  # An episode of ten has eleven frames.
+            assert buffer.stats()["disk_bytes"] < 1.1 * live + 8e6 + 128e3 * streams
+        assert len(os.listdir(folder / "segments")) == 2
+        assert_genuine(buffer.sample(100), width)
+
+
+def test_unrelated_transitions_are_exact_and_their_space_comes_back(folder):
+    unrelated = steps(0, 12_000, 1000)
+    unrelated["next_obs"] = -unrelated["obs"] - 1
+    with mmbuf.ReplayBuffer(folder, 5000) as buffer:
+        buffer.extend(unrelated)
+        assert_same(plain(buffer.read()), {name: rows[7000:] for name, rows in unrelated.items()})
+        assert buffer.stats()["disk_bytes"] > 40e6
+        buffer.extend(steps(0, 6000, 1000))
+        assert buffer.stats()["disk_bytes"] < 27e6
+
+
+def test_a_vast_capacity_takes_no_space_and_warns(folder):
+    with pytest.warns(UserWarning, match="when full") as caught:
+        buffer = mmbuf.ReplayBuffer(folder, 10**9, schema={"obs": (10**5, "f4")})
+    assert caught[0].filename == __file__
+    with buffer:
+        buffer.add(obs=np.ones(10**5))
+        assert buffer.stats()["disk_bytes"] < 2e6
+
+
+def test_rows_too_large_for_the_budget_name_one_that_does(folder):
+    frame = np.zeros(3_000_000, np.uint8)
+    with mmbuf.ReplayBuffer(folder, 3, memory="32MB") as buffer:
+        with pytest.raises(errors.ArgumentError, match="at least") as raised:
+            buffer.add(obs=frame)
+        assert buffer.schema is None
+    with mmbuf.ReplayBuffer(folder, memory=str(raised.value).split("at least")[1]) as buffer:
+        assert buffer.add(obs=frame) == 0
+
+
+def test_closing_leaves_no_descriptor_and_no_map(closed):
+    before = len(os.listdir("/proc/self/fd"))
+    with mmbuf.open(closed, "r+") as buffer:
+        batch = buffer.sample(5)
+    assert len(os.listdir("/proc/self/fd")) == before
+    with open("/proc/self/maps") as maps:
+        assert str(closed) not in maps.read()
+    assert_genuine(batch)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("64MB", 64e6), ("1.5 gb", 1.5e9), ("2GiB", 2**31), ("100", 100), (1e9, 1e9)]
+)
+def test_sizes(text, size):
+    assert parse_size("memory", text) == size
+
+
+def test_container_limits(tmp_path):
+    for path, text in {
+        "proc/self/cgroup": "0::/job/task\n3:cpu,memory:/old\n2:pids:/\n",
+        "sys/fs/cgroup/job/task/memory.max": "max\n",
+        "sys/fs/cgroup/job/task/memory.stat": "anon 1\n",
+        "sys/fs/cgroup/job/memory.max": "1000\n",
+        "sys/fs/cgroup/job/memory.stat": "anon 300\nfile 600\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "500\n",
+        "sys/fs/cgroup/memory/memory.stat": "total_rss 100\n",
+    }.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    assert list(system.cgroup_headroom(tmp_path)) == [700, 400]

@@ -1,0 +1,141 @@
+import collections
+import itertools
+
+import numpy as np
+import pytest
+from helpers import assert_genuine, step, steps
+
+import mmbuf
+from mmbuf import errors
+
+
+def assert_uniform(drawn, outcomes):
+    """Chi-squared within five standard deviations of its mean, on either side."""
+    counts = collections.Counter(drawn)
+    assert set(counts) == set(outcomes)
+    expected, freedom = sum(counts.values()) / len(counts), len(counts) - 1
+    statistic = sum((count - expected) ** 2 / expected for count in counts.values())
+    assert abs(statistic - freedom) < 5 * (2 * freedom) ** 0.5
+
+
+@pytest.fixture
+def uneven(folder):
+    """Four streams: wrapped, empty, short and half full."""
+    with mmbuf.ReplayBuffer(folder, 400, streams=4, seed=1) as buffer:
+        for stream, span in {0: (0, 250), 2: (1000, 1003), 3: (2000, 2050)}.items():
+            buffer.extend(steps(*span), stream=stream)
+        yield buffer
+
+
+HELD = [*range(150, 250), *range(1000, 1003), *range(2000, 2050)]
+
+
+def test_every_row_is_as_likely_whatever_its_stream(uneven):
+    batch = uneven.sample(100_000)
+    assert_genuine(batch)
+    assert_uniform(batch["action"].tolist(), HELD)
+    assert uneven.get(batch["_id"])["action"].tolist() == batch["action"].tolist()
+
+
+def test_one_stream(uneven):
+    assert_uniform(uneven.sample(20_000, stream=3)["action"].tolist(), range(2000, 2050))
+    with pytest.raises(errors.NotEnoughDataError, match="stream 1"):
+        uneven.sample(1, stream=1)
+
+
+def test_without_replacement(uneven):
+    assert sorted(uneven.sample(len(HELD), replace=False)["action"]) == HELD
+    with pytest.raises(errors.NotEnoughDataError, match=r"154.*153"):
+        uneven.sample(154, replace=False)
+
+
+@pytest.mark.parametrize("undrawable", [0, 2])
+def test_every_order_is_as_likely_without_replacement(buffer, undrawable):
+    buffer.extend(action=np.arange(5 + undrawable), _has_next=np.arange(5 + undrawable) < 5)
+    drawn = [tuple(buffer.sample(3, replace=False)["action"]) for _ in range(4000)]
+    assert_uniform(drawn, itertools.permutations(range(5), 3))
+
+
+@pytest.mark.parametrize(
+    ("flags", "drawable"),
+    [
+        ({"terminated": [1, 0, 0], "truncated": [0, 1, 0]}, {0}),
+        ({"done": [1, 1, 0]}, {0, 1}),
+        ({"done": [1, 1, 0], "truncated": [0, 1, 0]}, {0}),
+        ({"done": [1, 1, 0], "terminated": [0, 1, 0]}, {1}),
+        ({"terminated": [[1, 1], [1, 0], [0, 0]], "truncated": [0, 1, 0]}, {0}),
+    ],
+)
+def test_a_row_without_a_successor_is_drawn_only_if_terminated(buffer, flags, drawable):
+    buffer.extend(flags, _has_next=[False] * 3)
+    assert set(buffer.sample(200)["_id"]) == drawable
+
+
+def test_a_few_drawable_rows_among_many_are_found(folder):
+    with mmbuf.ReplayBuffer(folder, 200_000, streams=2, seed=0) as buffer:
+        for stream in range(2):
+            numbers = np.arange(100_000) + stream * 100_000
+            buffer.extend(action=numbers, _has_next=numbers % 50_000 == 7, stream=stream)
+        rare = [7, 50_007, 100_007, 150_007]
+        assert_uniform(buffer.sample(2000)["action"].tolist(), rare)
+        assert sorted(buffer.sample(4, replace=False)["action"]) == rare
+        with pytest.raises(errors.NotEnoughDataError, match="holds 2 transitions that"):
+            buffer.sample(3, replace=False, stream=1)
+
+
+def test_nothing_to_draw(buffer):
+    for prepare in (lambda: None, lambda: buffer.add(step(0), _has_next=False), buffer.clear):
+        prepare()
+        with pytest.raises(errors.NotEnoughDataError, match="no transitions"):
+            buffer.sample(1)
+
+
+@pytest.mark.parametrize("arguments", [{"n": -1}, {"n": 1.5}, {"n": 1, "stream": 1}])
+def test_bad_arguments(filled, arguments):
+    with pytest.raises(errors.ArgumentError):
+        filled.sample(**arguments)
+
+
+def test_fields(buffer):
+    def obs(value):
+        return {"eye": np.full(20_000, value, np.uint8), "arm": (value, value + 10)}
+
+    buffer.add(obs=obs(1), next_obs=obs(2), reward=3)
+    assert list(buffer.sample(1)) == ["obs", "next_obs", "reward", "_id"]
+    assert list(buffer.sample(1, fields="reward")) == ["reward", "_id"]
+    assert list(buffer.sample(1, fields=[])) == ["_id"]
+    batch = buffer.sample(2, fields=["next_obs/eye", "obs/arm/1", "_first"])
+    assert list(batch["next_obs"]) == ["eye"]
+    assert (batch["next_obs"]["eye"] == 2).all()
+    assert batch["obs"]["arm"][1].tolist() == [11, 11]
+    assert batch["_first"].all()
+    with pytest.raises(errors.SchemaError, match=r"'obs/ey'.*obs/eye"):
+        buffer.sample(1, fields=["obs/ey"])
+
+
+def draws(buffer):
+    return buffer.sample(20)["_id"].tolist()
+
+
+@pytest.mark.parametrize("seed", [None, 7])
+def test_resuming_continues_the_random_stream(closed, seed):
+    with mmbuf.open(closed, seed=7) as unbroken:
+        expected = [draws(unbroken) for _ in range(2)]
+    with mmbuf.ReplayBuffer(closed, seed=7) as buffer:
+        assert draws(buffer) == expected[0] != expected[1]
+    for mode in ("r", "r", "r+"):
+        with mmbuf.open(closed, mode, seed=seed) as buffer:
+            assert draws(buffer) == expected[1]
+
+
+def test_another_seed_starts_afresh_and_no_seed_is_random(closed):
+    with (
+        mmbuf.open(closed) as one,
+        mmbuf.open(closed) as other,
+        mmbuf.open(closed, seed=8) as eight,
+    ):
+        assert draws(one) != draws(other)
+        expected = draws(eight)
+    mmbuf.ReplayBuffer(closed, seed=7).close()
+    with mmbuf.ReplayBuffer(closed, seed=8) as buffer:
+        assert draws(buffer) == expected
