@@ -1,5 +1,6 @@
 """Checking the numbers and byte sizes that callers pass, and writing sizes for people."""
 
+import math
 import operator
 import re
 from decimal import Decimal
@@ -28,6 +29,18 @@ def whole_number(name: str, value: Any, least: int | None = 0, most: int | None 
         raise ArgumentError(f"{name} must be at least {least:,}, not {number:,}")
     if most is not None and number > most:
         raise ArgumentError(f"{name} must be at most {most:,}, not {number:,}")
+    return number
+
+
+def real_number(name: str, value: Any, most: float = math.inf) -> float:
+    """Return `value` as a finite float from zero to `most`."""
+    try:
+        number = math.nan if isinstance(value, str | bytes | bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 <= number <= most or number == math.inf:
+        span = "of at least 0" if most == math.inf else f"from 0 to {most:g}"
+        raise ArgumentError(f"{name} must be a number {span}, not {value!r}")
     return number
 
 

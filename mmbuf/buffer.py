@@ -1,31 +1,34 @@
 """`ReplayBuffer`: the front door."""
 
 import copy
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import trees
-from .arguments import PathArgument, whole_number
+from .arguments import PathArgument, real_number, whole_number
 from .errors import ArgumentError, MissingRowError, NotEnoughDataError
 from .handle import Handle, absolute, checked_seed, create_or_resume
-from .sampling.uniform import Uniform, too_few
+from .prefetch import Beta, ahead, beta_schedule, read_batches
+from .sampling.assembly import Assembler, reshaped
+from .sampling.choice import Window
+from .sampling.episodes import episode_stats
+from .sampling.priorities import Priorities
+from .sampling.sampler import MOST_ROWS, Request
+from .sampling.selection import MARKS, Batch, Selection, field_names
 from .schema import Schema
-from .steps import MARKS, Batch, Selection, field_names, merged, pop_marks, row_count
+from .steps import integers, merged, pop_marks, priority_updates, row_count, stream_list
 from .storage import system
 from .storage.budget import Budget
 from .storage.kernels.tables import POSITION_MASK, STREAM_SHIFT, Int64s
-from .storage.reader import Reader, ids_of
+from .storage.reader import ids_of
 from .storage.stage import checked_arrays
+from .storage.state import IGNORED_UPDATES
 from .storage.store import Store
 from .storage.writer import Writer
-from .values import Array, to_array
-
-_MOST_SELECTIONS = 64
-_MOST_ROWS = 1 << 31  # in one batch; with the largest rows, its size still fits an int64
+from .tensors import tensor_maker
+from .values import Array
 
 
 class ReplayBuffer:
@@ -33,7 +36,8 @@ class ReplayBuffer:
 
     Each of `streams` environments keeps its newest `capacity // streams` transitions. Resident
     memory grows by at most `memory`, plus the batches in flight. On resuming, an omitted setting
-    means the stored one. Threads may share a handle; their calls take turns.
+    means the stored one. With `alpha`, a row is drawn in proportion to `priority ** alpha`.
+    Threads may share a handle; their calls take turns.
     """
 
     def __init__(
@@ -45,17 +49,18 @@ class ReplayBuffer:
         memory: int | str | None = "auto",
         schema: Any = None,
         seed: int | None = None,
+        alpha: float | None = None,
     ) -> None:
         budget, seed = Budget.parse(memory), checked_seed(seed)
         declared = None if schema is None else Schema.declare(schema)
-        self._adopt(create_or_resume(absolute(path), budget, capacity, streams, declared), seed)
+        self._adopt(
+            create_or_resume(absolute(path), budget, capacity, streams, alpha, declared), seed
+        )
 
     def _adopt(self, store: Store, seed: int | None) -> None:
         self._handle = Handle(store, seed)
         self._capacity, self._streams = store.manifest.capacity, store.manifest.streams
-        self._uniform: Uniform | None = None
-        self._selections: dict[tuple[tuple[str, ...] | None, bool], Selection] = {}
-        weakref.finalize(self, self._handle.close)
+        self._alpha = store.manifest.alpha
 
     @property
     def path(self) -> Path:
@@ -69,6 +74,10 @@ class ReplayBuffer:
     @property
     def streams(self) -> int:
         return self._streams
+
+    @property
+    def alpha(self) -> float | None:
+        return self._alpha
 
     @property
     def schema(self) -> dict[str, Any] | None:
@@ -90,10 +99,17 @@ class ReplayBuffer:
             fields = merged(step, fields)
         if type(stream) is not int or not 0 <= stream < self._streams:
             stream = self._stream(stream)
-        flags = 0 if MARKS.isdisjoint(fields) else int(pop_marks(fields, ()))
+        marks = None if MARKS.isdisjoint(fields) else pop_marks(fields, (), self._alpha)
         with self._handle.lock:
             writer = self._handle.store.writer or self._first_writer(fields, None)
-            return writer.add(writer.schema.flatten(fields), flags, stream)
+            values, flags, priority = writer.schema.flatten(fields), 0, 0
+            if marks is not None:
+                flags = marks.flags.item()
+            if marks is not None and marks.priorities is not None:
+                priority = marks.priorities.item()
+            elif self._alpha is not None:
+                priority = self._priorities().default(np.array([stream]))
+            return writer.add(values, flags, priority, stream)
 
     def add_batch(
         self,
@@ -104,7 +120,9 @@ class ReplayBuffer:
         **fields: Any,
     ) -> Int64s:
         """Store one transition for each stream, or for each listed one, and return the ids."""
-        numbers = np.arange(self._streams) if streams is None else self._stream_list(streams)
+        numbers = (
+            np.arange(self._streams) if streams is None else stream_list(streams, self._streams)
+        )
         return self._add_rows(merged(() if steps is None else steps, fields), numbers)
 
     def extend(
@@ -117,23 +135,106 @@ class ReplayBuffer:
         self,
         n: int,
         *,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        beta: float = 0.4,
         replace: bool = True,
         stream: int | None = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
-        """Draw `n` transitions uniformly, from the whole buffer or from one stream."""
-        if type(n) is not int or not 0 <= n <= _MOST_ROWS:
-            n = whole_number("n", n, 0, _MOST_ROWS)
+        """Draw `n` transitions, uniformly or by priority, from all streams or from one.
+
+        With `n_step`, each spans up to that many steps, and has a `_discount`.
+        """
         stream = -1 if stream is None else self._stream(stream)
+        fields = None if fields is None else field_names(fields)
         with self._handle.lock:
-            if self._uniform is None:
-                store = self._handle.store
-                if store.layout is None:
-                    raise too_few(n, 0, stream)
-                self._uniform = Uniform(store.state, self._reader(), self._handle.random)
-            selection = self._selection(fields, False)
-            ids, arrays = self._uniform.sample(n, replace, stream, selection.columns)
-            return selection.batch(ids, arrays)
+            sampler = self._handle.sampler(stream)
+            is_plain = n_step is None and self._alpha is None
+            if is_plain and type(n) is int and 0 <= n <= MOST_ROWS:
+                batch = sampler.quick(n, replace, stream, fields)
+                if batch is not None:
+                    return batch
+            request = Request.checked(n, None, n_step, gamma, replace, stream, fields)
+            return sampler.sample(request, real_number("beta", beta))
+
+    def sample_sequences(
+        self,
+        n: int,
+        length: int,
+        *,
+        pad: bool = False,
+        cross_episodes: bool = False,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        beta: float = 0.4,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draw `n` windows of consecutive steps, uniformly or by the priority of the first.
+
+        A window lies within one episode, unless `cross_episodes`. With `pad`, any row may start
+        one, and `_mask` tells the steps from the zeros after them.
+        """
+        window, stream = Window(length, pad, cross_episodes), self._stream_or_all(stream)
+        request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
+        with self._handle.lock:
+            return self._handle.sampler(stream).sample(request, real_number("beta", beta))
+
+    def sample_episodes(
+        self,
+        n: int,
+        *,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draw `n` complete episodes uniformly, padded with zeros to the longest, with `_mask`."""
+        request = Request.checked(n, None, None, 1, replace, self._stream_or_all(stream), fields)
+        with self._handle.lock:
+            return self._handle.sampler(request.stream).sample_episodes(request)
+
+    def batches(
+        self,
+        n: int,
+        *,
+        length: int | None = None,
+        epochs: int | None = None,
+        prefetch: int = 2,
+        device: Any = None,
+        pad: bool = False,
+        cross_episodes: bool = False,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        beta: Beta = 0.4,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Generator[Batch, None, None]:
+        """Iterate over samples, or over sequences of `length`, read ahead in the background.
+
+        It is endless, unless `epochs` asks for shuffled passes. With `device` it yields tensors.
+        """
+        if length is None and (pad or cross_episodes):
+            raise ArgumentError("pad and cross_episodes need a length")
+        window = None if length is None else Window(length, pad, cross_episodes)
+        n, stream = whole_number("n", n, 1), self._stream_or_all(stream)
+        request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
+        epochs = None if epochs is None else whole_number("epochs", epochs)
+        batches = read_batches(self._handle, request, beta_schedule(beta), epochs)
+        if device is not None:
+            batches = map(tensor_maker(device), batches)
+        return ahead(batches, whole_number("prefetch", prefetch))
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set a priority for each id. Evicted rows, and ids of -1, are ignored."""
+        if self._alpha is None:
+            raise ArgumentError("update_priorities needs a buffer that was created with alpha=")
+        ids, priorities = priority_updates(ids, priorities)
+        with self._handle.lock:
+            self._handle.store.require_writable()
+            self._priorities().update(ids, priorities)
 
     def read(
         self,
@@ -150,15 +251,15 @@ class ReplayBuffer:
         start = whole_number("start", start, None)
         stop = None if stop is None else whole_number("stop", stop, None)
         with self._handle.lock:
-            selection = self._selection(fields, True)
+            assembler, selection = self._selection(fields)
             oldest, ends = self._handle.store.state.bounds()
             positions = range(oldest[stream], ends[stream])[start:stop]
             ids = ids_of(stream, positions.start, positions.stop)
-            return selection.batch(ids, self._reader().read(ids, selection.columns))
+            return selection.batch(ids, assembler.reader.read(ids, selection.columns))
 
     def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
         """The transitions with these ids. The shape of `ids` leads that of each array."""
-        asked = _integers("ids", ids)
+        asked = integers("ids", ids)
         wanted = asked.ravel()
         with self._handle.lock:
             oldest, ends = self._handle.store.state.bounds()
@@ -167,17 +268,13 @@ class ReplayBuffer:
             streams[~is_known] = 0
             _require(wanted, is_known & (positions < ends[streams]), "was never stored")
             _require(wanted, positions >= oldest[streams], "has been evicted")
-            selection, found = self._selection(fields, True), wanted.copy()
-            arrays = self._reader().read(found, selection.columns)
+            (assembler, selection), found = self._selection(fields), wanted.copy()
+            arrays = assembler.reader.read(found, selection.columns)
         _require(wanted, found == wanted, "was never stored, or was lost in a crash")
-        batch: Batch = trees.transform(
-            selection.batch(found, arrays),
-            lambda _, array: array.reshape(asked.shape + array.shape[1:]),
-        )
-        return batch
+        return reshaped(selection.batch(found, arrays), asked.shape)
 
     def stats(self) -> dict[str, Any]:
-        """Counts and sizes, in plain numbers."""
+        """Counts and sizes, in plain numbers. It reads the episode log, but few steps."""
         with self._handle.lock:
             store = self._handle.store
             layout, (oldest, ends) = store.layout, store.state.bounds()
@@ -189,6 +286,8 @@ class ReplayBuffer:
                 "added": int(ends.sum()),
                 "evicted": int(oldest.sum()),
                 "transition_bytes": layout.schema.row_bytes if layout else 0,
+                **episode_stats(store.reader),
+                "ignored_updates": store.state.header.item(IGNORED_UPDATES),
                 "disk_bytes": system.disk_usage(store.folder),
                 "memory_bytes": store.budget.total,
             }
@@ -207,9 +306,7 @@ class ReplayBuffer:
 
     def close(self) -> None:
         """Flush, and let go of the folder. Batches stay valid. Closing twice is harmless."""
-        with self._handle.lock:
-            self._uniform = None
-            self._handle.close()
+        self._handle.close()
 
     def __enter__(self) -> "ReplayBuffer":
         return self
@@ -222,7 +319,7 @@ class ReplayBuffer:
 
     def _add_rows(self, fields: dict[str, Any], streams: int | Int64s) -> Int64s:
         rows = row_count(fields) if isinstance(streams, int) else len(streams)
-        flags = pop_marks(fields, (rows,))
+        flags, priorities = pop_marks(fields, (rows,), self._alpha)
         with self._handle.lock:
             store = self._handle.store
             store.require_writable()
@@ -230,7 +327,11 @@ class ReplayBuffer:
                 return np.empty(0, np.int64)
             writer = store.writer or self._first_writer(fields, rows)
             arrays = checked_arrays(writer.schema.leaves, writer.schema.flatten(fields), rows)
-            return writer.add_rows(arrays, flags, streams)
+            if priorities is None:
+                adding = np.atleast_1d(streams)
+                default = 0 if self._alpha is None else self._priorities().default(adding)
+                priorities = np.broadcast_to(np.int64(default), rows)
+            return writer.add_rows(arrays, flags, priorities, streams)
 
     def _first_writer(self, fields: dict[str, Any], rows: int | None) -> Writer:
         """Take the schema from the first transitions, provided that they then fit it."""
@@ -244,30 +345,25 @@ class ReplayBuffer:
         checked_arrays(schema.leaves, values, 1 if rows is None else rows)
         return store.set_schema(store.manifest.with_schema(schema))
 
-    def _reader(self) -> Reader:
-        store = self._handle.store
-        if store.layout is None or store.reader is None:
-            raise NotEnoughDataError("the buffer is empty, and has no schema yet")
-        return store.reader
+    def _priorities(self) -> Priorities:
+        priorities = self._handle.sampler().priorities
+        assert priorities is not None
+        return priorities
 
-    def _selection(self, fields: Iterable[str] | None, marks: bool) -> Selection:
-        key = (None if fields is None else field_names(fields), marks)
-        if key not in self._selections:
-            if len(self._selections) >= _MOST_SELECTIONS:
-                self._selections.clear()
-            self._selections[key] = Selection(self._reader().layout, *key)
-        return self._selections[key]
+    def _selection(self, fields: Iterable[str] | None) -> tuple[Assembler, Selection]:
+        """For `read` and `get`, whose batches have all the marks unless `fields` is given."""
+        if self._handle.store.layout is None:
+            raise NotEnoughDataError("the buffer is empty, and has no schema yet")
+        assembler = self._handle.sampler().assembler
+        if fields is None:
+            return assembler, assembler.selection(None, ("_first", "_has_next", "_priority"))
+        return assembler, assembler.selection(field_names(fields))
 
     def _stream(self, stream: Any) -> int:
         return whole_number("stream", stream, 0, self._streams - 1)
 
-    def _stream_list(self, streams: Any) -> Int64s:
-        numbers = _integers("streams", streams)
-        if numbers.ndim != 1 or ((numbers < 0) | (numbers >= self._streams)).any():
-            raise ArgumentError(f"streams must be a list of numbers from 0 to {self._streams - 1}")
-        if len(set(numbers.tolist())) < len(numbers):
-            raise ArgumentError("streams lists a stream twice; use extend for consecutive steps")
-        return numbers
+    def _stream_or_all(self, stream: Any) -> int:
+        return -1 if stream is None else self._stream(stream)
 
 
 def open(
@@ -284,17 +380,6 @@ def open(
     buffer = ReplayBuffer.__new__(ReplayBuffer)
     buffer._adopt(Store(absolute(path), budget, writable=mode == "r+"), seed)
     return buffer
-
-
-def _integers(name: str, values: Any) -> Int64s:
-    try:
-        array = to_array(values, name)
-    except ValueError as error:
-        raise ArgumentError(f"{name} must be integers") from error
-    if array.size and array.dtype.kind not in "iu":
-        hint = "; np.flatnonzero turns a mask into numbers" if array.dtype.kind == "b" else ""
-        raise ArgumentError(f"{name} must be integers, not {array.dtype}{hint}")
-    return array.astype(np.int64)
 
 
 def _require(ids: Int64s, is_fine: Array, fault: str) -> None:

@@ -37,6 +37,15 @@ def is_float(dtype: DType) -> bool:
     return kind(dtype) == "f" or is_small_float(name(dtype))
 
 
+def widened(array: Any) -> Any:
+    """An array of floats as float64. All NaN for 8-bit floats that are known only as bits."""
+    if array.dtype.names is None:
+        return array.astype(np.float64)
+    if array.dtype.names == ("bfloat16",):  # the high half of a float32
+        return (array["bfloat16"].astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    return np.full(array.shape, np.nan)
+
+
 def name(dtype: DType) -> str:
     """A short name for messages."""
     encoded = encode(dtype)

@@ -1,16 +1,21 @@
 """The life of an open buffer: its settings, its random state, its lock, forks, and closing."""
 
+import atexit
 import os
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .arguments import PathArgument, whole_number
+from .arguments import PathArgument, real_number, whole_number
 from .errors import ArgumentError, ClosedError
+from .sampling.choice import too_few
 from .sampling.random import initial_state
+from .sampling.sampler import Sampler
 from .schema import Schema
 from .storage.budget import Budget
 from .storage.manifest import Manifest
@@ -25,6 +30,8 @@ class Handle:
 
     def __init__(self, store: Store, seed: int | None) -> None:
         self.lock = threading.RLock()
+        self._reading = threading.RLock()
+        self._sampler: Sampler | None = None
         self.folder = store.folder
         self._store: Store | None = store
         header, start = store.state.header, initial_state(seed)
@@ -40,6 +47,22 @@ class Handle:
             raise ClosedError(f"the buffer in {self.folder} is closed")
         return self._store
 
+    def sampler(self, stream: int = -1) -> Sampler:
+        """Raises if the buffer has no schema, and so no rows in `stream` or any other."""
+        if self._sampler is None:
+            store = self.store
+            if store.layout is None or store.reader is None:
+                raise too_few(1, 0, stream)
+            self._sampler = Sampler(store.reader, self.random, store.manifest.alpha)
+        return self._sampler
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Keep the files open for a thread with a reader of its own, without taking `lock`."""
+        with self._reading:
+            _ = self.store  # which raises if the buffer is closed
+            yield
+
     def flush(self) -> None:
         store = self.store
         if store.writable:
@@ -47,15 +70,18 @@ class Handle:
             store.flush()
 
     def close(self) -> None:
-        with self.lock:
-            store, self._store = self._store, None
+        with self.lock, self._reading:
+            store, self._store, self._sampler = self._store, None, None
             if store is not None:
                 if store.writable:
                     store.state.header[RANDOM] = self.random[0]
                 store.close()
 
+    def __del__(self) -> None:
+        self.close()
+
     def after_fork(self) -> None:
-        self.lock = threading.RLock()
+        self.lock, self._reading, self._sampler = threading.RLock(), threading.RLock(), None
         self.random[0] = initial_state(None)
         if self._store is not None:
             self._store.disown()
@@ -64,6 +90,12 @@ class Handle:
 def _after_fork() -> None:
     for handle in _open_handles:
         handle.after_fork()
+
+
+@atexit.register
+def _close_all() -> None:
+    for handle in list(_open_handles):
+        handle.close()
 
 
 if hasattr(os, "register_at_fork"):
@@ -82,16 +114,22 @@ def checked_seed(seed: Any) -> int | None:
 
 
 def create_or_resume(
-    folder: Path, budget: Budget, capacity: int | None, streams: int | None, schema: Schema | None
+    folder: Path,
+    budget: Budget,
+    capacity: int | None,
+    streams: int | None,
+    alpha: float | None,
+    schema: Schema | None,
 ) -> Store:
     """Open a folder for writing. A setting that is None means the stored one."""
     capacity = None if capacity is None else whole_number("capacity", capacity, 1)
     streams = None if streams is None else whole_number("streams", streams, 1)
+    alpha = None if alpha is None else real_number("alpha", alpha)
     new = None
     if not holds_buffer(folder):
         if capacity is None:
             raise ArgumentError(f"there is no buffer in {folder}; give a capacity to create one")
-        new = Manifest(capacity, streams or 1)
+        new = Manifest(capacity, streams or 1, alpha)
         if schema is not None and (layout := new.with_schema(schema).layout):
             budget.mapped_records(layout)  # Refuse before anything is created.
     store = Store(folder, budget, writable=True, new=new)
@@ -99,6 +137,7 @@ def create_or_resume(
         stored = store.manifest
         _agree(folder, "capacity", stored.capacity, capacity)
         _agree(folder, "streams", stored.streams, streams)
+        _agree(folder, "alpha", stored.alpha, alpha)
         if schema is not None and stored.layout is None:
             store.set_schema(stored.with_schema(schema))
         elif schema is not None and stored.layout is not None:
@@ -111,9 +150,7 @@ def create_or_resume(
 
 def _agree(folder: Path, name: str, stored: Any, given: Any) -> None:
     if given is not None and given != stored:
-        remedy = (
-            ", or make a copy of that capacity with mmbuf.convert" if name == "capacity" else ""
-        )
+        remedy = ", or make a copy with mmbuf.convert" if name in ("capacity", "alpha") else ""
         raise ArgumentError(
             f"the buffer in {folder} has {name}={stored}, not {given}; "
             f"leave {name} out to resume it, or use another folder{remedy}"

@@ -1,22 +1,18 @@
-"""What goes in and comes out at the front door: nested fields, and the keys that start with _."""
+"""What callers pass at the front door: transitions, the keys that start with _, and ids."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import trees
+from . import dtypes, trees
 from .errors import ArgumentError, SchemaError
+from .sampling.priorities import encode
+from .sampling.selection import MARKS
 from .schema import Leaf
 from .storage.kernels.append import NOT_FIRST
 from .storage.kernels.tables import FIRST, NO_NEXT, Bytes, Int64s
-from .storage.layout import Layout
-from .storage.reader import Columns
 from .values import Array, fit, to_array
-
-Batch = dict[str, Any]
-
-MARKS = frozenset(("_id", "_first", "_has_next"))
 
 
 def merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
@@ -48,14 +44,26 @@ def row_count(fields: Mapping[str, Any]) -> int:
     raise SchemaError("a transition needs at least one field")
 
 
-def pop_marks(fields: dict[str, Any], lead: tuple[int, ...]) -> Bytes:
-    """Take the library's keys out of `fields`, and return them as staged flags."""
-    fields.pop("_id", None)
-    first, has_next = (
-        _mark(name, fields.pop(name), lead) if name in fields else None
-        for name in ("_first", "_has_next")
+class Marks(NamedTuple):
+    """What the library's keys said of some rows."""
+
+    flags: Bytes
+    priorities: Int64s | None  # as `PRIORITY` records
+
+
+def pop_marks(fields: dict[str, Any], lead: tuple[int, ...], alpha: float | None) -> Marks:
+    """Take the library's keys out of `fields`."""
+    is_copy = fields.pop("_id", None) is not None
+    first, has_next, priority = (
+        _mark(name, fields.pop(name), lead, dtype) if name in fields else None
+        for name, dtype in (("_first", bool), ("_has_next", bool), ("_priority", float))
     )
-    return staged_flags(lead, first, has_next)
+    flags = staged_flags(lead, first, has_next)
+    if priority is not None and alpha is None and not is_copy:
+        raise SchemaError("'_priority' needs a buffer that was created with alpha=")
+    if priority is None or alpha is None:
+        return Marks(flags, None)
+    return Marks(flags, encode(priority.ravel(), alpha))
 
 
 def staged_flags(lead: tuple[int, ...], first: Array | None, has_next: Array | None) -> Bytes:
@@ -67,42 +75,44 @@ def staged_flags(lead: tuple[int, ...], first: Array | None, has_next: Array | N
     return flags
 
 
-def _mark(name: str, value: Any, lead: tuple[int, ...]) -> Array:
-    leaf = Leaf((name,), name, (), np.dtype(bool))
+def _mark(name: str, value: Any, lead: tuple[int, ...], dtype: type) -> Array:
+    leaf = Leaf((name,), name, (), np.dtype(dtype))
     return fit(leaf.array(value, lead), leaf.dtype, name)
 
 
-def field_names(fields: Iterable[str]) -> tuple[str, ...]:
+def integers(name: str, values: Any) -> Int64s:
     try:
-        names = (fields,) if isinstance(fields, str) else tuple(fields)
-        if not isinstance(fields, Mapping) and all(isinstance(name, str) for name in names):
-            return names
-    except TypeError:
-        pass
-    raise ArgumentError(f"fields must be a list of names, not {fields!r}")
+        array = to_array(values, name)
+    except ValueError as error:
+        raise ArgumentError(f"{name} must be integers") from error
+    if array.size and array.dtype.kind not in "iu":
+        hint = "; np.flatnonzero turns a mask into numbers" if array.dtype.kind == "b" else ""
+        raise ArgumentError(f"{name} must be integers, not {array.dtype}{hint}")
+    return array.astype(np.int64)
 
 
-class Selection:
-    """The fields that a call asks for, and how to make a batch of them."""
+def stream_list(streams: Any, count: int) -> Int64s:
+    numbers = integers("streams", streams)
+    if numbers.ndim != 1 or ((numbers < 0) | (numbers >= count)).any():
+        raise ArgumentError(f"streams must be a list of numbers from 0 to {count - 1}")
+    if len(set(numbers.tolist())) < len(numbers):
+        raise ArgumentError("streams lists a stream twice; use extend for consecutive steps")
+    return numbers
 
-    def __init__(self, layout: Layout, fields: tuple[str, ...] | None, marks: bool) -> None:
-        """With no `fields`, all of them; and then `_first` and `_has_next` too if `marks`."""
-        if fields is None:
-            template, self._first, self._has_next = layout.schema.template, marks, marks
-        else:
-            template = layout.schema.select(name for name in fields if name not in MARKS)
-            self._first, self._has_next = "_first" in fields, "_has_next" in fields
-        order = {number: index for index, (_, number) in enumerate(trees.walk(template))}
-        self._template = trees.transform(template, lambda _, number: order[number])
-        is_flat = not any(map(trees.is_branch, template.values()))
-        self._names = tuple(template) if is_flat else ()
-        self.columns = Columns(layout, order, flags=self._first or self._has_next)
 
-    def batch(self, ids: Int64s, arrays: list[Array]) -> Batch:
-        batch: Batch = dict(zip(self._names, arrays)) or trees.fill(self._template, arrays)  # noqa: B905
-        batch["_id"] = ids
-        if self._first:
-            batch["_first"] = arrays[-1] & FIRST != 0
-        if self._has_next:
-            batch["_has_next"] = arrays[-1] & NO_NEXT == 0
-        return batch
+def priority_updates(ids: Any, priorities: Any) -> tuple[Int64s, Array]:
+    """The ids and a priority for each, flat, less the padding."""
+    numbers, values = integers("ids", ids), to_array(priorities, "priorities")
+    if dtypes.kind(values.dtype) not in "biuf":
+        raise ArgumentError(f"priorities must be real numbers, not {values.dtype}")
+    if values.ndim == 0:
+        values = np.full(numbers.shape, values)
+    elif values.shape != numbers.shape and values.squeeze().shape != numbers.squeeze().shape:
+        raise ArgumentError(
+            f"priorities of shape {values.shape} do not match ids of shape {numbers.shape}; "
+            "for one priority for each sequence, pass ids[:, 0]"
+        )
+    numbers, values = numbers.ravel(), values.astype(np.float64).ravel()
+    return (
+        (numbers, values) if -1 not in numbers else (numbers[numbers != -1], values[numbers != -1])
+    )

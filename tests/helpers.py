@@ -1,3 +1,4 @@
+import collections
 import os
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def plain(batch, keep=()):
 
 
 def marked(batch):
-    return plain(batch, ("_first", "_has_next"))
+    return plain(batch, ("_first", "_has_next", "_priority"))
 
 
 def assert_same(actual, expected, path=""):
@@ -85,3 +86,18 @@ def run_python(code, *arguments, **options):
         output = process.stdout.read()
     assert process.returncode == 0, output
     return output
+
+
+def assert_frequencies(drawn, masses):
+    """Only outcomes with a mass occur, and chi-squared is within five standard deviations."""
+    counts, masses = collections.Counter(drawn), {key: mass for key, mass in masses.items() if mass}
+    assert set(counts) <= set(masses)
+    scale, freedom = sum(counts.values()) / sum(masses.values()), len(masses) - 1
+    statistic = sum(
+        (counts[key] - mass * scale) ** 2 / (mass * scale) for key, mass in masses.items()
+    )
+    assert abs(statistic - freedom) <= 5 * (2 * freedom) ** 0.5 + 1e-9
+
+
+def assert_uniform(drawn, outcomes):
+    assert_frequencies(drawn, dict.fromkeys(outcomes, 1))

@@ -132,6 +132,10 @@ def test_stats(filled):
         "added": 150,
         "evicted": 50,
         "transition_bytes": 38,
+        "episodes": 10,
+        "episode_length": {"min": 10, "mean": 10, "max": 10},
+        "episode_return": {"min": 272.5, "mean": 497.5, "max": 722.5},
+        "ignored_updates": 0,
     }
 
 
@@ -221,6 +225,8 @@ def test_a_closed_buffer_raises(filled):
         "extend": [steps(0, 1)],
         "sample": [1],
         "get": [[60]],
+        "sample_sequences": [1, 2],
+        "sample_episodes": [1],
         **{name: [] for name in ("read", "stats", "clear", "flush", "__len__")},
     }.items():
         with pytest.raises(errors.ClosedError):

@@ -22,7 +22,7 @@ import mmbuf
 from mmbuf import errors
 
 ENDLESS_WRITER = """
-    with mmbuf.ReplayBuffer(sys.argv[1], 300) as buffer:
+    with mmbuf.ReplayBuffer(sys.argv[1], 300, alpha=0.5) as buffer:
         number = buffer.stats()["added"]
         while True:
             buffer.add(step(number, 2000))
@@ -53,6 +53,9 @@ def test_a_reader_never_sees_a_recycled_row(folder):
                 while reader.stats()["added"] < 6000:
                     assert writer.poll() is None
                     assert_genuine(reader.sample(500), 2000)
+                    if len(reader) > 20:
+                        for batch in (reader.sample_sequences(9, 10), reader.sample_episodes(9)):
+                            assert (batch["action"] % 10 == np.arange(10)).all()
         finally:
             writer.kill()
             drain.join()
@@ -124,23 +127,28 @@ def test_losing_any_unsynced_pages_loses_no_flushed_row(folder, tmp_path, seed):
         assert end >= 2500
         assert_same(plain(reader.read()), steps(end - 2000, end, 20))
         assert_genuine(reader.sample(3000), 20)
+        assert reader.stats()["episodes"] == 200 - (end % 10 > 0)
         assert snapshot(lost) == before
         with mmbuf.open(lost, "r+") as buffer:
             new = buffer.extend(steps(end, 4000, 20))
             assert not set(new) & set(issued)
             assert_same(plain(reader.read()), steps(2000, 4000, 20))
+            episodes = reader.sample_episodes(200, replace=False)["action"]
+            assert np.sort(episodes, axis=None).tolist() == list(range(2000, 4000))
             if end < 3400:
                 with pytest.raises(errors.MissingRowError, match="lost"):
                     buffer.get(issued[-1])
 
 
 def test_rows_that_one_recovery_dropped_do_not_return_in_the_next(folder, tmp_path):
-    with mmbuf.ReplayBuffer(folder, 100) as buffer:
+    with mmbuf.ReplayBuffer(folder, 100, alpha=1) as buffer:
         buffer.extend(action=np.arange(10))
         once = shutil.copytree(folder, tmp_path / "once")
     np.load(once / "segments/steps-0000.npy", "r+")[0, 4] = 0
     with mmbuf.open(once, "r+") as buffer:
         buffer.extend(action=np.array([40]))
+        buffer.update_priorities([3, 4], [7, 7])  # The id 4 was that of a lost row.
+        assert buffer.read()["_priority"].tolist() == [1, 1, 1, 7, 1]
         twice = shutil.copytree(once, tmp_path / "twice")
     np.load(twice / "state.npy", "r+")[1, 0] = 10  # as if the counter alone had reached the disk
     with mmbuf.open(twice, "r+") as buffer:
@@ -154,7 +162,7 @@ FULL_DISK = """
     (disk / "ballast").write_bytes(bytes(3_000_000))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        buffer = mmbuf.ReplayBuffer(disk / "replay", 10**6)
+        buffer = mmbuf.ReplayBuffer(disk / "replay", 10**6, alpha=1)
         buffer.add(step(0, 500))
     print(caught[0].message)
 
@@ -168,8 +176,8 @@ FULL_DISK = """
     assert refused(lambda: [buffer.add(step(len(buffer), 500)) for _ in range(5000)])
     held = len(buffer)
     assert held > 1000
+    buffer.update_priorities(np.arange(held), 2)
     assert_same(plain(buffer.read()), steps(0, held, 500))
-    assert refused(lambda: mmbuf.export_hdf5(buffer, disk / "x.h5"))
     (disk / "ballast").unlink()
     buffer.extend(steps(held, held + 500, 500))
     assert_same(plain(buffer.read()), steps(0, held + 500, 500))

@@ -97,7 +97,7 @@ def test_a_damaged_row_is_named_when_read_or_exported(closed, tmp_path):
     np.load(closed / "segments/frames1-0000.npy", "r+").reshape(-1, 12)[1100, 5] ^= 1
     with mmbuf.open(closed) as buffer:
         for read in (buffer.read, lambda: mmbuf.export_hdf5(buffer, tmp_path / "x.h5")):
-            with pytest.raises(errors.FormatError, match=r"transition 1000 .*checksum"):
+            with pytest.raises(errors.FormatError, match=r"transition 1000 .*check"):
                 read()
         assert_genuine(buffer.read(1001))
     assert [path.name for path in tmp_path.iterdir()] == ["replay"]

@@ -15,12 +15,12 @@ from helpers import assert_same, plain, steps
 import mmbuf
 from mmbuf import errors
 from mmbuf.archives import codec
-from mmbuf.sampling.draws import draw, draw_ranks
+from mmbuf.sampling.draws import draw_ranks, permute
 from mmbuf.storage import system
 from mmbuf.storage.budget import Budget
 from mmbuf.storage.kernels.checksum import xxh64
 from mmbuf.storage.kernels.jit import kernel
-from mmbuf.storage.kernels.tables import COMMITTED, FLOOR, GONE, OK, UNKNOWN_BLOCK
+from mmbuf.storage.kernels.tables import GONE, OK, UNKNOWN_BLOCK
 from mmbuf.storage.reader import Columns
 from mmbuf.storage.store import Store
 
@@ -58,21 +58,27 @@ def test_ranks(total):
 
 
 @pytest.mark.parametrize("streams", [1, 2, 5, 64])
-def test_draw(streams):
-    random, counters = np.random.default_rng(streams), np.zeros((streams, 8), np.int64)
-    counters[:, COMMITTED] = random.integers(1, 30, streams)
-    counters[1:, FLOOR] = counters[1:, COMMITTED] - random.choice([0, 1], streams - 1)
-    held = np.concatenate(
-        [
-            (stream << 47) + np.arange(max(floor, end - 10), end)
-            for stream, (end, floor) in enumerate(counters[:, [COMMITTED, FLOOR]])
-        ]
-    )
-    hidden, work = np.full((streams, 2), -1), np.empty((2, streams), np.int64)
-    ids, state = np.empty(500, np.int64), [9]
-    counters.flags.writeable = False
-    assert draw(counters, hidden, 10, np.array([9]), work, -1, NO_SET, ids) == len(held)
+@pytest.mark.parametrize("trim", [0, 3])
+def test_draw(folder, streams, trim):
+    with mmbuf.ReplayBuffer(folder, 10 * streams, streams=streams) as buffer:
+        held = []
+        for stream, count in enumerate(
+            [25, *np.random.default_rng(0).integers(30, size=streams - 1)]
+        ):
+            ids = buffer.extend(action=np.arange(count), stream=stream)[-10:]
+            held += ids[: max(0, len(ids) - trim)].tolist()
+        buffer._handle.random[0], state = 9, [9]
+        ids = buffer._handle.sampler().chooser.uniform(500, True, -1, trim)
     assert ids.tolist() == [held[below(state, len(held))] for _ in ids]
+
+
+@pytest.mark.parametrize("total", [1, 2, 63, 64, 65, 5000])
+def test_permute_is_a_permutation_in_any_pieces(total):
+    whole, tail = np.empty(total, np.int64), np.empty(total - total // 2, np.int64)
+    permute(77, total, 0, whole)
+    permute(77, total, total // 2, tail)
+    assert sorted(whole) == list(range(total))
+    assert tail.tolist() == whole[total // 2 :].tolist()
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8, 12])
@@ -104,7 +110,7 @@ def test_gather_every_size_of_column_mapped_or_not(folder, memory):
 def test_gather_survives_any_id_and_any_table(closed):
     random = np.random.default_rng(0)
     with mmbuf.open(closed) as buffer:
-        reader = buffer._reader()
+        reader = buffer._handle.store.reader
         columns = Columns(reader.layout, range(6))
         for wrong in (-1, 5000, 1 << 47, -(1 << 63), (1 << 63) - 1):
             assert reader.attempt(np.array([3, wrong]), columns, 0)[:2] == (GONE, 1)
@@ -141,7 +147,7 @@ def test_a_cold_batch_is_announced_before_it_is_read(folder):
         if cached_pages(path).any():
             pytest.skip("this file system keeps files in memory")
         ids = np.array([3999, *range(2000, 3900, 19)])
-        store.reader._files.disk.logs["was_cold"] = 1
+        store.reader.files.disk.logs["was_cold"] = 1
         with pytest.raises(errors.FormatError):
             store.reader.read(ids, Columns(store.layout, [0]))
     deadline = time.monotonic() + 30

@@ -10,6 +10,7 @@ from helpers import assert_same, marked, row
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from reference import Reference
 
 import mmbuf
 from mmbuf import errors, trees
@@ -33,9 +34,10 @@ class Model(RuleBasedStateMachine):
         streams=st.integers(1, 3),
         rows=st.sampled_from([1, 4, 30]),
         memory=st.sampled_from(["32MB", None]),
+        alpha=st.sampled_from([None, 0.5]),
         seed=st.integers(0, 1000),
     )
-    def create(self, schema, streams, rows, memory, seed):
+    def create(self, schema, streams, rows, memory, alpha, seed):
         self.home, self.memory, self.rows = Path(tempfile.mkdtemp()), memory, rows
         self.random = np.random.default_rng(seed)
         self.buffer = mmbuf.ReplayBuffer(
@@ -45,6 +47,7 @@ class Model(RuleBasedStateMachine):
             schema={**schema, "reward": "f4", "terminated": bool, "truncated": bool},
             memory=memory,
             seed=seed,
+            alpha=alpha,
         )
         self.held = [[] for _ in range(streams)]  # of (id, transition)
         self.issued, self.interrupted = set(), set()
@@ -77,6 +80,9 @@ class Model(RuleBasedStateMachine):
         first |= asked or (stream in self.interrupted and "next_obs" not in added)
         self.interrupted.discard(stream)
         added |= {"_first": np.array(asked), "_has_next": np.array(chance() < 0.9)}
+        added["reward"] = np.array(self.random.integers(-9, 9), np.float32)
+        if self.buffer.alpha:
+            added["_priority"] = np.array(self.random.integers(4), np.float32)
         return added, {**added, "_first": np.array(first)}
 
     def newest(self, stream):
@@ -146,7 +152,7 @@ class Model(RuleBasedStateMachine):
             row_id: expected
             for rows in self.held
             for row_id, expected in rows
-            if expected["_has_next"] or expected["terminated"]
+            if (expected["_has_next"] or expected["terminated"]) and expected.get("_priority", 1)
         }
         if len(drawable) < (1 if replace else n):
             with pytest.raises(errors.NotEnoughDataError):
@@ -155,6 +161,42 @@ class Model(RuleBasedStateMachine):
         batch = self.buffer.sample(n, replace=replace, fields=[*self.buffer.schema, *MARKS])
         assert replace or len(set(batch["_id"])) == n
         assert_same(marked(batch), stack([drawable[row_id] for row_id in batch["_id"]]))
+
+    @precondition(lambda self: self.buffer.alpha and self.issued)
+    @rule()
+    def update_priorities(self):
+        ids, priorities = (
+            self.random.choice(sorted(self.issued), 9),
+            self.random.integers(4, size=9),
+        )
+        self.buffer.update_priorities(ids, priorities)
+        held = dict(pair for rows in self.held for pair in rows)
+        for row_id, priority in zip(ids, priorities, strict=True):
+            held.get(row_id, {})["_priority"] = np.array(priority, np.float32)
+
+    @rule(length=st.integers(1, 4), pad=st.booleans(), n_step=st.sampled_from([None, 3]))
+    def sample_sequences(self, length, pad, n_step):
+        reference = Reference(self.buffer)
+        starts = reference.starts(length, pad)
+        starts = [each for each in starts if reference.transition(each).get("_priority", 1)]
+        options = {"pad": pad, "n_step": n_step, "gamma": 0.5, "replace": False}
+        with pytest.raises(errors.NotEnoughDataError):
+            self.buffer.sample_sequences(len(starts) + 1, length, **options)
+        if starts:
+            batch = self.buffer.sample_sequences(len(starts), length, **options)
+            drawn = batch["_id"][:, 0].tolist()
+            assert sorted(drawn) == starts
+            reference.check(batch, [reference.window(each, length) for each in drawn], n_step, 0.5)
+
+    @rule()
+    def sample_episodes(self):
+        reference, stats = Reference(self.buffer), self.buffer.stats()
+        episodes = {episode[0]: episode for episode in reference.episodes()}
+        assert stats["episodes"] == len(episodes)
+        if episodes:
+            batch = self.buffer.sample_episodes(len(episodes), replace=False)
+            reference.check(batch, [episodes.pop(start) for start in batch["_id"][:, 0]])
+            assert stats["episode_return"]["mean"] == pytest.approx(batch["reward"].sum(1).mean())
 
     @precondition(lambda self: len(self.issued) > len(self.buffer))
     @rule()
@@ -172,7 +214,7 @@ class Model(RuleBasedStateMachine):
                 assert_same(row(marked(batch), index), expected)
 
 
-MARKS = ("_first", "_has_next")
+MARKS = ("_first", "_has_next", "_priority")
 
 
 def stack(rows):

@@ -20,13 +20,18 @@ STAGES = """
 
     def stages(folder, rows):
         random = np.random.default_rng(0)
-        with mmbuf.ReplayBuffer(folder / "replay", rows, streams=2, memory=memory) as buffer:
+        buffer = mmbuf.ReplayBuffer(folder / "replay", rows, streams=2, memory=memory, alpha=1)
+        with buffer:
             for start in range(0, rows + rows // 4, 20):
                 frames = random.integers(16, size=(21, 5000), dtype=np.uint8).astype(np.float32)
                 buffer.extend(obs=frames[:-1], next_obs=frames[1:], stream=start // 20 % 2)
             yield "fill"
             for _ in range(rows // 10):
-                buffer.sample(20)
+                buffer.update_priorities(buffer.sample(20, n_step=3)["_id"], 2)
+                buffer.sample_sequences(4, 5, pad=True)
+            buffer.sample_episodes(1)
+            for _ in buffer.batches(20, epochs=1):
+                pass
             yield "sample"
             for layout in ("flat", "compact"):
                 mmbuf.export_hdf5(buffer, folder / f"{layout}.h5", layout=layout)
@@ -38,13 +43,13 @@ STAGES = """
         mmbuf.convert(folder / "flat.h5", folder / "again.h5", layout="compact", memory=memory)
         yield "convert"
 
-    list(stages(home / "small", 40))
+    list(stages(home / "small", 100))
     meter = PeakMemory()
     growth = {stage: meter.growth() for stage in stages(home / "large", 6000)}
     warnings.simplefilter("ignore")
-    with mmbuf.ReplayBuffer(home / "vast", 10**9, streams=16, memory=memory) as buffer:
+    with mmbuf.ReplayBuffer(home / "vast", 10**9, streams=16, memory=memory, alpha=1) as buffer:
         buffer.add_batch(steps(0, 16, 5000))
-        buffer.sample(20)
+        buffer.update_priorities(buffer.sample(20)["_id"], 2)
         growth["vast"] = meter.growth()
     with mmbuf.open(home / "large/replay", memory=None) as buffer:
         for _ in range(600):
@@ -84,7 +89,7 @@ def test_disk_use_follows_the_live_data(folder, streams, capacity, width, rates)
                 buffer.extend(added, stream=stream)
             live = len(buffer) * (1.1 * 4 * width + 14)  # An episode of ten has eleven frames.
             assert buffer.stats()["disk_bytes"] < 1.1 * live + 8e6 + 128e3 * streams
-        assert len(os.listdir(folder / "segments")) == 2
+        assert len(os.listdir(folder / "segments")) == 3
         assert_genuine(buffer.sample(100), width)
 
 

@@ -1,21 +1,11 @@
-import collections
 import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_genuine, step, steps
+from helpers import assert_genuine, assert_uniform, step, steps
 
 import mmbuf
 from mmbuf import errors
-
-
-def assert_uniform(drawn, outcomes):
-    """Chi-squared within five standard deviations of its mean, on either side."""
-    counts = collections.Counter(drawn)
-    assert set(counts) == set(outcomes)
-    expected, freedom = sum(counts.values()) / len(counts), len(counts) - 1
-    statistic = sum((count - expected) ** 2 / expected for count in counts.values())
-    assert abs(statistic - freedom) < 5 * (2 * freedom) ** 0.5
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from ..arguments import PathArgument, parse_size, whole_number
+from ..arguments import PathArgument, parse_size, real_number, whole_number
 from ..buffer import ReplayBuffer, open
 from ..errors import ArgumentError, disk_errors
 from ..handle import absolute
@@ -51,6 +51,7 @@ def import_archive(
     path: PathArgument,
     *,
     capacity: int | None = None,
+    alpha: float | None = None,
     fields: Iterable[str] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
@@ -59,11 +60,13 @@ def import_archive(
 ) -> ReplayBuffer:
     """Read an mmbuf export or a D4RL file into a new buffer, and return it open for writing.
 
-    By default it has the capacity that the file records, or else just fits.
+    By default it has the capacity and alpha that the file records, or else just fits.
     """
     origin, target, budget = absolute(source), absolute(path), Budget.parse(memory)
     with closing(open_source(origin, budget, fields, max_episode_steps, allow_external)) as opened:
-        _import(opened, origin, target, capacity, budget, _room_bytes(budget), False, progress)
+        _import(
+            opened, origin, target, capacity, alpha, budget, _room_bytes(budget), False, progress
+        )
     return open(target, "r+", memory=budget.total)
 
 
@@ -74,6 +77,7 @@ def convert(
     layout: str | None = None,
     part_size: int | str | None = None,
     capacity: int | None = None,
+    alpha: float | None = None,
     fields: Iterable[str] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
@@ -90,14 +94,14 @@ def convert(
     is_hdf5 = path.suffix.lower() in _HDF5_SUFFIXES or (layout, part_size) != (None, None)
     if path.suffix.lower() in _OTHER_SUFFIXES:
         raise ArgumentError(f"cannot write {path.suffix}; name the target .h5, or as a folder")
-    if is_hdf5 and capacity is not None:
-        raise ArgumentError("capacity applies only where the target is a buffer")
+    if is_hdf5 and (capacity, alpha) != (None, None):
+        raise ArgumentError("capacity and alpha apply only where the target is a buffer")
     with closing(open_source(origin, budget, fields, max_episode_steps, allow_external)) as opened:
         if is_hdf5:
             layout = "flat" if layout is None else layout
             _export(opened, origin, path, layout, part_size, room_bytes, overwrite, progress)
         else:
-            _import(opened, origin, path, capacity, budget, room_bytes, overwrite, progress)
+            _import(opened, origin, path, capacity, alpha, budget, room_bytes, overwrite, progress)
 
 
 def _locate(
@@ -105,7 +109,7 @@ def _locate(
 ) -> tuple[Path, Budget, int]:
     """The source's path, the budget, and the bytes of it that are free to work in."""
     if isinstance(source, ReplayBuffer):
-        own = Budget(source.stats()["memory_bytes"])
+        own = source._handle.store.budget
         if memory == "auto":
             return source.path, own, own.work
         source = source.path
@@ -139,6 +143,7 @@ def _import(
     origin: Path,
     target: Path,
     capacity: int | None,
+    alpha: float | None,
     budget: Budget,
     room_bytes: int,
     replace: bool,
@@ -147,7 +152,8 @@ def _import(
     streams = len(source.lengths)
     if capacity is None:
         capacity = source.capacity or streams * max(1, *source.lengths)
-    manifest = Manifest(whole_number("capacity", capacity, 1), streams)
+    alpha = source.alpha if alpha is None else real_number("alpha", alpha)
+    manifest = Manifest(whole_number("capacity", capacity, 1), streams, alpha)
     with _streaming(source, origin, target, room_bytes, replace, progress) as (slabs, path, _):
         write_buffer(slabs, source.schema, path, manifest, budget)
 

@@ -31,6 +31,7 @@ class D4rlSource:
     def __init__(self, path: Path, max_episode_steps: int | None, allow_external: bool) -> None:
         self._path, self._limit, self._allow_external = path, max_episode_steps, allow_external
         self.capacity: int | None = None
+        self.alpha: float | None = None
         with hdf5.read_errors(path):
             self._file = hdf5.open_file(path, "r")
             try:

@@ -10,8 +10,8 @@ import h5py
 from .. import trees
 from ..arguments import whole_number
 from ..errors import ArgumentError, FormatError, NotFoundError, disk_errors
+from ..sampling.selection import field_names
 from ..schema import Schema
-from ..steps import field_names
 from ..storage.budget import Budget
 from ..storage.store import holds_buffer
 from .d4rl import D4rlSource
@@ -56,7 +56,7 @@ class _Selected:
 
     def __init__(self, source: Source, names: Iterable[str]) -> None:
         self.format, self.lengths, self.capacity = source.format, source.lengths, source.capacity
-        self._source, whole = source, source.schema
+        self._source, self.alpha, whole = source, source.alpha, source.schema
         self.schema = Schema.declare(
             trees.transform(whole.select(names), lambda _, number: whole.leaves[number][2:])
         )

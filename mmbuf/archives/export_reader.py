@@ -14,7 +14,7 @@ from ..storage.npy import damaged
 from . import hdf5
 from .chunk_reader import read_rows
 from .export_writer import ATTRIBUTE, KIND, UNFINISHED, part_name
-from .layouts import FIRST, HAS_NEXT, LAYOUTS
+from .layouts import LAYOUTS, mark_datasets
 from .source import Room, Slab, Slabs, spans
 
 
@@ -38,8 +38,9 @@ class ExportSource:
             self.format = f"mmbuf export ({description['layout']})"
             self.schema = Schema.from_json(description["schema"])
             self.capacity: int | None = description["capacity"]
+            self.alpha: float | None = description["alpha"]
             lengths = np.array(description["stream_lengths"], np.int64)
-            Manifest(self.capacity or len(lengths), len(lengths))
+            Manifest(self.capacity or len(lengths), len(lengths), self.alpha)
             while not description["last_part"]:
                 self._paths.append(path / part_name(len(self._paths)))
                 description = self._describe_part(len(self._paths) - 1)
@@ -64,7 +65,7 @@ class ExportSource:
 
     def _read_part(self, file: Any, lengths: list[int], room: Room) -> Slabs:
         layout = LAYOUTS[self._first["layout"]](self.schema)
-        expected = {**layout.datasets, **dict.fromkeys((FIRST, HAS_NEXT), ((), np.dtype(bool)))}
+        expected = layout.datasets | mark_datasets(self.alpha)
         datasets = {name: file[name] for name in expected if name not in layout.derived}
         for name, dataset in datasets.items():
             shape, dtype = expected[name]
@@ -76,7 +77,7 @@ class ExportSource:
             readers = dict(zip(datasets, opened, strict=True))
             for stream, length in enumerate(lengths):
                 for count in spans(length, room.slab_rows(self.schema)):
-                    marks = readers[FIRST].take(count), readers[HAS_NEXT].take(count)
+                    marks = [readers[name].take(count) for name in mark_datasets(self.alpha)]
                     yield Slab(stream, layout.join(readers, count), *marks)
 
 

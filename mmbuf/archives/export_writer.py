@@ -15,7 +15,7 @@ from ..errors import ArgumentError
 from ..storage import manifest, system
 from . import hdf5
 from .chunk_writer import ChunkWriter, expanded
-from .layouts import FIRST, HAS_NEXT, LAYOUTS
+from .layouts import LAYOUTS, mark_datasets
 from .source import Room, Slab, Source
 
 KIND, ATTRIBUTE, UNFINISHED = "mmbuf export", "mmbuf", "unfinished"
@@ -40,6 +40,7 @@ def write_export(
         "export": uuid.uuid4().hex,
         "layout": layout,
         "capacity": source.capacity,
+        "alpha": source.alpha,
         "schema": source.schema.to_json(),
     }
     if part_size is not None:
@@ -86,11 +87,9 @@ class _Part:
     ) -> None:
         self._layout, self._most_bytes = LAYOUTS[layout](source.schema), most_bytes
         self._lengths = [0] * len(source.lengths)
-        self._datasets = {
-            **self._layout.datasets,
-            **dict.fromkeys((FIRST, HAS_NEXT), ((), np.dtype(bool))),
-        }
-        self._row_bytes = expanded(source.schema.row_bytes + 8 * len(source.schema.pairs) + 4)
+        self._marks = mark_datasets(source.alpha)
+        self._datasets = self._layout.datasets | self._marks
+        self._row_bytes = expanded(source.schema.row_bytes + 8 * len(source.schema.pairs) + 8)
         self._description_bytes = (
             2 * len(json.dumps([source.schema.to_json(), source.lengths, self._layout.names]))
             + 8192
@@ -143,8 +142,8 @@ class _Part:
     def append(self, slab: Slab, is_followed: bool) -> None:
         for name, array in self._layout.split(slab, is_followed):
             self._columns[name].append(array)
-        self._columns[FIRST].append(slab.first)
-        self._columns[HAS_NEXT].append(slab.has_next)
+        for name, marks in zip(self._marks, slab[2:], strict=False):
+            self._columns[name].append(np.asarray(marks))
         self._lengths[slab.stream] += len(slab.first)
 
     def finish(self, description: dict[str, Any]) -> None:

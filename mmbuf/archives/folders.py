@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from ..errors import NotEnoughDataError
+from ..sampling.priorities import encode
 from ..schema import Schema
 from ..steps import staged_flags
 from ..storage.budget import Budget
@@ -29,15 +32,19 @@ class BufferSource:
         self.schema = self._reader.layout.schema
         self.lengths: list[int] = (self._ends - self._oldest).tolist()
         self.capacity: int | None = self._store.manifest.capacity
+        self.alpha = self._store.manifest.alpha
 
     def slabs(self, room: Room) -> Slabs:
-        columns = Columns(self._reader.layout, range(len(self.schema.leaves)), flags=True)
+        columns = Columns(
+            self._reader.layout, range(len(self.schema.leaves)), priorities=True, flags=True
+        )
         most = room.slab_rows(self.schema)
         for stream, end in enumerate(self._ends.tolist()):
             for start in range(self._oldest[stream], end, most):
                 ids = ids_of(stream, start, min(start + most, end))
                 *arrays, flags = self._reader.read(ids, columns)
-                yield Slab(stream, arrays, flags & FIRST != 0, flags & NO_NEXT == 0)
+                priorities = None if self.alpha is None else arrays.pop()["priority"].copy()
+                yield Slab(stream, arrays, flags & FIRST != 0, flags & NO_NEXT == 0, priorities)
 
     def close(self) -> None:
         self._store.close()
@@ -51,6 +58,8 @@ def write_buffer(
         writer = store.set_schema(manifest.with_schema(schema))
         for slab in slabs:
             flags = staged_flags(slab.first.shape, slab.first, slab.has_next)
-            writer.add_rows(slab.arrays, flags, slab.stream)
+            priorities = np.ones(len(flags)) if slab.priorities is None else slab.priorities
+            records = encode(priorities.astype(np.float64), manifest.alpha or 0)
+            writer.add_rows(slab.arrays, flags, records, slab.stream)
     finally:
         store.close()

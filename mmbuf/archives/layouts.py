@@ -12,7 +12,6 @@ from ..values import Array
 from .chunk_reader import Rows
 from .source import Continuity, Slab
 
-FIRST, HAS_NEXT = "mmbuf/first", "mmbuf/has_next"
 D4RL_NAMES = {
     "action": "actions",
     "reward": "rewards",
@@ -24,8 +23,14 @@ _BOOL, _INDEX = np.dtype(bool), np.dtype("<i8")
 Shapes = dict[str, tuple[tuple[int, ...], DType]]
 
 
+def mark_datasets(alpha: float | None) -> Shapes:
+    """The datasets for a slab's members from `first` on, in their order."""
+    marks: Shapes = {"mmbuf/first": ((), _BOOL), "mmbuf/has_next": ((), _BOOL)}
+    return marks if alpha is None else {**marks, "mmbuf/priority": ((), np.dtype("<f4"))}
+
+
 class FileLayout(Protocol):
-    """The datasets of one file, beside `FIRST` and `HAS_NEXT`. Use a new one for each file."""
+    """The datasets of one file, beside `mark_datasets`. Use a new one for each file."""
 
     names: dict[str, str]  # the dataset of each leaf, by its path
     datasets: Shapes  # the shape of a row, and the dtype

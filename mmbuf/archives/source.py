@@ -22,10 +22,14 @@ class Slab(NamedTuple):
     arrays: list[Array]  # one for each leaf of the schema
     first: Flags
     has_next: Flags
+    priorities: Array | None = None  # float32, if the source has an alpha
 
     def part(self, start: int, stop: int) -> "Slab":
         arrays = [array[start:stop] for array in self.arrays]
-        return Slab(self.stream, arrays, self.first[start:stop], self.has_next[start:stop])
+        priorities = None if self.priorities is None else self.priorities[start:stop]
+        return Slab(
+            self.stream, arrays, self.first[start:stop], self.has_next[start:stop], priorities
+        )
 
 
 Slabs = Generator[Slab, None, None]
@@ -58,6 +62,7 @@ class Source(Protocol):
     schema: Schema
     lengths: list[int]  # of each stream
     capacity: int | None  # where the source records one
+    alpha: float | None
 
     def slabs(self, room: Room) -> Slabs: ...
 

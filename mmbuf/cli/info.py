@@ -20,16 +20,17 @@ def describe(path: str, allow_external: bool = False) -> dict[str, Any]:
     try:
         with closing(open_source(location, Budget(None), allow_external=allow_external)) as source:
             kind, capacity, lengths = source.format, source.capacity, source.lengths
-            leaves = source.schema.leaves
+            alpha, leaves = source.alpha, source.schema.leaves
     except NotEnoughDataError:
         with open(location) as empty:
             kind, capacity, lengths = BufferSource.format, empty.capacity, [0] * empty.streams
-            leaves = []
+            alpha, leaves = empty.alpha, []
     return {
         "path": path,
         "format": kind,
         "transitions": sum(lengths),
         "capacity": capacity,
+        "alpha": alpha,
         "streams": len(lengths),
         "stream_lengths": lengths,
         "transition_bytes": sum(leaf.nbytes for leaf in leaves),
@@ -54,6 +55,8 @@ def render(facts: dict[str, Any]) -> str:
     lines = [summary(facts)]
     if facts["capacity"] is not None:
         lines.append(f"capacity  {facts['capacity']:,}")
+    if facts["alpha"] is not None:
+        lines.append(f"alpha     {facts['alpha']:g}")
     lines.append(f"streams   {facts['streams']:,}{spread}")
     lines.append(
         f"as added  {format_size(row_bytes * facts['transitions'])}, "

@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("--layout", choices=list(LAYOUTS), help="of the HDF5 (default: flat)")
     copy.add_argument("--part-size", metavar="SIZE", help="write a folder of files of this size")
     copy.add_argument("--capacity", type=int, metavar="N", help="of the new buffer")
+    copy.add_argument("--alpha", type=float, help="make the new buffer a prioritized one")
     copy.add_argument("--fields", metavar="A,B", help="keep only these fields")
     copy.add_argument("--memory", default="auto", metavar="SIZE", help="such as 256MB")
     copy.add_argument(
@@ -75,6 +76,7 @@ def _convert(options: argparse.Namespace) -> None:
             layout=options.layout,
             part_size=options.part_size,
             capacity=options.capacity,
+            alpha=options.alpha,
             fields=options.fields and [name.strip() for name in options.fields.split(",")],
             memory=options.memory,
             max_episode_steps=options.max_episode_steps,

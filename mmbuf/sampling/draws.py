@@ -1,38 +1,31 @@
 """Kernels that draw rows uniformly. Steps are dense, so that takes arithmetic and no reads."""
 
 from ..storage.kernels.jit import helper, kernel
-from ..storage.kernels.machine import high_product, times
-from ..storage.kernels.tables import COMMITTED, ERA, FLOOR, STREAM_SHIFT, Int64s
-from .random import random_below
+from ..storage.kernels.machine import add, high_product, times
+from ..storage.kernels.records import bounds_of
+from ..storage.kernels.tables import STREAM_SHIFT, Disk, Int64s
+from .random import mix, random_below
 
+_FEISTEL_ROUNDS = 8
 _SCATTER = 0x2545F4914F6CDD1D  # odd, with well-mixed bits
 
 
 @kernel
 def draw(
-    counters: Int64s,
-    hidden: Int64s,
-    stream_rows: int,
-    random: Int64s,
-    work: Int64s,
-    stream: int,
-    seen: Int64s,
-    ids: Int64s,
+    disk: Disk, random: Int64s, work: Int64s, stream: int, trim: int, seen: Int64s, ids: Int64s
 ) -> int:
     """Fill `ids`, less their eras, from one stream or, if that is -1, from all of them.
 
-    See `_draw_ranks` for `seen`. Returns how many rows there were to draw from; if too few,
-    nothing is drawn.
+    The newest `trim` rows of each stream are left out. See `_draw_ranks` for `seen`. Returns how
+    many rows there were to draw from; if too few, nothing is drawn.
     """
-    first, stop = (0, len(counters)) if stream < 0 else (stream, stream + 1)
+    first, stop = (0, len(disk.counters)) if stream < 0 else (stream, stream + 1)
     starts, bases = work[0], work[1]
     total = 0
     for each in range(first, stop):
-        is_hidden = counters[each, ERA] == hidden[each, 0]
-        end = hidden[each, 1] if is_hidden else counters[each, COMMITTED]
-        oldest = min(max(counters[each, FLOOR], end - stream_rows), end)
+        oldest, end = bounds_of(disk, each)
         starts[each], bases[each] = total, (each << STREAM_SHIFT) + oldest - total
-        total += end - oldest
+        total += max(0, end - oldest - trim)
     if total < (len(ids) if len(seen) else 1):
         return total
     _draw_ranks(random, total, seen, ids)
@@ -55,6 +48,30 @@ def draw(
 @kernel
 def draw_ranks(random: Int64s, total: int, seen: Int64s, ranks: Int64s) -> None:
     _draw_ranks(random, total, seen, ranks)
+
+
+@kernel
+def permute(key: int, total: int, start: int, ranks: Int64s) -> None:
+    """Fill `ranks` with the items from `start` on of a shuffle of range(total), chosen by `key`.
+
+    The shuffle is a Feistel network, applied again while its result is out of range, so it takes
+    no memory.
+    """
+    bits = 3  # in each half
+    while 1 << 2 * bits < total:
+        bits += 1
+    mask = (1 << bits) - 1
+    for row in range(len(ranks)):
+        rank = start + row
+        while True:
+            left, right = rank >> bits, rank & mask
+            for turn in range(_FEISTEL_ROUNDS):
+                noise = mix(add(key, times(right * _FEISTEL_ROUNDS + turn, _SCATTER)))
+                left, right = right, add(left, noise) & mask
+            rank = left << bits | right
+            if rank < total:
+                break
+        ranks[row] = rank
 
 
 @helper

@@ -17,11 +17,21 @@ def initial_state(seed: int | None) -> int:
 
 
 @helper
-def random_word(state: Int64s) -> int:
-    state[0] = word = add(state[0], _GAMMA)
+def mix(word: int) -> int:
     word = times(word ^ shift_right(word, 30), _MIX_1)
     word = times(word ^ shift_right(word, 27), _MIX_2)
     return word ^ shift_right(word, 31)
+
+
+@helper
+def random_word(state: Int64s) -> int:
+    state[0] = word = add(state[0], _GAMMA)
+    return mix(word)
+
+
+@helper
+def random_fraction(state: Int64s) -> float:
+    return shift_right(random_word(state), 11) / (1 << 53)
 
 
 @helper

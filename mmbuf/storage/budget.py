@@ -10,13 +10,15 @@ from ..arguments import format_size, parse_size
 from ..errors import ArgumentError
 from . import system
 from .kernels.tables import COUNTERS
-from .layout import Layout
+from .layout import TREE_NODE_BYTES, Layout
 
 MINIMUM = 32_000_000
 _AUTO_MOST = 1 << 30
 _WORK_LEAST, _WORK_MOST = 26_000_000, 128_000_000
 # The rows' worth of memory that staging, scratch and an export need, however large a row is.
 _WORK_ROWS = 16
+# The episode log could come to have a record for each row, but seldom does.
+_PART_OF_ROOM = {"episodes": 16, "priorities": 2, "steps": 1}
 
 
 @dataclass(frozen=True)
@@ -59,17 +61,24 @@ class Budget:
         return self.work + beside
 
     def mapped_records(self, layout: Layout) -> list[int]:
-        """How many records of each log to map: all the steps first, then an equal share."""
+        """How many records of each log to map: the narrow logs first, then the frames evenly."""
         streams, entries = layout.table_shape
         # An export maps the counters and the block table a second time.
         index_bytes = streams * (2 * (4 * entries + 8 * COUNTERS) + 40 * len(layout.logs) + 32)
+        if layout.priority_log is not None:
+            index_bytes += 2 * layout.tree_shape()[2] * TREE_NODE_BYTES
         set_aside = self.require(layout.row_bytes, index_bytes)
-        wanted = [layout.most_blocks(log) * log.block_bytes for log in layout.logs]
-        if self.maps and self.total is None:
-            shares = wanted
-        else:
+        shares = [layout.most_blocks(log) * log.block_bytes for log in layout.logs]
+        if self.total is not None or not self.maps:
             room = self.total - set_aside if self.maps and self.total else 0
             room -= room // 256  # Page tables take a 512th of what is mapped.
-            steps, frames = min(room, wanted[0]), sum(wanted[1:])
-            shares = [steps, *(min(size, (room - steps) * size // frames) for size in wanted[1:])]
+            frames = range(1, layout.episode_log)
+            for number in (*range(layout.episode_log, len(shares)), 0):
+                shares[number] = min(
+                    shares[number], room // _PART_OF_ROOM[layout.logs[number].kind]
+                )
+                room -= shares[number]
+            wanted = sum(shares[number] for number in frames)
+            for number in frames:
+                shares[number] = min(shares[number], room * shares[number] // wanted)
         return [share // log.record_bytes for share, log in zip(shares, layout.logs, strict=True)]

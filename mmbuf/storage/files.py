@@ -1,14 +1,17 @@
 """The open files behind a layout, and the tables through which the kernels reach them."""
 
 import os
+import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..errors import DiskError, Error
+from ..errors import DiskError, Error, disk_errors
 from . import segments
 from .budget import Budget
-from .kernels.tables import LOG, SEGMENT, UNKNOWN_BLOCK, Disk
+from .kernels.tables import GONE, LOG, OK, SEGMENT, UNKNOWN_BLOCK, Disk
 from .layout import Layout
 from .npy import MappedArray, damaged, read_only
 from .state import State
@@ -47,7 +50,18 @@ class Files:
             first_segment += counts[number]
         widest = max(log.parts * log.record_bytes for log in layout.logs)
         scratch = np.empty(max(_SCRATCH_BYTES, widest), np.uint8)
-        self.disk = Disk(state.view, read_only(self.table.array), entries, rows, scratch)
+        table = read_only(self.table.array)
+        self.disk = Disk(
+            state.view,
+            state.hidden,
+            state.stream_rows,
+            table,
+            entries,
+            layout.episode_log,
+            rows,
+            scratch,
+        )
+        self.refreshing = threading.Lock()
 
     @staticmethod
     def create(folder: Path, layout: Layout) -> None:
@@ -56,8 +70,15 @@ class Files:
 
     def refresh(self) -> bool:
         """Take note of blocks that a writer has added. Returns whether there are any."""
-        grown = [log.refresh() for log in self.segments]
+        with self.refreshing, disk_errors(self.folder):
+            grown = [log.refresh() for log in self.segments]
         return any(grown)
+
+    def run(self, kernel: Callable[..., int], *arguments: Any) -> None:
+        """Call a kernel that takes the disk and returns a status, again if a writer outran it."""
+        while (status := kernel(self.disk, *arguments)) != OK:
+            if status != GONE and not (status == UNKNOWN_BLOCK and self.refresh()):
+                raise self.fault(status, "an episode or a priority")
 
     def sync(self) -> None:
         for log in self.segments:
@@ -75,4 +96,4 @@ class Files:
             return DiskError(-status, os.strerror(-status), str(self.folder))
         if status == UNKNOWN_BLOCK:
             return damaged(self.folder, f"{subject} lies in a missing or cut-off segment")
-        return damaged(self.folder, f"{subject} does not match its checksum")
+        return damaged(self.folder, f"{subject} fails its check")

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..schema import END_FLAGS, Schema
-from .kernels.tables import POINTER_BYTES, POINTERS_AT
+from .kernels.tables import EPISODE, POINTER_BYTES, POINTERS_AT, PRIORITY
 
 # An unpaired leaf this large leaves the step log, which is mapped first and so should be narrow.
 _WIDE_BYTES = 512
@@ -14,6 +14,11 @@ _HUGE_BYTES, _MOST_HUGE = 16 * 1024, 8
 # Evicted rows wait for a sync before their space is reused. These bound that space.
 _WAITING_BYTES, _WAITING_SHARE = 4_000_000, 50
 
+_FIXED_BYTES = {"episodes": EPISODE.itemsize, "priorities": PRIORITY.itemsize}
+
+_TREE_LEAVES, _LEAST_BUCKET, _MOST_BUCKET = 1 << 17, 16, 1 << 15
+TREE_NODE_BYTES = 16
+
 _TABLE_BLOCKS = 1 << 16  # about how many blocks a very large buffer has
 _SEGMENT_BYTES, _SEGMENT_FILES = 1 << 28, 32
 
@@ -22,6 +27,7 @@ _SEGMENT_BYTES, _SEGMENT_FILES = 1 << 28, 32
 class Log:
     """One append-only log of fixed-size records, which every stream has."""
 
+    kind: str  # "steps", "frames", "episodes" or "priorities"
     fields: list[str]  # the paths of the leaves in a record, packed in this order
     paired: bool  # whether the record after a transition's own holds its next_ leaves
     record_bytes: int
@@ -48,37 +54,42 @@ class Spot:
 
 
 class Layout:
-    """The logs of a schema, with the step log first."""
+    """The logs of a schema: the steps, any frames, the episodes, and any priorities."""
 
     def __init__(self, schema: Schema, logs: list[Log], streams: int, stream_rows: int) -> None:
         self.schema, self.logs, self.streams, self.stream_rows = schema, logs, streams, stream_rows
+        self.episode_log = [log.kind for log in logs].index("episodes")
+        self.priority_log = self.episode_log + 1 if logs[-1].kind == "priorities" else None
         self.row_bytes = sum(log.parts * log.record_bytes for log in logs)  # with nothing shared
         self.waiting_rows = _waiting_rows(self.row_bytes, streams, stream_rows)
         self.table_shape = (streams, sum(log.ring_blocks for log in logs))
         self.spots: dict[int, Spot] = {}
         for number, log in enumerate(logs):
-            offset = _header_bytes(len(logs)) if number == 0 else 0
+            offset = _header_bytes(self.episode_log) if number == 0 else 0
             for path in log.fields:
                 for part, prefix in enumerate(("", "next_")[: log.parts]):
                     self.spots[schema.numbers[prefix + path]] = Spot(number, part, offset)
                 offset += schema.leaves[schema.numbers[path]].nbytes
 
     @classmethod
-    def plan(cls, schema: Schema, streams: int, stream_rows: int) -> "Layout":
+    def plan(cls, schema: Schema, streams: int, stream_rows: int, prioritized: bool) -> "Layout":
         groups = _groups(schema)
         sizes = [
             sum(schema.leaves[schema.numbers[path]].nbytes for path in paths) for paths, _ in groups
         ]
         sizes[0] += _header_bytes(len(groups))
+        kinds = _kinds(len(groups), prioritized)
+        sizes += [_FIXED_BYTES[kind] for kind in kinds[len(groups) :]]
+        groups += [([], False)] * (len(kinds) - len(groups))
         row_bytes = sum(size * (1 + pair) for size, (_, pair) in zip(sizes, groups, strict=True))
         most_rows = stream_rows + _waiting_rows(row_bytes, streams, stream_rows)
         segment_bytes = max(_SEGMENT_BYTES, row_bytes * most_rows * streams // _SEGMENT_FILES)
         logs = []
-        for size, (paths, paired) in zip(sizes, groups, strict=True):
+        for kind, size, (paths, paired) in zip(kinds, sizes, groups, strict=True):
             block_records = _block_records(size, stream_rows, streams, len(groups))
             ring_blocks = _power_above(_blocks_for(most_rows * (1 + paired), block_records))
             segment_blocks = _power_above(segment_bytes // (block_records * size))
-            logs.append(Log(paths, paired, size, block_records, ring_blocks, segment_blocks))
+            logs.append(Log(kind, paths, paired, size, block_records, ring_blocks, segment_blocks))
         return cls(schema, logs, streams, stream_rows)
 
     @classmethod
@@ -96,8 +107,26 @@ class Layout:
         rows = self.stream_rows + self.waiting_rows
         return self.streams * _blocks_for(rows * log.parts, log.block_records)
 
+    def tree_shape(self) -> tuple[int, int, int]:
+        """For the priority tree in RAM: the rows under a leaf, a stream's leaves, and all leaves.
+
+        Each is a power of two. A leaf's rows lie in one block, and fit the scratch.
+        """
+        most, bucket = min(self.logs[-1].block_records, _MOST_BUCKET), _LEAST_BUCKET
+        while True:
+            bucket = min(bucket, most)
+            own = _power_above(_blocks_for(self.stream_rows, bucket))
+            leaves = own * _power_above(self.streams)
+            if leaves <= _TREE_LEAVES or bucket == most or bucket > self.stream_rows:
+                return bucket, own, leaves
+            bucket *= 2
+
     def _check(self) -> None:
-        leaves = self.schema.leaves
+        leaves, kinds = self.schema.leaves, [log.kind for log in self.logs]
+        if kinds != _kinds(self.episode_log, self.priority_log is not None):
+            raise ValueError("the logs are out of order")
+        if any(log.fields or log.paired for log in self.logs[self.episode_log :]):
+            raise ValueError("a field is in the episode or priority log")
         stored = {number for number, leaf in enumerate(leaves) if leaf.nbytes}
         placed = sum(len(log.fields) * log.parts for log in self.logs)
         if self.logs[0].paired or set(self.spots) != stored or placed != len(stored):
@@ -107,7 +136,7 @@ class Layout:
         for number, log in enumerate(self.logs):
             members = [leaves[self.schema.numbers[path]] for path in log.fields]
             size = sum(leaf.nbytes for leaf in members)
-            size += _header_bytes(len(self.logs)) if number == 0 else 0
+            size += _FIXED_BYTES.get(log.kind, 0) if number else _header_bytes(self.episode_log)
             if size == 0 or type(log.record_bytes) is not int or log.record_bytes != size:
                 raise ValueError(f"log {number} has the wrong record size")
             if any((leaf.name in self.schema.pairs) != log.paired for leaf in members):
@@ -122,8 +151,12 @@ class Layout:
                 raise ValueError(f"log {number} has the wrong segment size")
 
 
-def _header_bytes(log_count: int) -> int:
-    return POINTERS_AT + POINTER_BYTES * (log_count - 1)
+def _kinds(field_logs: int, prioritized: bool) -> list[str]:
+    return ["steps", *["frames"] * (field_logs - 1), "episodes", *["priorities"] * prioritized]
+
+
+def _header_bytes(field_logs: int) -> int:
+    return POINTERS_AT + POINTER_BYTES * (field_logs - 1)
 
 
 def _groups(schema: Schema) -> list[tuple[list[str], bool]]:

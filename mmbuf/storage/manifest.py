@@ -3,11 +3,11 @@
 import json
 import uuid
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..arguments import whole_number
+from ..arguments import real_number, whole_number
 from ..errors import ArgumentError, FormatError
 from ..schema import Schema
 from . import system
@@ -29,12 +29,15 @@ class Manifest:
 
     capacity: int
     streams: int
+    alpha: float | None = None
     layout: Layout | None = None
     lineage: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __post_init__(self) -> None:
         whole_number("streams", self.streams, 1, MAX_STREAMS)
         whole_number("capacity", self.capacity, 1, POSITION_MASK // 2)
+        if self.alpha is not None:
+            real_number("alpha", self.alpha)
         if self.capacity < self.streams:
             raise ArgumentError(
                 f"capacity={self.capacity} leaves no room for each of {self.streams} streams"
@@ -45,8 +48,8 @@ class Manifest:
         return self.capacity // self.streams
 
     def with_schema(self, schema: Schema) -> "Manifest":
-        layout = Layout.plan(schema, self.streams, self.stream_rows)
-        return Manifest(self.capacity, self.streams, layout, self.lineage)
+        layout = Layout.plan(schema, self.streams, self.stream_rows, self.alpha is not None)
+        return replace(self, layout=layout)
 
     def write(self, folder: Path) -> None:
         """Replace the file in one durable step."""
@@ -56,6 +59,7 @@ class Manifest:
             "lineage": self.lineage,
             "capacity": self.capacity,
             "streams": self.streams,
+            "alpha": self.alpha,
             "schema": self.layout and self.layout.schema.to_json(),
             "logs": self.layout and self.layout.to_json(),
         }
@@ -74,14 +78,16 @@ class Manifest:
             capacity, streams = content["capacity"], content["streams"]
             if type(capacity) is not int or type(streams) is not int:
                 raise TypeError("capacity and streams must be integers")
-            bare = cls(capacity, streams, None, str(content["lineage"]))
+            bare = cls(capacity, streams, content["alpha"], None, str(content["lineage"]))
             if content["schema"] is None:
                 return bare
             schema = Schema.from_json(content["schema"])
             layout = Layout.from_json(content["logs"], schema, streams, bare.stream_rows)
+            if (layout.priority_log is None) != (bare.alpha is None):
+                raise ValueError("alpha and the priority log do not go together")
         except PARSE_ERRORS as error:
             raise damaged(folder / NAME, str(error)) from error
-        return cls(capacity, streams, layout, bare.lineage)
+        return replace(bare, layout=layout)
 
 
 def checksum(content: dict[str, Any]) -> int:

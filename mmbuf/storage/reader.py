@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Error, MissingRowError, disk_errors
+from ..errors import Error, MissingRowError
 from ..values import Array
 from .files import Files
 from .kernels.gather import NUMBERS, VERIFY, gather
@@ -19,6 +19,7 @@ from .kernels.tables import (
     POINTER_BYTES,
     POINTERS_AT,
     POSITION_MASK,
+    PRIORITY,
     STREAM_SHIFT,
     UNKNOWN_BLOCK,
     Bytes,
@@ -31,10 +32,16 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Columns:
-    """What to read: some leaves and then, if asked for, the flags and the frame pointers."""
+    """What to read: some leaves and then, if asked, priority records, flags and frame pointers."""
 
     def __init__(
-        self, layout: Layout, leaves: Iterable[int], *, flags: bool = False, pointers: bool = False
+        self,
+        layout: Layout,
+        leaves: Iterable[int],
+        *,
+        priorities: bool = False,
+        flags: bool = False,
+        pointers: bool = False,
     ) -> None:
         every = layout.schema.leaves
         wanted = [
@@ -43,10 +50,12 @@ class Columns:
         ]
         # Only a read of whole transitions has all the bytes that the checksum covers.
         self.checks = VERIFY if len(wanted) == len(every) else 0
+        if priorities and layout.priority_log is not None:
+            wanted.append((Spot(layout.priority_log, 0, 0), (), PRIORITY))
         if flags:
             wanted.append((Spot(0, 0, FLAGS_AT), (), _BYTE))
         if pointers:
-            pointers_shape = (len(layout.logs) - 1, POINTER_BYTES)
+            pointers_shape = (layout.episode_log - 1, POINTER_BYTES)
             wanted.append((Spot(0, 0, POINTERS_AT), pointers_shape, _BYTE))
 
         # Frames get an allocation apart, so that keeping a batch's rewards does not keep its
@@ -84,11 +93,12 @@ class Columns:
 
 
 class Reader:
-    """Not thread-safe: it owns the kernel's work table."""
+    """Not thread-safe: it owns the kernel's work table and scratch."""
 
     def __init__(self, files: Files) -> None:
-        self._files, self.layout = files, files.layout
-        fixed = files.disk, np.empty((NUMBERS + len(self.layout.logs), 2 * _ROWS_AT_ONCE), np.int64)
+        self.files, self.layout = files, files.layout
+        disk = files.disk._replace(scratch=np.empty_like(files.disk.scratch))
+        fixed = disk, np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
         others = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0
         self._gather = partial(bound(gather, *fixed, *others), *fixed)
 
@@ -102,9 +112,8 @@ class Reader:
             status, row = self._gather(ids, columns.table, narrow, wide, checks)
             if status == OK:
                 return OK, 0, arrays
-            with disk_errors(self._files.folder):
-                if status != UNKNOWN_BLOCK or not self._files.refresh():
-                    return status, row, []
+            if status != UNKNOWN_BLOCK or not self.files.refresh():
+                return status, row, []
 
     def read(self, ids: Int64s, columns: Columns) -> list[Array]:
         """Gather `ids`, setting their eras, and verify them if the columns are whole rows."""
@@ -117,7 +126,7 @@ class Reader:
         subject = f"transition {row_id & POSITION_MASK} of stream {row_id >> STREAM_SHIFT}"
         if status == GONE:
             return MissingRowError(f"{subject} was evicted while it was being read")
-        return self._files.fault(status, subject)
+        return self.files.fault(status, subject)
 
 
 def ids_of(stream: int, start: int, stop: int) -> Int64s:

@@ -3,15 +3,20 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from .episodes import episode_records, first_episodes
 from .files import TABLE_NAME, Files
 from .kernels.gather import VERIFY
 from .kernels.tables import (
     COMMITTED,
     DURABLE,
+    DURABLE_EPISODES,
+    EPISODE_FLOOR,
     ERA,
     ERA_MASK,
     ERA_SHIFT,
+    FIRST,
     FLOOR,
+    MARK_MASK,
     OK,
     POINTER_BYTES,
     STREAM_SHIFT,
@@ -19,61 +24,67 @@ from .kernels.tables import (
 )
 from .npy import damaged
 from .reader import Columns, Reader, ids_of
-from .state import State
 
 _ROWS_AT_ONCE = 1 << 15
 
 
-def whole_ends(state: State, reader: Reader) -> Int64s:
-    """For each stream, the end of the unbroken run of whole rows from the durable position.
+def whole_ends(reader: Reader) -> tuple[Int64s, Int64s]:
+    """For each stream, where its whole rows end, and how many episodes have started by then.
 
-    After a kill that is the committed position. After a power loss the counter may have reached
+    After a kill that is at the committed position. After a power loss the counter may have reached
     the disk before its rows did, and only the checksums can tell the two apart.
     """
-    nothing = Columns(reader.layout, [])
-    counters = state.view.copy()
+    files, flags_only = reader.files, Columns(reader.layout, [], flags=True)
+    counters = files.state.view.copy()
+    episodes = first_episodes(files, counters[:, DURABLE], counters[:, DURABLE_EPISODES])
     for stream in np.flatnonzero(counters[:, COMMITTED] > counters[:, DURABLE]).tolist():
         start, end = counters[stream, [DURABLE, COMMITTED]].tolist()
         while start < end:
             ids = ids_of(stream, start, min(end, start + _ROWS_AT_ONCE))
-            status, row, _ = reader.attempt(ids, nothing, VERIFY)
+            status, row, arrays = reader.attempt(ids, flags_only, VERIFY)
             if status < 0:
                 raise reader.fault(status, int(ids[row]))
             if status != OK:
                 end = start + row  # An earlier row may yet fail in another log.
                 continue
             # A row that an earlier recovery discarded is whole, but not of this history.
-            stale = np.flatnonzero((ids >> ERA_SHIFT ^ counters[stream, ERA]) & ERA_MASK)
-            if len(stale):
-                end = start + int(stale[0])
+            is_whole = (ids >> ERA_SHIFT ^ counters[stream, ERA]) & ERA_MASK == 0
+            firsts = np.flatnonzero(arrays[0] & FIRST)
+            records = episode_records(files, stream, episodes[stream], len(firsts), lenient=True)
+            is_whole[firsts] &= records["mark"] >> 1 == ids[firsts] & MARK_MASK
+            if not is_whole.all():
+                end = start + int(np.argmin(is_whole))
+            episodes[stream] += np.count_nonzero(firsts < end - start)
             start += len(ids)
         counters[stream, COMMITTED] = end
-    return counters[:, COMMITTED]
+    return counters[:, COMMITTED], episodes
 
 
-def survey(files: Files, reader: Reader, ends: Int64s) -> tuple[Int64s, Int64s]:
+def survey(reader: Reader, ends: Int64s, episodes: Int64s) -> tuple[Int64s, Int64s]:
     """Each stream's first and past-the-last record number in each log, as (streams, logs).
 
     On the way it verifies each stream's oldest and newest row, and the block table.
     """
-    floors = files.state.view[:, FLOOR].copy()
+    files, layout = reader.files, reader.layout
+    floors, episode_floors = files.state.view[:, [FLOOR, EPISODE_FLOOR]].T
     tails, heads = (record_numbers(reader, edge, floors < ends) for edge in (floors, ends - 1))
-    heads[floors < ends] += [log.parts for log in files.layout.logs]
-    heads[:, 0] = ends
-    for number in range(len(files.layout.logs)):
+    heads[floors < ends] += [log.parts for log in layout.logs]
+    heads[floors == ends] = tails[floors == ends]
+    tails[:, layout.episode_log], heads[:, layout.episode_log] = episode_floors, episodes
+    for number in range(len(layout.logs)):
         used_slots(files, number, tails, heads)
     return tails, heads
 
 
 def record_numbers(reader: Reader, positions: Int64s, which: NDArray[np.bool_]) -> Int64s:
-    """Where the row at each chosen stream's position starts in each log. Zero for other frames."""
-    numbers = np.zeros((len(positions), len(reader.layout.logs)), np.int64)
-    numbers[:, 0] = positions
+    """For each log, each stream's position; but in frame logs, the chosen rows' pointers."""
+    layout = reader.layout
+    numbers = np.repeat(positions[:, np.newaxis], len(layout.logs), axis=1)
     ids = np.flatnonzero(which) << STREAM_SHIFT | positions[which]
-    status, row, arrays = reader.attempt(ids, Columns(reader.layout, [], pointers=True), VERIFY)
+    status, row, arrays = reader.attempt(ids, Columns(layout, [], pointers=True), VERIFY)
     if status != OK:
         raise reader.fault(status, int(ids[row]))
-    numbers[which, 1:] = arrays[0] @ (256 ** np.arange(POINTER_BYTES))
+    numbers[which, 1 : layout.episode_log] = arrays[0] @ (256 ** np.arange(POINTER_BYTES))
     return numbers
 
 

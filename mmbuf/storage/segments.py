@@ -21,8 +21,10 @@ class Segments:
     def __init__(
         self, folder: Path, number: int, log: Log, entry: Any, rows: Records, writable: bool
     ) -> None:
-        self._prefix = folder / FOLDER / ("steps" if number == 0 else f"frames{number}")
+        self._prefix = folder / FOLDER / (f"frames{number}" if log.kind == "frames" else log.kind)
         self._log, self._entry, self._rows, self._writable = log, entry, rows, writable
+        # Priorities are updated through the map, so their files must have no hole to fault on.
+        self._is_solid = writable and log.kind == "priorities"
         self._descriptors: list[int] = []
         self._maps: list[tuple[int, int]] = []
 
@@ -46,8 +48,8 @@ class Segments:
                 break
         return self.blocks > before
 
-    def grow(self) -> int:
-        """Add a block that takes no space yet, and return its slot."""
+    def grow(self) -> None:
+        """Add a block."""
         slot = self.blocks
         segment, index = divmod(slot, self._log.segment_blocks)
         if segment == len(self._descriptors):
@@ -56,10 +58,12 @@ class Segments:
             system.sync_path(self.path(segment).parent)
             self._open_existing(segment)
         descriptor = self._descriptors[segment]
-        os.ftruncate(descriptor, HEADER_BYTES + (index + 1) * self._log.block_bytes)
+        start = HEADER_BYTES + index * self._log.block_bytes
+        if self._is_solid:
+            system.reserve(descriptor, start, self._log.block_bytes)
+        os.ftruncate(descriptor, start + self._log.block_bytes)
         os.pwrite(descriptor, self._header(index + 1), 0)
         self._entry["blocks"] = slot + 1
-        return slot
 
     def reserve(self, slot: int, start: int, stop: int) -> None:
         """Take the disk space for a range of a block's records."""
@@ -73,6 +77,8 @@ class Segments:
         This also drops their cached pages. Overwriting part of a page that is on the disk but
         not in the cache would have to read it first.
         """
+        if self._is_solid:
+            return
         for piece in self._pieces(start * self._log.block_bytes, stop * self._log.block_bytes):
             system.release(*piece)
 
@@ -113,7 +119,9 @@ class Segments:
         if mapped > 0:
             size = HEADER_BYTES + mapped * self._log.record_bytes
             try:
-                address = system.map_file(descriptor, size)
+                if self._is_solid:  # A copy of the folder may have made it sparse.
+                    system.reserve(descriptor, 0, os.fstat(descriptor).st_size)
+                address = system.map_file(descriptor, size, self._is_solid)
             except OSError:
                 os.close(descriptor)
                 raise

@@ -32,11 +32,19 @@ class Stage:
             return np.ndarray((self.rows, *shape), dtype, self.memory, start + spot.offset, steps)
 
         self.flags = column(Spot(0, 0, FLAGS_AT), (), np.dtype(np.uint8))
+        self.priorities = np.empty(self.rows, np.int64)  # as `PRIORITY` records
+        if layout.priority_log is not None:
+            self.priorities = column(Spot(layout.priority_log, 0, 0), (), np.dtype(np.int64))
+        self.rewards = np.zeros(self.rows)  # summed over the agents
         self._columns = [
             column(layout.spots[number], leaf.shape, leaf.dtype)
             if leaf.nbytes
             else np.empty((self.rows, *leaf.shape), leaf.dtype)
             for number, leaf in enumerate(self._leaves)
+        ]
+        self._rewards = [self._columns[number] for number in layout.schema.under("reward")]
+        self._has_one_reward = [(each.ndim, each.dtype.kind) for each in self._rewards] == [
+            (1, "f")
         ]
         self._first_row = [
             (leaf, column[0, ...], leaf.dtype, leaf.shape, _scalar_ranges(leaf))
@@ -57,11 +65,24 @@ class Stage:
                     view[()] = value
                     continue
             view[...] = fit(leaf.array(value), dtype, leaf.path)
+        if self._has_one_reward:
+            self.rewards[0] = self._rewards[0].item(0)
+        elif self._rewards:
+            self.rewards[:1] = summed([column[:1] for column in self._rewards])
 
     def put_many(self, arrays: Sequence[Array], start: int, stop: int) -> None:
         """Stage a range of the rows of arrays that `checked_arrays` returned."""
         for leaf, column, array in zip(self._leaves, self._columns, arrays, strict=True):
             column[: stop - start] = fit(array[start:stop], leaf.dtype, leaf.path)
+        if self._rewards:
+            self.rewards[: stop - start] = summed([each[: stop - start] for each in self._rewards])
+
+
+def summed(rewards: Sequence[Array]) -> Array:
+    """Each row's rewards, added up in float64."""
+    with np.errstate(all="ignore"):
+        sums = [dtypes.widened(array).reshape(len(array), -1).sum(axis=1) for array in rewards]
+        return np.asarray(sum(sums))
 
 
 def checked_arrays(leaves: Sequence[Leaf], values: Sequence[Any], rows: int) -> list[Array]:

@@ -4,14 +4,25 @@ from pathlib import Path
 
 import numpy as np
 
-from .kernels.tables import COMMITTED, COUNTERS, DURABLE, ERA, FLOOR, POSITION_MASK, Int64s
+from .kernels.tables import (
+    COMMITTED,
+    COUNTERS,
+    DURABLE,
+    DURABLE_EPISODES,
+    EPISODE_FLOOR,
+    EPISODES,
+    ERA,
+    FLOOR,
+    POSITION_MASK,
+    Int64s,
+)
 from .manifest import Manifest
 from .npy import MappedArray, damaged, read_only
 
 NAME = "state.npy"
 
 # The first row of the file belongs to the whole buffer.
-WRITING, SEEDED, SEED, RANDOM = range(4)
+WRITING, SEEDED, SEED, RANDOM, UPDATES, IGNORED_UPDATES = range(6)
 
 
 class State:
@@ -23,8 +34,7 @@ class State:
         self.counters: Int64s = self.file.array[1:]
         self.view: Int64s = read_only(self.counters)
         self.stream_rows = manifest.stream_rows
-        # For each stream, (era, end): in that era this handle sees no row from `end` on.
-        self.hidden = np.full((manifest.streams, 2), -1, np.int64)
+        self.hidden = np.full((manifest.streams, 3), -1, np.int64)  # See `Disk`.
         try:
             self._check(folder / NAME)
         except BaseException:
@@ -41,10 +51,15 @@ class State:
         ends = np.where(is_hidden, self.hidden[:, 1], self.view[:, COMMITTED])
         return np.clip(self.view[:, FLOOR], ends - self.stream_rows, ends), ends
 
+    def episode_count(self) -> int:
+        """How many records the episode logs hold."""
+        return int((self.view[:, EPISODES] - self.view[:, EPISODE_FLOOR]).sum())
+
     def _check(self, path: Path) -> None:
         # In this order, because each only grows under a live writer.
-        floor, durable, committed = (self.view[:, at].copy() for at in (FLOOR, DURABLE, COMMITTED))
-        sound = (floor >= 0) & (floor <= durable) & (durable <= committed)
-        sound &= (committed <= POSITION_MASK) & (self.view[:, ERA] >= 0)
+        sound = self.view[:, ERA] >= 0
+        for columns in ((FLOOR, DURABLE, COMMITTED), (EPISODE_FLOOR, DURABLE_EPISODES, EPISODES)):
+            floor, durable, end = (self.view[:, column].copy() for column in columns)
+            sound &= (floor >= 0) & (floor <= durable) & (durable <= end) & (end <= POSITION_MASK)
         if not sound.all():
             raise damaged(path, f"the counters of stream {np.argmin(sound)} are out of order")

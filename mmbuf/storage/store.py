@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import threading
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,7 +21,7 @@ from ..errors import (
 from . import claim, manifest, recovery, state, system
 from .budget import Budget
 from .files import Files
-from .kernels.tables import COMMITTED, DURABLE, ERA, FLOOR, Int64s
+from .kernels.tables import COMMITTED, DURABLE, DURABLE_EPISODES, EPISODES, ERA, FLOOR, Int64s
 from .layout import Layout
 from .manifest import Manifest
 from .npy import damaged
@@ -111,6 +112,8 @@ class Store:
         if self._claim is not None:
             self._claim.disown()
         self.writable, self.writer, self._claim = False, None, None
+        if self.reader is not None:  # Another of the parent's threads may have held it.
+            self.reader.files.refreshing = threading.Lock()
 
     def _let_go(self) -> None:
         self.writable, self.reader, self.writer = False, None, None
@@ -167,38 +170,42 @@ class Store:
         if self.writable:
             self._resume(files, reader)
         elif not claim.is_vouched_for(self.folder):
-            self._inspect(files, reader)
+            self._inspect(reader)
         self.reader = reader
 
     def _resume(self, files: Files, reader: Reader) -> None:
         counters = self.state.counters
-        ends = recovery.whole_ends(self.state, reader)
-        tails, heads = recovery.survey(files, reader, ends)
+        ends, episodes = recovery.whole_ends(reader)
+        tails, heads = recovery.survey(reader, ends, episodes)
         if self.state.header[WRITING] and self._claim and not claim.is_vouched_for(self.folder):
             # The last writer may have issued ids for rows that are lost: start a new era.
             files.sync()
             counters[:, COMMITTED] = ends
+            counters[:, EPISODES] = episodes
+            counters[:, DURABLE_EPISODES] = episodes
             counters[:, DURABLE] = ends
             counters[:, ERA] += 1
-        elif (counters[:, DURABLE] != counters[:, COMMITTED]).any():
+        elif (counters[:, [COMMITTED, EPISODES]] != counters[:, [DURABLE, DURABLE_EPISODES]]).any():
             raise damaged(self.folder / state.NAME, "a closed buffer counts rows it never synced")
         self.writer = Writer(files, reader, tails, heads)
 
-    def _inspect(self, files: Files, reader: Reader) -> None:
+    def _inspect(self, reader: Reader) -> None:
         """Recover and check as a writer would, but change nothing."""
         before = self.state.view.copy()
-        ends = recovery.whole_ends(self.state, reader)
+        ends, episodes = recovery.whole_ends(reader)
         try:
-            recovery.survey(files, reader, ends)
+            recovery.survey(reader, ends, episodes)
         except (FormatError, MissingRowError):
             if (self.state.view[:, [FLOOR, ERA]] == before[:, [FLOOR, ERA]]).all():
                 raise
             return  # A writer has come meanwhile, and has checked the same.
-        torn = ends < before[:, COMMITTED]
-        self.state.hidden[torn] = np.stack([before[:, ERA], ends], axis=1)[torn]
+        torn = (ends != before[:, COMMITTED]) | (episodes != before[:, EPISODES])
+        torn &= not claim.is_vouched_for(self.folder)
+        self.state.hidden[torn] = np.stack([before[:, ERA], ends, episodes], axis=1)[torn]
 
     def _warn_if_it_will_not_fit(self, layout: Layout) -> None:
-        needed = sum(log.record_bytes for log in layout.logs) * layout.stream_rows * layout.streams
+        row_bytes = sum(log.record_bytes for log in layout.logs if log.kind != "episodes")
+        needed = row_bytes * layout.stream_rows * layout.streams
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             warnings.warn(

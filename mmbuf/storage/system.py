@@ -44,13 +44,14 @@ def _last_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def map_file(descriptor: int, size: int) -> int:
-    """Map the start of a file for reading, and return the address.
+def map_file(descriptor: int, size: int, writable: bool = False) -> int:
+    """Map the start of a file, and return the address.
 
     Unlike Python's `mmap`, this holds no descriptor, and may reach past the end of the file, so
     a map stays in place while its file grows.
     """
-    address: int = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    address: int = _libc().mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
     if address == -1:
         raise _last_error()
     return address

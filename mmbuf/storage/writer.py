@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import DiskError, disk_errors
 from ..values import Array
 from .blocks import Blocks
+from .episodes import first_episodes
 from .files import Files
 from .kernels.append import (
     CLOSED_EPISODE,
@@ -18,14 +19,16 @@ from .kernels.append import (
     WANTED,
     Pen,
     append,
+    what_follows,
 )
 from .kernels.jit import bound
 from .kernels.tables import (
     COMMITTED,
     DURABLE,
+    DURABLE_EPISODES,
+    EPISODE_FLOOR,
+    EPISODES,
     FLOOR,
-    LAST,
-    NO_NEXT,
     NO_ROOM,
     OK,
     POSITION_MASK,
@@ -42,7 +45,10 @@ _NO_STREAMS = np.empty(0, np.int64)
 
 
 class Writer:
-    """Not thread-safe. `tails` and `heads` are from `recovery.survey`."""
+    """Not thread-safe. `tails` and `heads` are from `recovery.survey`.
+
+    A priority is a `PRIORITY` record as an int64, and is ignored if the buffer keeps none.
+    """
 
     def __init__(self, files: Files, reader: Reader, tails: Int64s, heads: Int64s) -> None:
         self._files, self._reader, self._state, self._disk = files, reader, files.state, files.disk
@@ -56,23 +62,28 @@ class Writer:
             end_flag_table(layout),
             np.repeat(heads[:, :, np.newaxis], 3, axis=2),
             self._resumed_episodes(tails[:, 0], heads[:, 0]),
+            np.full(layout.streams, np.nan),
+            stage.rewards,
             np.zeros(stage.rows, np.int64),
             np.zeros(stage.rows, np.int64),
         )
         self._kernel = bound(append, self._disk, self._pen, 0, 0, 0)
 
-    def add(self, values: Sequence[Any], flags: int, stream: int) -> int:
+    def add(self, values: Sequence[Any], flags: int, priority: int, stream: int) -> int:
         """Check and append one transition, and return its id."""
         stage, pen = self._stage, self._pen
         stage.put_one(values)
         stage.flags[0], pen.streams[0] = flags, stream
+        stage.priorities[0] = priority
         status, _ = self._kernel(self._disk, pen, 0, 1, 1)
         if status != OK:
             self._append(1, 1)
         row_id: int = pen.ids.item(0)
         return row_id
 
-    def add_rows(self, arrays: Sequence[Array], flags: Bytes, streams: int | Int64s) -> Int64s:
+    def add_rows(
+        self, arrays: Sequence[Array], flags: Bytes, priorities: Int64s, streams: int | Int64s
+    ) -> Int64s:
         """Append checked arrays to one stream, or a row to each of several. Returns the ids."""
         stage, pen = self._stage, self._pen
         ids = np.empty(len(flags), np.int64)
@@ -80,7 +91,10 @@ class Writer:
             stop = min(start + stage.rows, len(ids))
             count = stop - start
             stage.put_many(arrays, start, stop)
-            stage.flags[:count] = flags[start:stop]
+            stage.flags[:count], stage.priorities[:count] = (
+                flags[start:stop],
+                priorities[start:stop],
+            )
             if isinstance(streams, int):
                 pen.streams[0] = streams
                 self._append(1, count, start)
@@ -96,14 +110,18 @@ class Writer:
         floors, ends = self._state.bounds()
         floors[cleared] = ends[cleared]
         tails = record_numbers(self._reader, floors, floors < ends)
-        tails[floors == ends, 1:] = cursors[floors == ends, 1:, HEAD]
+        frames, episodes = slice(1, self._layout.episode_log), self._layout.episode_log
+        tails[floors == ends, frames] = cursors[floors == ends, frames, HEAD]
+        tails[:, episodes] = first_episodes(self._files, floors, counters[:, EPISODES])
         # Each step reaches the disk before the next relies on it.
-        if (counters[:, DURABLE] != ends).any():
+        if self._layout.priority_log is not None or (counters[:, DURABLE] != ends).any():
             self._files.sync()
         self._pen.follows[cleared] = NOTHING
         cursors[cleared, :, RESERVED] = 0
+        counters[:, DURABLE_EPISODES] = counters[:, EPISODES]
         counters[:, DURABLE] = ends
         counters[:, FLOOR] = floors
+        counters[:, EPISODE_FLOOR] = tails[:, episodes]
         self._state.file.sync()
         for number, blocks in enumerate(self._blocks):
             blocks.release(tails[:, number], cleared)
@@ -160,10 +178,10 @@ class Writer:
 
     def _resumed_episodes(self, floors: Int64s, ends: Int64s) -> Bytes:
         """Only a next observation can show that an episode goes on after reopening."""
-        follows = np.where(floors < ends, CLOSED_EPISODE, NOTHING).astype(np.uint8)
-        if self._disk.logs["is_observation"].any():
-            streams = np.flatnonzero(floors < ends)
-            newest = streams << STREAM_SHIFT | ends[streams] - 1
-            [flags] = self._reader.read(newest, Columns(self._layout, [], flags=True))
-            follows[streams[flags & (LAST | NO_NEXT) == 0]] = OPEN_EPISODE
+        streams = np.flatnonzero(floors < ends)
+        newest = streams << STREAM_SHIFT | ends[streams] - 1
+        [flags] = self._reader.read(newest, Columns(self._layout, [], flags=True))
+        least = OPEN_EPISODE if self._disk.logs["is_observation"].any() else CLOSED_EPISODE
+        follows = np.full(len(ends), NOTHING, np.uint8)
+        follows[streams] = [max(least, what_follows(each)) for each in flags.tolist()]
         return follows

@@ -2,12 +2,29 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from . import checksum
 from .jit import helper, kernel
-from .machine import compare, copy, load8, load48, start_of, store8, store32, store48, store_release
-from .records import address_of, place_of, transfer, write
+from .machine import (
+    compare,
+    copy,
+    load8,
+    load48,
+    load64,
+    start_of,
+    store8,
+    store32,
+    store48,
+    store64,
+    store_float64,
+    store_release,
+)
+from .records import peek, write
 from .tables import (
     COMMITTED,
+    EPISODES,
     ERA,
     ERA_AT,
     ERA_MASK,
@@ -15,6 +32,7 @@ from .tables import (
     FIRST,
     FLAGS_AT,
     LAST,
+    MASS_SIGN,
     NO_NEXT,
     NO_ROOM,
     OK,
@@ -22,7 +40,6 @@ from .tables import (
     POINTERS_AT,
     STREAM_SHIFT,
     TERMINAL,
-    UNKNOWN_BLOCK,
     Bytes,
     Disk,
     Int64s,
@@ -33,7 +50,7 @@ from .tables import (
 NOT_FIRST = 16
 
 # What the next row of a stream follows.
-NOTHING, OPEN_EPISODE, CLOSED_EPISODE = range(3)
+NOTHING, OPEN_EPISODE, CLOSED_EPISODE, UNDRAWABLE_ROW = range(4)
 
 # A stream's cursors in one log, as record numbers.
 HEAD, RESERVED, WANTED = range(3)
@@ -49,6 +66,8 @@ class Pen(NamedTuple):
     end_flags: Records  # END_FLAG, (agents, 3); a size of zero where the schema lacks the flag
     cursors: Int64s  # (streams, logs, 3)
     follows: Bytes  # (streams,)
+    returns: NDArray[np.float64]  # (streams,): of the newest episode so far, or NaN if unknown
+    rewards: NDArray[np.float64]  # the sum of each staged row's rewards
     streams: Int64s  # the stream of each staged run
     ids: Int64s  # the id that each staged row got
 
@@ -65,18 +84,21 @@ def append(disk: Disk, pen: Pen, first_run: int, runs: int, rows: int) -> tuple[
         cursors = pen.cursors[stream]
         position = disk.counters[stream, COMMITTED]
         cursors[0, HEAD], cursors[0, WANTED] = position, position + rows
-        for number in range(1, len(disk.logs)):
+        if disk.episode_log + 1 < len(disk.logs):
+            cursors[-1, HEAD], cursors[-1, WANTED] = position, position + rows
+        for number in range(1, disk.episode_log):
             status = _point_at_frames(disk, pen, stream, number, first_row, rows)
             if status != OK:
                 return status, run
+        follows, episode_return = _mark_episodes(disk, pen, stream, first_row, rows)
         for number in range(len(disk.logs)):
             if cursors[number, WANTED] > cursors[number, RESERVED]:
                 return NO_ROOM, run
 
-        follows = _seal(disk, pen, stream, first_row, rows)
+        _seal(disk, pen, first_row, rows)
         for number in range(len(disk.logs)):
             source = _staged(disk.logs, pen, number, first_row)
-            if number > 0:
+            if 0 < number < disk.episode_log:
                 _drop_shared_frames(disk.logs, pen, stream, number, first_row, rows)
             head = cursors[number, HEAD]
             count = cursors[number, WANTED] - head
@@ -85,8 +107,9 @@ def append(disk: Disk, pen: Pen, first_run: int, runs: int, rows: int) -> tuple[
                 return status, run
 
         line = start_of(disk.counters) + stream * disk.counters.strides[0]
+        store_release(line + 8 * EPISODES, cursors[disk.episode_log, WANTED])
         store_release(line + 8 * COMMITTED, position + rows)
-        pen.follows[stream] = follows
+        pen.follows[stream], pen.returns[stream] = follows, episode_return
         for number in range(len(disk.logs)):
             cursors[number, HEAD] = cursors[number, WANTED]
     return OK, runs
@@ -113,15 +136,9 @@ def _point_at_frames(
     head = pen.cursors[stream, number, HEAD]
     previous = 0
     if log.parts > 1 and pen.follows[stream] != NOTHING:
-        place = place_of(disk.table, log, stream, head - 1)
-        if place < 0:
-            return UNKNOWN_BLOCK
-        previous = address_of(disk.segments, log, place)
-        if previous == 0:
-            previous = start_of(disk.scratch)
-            status = transfer(disk.segments, log, place, 1, previous, False)
-            if status != OK:
-                return status
+        status, previous = peek(disk, log, stream, head - 1, 1)
+        if status != OK:
+            return status
     for row in range(first_row, first_row + rows):
         frame = _staged(disk.logs, pen, number, row)
         if previous != 0 and compare(previous, frame, log.record_bytes) == 0:
@@ -135,39 +152,71 @@ def _point_at_frames(
 
 
 @helper
-def _seal(disk: Disk, pen: Pen, stream: int, first_row: int, rows: int) -> int:
-    """Fill in each step's flags, era and checksum. Returns what a further row would follow."""
+def _mark_episodes(
+    disk: Disk, pen: Pen, stream: int, first_row: int, rows: int
+) -> tuple[int, float]:
+    """Work out each step's flags and id, and stage a record for each episode that starts.
+
+    Returns what a further row would follow, and its episode's return so far.
+    """
     logs, cursors = disk.logs, pen.cursors[stream]
     era = disk.counters[stream, ERA] & ERA_MASK
     follows: int = pen.follows[stream]
-    step_bytes = logs[0].record_bytes
+    total, started = pen.returns[stream], 0
     for row in range(first_row, first_row + rows):
         step = _staged(logs, pen, 0, row)
-        flags = load8(step + FLAGS_AT)
-        if follows == CLOSED_EPISODE or (follows == NOTHING and not flags & NOT_FIRST):
+        flags = load8(step + FLAGS_AT) | _ending(pen.end_flags, step)
+        if follows > OPEN_EPISODE or (follows == NOTHING and not flags & NOT_FIRST):
             flags |= FIRST
-        for number in range(1, len(logs)):
+        for number in range(1, disk.episode_log):
             if logs[number].is_observation and follows == OPEN_EPISODE:
                 head = cursors[number, HEAD]
                 if row > first_row:
-                    head = load48(_pointer_in(step - step_bytes, number)) + logs[number].parts
+                    before = step - logs[0].record_bytes
+                    head = load48(_pointer_in(before, number)) + logs[number].parts
                 if load48(_pointer_in(step, number)) == head:
                     flags |= FIRST
-        flags = flags & (FIRST | NO_NEXT) | _ending(pen.end_flags, step)
-        follows = CLOSED_EPISODE if flags & (LAST | NO_NEXT) else OPEN_EPISODE
         store8(step + FLAGS_AT, flags)
         store8(step + ERA_AT, era)
+        mark = era << ERA_SHIFT | (cursors[0, HEAD] + row - first_row)
+        pen.ids[row] = stream << STREAM_SHIFT | mark
+        if flags & FIRST:
+            record = _staged(logs, pen, disk.episode_log, first_row + started)
+            store64(record, mark << 1 | (follows == UNDRAWABLE_ROW))
+            store_float64(record + 8, total)
+            total, started = 0.0, started + 1
+        total += pen.rewards[row]
+        follows = what_follows(flags)
+    cursors[disk.episode_log, WANTED] = cursors[disk.episode_log, HEAD] + started
+    return follows, total
 
-        position = cursors[0, HEAD] + row - first_row
-        pen.ids[row] = stream << STREAM_SHIFT | era << ERA_SHIFT | position
-        total = checksum.fold(pen.ids[row], checksum.xxh64(step + FLAGS_AT, step_bytes - FLAGS_AT))
-        for number in range(1, len(logs)):
+
+@helper
+def what_follows(flags: int) -> int:
+    if flags & (NO_NEXT | TERMINAL) == NO_NEXT:
+        return UNDRAWABLE_ROW
+    return CLOSED_EPISODE if flags & LAST else OPEN_EPISODE
+
+
+@helper
+def _seal(disk: Disk, pen: Pen, first_row: int, rows: int) -> None:
+    """Give each step its checksum, and mark the priority of one that may not be drawn."""
+    logs = disk.logs
+    for row in range(first_row, first_row + rows):
+        step = _staged(logs, pen, 0, row)
+        flags = load8(step + FLAGS_AT) & ~NOT_FIRST
+        store8(step + FLAGS_AT, flags)
+        digest = checksum.xxh64(step + FLAGS_AT, logs[0].record_bytes - FLAGS_AT)
+        total = checksum.fold(pen.ids[row], digest)
+        for number in range(1, disk.episode_log):
             size = logs[number].record_bytes
             for part in range(logs[number].parts):
                 frame = _staged(logs, pen, number, row) + part * size
                 total = checksum.fold(total, checksum.xxh64(frame, size))
         store32(step, checksum.finish(total))
-    return follows
+        if disk.episode_log + 1 < len(logs) and what_follows(flags) == UNDRAWABLE_ROW:
+            record = _staged(logs, pen, disk.episode_log + 1, row)
+            store64(record, load64(record) | MASS_SIGN)
 
 
 @helper

@@ -50,7 +50,7 @@ from .tables import (
 # What `gather` checks beside the bounds.
 VERIFY, DRAWABLE_ONLY = 1, 2
 
-# The rows of the work table. From NUMBERS on, there is one for each log.
+# The rows of the work table. From NUMBERS on, there is one for the step log and each frame log.
 PLACES, ADDRESSES, TOTALS, STORED, NUMBERS = range(5)
 
 # Rows are copied in tiles of 1, 4, 16 and so on up to this many, with a look at the clock after
@@ -83,8 +83,8 @@ def gather(
         for index in range(len(some)):
             positions[index] = some[index] & POSITION_MASK
         for number in range(len(disk.logs)):
-            if status != OK:
-                break
+            if status != OK or number == disk.episode_log:
+                continue
             target = narrow if number == 0 else wide
             status, row = _gather_log(
                 disk, work, some, number, columns, start_of(target), len(ids), start, checks
@@ -127,7 +127,9 @@ def _gather_log(
 ) -> tuple[int, int]:
     """Copy what `columns` want from one log. `ids` are the batch's rows from `start` on."""
     log = disk.logs[number]
-    low, high = (0, log.parts) if number == 0 or checks & VERIFY else (log.parts, 0)
+    has_pointer = 0 < number < disk.episode_log
+    is_verified = checks & VERIFY and has_pointer
+    low, high = (0, log.parts) if number == 0 or is_verified else (log.parts, 0)
     for column in columns:
         if column.log == number:
             low, high = min(low, column.part), max(high, column.part + 1)
@@ -136,7 +138,8 @@ def _gather_log(
         return OK, 0
 
     places, addresses = work[PLACES], work[ADDRESSES]
-    bad_row = _locate(disk, log, ids, work[NUMBERS + number], low, parts, places, addresses)
+    numbers = work[NUMBERS + number * has_pointer]
+    bad_row = _locate(disk, log, ids, numbers, low, parts, places, addresses)
     if bad_row >= 0:
         return UNKNOWN_BLOCK, bad_row
 
@@ -159,7 +162,7 @@ def _gather_log(
             bad_row = _open_steps(work, ids, row, tile, log.record_bytes, checks)
             if bad_row >= 0:
                 return UNDRAWABLE, bad_row
-        elif checks & VERIFY:
+        elif is_verified:
             for index in range(len(tile)):
                 at = row + index // parts
                 digest = checksum.xxh64(tile[index], log.record_bytes)

@@ -16,7 +16,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 # Numba's cache notices an edit to a kernel's own file, but not to its helpers' files.
-_DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+_HERE = Path(__file__).parent
+_SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.parent.glob("sampling/random.py")])
+_DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, _SOURCES)))
 
 
 def kernel(function: Function) -> Function:

@@ -51,7 +51,7 @@ def _loader(bits: int) -> Callable[..., int]:
 
 def _storer(bits: int) -> Callable[..., int]:
     def emit(builder: Any, address: Any, value: Any) -> None:
-        narrowed = builder.trunc(value, ir.IntType(bits))
+        narrowed = builder.trunc(value, ir.IntType(bits)) if bits < 64 else value
         builder.store(narrowed, _pointer(builder, address, bits), align=1)
 
     return _instruction(2, emit)
@@ -110,7 +110,7 @@ def _errno(builder: Any) -> Any:
 
 # Unaligned and zero-extended: load(address), store(address, value), move(target, source).
 load8, load32, load48, load64 = (_loader(bits) for bits in (8, 32, 48, 64))
-store8, store32, store48 = (_storer(bits) for bits in (8, 32, 48))
+store8, store32, store48, store64 = (_storer(bits) for bits in (8, 32, 48, 64))
 move1, move4, move8, move16, move32, move64 = (_mover(size) for size in (1, 4, 8, 16, 32, 64))
 
 store_release = _instruction(2, _store_release)
@@ -139,6 +139,16 @@ fadvise = types.ExternalFunction(
 def start_of(array: Any) -> int:
     """An array's address as an int64. Numba's own is unsigned, and unifies with int64 to float."""
     return add(array.ctypes.data, 0)
+
+
+@helper
+def load_float32(address: int) -> Any:
+    return np.uint32(load32(address)).view(np.float32)
+
+
+@helper
+def store_float64(address: int, value: float) -> None:
+    store64(address, np.float64(value).view(np.int64))
 
 
 @helper

@@ -8,8 +8,8 @@ from errno import EINTR
 from typing import Any, NamedTuple
 
 from .jit import helper
-from .machine import errno, fadvise, pread, pwrite, unsigned
-from .tables import CORRUPT, HEADER_BYTES, OK, UNKNOWN_BLOCK, Disk
+from .machine import errno, fadvise, fence, pread, pwrite, start_of, unsigned
+from .tables import COMMITTED, CORRUPT, ERA, FLOOR, HEADER_BYTES, OK, UNKNOWN_BLOCK, Disk
 
 _WILLNEED = 3
 # Linux reads no more for one POSIX_FADV_WILLNEED than its read-ahead window, by default this.
@@ -41,6 +41,15 @@ def geometry(log: Any) -> Geometry:
         log.blocks,
         log.mapped_records,
     )
+
+
+@helper
+def bounds_of(disk: Disk, stream: int) -> tuple[int, int]:
+    """A stream's oldest position, and the one past its newest."""
+    counters, hidden = disk.counters[stream], disk.hidden[stream]
+    end = hidden[1] if counters[ERA] == hidden[0] else counters[COMMITTED]
+    fence()  # What the counter commits is read after it.
+    return min(max(counters[FLOOR], end - disk.stream_rows), end), end
 
 
 @helper
@@ -100,6 +109,30 @@ def transfer(segments: Any, log: Any, place: int, count: int, address: int, writ
 
 
 @helper
+def peek(disk: Disk, log: Any, stream: int, number: int, count: int) -> tuple[int, int]:
+    """A status, and the address of `count` records within one block.
+
+    They must fit the scratch, where they are put if they are not mapped.
+    """
+    place = place_of(disk.table, log, stream, number)
+    if place < 0:
+        return UNKNOWN_BLOCK, 0
+    if place + count <= log.mapped_records:
+        return OK, address_of(disk.segments, log, place)
+    scratch = start_of(disk.scratch)
+    return transfer(disk.segments, log, place, count, scratch, False), scratch
+
+
+@helper
+def run_length(log: Any, number: int, count: int, scratch_bytes: int) -> int:
+    """How many of `count` records from `number` on one `peek` or `transfer` can take."""
+    block_records = 1 << log.block_shift
+    in_block = block_records - (number & (block_records - 1))
+    run: int = min(count, in_block, scratch_bytes // log.record_bytes)
+    return run
+
+
+@helper
 def announce(segments: Any, log: Any, place: int, count: int) -> None:
     """Have the disk start reading `count` adjacent records of one segment, and do not wait."""
     descriptor = _segment_of(segments, log, place).descriptor
@@ -119,8 +152,7 @@ def write(disk: Disk, log: Any, stream: int, number: int, count: int, source: in
         place = place_of(disk.table, log, stream, number)
         if place < 0:
             return UNKNOWN_BLOCK
-        block_records = 1 << log.block_shift
-        run = min(count, block_records - (number & (block_records - 1)))
+        run = run_length(log, number, count, count * log.record_bytes)
         status = transfer(disk.segments, log, place, run, source, True)
         if status != OK:
             return status

@@ -18,13 +18,22 @@ ERA_MASK = (1 << (STREAM_SHIFT - ERA_SHIFT)) - 1
 MAX_STREAMS = 1 << (63 - STREAM_SHIFT)
 
 # The columns of a stream's counters, which fill one cache line.
-COMMITTED, DURABLE, FLOOR, ERA = range(4)
+COMMITTED, DURABLE, FLOOR, ERA, EPISODES, DURABLE_EPISODES, EPISODE_FLOOR = range(7)
 COUNTERS = 8
 
 # A step record starts with a checksum, flags, an era, and a pointer into each frame log.
 FLAGS_AT, ERA_AT, POINTERS_AT = 4, 5, 6
 POINTER_BYTES = 6
 FIRST, LAST, TERMINAL, NO_NEXT = 1, 2, 4, 8
+
+# A record of the episode log. The mark is its first row's era and position, and then one bit:
+# whether the row before may not be drawn. The return is that of the episode before, or NaN.
+EPISODE = np.dtype([("mark", "<i8"), ("previous_return", "<f8")])
+MARK_MASK = (1 << STREAM_SHIFT) - 1
+
+# A record of the priority log. The mass is priority ** alpha, negated if the row may not be drawn.
+PRIORITY = np.dtype([("priority", "<f4"), ("mass", "<f4")])
+MASS_SIGN = -1 << 63
 
 # What a kernel returns. A negative status is an errno.
 OK = 0
@@ -70,7 +79,10 @@ class Disk(NamedTuple):
     """All that a kernel needs to find a record."""
 
     counters: Int64s  # (streams, COUNTERS), mapped from the folder
+    hidden: Int64s  # (streams, 3): in era [0], this handle takes [1] rows and [2] episodes as all
+    stream_rows: int
     table: NDArray[np.int32]  # (streams, ring entries): a block's slot plus one, also mapped
-    logs: Records  # LOG, with the step log first
+    logs: Records  # LOG: the step log, the frame logs, the episode log, and any priority log
+    episode_log: int
     segments: Records  # SEGMENT
     scratch: Bytes  # room for the records of at least one transition from any one log

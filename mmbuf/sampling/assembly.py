@@ -1,0 +1,102 @@
+"""Reading chosen rows into a batch: as they are, or as n-step transitions, padded or not."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import dtypes, trees
+from ..errors import SchemaError
+from ..storage.kernels.tables import GONE, OK, Int64s
+from ..storage.reader import Columns, Reader
+from ..values import Array
+from .selection import Batch, Names, Selection
+
+_MOST_SELECTIONS = 64
+
+
+class Plan(NamedTuple):
+    """What to read. Making it needs the handle's lock; reading it does not."""
+
+    ids: Int64s  # (n,) or (n, length). Padding repeats a window's last row.
+    fields: Names | None
+    marks: Names = ()
+    mask: NDArray[np.bool_] | None = None
+    steps: Int64s | None = None  # for each row, how many its n-step transition spans
+    gamma: float = 1.0
+    weights: NDArray[np.float32] | None = None
+
+
+class _LappedError(Exception):
+    """A writer reused a row's space before it was read."""
+
+
+class Assembler:
+    """Not thread-safe. Give each thread one, with a reader of its own."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._selections: dict[tuple[Names | None, Names], Selection] = {}
+
+    def selection(self, fields: Names | None, marks: Names = ()) -> Selection:
+        selection = self._selections.get((fields, marks))
+        if selection is None:
+            if len(self._selections) >= _MOST_SELECTIONS:
+                self._selections.clear()
+            selection = Selection(self.reader.layout, fields, marks)
+            self._selections[fields, marks] = selection
+        return selection
+
+    def assemble(self, plan: Plan) -> Batch | None:
+        """The batch, or None if some of its rows are gone."""
+        selection, ids = self.selection(plan.fields, plan.marks), plan.ids.ravel()
+        try:
+            if plan.steps is None:
+                batch = selection.batch(ids, self._read(ids, selection.columns))
+            else:
+                batch = self._n_step(ids, plan.steps, plan.gamma, selection)
+        except _LappedError:
+            return None
+        if plan.mask is not None:
+            padding = np.flatnonzero(~plan.mask)
+            for _, array in trees.walk(batch):
+                if array.size:
+                    array.reshape(len(ids), -1).view(np.uint8)[padding] = 0
+            ids[padding] = -1
+            batch["_mask"] = plan.mask.ravel()
+        if plan.ids.ndim > 1:
+            batch = reshaped(batch, plan.ids.shape)
+        if plan.weights is not None:
+            batch["_weight"] = plan.weights
+        return batch
+
+    def _n_step(self, ids: Int64s, steps: Int64s, gamma: float, selection: Selection) -> Batch:
+        early = self._read(ids, selection.early)
+        late = self._read(ids + (steps - 1), selection.late)
+        offsets = np.arange(steps.max(initial=1))
+        within = offsets < steps[:, np.newaxis]
+        factors = np.broadcast_to(gamma**offsets, within.shape)[within]
+        starts, sums = np.cumsum(steps) - steps, []
+        for rewards in self._read((ids[:, np.newaxis] + offsets)[within], selection.rewards):
+            if rewards.dtype.names:
+                raise SchemaError(f"summing {dtypes.name(rewards.dtype)} rewards needs ml_dtypes")
+            with np.errstate(all="ignore"):
+                discounted = (rewards.astype(np.float64).T * factors).T
+                sums.append(np.add.reduceat(discounted, starts).astype(rewards.dtype, order="C"))
+        batch = selection.batch(ids, selection.interleave(early, late, sums))
+        batch["_discount"] = (gamma**steps).astype(np.float32)
+        return batch
+
+    def _read(self, ids: Int64s, columns: Columns) -> list[Array]:
+        status, row, arrays = self.reader.attempt(ids, columns, 0)
+        if status == GONE:
+            raise _LappedError
+        if status != OK:
+            raise self.reader.fault(status, int(ids[row]))
+        return arrays
+
+
+def reshaped(batch: Batch, lead: tuple[int, ...]) -> Batch:
+    """The batch with `lead` in the place of each array's first axis."""
+    result: Batch = trees.transform(batch, lambda _, array: array.reshape(lead + array.shape[1:]))
+    return result

@@ -1,0 +1,197 @@
+"""Choosing the first rows of a batch's windows, uniformly or by priority.
+
+A transition is a window of one row. Candidates are drawn from all rows, and those whose window
+does not fit are rejected. Where chance finds too few, the episode log lists the ones that fit.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import NotEnoughDataError
+from ..storage import episodes
+from ..storage.kernels.jit import bound
+from ..storage.kernels.tables import GONE, OK, POSITION_MASK, STREAM_SHIFT, Int64s
+from ..storage.reader import Columns, Reader
+from .draws import draw, draw_ranks
+from .priorities import Floats, Priorities
+
+_NO_SET = np.empty(0, np.int64)
+CANDIDATES = 1 << 15  # at a time
+
+
+class Window(NamedTuple):
+    length: int = 1
+    pad: bool = False
+    cross_episodes: bool = False
+
+    @property
+    def least_rows(self) -> int:
+        return 1 if self.pad else self.length
+
+    @property
+    def name(self) -> str:
+        if self.least_rows == 1:
+            return "transitions that may be drawn"
+        return f"windows of {self.length:,} steps" + " within one episode" * (
+            not self.cross_episodes
+        )
+
+
+class Choice(NamedTuple):
+    """The first row of each window, less its era; how many rows it has; and its mass."""
+
+    starts: Int64s
+    counts: Int64s
+    masses: Floats
+
+    def only(self, which: NDArray[np.bool_] | Int64s | slice) -> "Choice":
+        return Choice(self.starts[which], self.counts[which], self.masses[which])
+
+    def joined(self, other: "Choice") -> "Choice":
+        return Choice._make(np.concatenate(pair) for pair in zip(self, other, strict=True))
+
+
+NOTHING = Choice(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
+
+
+class Chooser:
+    """Not thread-safe. A `stream` of -1 means all of them."""
+
+    def __init__(self, reader: Reader, random: Int64s, priorities: Priorities | None) -> None:
+        self._reader, self._files = reader, reader.files
+        self._random, self._priorities = random, priorities
+        fixed = reader.files.disk, random, np.empty((2, reader.layout.streams), np.int64)
+        self._draw = partial(bound(draw, *fixed, 0, 0, _NO_SET, _NO_SET), *fixed)
+
+    def uniform(self, n: int, replace: bool, stream: int, trim: int = 0) -> Int64s | None:
+        """Any rows but each stream's newest `trim`. None if there are too few."""
+        ids = np.empty(n, np.int64)
+        total = self._draw(stream, trim, _NO_SET if replace else _empty_set(n), ids)
+        return ids if total >= (1 if replace else max(1, n)) else None
+
+    def ranks(self, n: int, total: int, replace: bool = True) -> Int64s:
+        ranks = np.empty(n, np.int64)
+        draw_ranks(self._random, total, _NO_SET if replace else _empty_set(n), ranks)
+        return ranks
+
+    def fitting(self, starts: Int64s, masses: Floats, window: Window) -> Choice:
+        """Those of `starts` whose windows fit."""
+        if window.cross_episodes:
+            oldest, ends = (edge[starts >> STREAM_SHIFT] for edge in self._files.state.bounds())
+            positions = starts & POSITION_MASK
+            counts = np.minimum(ends - positions, window.length) * (positions >= oldest)
+        else:
+            counts = episodes.reaches(self._files, starts, window.length)
+        fits = counts >= window.least_rows
+        choice = Choice(starts, counts, masses)
+        return choice if fits.all() else choice.only(fits)
+
+    def choose(self, n: int, window: Window, replace: bool, stream: int) -> Choice:
+        chosen, tried, size = NOTHING, 0, n + (n // 4 if window.length > 1 else 0)
+        while (more := self._candidates(max(size, 1), window, stream)) is not None:
+            chosen, tried = chosen.joined(more) if tried else more, tried + max(size, 1)
+            if not replace:
+                chosen = chosen.only(np.sort(np.unique(chosen.starts, return_index=True)[1]))
+            found = len(chosen.starts)
+            if found >= n:
+                return chosen.only(slice(n))
+            if tried >= 4 * n and tried >= self._patience(found > 0):
+                break
+            size = min(2 * (n - found) * tried // (found + 1) + 16, CANDIDATES, 4 * tried + 16)
+        return self._choose_from_list(chosen, n, window, replace, stream)
+
+    def _candidates(self, size: int, window: Window, stream: int) -> Choice | None:
+        if self._priorities is None:
+            starts = self.uniform(size, True, stream, window.least_rows - 1)
+            return None if starts is None else self.fitting(starts, np.ones(size), window)
+        drawn = self._priorities.draw(size, stream, self._random)
+        if drawn is not None and window == Window():  # A row with a mass may be drawn.
+            return Choice(drawn[0], np.ones(size, np.int64), drawn[1])
+        return None if drawn is None else self.fitting(*drawn, window)
+
+    def _patience(self, has_found: bool) -> int:
+        """How many candidates cost about as much as listing every window that fits."""
+        state = self._files.state
+        if has_found and self._priorities is not None:
+            oldest, ends = state.bounds()
+            return int((ends - oldest).sum()) // 4
+        return state.episode_count() // (1 if has_found else 32)
+
+    def _choose_from_list(
+        self, chosen: Choice, n: int, window: Window, replace: bool, stream: int
+    ) -> Choice:
+        """Draw the rest in one pass over the windows that fit."""
+        random = np.random.default_rng(self.ranks(1, 1 << 62))
+        wanted = max(1, n) - len(chosen.starts)
+        rest, keys, total = NOTHING, np.empty(0), 0.0
+        for listed in self._listed(window, stream):
+            if replace:  # Each place goes to this part of the list by its share of the mass.
+                sums = np.cumsum(listed.masses)
+                total += sums[-1]
+                kept = random.random(len(rest.starts)) * total >= sums[-1]
+                picks = np.searchsorted(
+                    sums, random.random(wanted - kept.sum()) * sums[-1], "right"
+                )
+                rest = rest.only(kept).joined(listed.only(np.minimum(picks, len(sums) - 1)))
+            else:  # The least exponential keys are a draw without replacement.
+                listed = listed.only(~np.isin(listed.starts, chosen.starts))
+                keys = np.append(keys, random.exponential(size=len(listed.starts)) / listed.masses)
+                order = np.argsort(keys)[:wanted]
+                rest, keys = rest.joined(listed).only(order), keys[order]
+        if len(rest.starts) < wanted:
+            what = window.name + ("" if self._priorities is None else " with a priority above zero")
+            raise too_few(n, len(chosen.starts) + len(rest.starts), stream, what)
+        if replace:
+            rest = rest.only(random.permutation(wanted))
+        return chosen.joined(rest).only(slice(n))
+
+    def _listed(self, window: Window, stream: int) -> Iterator[Choice]:
+        """Every window that fits and has a mass, some at a time."""
+        held = episodes.held_episodes(self._files, stream)
+        ranges: Iterable[tuple[Int64s, Int64s]] = (
+            (each.stream << STREAM_SHIFT | each.starts, each.stops - each.starts)
+            for each in episodes.spans(self._files, held, complete=False)
+        )
+        if window.cross_episodes:
+            ranges = [(held.streams << STREAM_SHIFT | held.oldest, held.ends - held.oldest)]
+        for firsts, lengths in ranges:
+            counts = np.maximum(lengths - window.least_rows + 1, 0)
+            for start in range(0, int(counts.sum()), CANDIDATES):
+                ranks = np.arange(start, min(start + CANDIDATES, counts.sum()))
+                starts = ranked(firsts, counts, ranks)[1]
+                listed = self.fitting(starts, self._masses(starts), window)
+                if (listed := listed.only(listed.masses > 0)).starts.size:
+                    yield listed
+
+    def _masses(self, ids: Int64s) -> Floats:
+        if self._priorities is None:
+            return np.ones(len(ids))
+        columns = Columns(self._reader.layout, [], priorities=True)
+        status, row, arrays = self._reader.attempt(ids.copy(), columns, 0)
+        if status not in (OK, GONE):
+            raise self._reader.fault(status, int(ids[row]))
+        return arrays[0]["mass"].astype(np.float64) if status == OK else np.zeros(len(ids))
+
+
+def ranked(firsts: Int64s, counts: Int64s, ranks: Int64s) -> tuple[Int64s, Int64s]:
+    """With ranges of `counts` numbers from `firsts` laid end to end: a rank's range and number."""
+    stops = np.cumsum(counts)
+    which = np.searchsorted(stops, ranks, "right")
+    return which, ranks + (firsts + counts - stops)[which]
+
+
+def _empty_set(n: int) -> Int64s:
+    return np.full(n + n // 2 + 1, -1, np.int64)
+
+
+def too_few(n: int, total: int, stream: int, what: str = "transitions") -> NotEnoughDataError:
+    place = "the buffer" if stream < 0 else f"stream {stream}"
+    if total == 0:
+        return NotEnoughDataError(f"cannot sample: {place} holds no {what}")
+    return NotEnoughDataError(
+        f"cannot sample {n:,} without replacement: {place} holds {total:,} {what}"
+    )

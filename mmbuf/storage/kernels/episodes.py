@@ -1,0 +1,140 @@
+"""Searching the episode log, which has a record for each episode start, in order.
+
+Each kernel returns a status. GONE means that a writer released records meanwhile: call again.
+"""
+
+from .append import OPEN_EPISODE, UNDRAWABLE_ROW, what_follows
+from .jit import helper, kernel
+from .machine import copy, fence, load8, load64, start_of
+from .records import bounds_of, peek, run_length
+from .tables import (
+    EPISODE_FLOOR,
+    EPISODES,
+    ERA,
+    FLAGS_AT,
+    FLOOR,
+    GONE,
+    OK,
+    POSITION_MASK,
+    STREAM_SHIFT,
+    Disk,
+    Int64s,
+    Records,
+)
+
+
+@helper
+def _head(disk: Disk, stream: int) -> int:
+    """How many episodes have started. It may count some whose rows are not committed yet."""
+    counters, hidden = disk.counters[stream], disk.hidden[stream]
+    head: int = hidden[2] if counters[ERA] == hidden[0] else counters[EPISODES]
+    fence()
+    return head
+
+
+@helper
+def _first_from(disk: Disk, stream: int, position: int, head: int) -> tuple[int, int, int]:
+    """A status, the first episode that starts at or after `position`, and its mark or -1."""
+    log, floor = disk.logs[disk.episode_log], disk.counters[stream, EPISODE_FLOOR]
+    low, high, found, status = floor, head, -1, OK
+    while low < high and status == OK:
+        middle = (low + high) >> 1
+        status, record = peek(disk, log, stream, middle, 1)
+        mark = load64(record) if status == OK else 0
+        is_before = (mark >> 1) & POSITION_MASK < position
+        low = middle + 1 if is_before else low
+        high, found = (high, found) if is_before else (middle, mark)
+    fence()
+    return (GONE if disk.counters[stream, EPISODE_FLOOR] != floor else status), low, found
+
+
+@helper
+def _after_newest(disk: Disk, stream: int, end: int) -> tuple[int, int]:
+    """A status, and what a row after the stream's newest would follow."""
+    status, step = peek(disk, disk.logs[0], stream, end - 1, 1)
+    follows = what_follows(load8(step + FLAGS_AT)) if status == OK else OPEN_EPISODE
+    fence()
+    return (GONE if disk.counters[stream, FLOOR] >= end else status), follows
+
+
+@kernel
+def first_episodes(disk: Disk, positions: Int64s, heads: Int64s, numbers: Int64s) -> int:
+    """For each stream, the first episode before its head that starts at or after its position."""
+    for stream in range(len(disk.counters)):
+        status, numbers[stream], _ = _first_from(disk, stream, positions[stream], heads[stream])
+        if status != OK:
+            return status
+    return OK
+
+
+@kernel
+def held_episodes(disk: Disk, first_stream: int, held: Int64s) -> int:
+    """Fill a row for each stream: its oldest and end position, the first and past-the-last
+    episode that start between those, and the past-the-last of them that is complete."""
+    for index in range(len(held)):
+        stream = first_stream + index
+        oldest, end = bounds_of(disk, stream)
+        head, follows = _head(disk, stream), OPEN_EPISODE
+        status, low, _ = _first_from(disk, stream, oldest, head)
+        high = low
+        if status == OK:
+            status, high, _ = _first_from(disk, stream, end, head)
+        if status == OK and high > low:
+            status, follows = _after_newest(disk, stream, end)
+        if status != OK:
+            return status
+        row = held[index]
+        row[0], row[1], row[2], row[3] = oldest, end, low, max(low, high)
+        row[4] = max(low, high - (follows == OPEN_EPISODE))
+    return OK
+
+
+@kernel
+def reaches(disk: Disk, ids: Int64s, most: int, counts: Int64s) -> int:
+    """How many rows from each of `ids` on are in its episode and may be drawn, up to `most`.
+
+    Zero for a row that is not held.
+    """
+    for row in range(len(ids)):
+        stream, position = ids[row] >> STREAM_SHIFT, ids[row] & POSITION_MASK
+        counts[row] = 0
+        if not 0 <= stream < len(disk.counters):
+            continue
+        oldest, end = bounds_of(disk, stream)
+        if not oldest <= position < end:
+            continue
+        status, _, mark = _first_from(disk, stream, position + 1, _head(disk, stream))
+        stop = (mark >> 1) & POSITION_MASK
+        if mark >= 0 and stop <= end:
+            stop -= mark & 1
+        else:
+            stop = end
+            if status == OK and end - position <= most:
+                status, follows = _after_newest(disk, stream, end)
+                stop -= follows == UNDRAWABLE_ROW
+        if status != OK:
+            return status
+        counts[row] = min(stop - position, most)
+    return OK
+
+
+@kernel
+def copy_episodes(disk: Disk, streams: Int64s, numbers: Int64s, records: Records) -> int:
+    """Fill each row of `records` from that number on. Released records come out as zeros."""
+    log = disk.logs[disk.episode_log]
+    for row in range(len(records)):
+        done, target = 0, start_of(records[row])
+        while done < records.shape[1]:
+            number = numbers[row] + done
+            run = run_length(log, number, records.shape[1] - done, len(disk.scratch))
+            status, source = peek(disk, log, streams[row], number, run)
+            if status == OK:
+                copy(target + done * log.record_bytes, source, run * log.record_bytes)
+            fence()
+            if number < disk.counters[streams[row], EPISODE_FLOOR]:
+                for index in range(done, done + run):
+                    records[row, index].mark = 0
+            elif status != OK:
+                return status
+            done += run
+    return OK

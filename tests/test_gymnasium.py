@@ -1,0 +1,83 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+import mmbuf
+from mmbuf import errors
+from mmbuf.adapters.gymnasium import Record, RecordVector
+
+
+class Counter(gymnasium.Env):
+    """Counts an episode's steps in one array that it reuses, and logs what really happened."""
+
+    observation_space = spaces.Dict(
+        clock=spaces.Box(0, 1e6, (2,)), rest=spaces.Tuple([spaces.Discrete(99)])
+    )
+    action_space = spaces.Discrete(5)
+
+    def __init__(self, length):
+        self.length, self.clock, self.log = length, np.zeros(2, np.float32), []
+
+    def observe(self):
+        return {"clock": self.clock, "rest": (int(self.clock[1]),)}
+
+    def reset(self, *, seed=None, options=None):
+        self.clock = np.array([self.clock[0] + 1, 0], np.float32)
+        return self.observe(), {}
+
+    def step(self, action):
+        before = self.clock.tolist()
+        self.clock[1] += 1
+        ended, odd = bool(self.clock[1] == self.length), bool(self.clock[0] % 2)
+        flags = ended and odd, ended and not odd
+        self.log.append((before, action, self.clock.tolist(), *flags, before[1] == 0))
+        return self.observe(), action / 2, *flags, {}
+
+
+def assert_recorded(buffer, stream, log):
+    rows = buffer.read(stream=stream)
+    columns = [rows["obs"]["clock"], rows["action"], rows["next_obs"]["clock"]]
+    columns += [rows["terminated"], rows["truncated"], rows["_first"]]
+    assert list(zip(*(column.tolist() for column in columns), strict=True)) == log
+    assert (rows["next_obs"]["rest"][0] == rows["next_obs"]["clock"][:, 1]).all()
+    assert (rows["reward"] == rows["action"] / 2).all()
+
+
+@pytest.mark.parametrize("autoreset", [False, True])
+def test_one_environment(buffer, autoreset):
+    inner = Counter(3)
+    env = Record(gymnasium.wrappers.Autoreset(inner) if autoreset else inner, buffer)
+    env.reset()
+    for turn in range(30):
+        _, _, terminated, truncated, _ = env.step(turn % 5)
+        if turn == 13 or (not autoreset and (terminated or truncated)):
+            env.reset()
+    assert_recorded(buffer, 0, inner.log)
+
+
+@pytest.mark.parametrize("copy", [False, True])
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_a_vector_in_every_autoreset_mode(folder, mode, copy):
+    makers = [lambda length=length: Counter(length) for length in (1, 3, 4)]
+    inner = gymnasium.vector.SyncVectorEnv(makers, copy=copy, autoreset_mode=mode)
+    gymnasium.vector.SyncVectorEnv(makers)  # Another one's mode must not count.
+    with mmbuf.ReplayBuffer(folder, 400, streams=4) as buffer:
+        envs = RecordVector(inner, buffer, streams=[3, 0, 1])
+        envs.reset()
+        for turn in range(30):
+            _, _, terminated, truncated, _ = envs.step((np.arange(3) + turn) % 5)
+            if turn == 13:
+                envs.reset()
+            elif mode == AutoresetMode.DISABLED and (terminated | truncated).any():
+                envs.reset(options={"reset_mask": terminated | truncated})
+        for stream, env in zip([3, 0, 1], inner.envs, strict=True):
+            assert_recorded(buffer, stream, env.log)
+
+
+def test_misuse(buffer):
+    with pytest.raises(errors.ArgumentError, match="own stream"):
+        RecordVector(gymnasium.make_vec("CartPole-v1", 2), buffer)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        Record(Counter(2), buffer).step(0)
