@@ -82,12 +82,12 @@ class ReplayBuffer:
     @property
     def schema(self) -> dict[str, Any] | None:
         """The fields as nested (shape, dtype) pairs, or None before the first transition."""
-        with self._handle.lock:
+        with self._handle.turn():
             layout = self._handle.store.layout
             return None if layout is None else copy.deepcopy(layout.schema.tree)
 
     def __len__(self) -> int:
-        with self._handle.lock:
+        with self._handle.turn():
             oldest, ends = self._handle.store.state.bounds()
             return int((ends - oldest).sum())
 
@@ -100,7 +100,7 @@ class ReplayBuffer:
         if type(stream) is not int or not 0 <= stream < self._streams:
             stream = self._stream(stream)
         marks = None if MARKS.isdisjoint(fields) else pop_marks(fields, (), self._alpha)
-        with self._handle.lock:
+        with self._handle.turn():
             writer = self._handle.store.writer or self._first_writer(fields, None)
             values, flags, priority = writer.schema.flatten(fields), 0, 0
             if marks is not None:
@@ -148,7 +148,7 @@ class ReplayBuffer:
         """
         stream = -1 if stream is None else self._stream(stream)
         fields = None if fields is None else field_names(fields)
-        with self._handle.lock:
+        with self._handle.turn():
             sampler = self._handle.sampler(stream)
             is_plain = n_step is None and self._alpha is None
             if is_plain and type(n) is int and 0 <= n <= MOST_ROWS:
@@ -179,7 +179,7 @@ class ReplayBuffer:
         """
         window, stream = Window(length, pad, cross_episodes), self._stream_or_all(stream)
         request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
-        with self._handle.lock:
+        with self._handle.turn():
             return self._handle.sampler(stream).sample(request, real_number("beta", beta))
 
     def sample_episodes(
@@ -192,7 +192,7 @@ class ReplayBuffer:
     ) -> Batch:
         """Draw `n` complete episodes uniformly, padded with zeros to the longest, with `_mask`."""
         request = Request.checked(n, None, None, 1, replace, self._stream_or_all(stream), fields)
-        with self._handle.lock:
+        with self._handle.turn():
             return self._handle.sampler(request.stream).sample_episodes(request)
 
     def batches(
@@ -232,7 +232,7 @@ class ReplayBuffer:
         if self._alpha is None:
             raise ArgumentError("update_priorities needs a buffer that was created with alpha=")
         ids, priorities = priority_updates(ids, priorities)
-        with self._handle.lock:
+        with self._handle.turn():
             self._handle.store.require_writable()
             self._priorities().update(ids, priorities)
 
@@ -250,7 +250,7 @@ class ReplayBuffer:
         stream = self._stream(0 if stream is None else stream)
         start = whole_number("start", start, None)
         stop = None if stop is None else whole_number("stop", stop, None)
-        with self._handle.lock:
+        with self._handle.turn():
             assembler, selection = self._selection(fields)
             oldest, ends = self._handle.store.state.bounds()
             positions = range(oldest[stream], ends[stream])[start:stop]
@@ -261,7 +261,7 @@ class ReplayBuffer:
         """The transitions with these ids. The shape of `ids` leads that of each array."""
         asked = integers("ids", ids)
         wanted = asked.ravel()
-        with self._handle.lock:
+        with self._handle.turn():
             oldest, ends = self._handle.store.state.bounds()
             streams, positions = wanted >> STREAM_SHIFT, wanted & POSITION_MASK
             is_known = (wanted >= 0) & (streams < self._streams)
@@ -275,7 +275,7 @@ class ReplayBuffer:
 
     def stats(self) -> dict[str, Any]:
         """Counts and sizes, in plain numbers. It reads the episode log, but few steps."""
-        with self._handle.lock:
+        with self._handle.turn():
             store = self._handle.store
             layout, (oldest, ends) = store.layout, store.state.bounds()
             return {
@@ -295,14 +295,13 @@ class ReplayBuffer:
     def clear(self, stream: int | None = None) -> None:
         """Drop the transitions of one stream or of all, and give their disk space back."""
         cleared = np.arange(self._streams) if stream is None else np.array([self._stream(stream)])
-        with self._handle.lock:
+        with self._handle.turn():
             self._handle.store.require_writable()
             self._handle.store.flush(cleared)
 
     def flush(self) -> None:
         """Wait until every transition, and the random state, would survive a power loss."""
-        with self._handle.lock:
-            self._handle.flush()
+        self._handle.flush()
 
     def close(self) -> None:
         """Flush, and let go of the folder. Batches stay valid. Closing twice is harmless."""
@@ -320,7 +319,7 @@ class ReplayBuffer:
     def _add_rows(self, fields: dict[str, Any], streams: int | Int64s) -> Int64s:
         rows = row_count(fields) if isinstance(streams, int) else len(streams)
         flags, priorities = pop_marks(fields, (rows,), self._alpha)
-        with self._handle.lock:
+        with self._handle.turn():
             store = self._handle.store
             store.require_writable()
             if store.writer is None and rows == 0:

@@ -1,6 +1,7 @@
 """The life of an open buffer: its settings, its random state, its lock, forks, and closing."""
 
 import atexit
+import errno
 import os
 import threading
 import weakref
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .arguments import PathArgument, real_number, whole_number
-from .errors import ArgumentError, ClosedError
+from .errors import ArgumentError, BusyError, ClosedError
 from .sampling.choice import too_few
 from .sampling.random import initial_state
 from .sampling.sampler import Sampler
@@ -26,14 +27,15 @@ _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
 
 class Handle:
-    """Hold `lock` while using `store`: kernels release the GIL, and closing unmaps their memory."""
+    """Calls take turns: kernels release the GIL, and closing unmaps their memory."""
 
     def __init__(self, store: Store, seed: int | None) -> None:
-        self.lock = threading.RLock()
+        self._lock: Any = threading.RLock()
         self._reading = threading.RLock()
         self._sampler: Sampler | None = None
         self.folder = store.folder
         self._store: Store | None = store
+        self._unclosed: Store | None = store
         header, start = store.state.header, initial_state(seed)
         continues = header[SEEDED] and (seed is None or header[SEED] == start)
         self.random = np.array([header[RANDOM] if continues else start], np.int64)
@@ -58,20 +60,35 @@ class Handle:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Keep the files open for a thread with a reader of its own, without taking `lock`."""
+        """Keep the files open for a thread with a reader of its own, without a turn."""
         with self._reading:
             _ = self.store  # which raises if the buffer is closed
             yield
 
+    def turn(self) -> Any:
+        """The lock to hold while using `store`."""
+        if self._lock._is_owned():
+            raise BusyError(errno.EDEADLK, "a signal handler interrupted a call on this buffer")
+        return self._lock
+
     def flush(self) -> None:
-        store = self.store
-        if store.writable:
-            store.state.header[RANDOM] = self.random[0]
-            store.flush()
+        is_nested = self._lock._is_owned()
+        with self._lock:
+            store = self.store
+            if store.writable:
+                store.state.header[RANDOM] = self.random[0]
+                (store.sync if is_nested else store.flush)()
 
     def close(self) -> None:
-        with self.lock, self._reading:
-            store, self._store, self._sampler = self._store, None, None
+        """Inside another call, as from a signal handler, flush, and leave the rest to the next
+        `close`: at the latest when the handle is dropped or the program ends."""
+        if self._lock._is_owned():
+            if self._store is not None:
+                self.flush()
+            self._store = self._sampler = None
+            return
+        with self._lock, self._reading:
+            store, self._unclosed, self._store, self._sampler = self._unclosed, None, None, None
             if store is not None:
                 if store.writable:
                     store.state.header[RANDOM] = self.random[0]
@@ -81,10 +98,10 @@ class Handle:
         self.close()
 
     def after_fork(self) -> None:
-        self.lock, self._reading, self._sampler = threading.RLock(), threading.RLock(), None
+        self._lock, self._reading, self._sampler = threading.RLock(), threading.RLock(), None
         self.random[0] = initial_state(None)
-        if self._store is not None:
-            self._store.disown()
+        if self._unclosed is not None:
+            self._unclosed.disown()
 
 
 def _after_fork() -> None:

@@ -38,7 +38,7 @@ def read_batches(
 ) -> Iterator[Batch]:
     """The batches in turn. The handle's lock is held to choose rows, but not to read them, so
     `add` and `update_priorities` do not wait for the disk on this thread's behalf."""
-    with handle.lock:
+    with handle.turn():
         sampler = handle.sampler(request.stream)
         assembler = Assembler(Reader(sampler.reader.files))
 
@@ -50,7 +50,7 @@ def read_batches(
         for number in itertools.count():
             batch, this_beta = None, beta(number)
             while batch is None:
-                with handle.lock:
+                with handle.turn():
                     plan = handle.sampler().draw(request, this_beta)
                 batch = assemble(plan)
             yield batch
@@ -60,13 +60,13 @@ def read_batches(
         files, chooser = sampler.reader.files, sampler.chooser
         choices = shuffled_pass(files, chooser, request.n, window, request.stream)
         while True:
-            with handle.lock:
+            with handle.turn():
                 handle.sampler()  # which raises if the buffer has been closed
                 if (choice := next(choices, None)) is None:
                     break
                 plan = sampler.plan(request, choice)
             while (batch := assemble(plan)) is None:  # Leave out the rows that are gone.
-                with handle.lock:
+                with handle.turn():
                     choice = handle.sampler().chooser.fitting(choice.starts, choice.masses, window)
                     plan = sampler.plan(request, choice)
             if np.size(plan.ids):

@@ -12,6 +12,7 @@ from .trees import Key, Keys, path_of
 from .values import Array, to_array
 
 END_FLAGS = ("terminated", "truncated", "done")
+STEP_FIELDS = (*END_FLAGS, "reward")
 # The first of these that a schema has is its observation, in which breaks are looked for.
 OBSERVATION_NAMES = ("obs", "observation", "observations", "state", "states")
 
@@ -96,7 +97,12 @@ class Schema:
         declared = _members_of_space(declared)
         if not isinstance(declared, Mapping):
             raise SchemaError(f"schema must be a dict of fields, not {type(declared).__name__}")
-        return cls(_grow(declared, _declared_field))
+        tree = _grow(declared, _declared_field)
+        schema = cls(tree)
+        for name in schema.pairs:
+            if tree[name] != tree[f"next_{name}"]:
+                raise SchemaError(f"fields {name!r} and 'next_{name}' must have the same dtypes")
+        return schema
 
     @classmethod
     def from_json(cls, encoded: Any) -> "Schema":
@@ -151,8 +157,9 @@ class Schema:
 
 
 def _pairs(tree: dict[str, Any]) -> list[str]:
-    """The names X that have a next_X. A next_X is not itself the X of another pair."""
-    return [name for name in tree if f"next_{name}" in tree and not name.startswith("next_")]
+    """The names X that share storage with a next_X. Those that the step log needs never do."""
+    own = [name for name in tree if name not in STEP_FIELDS and not name.startswith("next_")]
+    return [name for name in own if f"next_{name}" in tree]
 
 
 def _twin(tree: dict[str, Any], name: str) -> Any:
@@ -188,6 +195,8 @@ def _checked_key(key: Any, keys: Keys) -> Key:
     if isinstance(key, str):
         if not keys and key.startswith("_"):
             raise SchemaError(f"field {key!r}: names that start with _ are reserved")
+        if any("\ud800" <= letter <= "\udfff" for letter in key):
+            raise SchemaError(f"field {key!r}: a name must be valid Unicode")
         return str.__str__(key)
     if keys and isinstance(key, int | np.integer):
         return int(key)
@@ -211,7 +220,7 @@ def _declared_field(keys: Keys, node: Any) -> Field | None:
     if isinstance(node, Mapping):
         return None
     if isinstance(node, tuple | list):
-        if len(node) != 2 or not _is_shape(node[0]):
+        if len(node) != 2 or not _is_shape(node[0]) or isinstance(node[1], tuple | Mapping):
             return None
         shape, dtype = node
     elif isinstance(node, str | type | np.dtype):

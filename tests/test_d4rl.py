@@ -178,3 +178,10 @@ def test_public_files(load, name):
         if "next_observations" not in file:
             going_on = np.flatnonzero(batch["_has_next"])
             assert_same(batch["next_obs"][going_on], file["observations"][:][going_on + 1])
+
+
+def test_flags_that_were_never_written_read_as_false_with_a_warning(write, load):
+    with h5py.File(path := write(timeouts=None), "r+") as file:
+        file.create_dataset("timeouts", (25,), bool, chunks=(5,))[19] = True
+    with pytest.warns(UserWarning, match="timeouts were never written"):
+        assert_same(plain(load(path)), steps(0, 25))

@@ -20,6 +20,7 @@ from helpers import (
 
 import mmbuf
 from mmbuf import errors
+from mmbuf.storage.segments import Segments
 
 ENDLESS_WRITER = """
     with mmbuf.ReplayBuffer(sys.argv[1], 300, alpha=0.5) as buffer:
@@ -155,6 +156,47 @@ def test_rows_that_one_recovery_dropped_do_not_return_in_the_next(folder, tmp_pa
         assert buffer.read()["action"].tolist() == [0, 1, 2, 3, 40]
 
 
+def test_calls_from_a_signal_handler_harm_nothing(folder, monkeypatch):
+    """The handler runs at the worst moment: just before a segment grows."""
+    buffer, grow = mmbuf.ReplayBuffer(folder, 5000), Segments.grow
+    buffer.extend(steps(0, 10, 1000))
+    buffer.flush()
+
+    def interrupted(self):
+        monkeypatch.undo()
+        with pytest.raises(errors.BusyError, match="signal"):
+            buffer.add(step(0, 1000))
+        buffer.flush()
+        buffer.close()
+        grow(self)
+
+    monkeypatch.setattr(Segments, "grow", interrupted)
+    buffer.extend(steps(10, 900, 1000))
+    with pytest.raises(errors.ClosedError):
+        len(buffer)
+    buffer.close()
+    with mmbuf.ReplayBuffer(folder) as reopened:
+        assert_same(plain(reopened.read()), steps(0, 900, 1000))
+
+
+def test_a_handle_keeps_to_its_buffer_when_another_takes_its_path(folder, tmp_path):
+    with mmbuf.ReplayBuffer(folder, 9, schema={"x": int}) as old, mmbuf.open(folder) as reader:
+        folder.rename(tmp_path / "moved")
+        with mmbuf.ReplayBuffer(folder, 9) as new:
+            new.add(x=0.5)
+            old.add(x=7)
+            assert (new.read()["x"], reader.read()["x"]) == (0.5, 7)
+        with pytest.raises(errors.FormatError, match="another buffer"):
+            mmbuf.export_hdf5(old, tmp_path / "x.h5")
+
+
+def test_a_long_fill_becomes_durable_as_it_goes(folder, monkeypatch):
+    monkeypatch.setattr("mmbuf.storage.writer._UNSYNCED_BYTES", 2_000_000)
+    with mmbuf.ReplayBuffer(folder, 5000) as buffer:
+        buffer.extend(steps(0, 3000, 1000))
+        assert np.load(folder / "state.npy")[1, 1] > 2000
+
+
 FULL_DISK = """
     import errno, os, subprocess, warnings
     disk = Path(sys.argv[1])
@@ -184,7 +226,17 @@ FULL_DISK = """
     with mmbuf.ReplayBuffer(disk.parent / "noise", 9000) as noise:
         noise.extend(obs=np.random.default_rng(0).random((9000, 100)))
         assert refused(lambda: mmbuf.export_hdf5(noise, disk / "x.h5"))
-    assert os.listdir(disk) == ["replay"]
+    with mmbuf.ReplayBuffer(disk.parent / "small", 200) as small:
+        small.extend(steps(0, 200))
+        for spare in range(0, 40_000, 4096):  # The disk fills at each of the export's writes.
+            (disk / "ballast").write_bytes(b"")
+            free = os.statvfs(disk).f_bavail * os.statvfs(disk).f_frsize
+            (disk / "ballast").write_bytes(bytes(free - spare))
+            if not refused(lambda: mmbuf.export_hdf5(small, disk / "x.h5")):
+                assert spare > 4096
+                mmbuf.convert(disk / "x.h5", disk.parent / f"copy{spare}")
+                (disk / "x.h5").unlink()
+    assert sorted(os.listdir(disk)) == ["ballast", "replay"]
 """
 
 

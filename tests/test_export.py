@@ -238,3 +238,32 @@ def test_an_emptied_buffer_keeps_its_schema(filled, target, tmp_path, layout):
     mmbuf.export_hdf5(filled, target, layout=layout)
     with mmbuf.import_archive(target, tmp_path / "copy") as copy:
         assert_same(plain(copy.read()), steps(0, 0))
+
+
+def test_no_flipped_bit_in_an_export_goes_unnoticed(filled, target, tmp_path):
+    mmbuf.export_hdf5(filled, target)
+    content, expected, refused = target.read_bytes(), marked(filled.read()), 0
+    random = np.random.default_rng(0)
+    for at in random.choice(np.flatnonzero(np.frombuffer(content, np.uint8)), 150):
+        target.write_bytes(
+            content[:at] + bytes([content[at] ^ 1 << random.integers(8)]) + content[at + 1 :]
+        )
+        try:
+            with mmbuf.import_archive(target, tmp_path / "copy") as copy:
+                assert_same(marked(copy.read()), expected)
+            shutil.rmtree(tmp_path / "copy")
+        except errors.FormatError:
+            refused += 1
+    assert refused > 100
+
+
+def test_dropping_rows_while_a_stream_has_room_warns(noisy, tmp_path):
+    with pytest.warns(UserWarning, match="200 are dropped; capacity=3,600"):
+        mmbuf.convert(noisy, tmp_path / "copy", capacity=3000)
+
+
+def test_a_users_file_deep_in_a_buffer_is_not_overwritten(closed, tmp_path):
+    mmbuf.export_hdf5(closed, tmp_path / "x.h5")
+    (closed / "segments/mine.wav").touch()
+    with pytest.raises(errors.ExistsError, match="other files"):
+        mmbuf.convert(tmp_path / "x.h5", closed, overwrite=True)

@@ -64,6 +64,10 @@ def test_resident_memory_stays_within_the_budget(tmp_path):
         with h5py.File(tmp_path / f"{name}.hdf5", "w") as file:  # One band takes 60 MB.
             frames = np.ones((rows, 500), np.float32)
             file.create_dataset("observations", data=frames, chunks=(rows, 4), compression=1)
+            for extra in range(20):
+                file.create_dataset(
+                    f"infos/{extra}", data=frames[:, :4], chunks=(rows, 4), compression=1
+                )
             for flags in ("actions", "rewards", "terminals", "timeouts"):
                 file[flags] = np.zeros(rows, np.float32)
     growth = json.loads(run_python(STAGES, tmp_path))

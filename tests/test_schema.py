@@ -180,6 +180,7 @@ def test_a_bad_last_row_of_a_long_extend_stores_none(filled):
         {"obs": object()},
         {"_secret": 1},
         {1: 1},
+        {"\ud800": 1},
         {"obs": {1.5: 1}},
         {"a/b": 1, "a": {"b": 1}},
         {"obs": np.zeros(2), "next_obs": np.zeros(3)},
@@ -220,7 +221,7 @@ def test_a_schema_from_spaces(folder):
 
 
 @pytest.mark.parametrize(
-    "field", [(3, 4), ((-1,), "f4"), "nonsense", object, str, gymnasium.spaces.Text(5), None]
+    "field", [(3, 4), ((-1,), "f4"), "nonsense", "M8", object, str, gymnasium.spaces.Text(5), None]
 )
 def test_a_bad_declaration_is_refused(folder, field):
     with pytest.raises(errors.SchemaError, match="'x"):
@@ -265,3 +266,18 @@ def test_tensors(buffer):
     )
     with pytest.raises(errors.SchemaError, match="'graded'"):
         buffer.add(added, graded=grid.to("meta"))
+
+
+@pytest.mark.parametrize("name", ["done", "terminated", "reward"])
+def test_a_flag_or_reward_with_a_next_twin_reopens(folder, name):
+    added = {"obs": ((), np.zeros(3)), name: np.float32([0, 1, 0]), f"next_{name}": np.ones(3)}
+    with mmbuf.ReplayBuffer(folder, 9) as buffer:
+        buffer.extend(added)
+    with mmbuf.open(folder) as buffer:
+        assert_same(plain(buffer.read()), added)
+        assert buffer.read()["_first"].tolist() == [True, False, name != "reward"]
+
+
+def test_a_declared_pair_must_agree(folder):
+    with pytest.raises(errors.SchemaError, match="same dtypes"):
+        mmbuf.ReplayBuffer(folder, 9, schema={"obs": "f2", "next_obs": "f8"})

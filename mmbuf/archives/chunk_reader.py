@@ -9,10 +9,10 @@ import itertools
 import math
 import tempfile
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from typing import IO, Any
 
 import h5py
 import numpy as np
@@ -22,11 +22,11 @@ from ..errors import ArgumentError
 from ..storage import system
 from ..values import Array
 from . import codec
-from .hdf5 import filters
+from .hdf5 import filters, has_gaps
 from .source import Room
 
 _SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
-_PIECE_BYTES = 256 * 1024
+_PIECE_BYTES = 1 << 20
 _COPIES = 3  # of a chunk that is being decoded: as stored, inflated, and unshuffled
 
 
@@ -53,11 +53,7 @@ class Rows:
 
 
 @contextmanager
-def read_rows(datasets: Sequence[Any], room: Room, whole: Collection[Any]) -> Iterator[list[Rows]]:
-    """Readers for `datasets`. In those that are also in `whole`, an unwritten part is an error."""
-    for dataset in whole:
-        if dataset.size and _has_gaps(dataset):
-            raise ValueError(f"parts of {dataset.name} were never written")
+def read_rows(datasets: Sequence[Any], room: Room) -> Iterator[list[Rows]]:
     piece_bytes = min(_PIECE_BYTES, room.reading // 4 // len(datasets))
     chunks = [_chunk_bytes(dataset) for dataset in datasets]
     bands = [_chunk_bytes(dataset) * len(_tiles(dataset)) for dataset in datasets]
@@ -80,14 +76,17 @@ def read_rows(datasets: Sequence[Any], room: Room, whole: Collection[Any]) -> It
     with ExitStack() as stack:
         pool = ThreadPoolExecutor(workers, "mmbuf-inflate")
         stack.callback(pool.shutdown, cancel_futures=True)
-        readers = []
+        readers, spill, spill_end = [], None, 0
         for index, dataset in enumerate(datasets):
             if not chunks[index]:
                 pieces = _slices(dataset, piece_bytes)
             elif index in held:
                 pieces = _bands(dataset, _chunks(dataset, pool, ahead))
             else:
-                pieces = _spilled(dataset, _chunks(dataset, pool, ahead), piece_bytes, room)
+                spill = spill or stack.enter_context(tempfile.TemporaryFile(dir=room.spill_folder))
+                own = _chunks(dataset, pool, ahead)
+                pieces = _spilled(dataset, own, piece_bytes, spill, spill_end)
+                spill_end += bands[index]
             readers.append(Rows(dataset, stack.enter_context(closing(pieces))))
         yield readers
 
@@ -112,13 +111,6 @@ def _tiles(dataset: Any) -> list[tuple[slice, ...]]:
     return list(itertools.product(*axes))
 
 
-def _has_gaps(dataset: Any) -> bool:
-    if dataset.chunks:
-        bands = -(-len(dataset) // dataset.chunks[0])
-        return bool(dataset.id.get_num_chunks() < bands * len(_tiles(dataset)))
-    return not (dataset.is_virtual or dataset.external or dataset.id.get_storage_size())
-
-
 def _slices(dataset: Any, piece_bytes: int) -> Any:
     rows = max(1, piece_bytes // _row_bytes(dataset))
     for start in range(0, len(dataset), rows):
@@ -131,7 +123,7 @@ def _chunks(dataset: Any, pool: ThreadPoolExecutor, ahead: int) -> Iterator[Arra
     is_ours = (
         pipeline in ([_SHUFFLE, _DEFLATE], [_DEFLATE], [])
         and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
-        and not _has_gaps(dataset)
+        and not has_gaps(dataset)
     )
     settings = _chunk_bytes(dataset), _DEFLATE in pipeline, dtype.itemsize * (_SHUFFLE in pipeline)
 
@@ -172,27 +164,28 @@ def _bands(dataset: Any, chunks: Iterator[Array]) -> Any:
         yield band[rows]
 
 
-def _spilled(dataset: Any, chunks: Iterator[Array], piece_bytes: int, room: Room) -> Any:
-    """Like `_bands`, through a file in which each piece's tiles lie together."""
+def _spilled(
+    dataset: Any, chunks: Iterator[Array], piece_bytes: int, file: IO[bytes], base: int
+) -> Any:
+    """Like `_bands`, through `file` from `base` on, where each piece's tiles lie together."""
     tiles, size, band_rows = _tiles(dataset), len(dataset), dataset.chunks[0]
     row_bytes, dtype, shape = _row_bytes(dataset), dataset.dtype, dataset.shape[1:]
     widths = [math.prod(axis.stop - axis.start for axis in tile) for tile in tiles]
     before = [0, *itertools.accumulate(widths)]
-    piece_rows = max(1, min(band_rows, max(piece_bytes, room.reading // 16) // row_bytes))
-    with tempfile.TemporaryFile(dir=room.spill_folder) as file:
-        for start in range(0, size, band_rows):
-            rows = min(band_rows, size - start)
-            pieces = [(at, min(piece_rows, rows - at)) for at in range(0, rows, piece_rows)]
-            for index in range(len(tiles)):
-                chunk = next(chunks)
-                for at, count in pieces:
-                    file.seek(at * row_bytes + count * before[index] * dtype.itemsize)
-                    file.write(chunk[at : at + count].tobytes())
-                del chunk
-            file.seek(0)
-            for _, count in pieces:
-                piece = np.empty((count, *shape), dtype)
-                for tile in tiles:
-                    place = piece[(slice(None), *tile)]
-                    place[...] = np.frombuffer(file.read(place.nbytes), dtype).reshape(place.shape)
-                yield piece
+    piece_rows = max(1, piece_bytes // row_bytes)
+    for start in range(0, size, band_rows):
+        rows = min(band_rows, size - start)
+        for index in range(len(tiles)):
+            chunk = next(chunks)
+            for at in range(0, rows, piece_rows):
+                count = min(piece_rows, rows - at)
+                file.seek(base + at * row_bytes + count * before[index] * dtype.itemsize)
+                file.write(chunk[at : at + count].tobytes())
+            del chunk
+        for at in range(0, rows, piece_rows):
+            piece = np.empty((min(piece_rows, rows - at), *shape), dtype)
+            file.seek(base + at * row_bytes)
+            for tile in tiles:
+                place = piece[(slice(None), *tile)]
+                place[...] = np.frombuffer(file.read(place.nbytes), dtype).reshape(place.shape)
+            yield piece

@@ -1,5 +1,6 @@
 """`export_hdf5`, `import_archive` and `convert`: a source, streamed into a target."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from ..arguments import PathArgument, parse_size, real_number, whole_number
 from ..buffer import ReplayBuffer, open
 from ..errors import ArgumentError, disk_errors
 from ..handle import absolute
-from ..storage.budget import Budget
+from ..storage.budget import Budget, dataset_bytes
 from ..storage.manifest import Manifest
 from .detect import open_source
 from .export_reader import is_export
@@ -20,7 +21,7 @@ from .staging import staged
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _OTHER_SUFFIXES = (".npz", ".npy", ".pkl", ".pickle", ".pt", ".zip", ".gz", ".csv", ".parquet")
-_UNBOUNDED = 1 << 60
+_UNBOUNDED, _LEAST_ROOM = 1 << 60, 26_000_000
 
 
 def export_hdf5(
@@ -109,7 +110,9 @@ def _locate(
 ) -> tuple[Path, Budget, int]:
     """The source's path, the budget, and the bytes of it that are free to work in."""
     if isinstance(source, ReplayBuffer):
-        own = source._handle.store.budget
+        store = source._handle.store
+        store.require_in_place()
+        own = store.budget
         if memory == "auto":
             return source.path, own, own.work
         source = source.path
@@ -154,6 +157,13 @@ def _import(
         capacity = source.capacity or streams * max(1, *source.lengths)
     alpha = source.alpha if alpha is None else real_number("alpha", alpha)
     manifest = Manifest(whole_number("capacity", capacity, 1), streams, alpha)
+    dropped = sum(max(0, length - manifest.stream_rows) for length in source.lengths)
+    if dropped and min(source.lengths) < manifest.stream_rows:  # while another stream has room
+        warnings.warn(
+            f"each of {streams} streams keeps {manifest.stream_rows:,} transitions, so "
+            f"{dropped:,} are dropped; capacity={streams * max(source.lengths):,} keeps all",
+            stacklevel=3,
+        )
     with _streaming(source, origin, target, room_bytes, replace, progress) as (slabs, path, _):
         write_buffer(slabs, source.schema, path, manifest, budget)
 
@@ -172,7 +182,7 @@ def _streaming(
         if target.exists() and target.samefile(origin):
             raise ArgumentError(f"{target} is both the source and the target")
         with staged(target, replace) as path:
-            room = Room(room_bytes, path.parent)
+            room = Room(max(_LEAST_ROOM, room_bytes - dataset_bytes(source.schema)), path.parent)
             with closing(source.slabs(room)) as slabs:
                 yield _reported(slabs, sum(source.lengths), progress), path, room
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import dtypes, trees
 from ..errors import ArgumentError, FormatError
-from ..schema import END_FLAGS, MAX_DEPTH, Field, Schema
+from ..schema import END_FLAGS, MAX_DEPTH, STEP_FIELDS, Field, Schema
 from ..values import Array, fit
 from . import hdf5
 from .chunk_reader import Rows, read_rows
@@ -95,15 +95,16 @@ class D4rlSource:
     def _schema(self, found: dict[str, Any]) -> Schema:
         def field(keys: trees.Keys, dataset: Any) -> Field:
             shape, dtype, path = dataset.shape[1:], dataset.dtype, trees.path_of(keys)
-            if keys[0] in (*END_FLAGS, "reward"):
+            if keys[0] in STEP_FIELDS:
                 shape = () if shape == (1,) else shape
                 if keys[0] != "reward":
                     dtype = np.dtype(bool)
                 elif dtype.kind != "f":
                     dtype = np.promote_types(dtype, np.float32)
-            twin = self._datasets.get(f"next_{path}", dataset)
-            if twin.dtype != dataset.dtype:  # A pair shares one dtype, which must hold both.
-                dtype = np.promote_types(dtype, twin.dtype)
+            else:  # A pair shares one dtype, which must hold both.
+                other = path.removeprefix("next_") if path.startswith("next_") else f"next_{path}"
+                twin = self._datasets.get(other, dataset).dtype
+                dtype = dtype if twin == dtype else np.promote_types(dtype, twin)
             return Field(shape, dtype)
 
         fields = trees.transform(found, field)
@@ -118,6 +119,15 @@ class D4rlSource:
             warnings.warn(
                 f"{self._path}: left out, as not data of each step: {names}", stacklevel=2
             )
+        for path, dataset in self._datasets.items():
+            if hdf5.has_gaps(dataset):
+                if path.split("/")[0] in ("obs", "next_obs", "action"):
+                    raise ValueError(f"parts of {dataset.name} were never written")
+                warnings.warn(
+                    f"{self._path}: parts of {dataset.name} were never written, "
+                    f"and read as {dataset.fillvalue}",
+                    stacklevel=2,
+                )
         if not (self._has_next or self._ends or "truncated" in self.schema.tree):
             warnings.warn(
                 f"{self._path} has no timeouts and no next_observations, so episodes that hit a "
@@ -128,12 +138,7 @@ class D4rlSource:
 
     def slabs(self, room: Room) -> Slabs:
         datasets = [*self._datasets.values(), *([self._ends] if self._ends else [])]
-        observations = [
-            dataset
-            for path, dataset in self._datasets.items()
-            if path.split("/")[0] in ("obs", "next_obs")
-        ]
-        with hdf5.read_errors(self._path), read_rows(datasets, room, observations) as readers:
+        with hdf5.read_errors(self._path), read_rows(datasets, room) as readers:
             episodes = _Episodes(self.schema, self._limit)
             own = dict(zip(self._datasets, readers, strict=False))
             ahead: dict[str, Array] = {}

@@ -31,7 +31,7 @@ def open_source(
     with disk_errors(path):
         source = _open(path, budget, max_episode_steps, allow_external)
     try:
-        budget.require(source.schema.row_bytes)
+        budget.require(source.schema)
         return source if names is None else _Selected(source, names)
     except BaseException:
         source.close()

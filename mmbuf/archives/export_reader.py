@@ -73,7 +73,9 @@ class ExportSource:
             if dataset.shape != rows + shape or dataset.dtype != hdf5.stored_dtype(dtype):
                 raise ValueError(f"{name} has not the shape and dtype that its description gives")
             hdf5.check_storage(dataset, allow_external=False)
-        with read_rows(list(datasets.values()), room, datasets.values()) as opened:
+            if hdf5.has_gaps(dataset):
+                raise ValueError(f"parts of {name} were never written")
+        with read_rows(list(datasets.values()), room) as opened:
             readers = dict(zip(datasets, opened, strict=True))
             for stream, length in enumerate(lengths):
                 for count in spans(length, room.slab_rows(self.schema)):

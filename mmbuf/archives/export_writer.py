@@ -18,7 +18,7 @@ from .chunk_writer import ChunkWriter, expanded
 from .layouts import LAYOUTS, mark_datasets
 from .source import Room, Slab, Source
 
-KIND, ATTRIBUTE, UNFINISHED = "mmbuf export", "mmbuf", "unfinished"
+KIND, ATTRIBUTE, UNFINISHED = "mmbuf export", "mmbuf", b"unfinished"
 
 
 def part_name(number: int) -> str:
@@ -49,7 +49,7 @@ def write_export(
     rest = next(pieces, None)
     for number in itertools.count():
         file_path = path if part_size is None else path / part_name(number)
-        with _Part(file_path, source, layout, part_size, room) as part:
+        with hdf5.write_errors(path), _Part(file_path, source, layout, part_size, room) as part:
             while rest is not None:
                 slab, is_followed = rest
                 count = part.rows_that_fit(len(slab.first))
@@ -102,7 +102,7 @@ class _Part:
 
     def __enter__(self) -> "_Part":
         try:
-            self._file.attrs[ATTRIBUTE] = UNFINISHED
+            self._file.attrs[ATTRIBUTE] = np.bytes_(UNFINISHED)
             self._columns = {
                 name: self._writer.column(name, shape, dtype, self._most_rows)
                 for name, (shape, dtype) in self._datasets.items()
@@ -151,4 +151,4 @@ class _Part:
         self._file.flush()  # The description, written last, is what marks the file as whole.
         description |= {"stream_lengths": self._lengths, "datasets": self._layout.names}
         description["checksum"] = manifest.checksum(description)
-        self._file.attrs[ATTRIBUTE] = json.dumps(description)
+        self._file.attrs[ATTRIBUTE] = np.bytes_(json.dumps(description))

@@ -1,5 +1,8 @@
 """Opening HDF5 files: in little memory, with named errors, and without following links out."""
 
+import math
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,15 +12,18 @@ import h5py
 import numpy as np
 
 from .. import dtypes
-from ..errors import Error, FormatError, disk_errors
+from ..errors import DiskError, Error, FormatError, disk_errors
 from ..storage.npy import damaged
 
 # HDF5 would let its metadata cache grow to 32 MB on disk, which is several times that in memory.
 _METADATA_CACHE_BYTES = 128 * 1024
+# The first version of the format in which all the metadata that an export uses has checksums.
+_CHECKSUMMED = ("v110", "v110")
+_H5PY_ERRORS = (RuntimeError, LookupError, ValueError, TypeError, OverflowError, AttributeError)
 
 
 def open_file(path: Path, mode: str) -> Any:
-    file = h5py.File(path, mode, rdcc_nbytes=0)
+    file = h5py.File(path, mode, rdcc_nbytes=0, libver=_CHECKSUMMED if mode == "w" else None)
     config = file.id.get_mdc_config()
     config.set_initial_size = True
     config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
@@ -39,10 +45,33 @@ def read_errors(path: Path) -> Iterator[None]:
             yield
         except Error:
             raise
-        except (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError) as error:
+        except (OSError, *_H5PY_ERRORS) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
             raise damaged(path, str(error)) from error
+
+
+@contextmanager
+def write_errors(path: Path) -> Iterator[None]:
+    """HDF5 buries the errno of a failed write in a long message, at times in a `RuntimeError`."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        found = re.search(r"errno = (\d+)", str(error))
+        if isinstance(error, Error) or found is None:
+            raise
+        raise DiskError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
+
+
+def has_gaps(dataset: Any) -> bool:
+    """Whether some of a dataset was never written, and so reads as its fill value."""
+    if dataset.chunks:
+        counts = (
+            -(-size // step) for size, step in zip(dataset.shape, dataset.chunks, strict=True)
+        )
+        return bool(dataset.id.get_num_chunks() < math.prod(counts))
+    is_elsewhere = dataset.is_virtual or dataset.external
+    return bool(dataset.size and not is_elsewhere and not dataset.id.get_storage_size())
 
 
 def check_links(file: Any, path: Path, allow_external: bool) -> None:

@@ -15,6 +15,7 @@ from ..storage.store import holds_buffer
 _LOCK = "mmbuf-partial.lock"
 _OUR_NAMES = re.compile(
     r"part-\d+\.h5|mmbuf\.json(\.draft)?|(state|blocks)\.npy|segments|writer\.lock"
+    r"|(steps|frames\d+|episodes|priorities)-\d+\.npy"
 )
 
 
@@ -27,22 +28,37 @@ def staged(target: Path, replace: bool) -> Iterator[Path]:
     target = target.resolve()
     _check_target(target, replace)
     workshop = target.with_name(f"{target.name}.partial")
-    workshop.mkdir(parents=True, exist_ok=True)
-    if any(workshop.iterdir()) and not (workshop / _LOCK).exists():
+    if workshop.exists() and any(workshop.iterdir()) and not (workshop / _LOCK).exists():
         raise ExistsError(errno.EEXIST, "this folder is in the way", str(workshop))
-    held = claim.Claim(workshop, _LOCK)
+    held, is_ours = None, True
     try:
+        workshop.mkdir(parents=True, exist_ok=True)
+        held = claim.Claim(workshop, _LOCK)
         _empty(workshop)
         yield workshop / "output"
         _check_target(target, replace)
         system.rename(workshop / "output", target, swap=replace and target.exists())
         system.sync_path(target.parent)
+    except BusyError:
+        is_ours = held is not None
+        raise
     finally:
         try:
+            if is_ours:
+                _remove(workshop)
+        finally:
+            if held is not None:
+                held.release()
+
+
+def _remove(workshop: Path) -> None:
+    try:
+        if workshop.is_dir():
             _empty(workshop)  # The lock goes last: it is what marks the folder as ours.
             shutil.rmtree(workshop)
-        finally:
-            held.release()
+    except KeyboardInterrupt:
+        _remove(workshop)
+        raise
 
 
 def _check_target(target: Path, replace: bool) -> None:
@@ -52,7 +68,9 @@ def _check_target(target: Path, replace: bool) -> None:
         raise ExistsError(errno.EEXIST, "the target exists", str(target))
     if target.is_file():
         return
-    if not target.is_dir() or not all(_OUR_NAMES.fullmatch(each.name) for each in target.iterdir()):
+    if not target.is_dir() or not all(
+        _OUR_NAMES.fullmatch(each.name) for each in target.rglob("*")
+    ):
         raise ExistsError(
             errno.EEXIST, "will not replace what holds other files than mmbuf's", str(target)
         )

@@ -14,7 +14,7 @@ from .. import __version__, convert
 from ..archives.layouts import LAYOUTS
 from ..errors import Error, ExistsError
 from . import demo, info
-from .progress import progress_bar
+from .progress import progress_bar, stop_on
 
 
 class _Parser(argparse.ArgumentParser):
@@ -118,5 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    stop_on(signal.SIGTERM)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        stop_on(signal.SIGINT)
     sys.exit(main())

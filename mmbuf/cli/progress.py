@@ -1,11 +1,27 @@
-"""A progress bar, shown only on a terminal."""
+"""Long work: a progress bar, shown only on a terminal, and stopping on a signal."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
 from ..archives.source import Progress
+
+_received: set[int] = set()
+
+
+def stop_on(number: int) -> None:
+    """Raise `KeyboardInterrupt` on a signal, and again at the next report of progress.
+
+    Python drops an exception that is raised inside a finalizer, and h5py runs many.
+    """
+
+    def stop(*_: object) -> None:
+        _received.add(number)
+        raise KeyboardInterrupt
+
+    signal.signal(number, stop)
 
 
 @contextmanager
@@ -15,6 +31,8 @@ def progress_bar(label: str) -> Iterator[Progress]:
     ) as bar:
 
         def report(done: int, total: int) -> None:
+            if _received:
+                raise KeyboardInterrupt
             bar.total = total
             bar.update(done - bar.n)
 

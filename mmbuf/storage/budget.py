@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..arguments import format_size, parse_size
 from ..errors import ArgumentError
+from ..schema import Schema
 from . import system
 from .kernels.tables import COUNTERS
 from .layout import TREE_NODE_BYTES, Layout
@@ -19,6 +20,11 @@ _WORK_LEAST, _WORK_MOST = 26_000_000, 128_000_000
 _WORK_ROWS = 16
 # The episode log could come to have a record for each row, but seldom does.
 _PART_OF_ROOM = {"episodes": 16, "priorities": 2, "steps": 1}
+
+
+def dataset_bytes(schema: Schema) -> int:
+    """What HDF5 takes to keep a dataset open for each leaf, on both sides of a conversion."""
+    return 40_000 * max(0, len(schema.leaves) - 32)
 
 
 @dataclass(frozen=True)
@@ -48,14 +54,16 @@ class Budget:
             return _WORK_MOST
         return min(max(_WORK_LEAST, self.total // 4), _WORK_MOST)
 
-    def require(self, row_bytes: int, index_bytes: int = 0) -> int:
+    def require(self, schema: Schema, index_bytes: int = 0) -> int:
         """Refuse rows or an index too large for the budget. Returns the bytes set aside."""
-        beside = index_bytes + _WORK_ROWS * max(0, row_bytes - 500_000)
+        row_bytes = schema.row_bytes
+        beside = index_bytes + _WORK_ROWS * max(0, row_bytes - 500_000) + dataset_bytes(schema)
         if self.total is not None and self.work + beside > self.total:
             least = max(_WORK_LEAST + beside, min(beside * 4 // 3, beside + _WORK_MOST))
             raise ArgumentError(
                 f"memory={format_size(self.total)} is too little for transitions of "
-                f"{format_size(row_bytes)} and an index of {format_size(index_bytes)}; "
+                f"{format_size(row_bytes)} in {len(schema.leaves):,} arrays, and an index of "
+                f"{format_size(index_bytes)}; "
                 f"allow at least {least // 10**6 + 1} MB"
             )
         return self.work + beside
@@ -67,7 +75,7 @@ class Budget:
         index_bytes = streams * (2 * (4 * entries + 8 * COUNTERS) + 40 * len(layout.logs) + 32)
         if layout.priority_log is not None:
             index_bytes += 2 * layout.tree_shape()[2] * TREE_NODE_BYTES
-        set_aside = self.require(layout.row_bytes, index_bytes)
+        set_aside = self.require(layout.schema, index_bytes)
         shares = [layout.most_blocks(log) * log.block_bytes for log in layout.logs]
         if self.total is not None or not self.maps:
             room = self.total - set_aside if self.maps and self.total else 0

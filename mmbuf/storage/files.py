@@ -28,7 +28,10 @@ class Files:
         mapped_records = budget.mapped_records(layout)
         counts = [-(-layout.most_blocks(log) // log.segment_blocks) for log in layout.logs]
         entries, rows = np.zeros(len(layout.logs), LOG), np.zeros(sum(counts), SEGMENT)
+        if not (folder / segments.FOLDER).is_dir():
+            raise damaged(folder, f"{segments.FOLDER}/ is missing")
         self.table = MappedArray(folder / TABLE_NAME, "<i4", layout.table_shape, writable)
+        self._descriptor = os.open(folder / segments.FOLDER, os.O_RDONLY)
         self.segments: list[segments.Segments] = []
         self.rings = []  # each log's columns of the block table
         ring_start = first_segment = 0
@@ -44,7 +47,9 @@ class Files:
             entry["ring_start"], entry["ring_mask"] = ring_start, log.ring_blocks - 1
             entry["first_segment"], entry["mapped_records"] = first_segment, mapped_records[number]
             own_rows = rows[first_segment : first_segment + counts[number]]
-            self.segments.append(segments.Segments(folder, number, log, entry, own_rows, writable))
+            self.segments.append(
+                segments.Segments(self._descriptor, number, log, entry, own_rows, writable)
+            )
             self.rings.append(self.table.array[:, ring_start : ring_start + log.ring_blocks])
             ring_start += log.ring_blocks
             first_segment += counts[number]
@@ -89,6 +94,7 @@ class Files:
         for log in self.segments:
             log.close()
         self.table.close()
+        os.close(self._descriptor)
 
     def fault(self, status: int, subject: str) -> Error:
         """The error for a kernel's status."""

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..schema import END_FLAGS, Schema
+from ..schema import STEP_FIELDS, Schema
 from .kernels.tables import EPISODE, POINTER_BYTES, POINTERS_AT, PRIORITY
 
 # An unpaired leaf this large leaves the step log, which is mapped first and so should be narrow.
@@ -131,8 +131,8 @@ class Layout:
         placed = sum(len(log.fields) * log.parts for log in self.logs)
         if self.logs[0].paired or set(self.spots) != stored or placed != len(stored):
             raise ValueError("the logs do not hold each field once")
-        if any(spot.log for n, spot in self.spots.items() if leaves[n].name in END_FLAGS):
-            raise ValueError("an end flag is outside the step log")
+        if any(spot.log for n, spot in self.spots.items() if leaves[n].name in STEP_FIELDS):
+            raise ValueError("an end flag or the reward is outside the step log")
         for number, log in enumerate(self.logs):
             members = [leaves[self.schema.numbers[path]] for path in log.fields]
             size = sum(leaf.nbytes for leaf in members)
@@ -168,7 +168,7 @@ def _groups(schema: Schema) -> list[tuple[list[str], bool]]:
     groups: dict[tuple[str, str], tuple[list[str], bool]] = {("steps", ""): ([], False)}
     for leaf in leaves:
         paired = leaf.name in schema.pairs
-        if not paired and (leaf.nbytes < _WIDE_BYTES or leaf.name in (*END_FLAGS, "reward")):
+        if not paired and (leaf.nbytes < _WIDE_BYTES or leaf.name in STEP_FIELDS):
             key = ("steps", "")
         elif leaf.path in huge:
             key = ("huge", leaf.path)

@@ -49,6 +49,9 @@ class Manifest:
 
     def with_schema(self, schema: Schema) -> "Manifest":
         layout = Layout.plan(schema, self.streams, self.stream_rows, self.alpha is not None)
+        # What could not be read back must never be written.
+        stored = Schema.from_json(schema.to_json())
+        Layout.from_json(layout.to_json(), stored, self.streams, self.stream_rows)
         return replace(self, layout=layout)
 
     def write(self, folder: Path) -> None:

@@ -104,8 +104,8 @@ def used_slots(files: Files, number: int, tails: Int64s, heads: Int64s) -> Int64
     if (slots < 0).any() or len(np.unique(slots)) < len(slots):
         raise damaged(files.folder / TABLE_NAME, "a block is missing, or listed twice")
     if (slots >= segments.blocks).any():
-        path = segments.path(segments.blocks // log.segment_blocks)
-        raise damaged(files.folder, f"{path.parent.name}/{path.name} is missing or cut off")
+        name = segments.name(segments.blocks // log.segment_blocks)
+        raise damaged(files.folder, f"segments/{name} is missing or cut off")
     return slots
 
 

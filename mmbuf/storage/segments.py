@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from . import npy, system
@@ -16,12 +15,13 @@ class Segments:
     """Keeps a log's `entry` and its `rows` of the segment table true to the files.
 
     A *slot* numbers a block across all the files. Only a prefix of the slots is mapped.
+    `folder` is a descriptor, because by now its path may lead to another buffer.
     """
 
     def __init__(
-        self, folder: Path, number: int, log: Log, entry: Any, rows: Records, writable: bool
+        self, folder: int, number: int, log: Log, entry: Any, rows: Records, writable: bool
     ) -> None:
-        self._prefix = folder / FOLDER / (f"frames{number}" if log.kind == "frames" else log.kind)
+        self._folder, self._prefix = folder, f"frames{number}" if log.kind == "frames" else log.kind
         self._log, self._entry, self._rows, self._writable = log, entry, rows, writable
         # Priorities are updated through the map, so their files must have no hole to fault on.
         self._is_solid = writable and log.kind == "priorities"
@@ -32,8 +32,8 @@ class Segments:
     def blocks(self) -> int:
         return int(self._entry["blocks"])
 
-    def path(self, segment: int) -> Path:
-        return Path(f"{self._prefix}-{segment:04}.npy")
+    def name(self, segment: int) -> str:
+        return f"{self._prefix}-{segment:04}.npy"
 
     def refresh(self) -> bool:
         """Take note of blocks that a writer has added. Returns whether there are any."""
@@ -53,10 +53,7 @@ class Segments:
         slot = self.blocks
         segment, index = divmod(slot, self._log.segment_blocks)
         if segment == len(self._descriptors):
-            self.path(segment).write_bytes(self._header(0))
-            system.sync_path(self.path(segment))
-            system.sync_path(self.path(segment).parent)
-            self._open_existing(segment)
+            self._create(segment)
         descriptor = self._descriptors[segment]
         start = HEADER_BYTES + index * self._log.block_bytes
         if self._is_solid:
@@ -105,9 +102,22 @@ class Segments:
     def _header(self, blocks: int) -> bytes:
         return npy.header("|u1", (blocks, self._log.block_records, self._log.record_bytes))
 
+    def _create(self, segment: int) -> None:
+        descriptor = os.open(self.name(segment), os.O_RDWR | os.O_CREAT, 0o666, dir_fd=self._folder)
+        with open(descriptor, "r+b") as file:
+            file.write(self._header(0))
+            file.flush()
+            system.sync(descriptor)
+        os.fsync(self._folder)
+        self._open_existing(segment)
+
     def _open_existing(self, segment: int) -> bool:
         try:
-            descriptor = os.open(self.path(segment), os.O_RDWR if self._writable else os.O_RDONLY)
+            descriptor = os.open(
+                self.name(segment),
+                os.O_RDWR if self._writable else os.O_RDONLY,
+                dir_fd=self._folder,
+            )
         except FileNotFoundError:
             return False
         if os.fstat(descriptor).st_size < HEADER_BYTES:  # Its creation has not finished.

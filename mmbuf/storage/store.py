@@ -31,7 +31,8 @@ from .writer import Writer
 
 
 def holds_buffer(folder: Path) -> bool:
-    return (folder / manifest.NAME).is_file()
+    with disk_errors(folder):
+        return (folder / manifest.NAME).is_file()
 
 
 class Store:
@@ -61,18 +62,25 @@ class Store:
     def layout(self) -> Layout | None:
         """The layout, which another handle may have set since this one was opened."""
         if self.reader is None and not self.writable:
-            with disk_errors(self.folder):
-                latest = Manifest.read(self.folder)
-                if latest.lineage != self.manifest.lineage:
-                    raise FormatError(f"{self.folder} now holds another buffer; open it again")
-                if latest.layout is not None:
-                    self._attach(latest.layout)
+            layout = self.require_in_place().layout
+            if layout is not None:
+                with disk_errors(self.folder):
+                    self._attach(layout)
         return None if self.reader is None else self.reader.layout
+
+    def require_in_place(self) -> Manifest:
+        """The manifest at this handle's path, which must still be that of its buffer."""
+        with disk_errors(self.folder):
+            latest = Manifest.read(self.folder)
+        if latest.lineage != self.manifest.lineage:
+            raise FormatError(f"{self.folder} now holds another buffer; open it again")
+        return latest
 
     def set_schema(self, planned: Manifest) -> Writer:
         """Give a buffer its schema, for good."""
         assert planned.layout is not None
         self.budget.mapped_records(planned.layout)
+        self.require_in_place()
         with disk_errors(self.folder):
             self._warn_if_it_will_not_fit(planned.layout)
             Files.create(self.folder, planned.layout)
@@ -96,6 +104,13 @@ class Store:
                 self.state.file.sync()
             else:
                 self.writer.flush(np.empty(0, np.int64) if cleared is None else cleared)
+
+    def sync(self) -> None:
+        """Make the committed rows survive a power loss, and nothing else. Safe inside any call."""
+        with disk_errors(self.folder):
+            if self.reader is not None:
+                self.reader.files.sync()
+            self.state.file.sync()
 
     def close(self) -> None:
         try:
@@ -126,6 +141,8 @@ class Store:
     def _open(self, new: Manifest | None) -> None:
         if not holds_buffer(self.folder):
             self._prepare_folder(new)
+        elif self.writable:
+            Manifest.read(self.folder)  # Leave no lock file in a folder that is not ours.
         if self.writable:
             self._claim = claim.Claim(self.folder)
         if new is not None and not holds_buffer(self.folder):

@@ -42,6 +42,8 @@ from .recovery import record_numbers
 from .stage import Stage, end_flag_table
 
 _NO_STREAMS = np.empty(0, np.int64)
+_WEIGH_EVERY_BYTES = 512 * 1024
+_UNSYNCED_BYTES = 2 * 10**9  # as added. Opening after a crash has to verify them.
 
 
 class Writer:
@@ -55,6 +57,7 @@ class Writer:
         self._layout = layout = files.layout
         self.schema = layout.schema
         self._blocks = [Blocks(files, number, tails, heads) for number in range(len(layout.logs))]
+        self._unweighed_bytes = 0  # reserved since the waiting rows were last counted
         self._stage = stage = Stage(layout)
         self._pen = Pen(
             stage.memory,
@@ -147,7 +150,7 @@ class Writer:
         cursors = self._pen.cursors[stream].tolist()
         if cursors[0][WANTED] > POSITION_MASK - self._layout.waiting_rows:
             raise DiskError(f"stream {stream} has used up its {POSITION_MASK + 1:,} positions")
-        if self._too_many_wait(stream, cursors):
+        if self._must_flush(stream, cursors):
             self.flush()
         try:
             self._reserve(stream, cursors)
@@ -161,9 +164,10 @@ class Writer:
                 start = max(cursor[HEAD], cursor[RESERVED])
                 reserved = self._blocks[number].reserve(stream, start, cursor[WANTED])
                 self._pen.cursors[stream, number, RESERVED] = reserved
+                self._unweighed_bytes += (reserved - start) * self._layout.logs[number].record_bytes
 
-    def _too_many_wait(self, stream: int, cursors: list[list[int]]) -> bool:
-        """Whether evicted rows take too much space, or would overflow this stream's rings."""
+    def _must_flush(self, stream: int, cursors: list[list[int]]) -> bool:
+        """Whether this stream's rings would overflow, or too many rows wait for a sync."""
         layout, counters = self._layout, self._state.counters
         if cursors[0][WANTED] - counters[stream, FLOOR] > layout.stream_rows + layout.waiting_rows:
             return True
@@ -171,6 +175,12 @@ class Writer:
             blocks.fits(stream, cursor[WANTED])
             for blocks, cursor in zip(self._blocks, cursors, strict=True)
         ):
+            return True
+        if self._unweighed_bytes < _WEIGH_EVERY_BYTES:  # What follows looks at every stream.
+            return False
+        self._unweighed_bytes = 0
+        unsynced = int((counters[:, COMMITTED] - counters[:, DURABLE]).sum())
+        if unsynced * layout.row_bytes > _UNSYNCED_BYTES:
             return True
         held = counters[:, COMMITTED] - counters[:, FLOOR]
         live = int(np.minimum(held, layout.stream_rows).sum())
