@@ -5,7 +5,7 @@ import importlib
 import tempfile
 from pathlib import Path
 
-NAMES = ("cached", "cold", "export", "memory")
+NAMES = ("cached", "cold", "export", "priorities", "n_step", "windows", "overlap", "memory")
 
 
 def main() -> None:

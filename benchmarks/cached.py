@@ -8,16 +8,13 @@ import numpy as np
 import mmbuf
 
 from .measure import alternate, report
-from .workloads import SMALL, slabs
+from .workloads import SMALL, cpprb_fields, slabs
 
 
 def run(folder: Path, scale: float) -> None:
     rows = int(1_000_000 * scale)
     [data] = slabs(SMALL, rows, rows)
-    fields = {
-        name: {"shape": array.shape[1:] or 1, "dtype": array.dtype} for name, array in data.items()
-    }
-    peer = cpprb.ReplayBuffer(rows, fields)
+    peer = cpprb.ReplayBuffer(rows, cpprb_fields(data))
     peer.add(**data)
     with mmbuf.ReplayBuffer(folder / "replay", rows) as buffer:
         buffer.extend(data)

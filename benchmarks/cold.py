@@ -4,14 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from tensordict import TensorDict
 from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 import mmbuf
 
-from .measure import alternate, make_cold, report, require_disk
+from .measure import alternate, disk_bytes_read, make_cold, report, require_disk
 from .workloads import WIDE, WIDE_BYTES, nested, slabs
 
 
@@ -44,11 +43,8 @@ def run(folder: Path, scale: float) -> None:
             "TorchRL LazyMemmapStorage": torchrl.sample,
         }
         for name, call in calls.items():
-            make_cold(folder)
-            before = psutil.Process().io_counters().read_bytes
+            print(f"  {name} read {disk_bytes_read(folder, call) / 1e6:.0f} MB for one batch")
             batch = call()
-            read = psutil.Process().io_counters().read_bytes - before
-            print(f"  {name} read {read / 1e6:.0f} MB from the disk for one batch")
             expected = maps["next_obs/agent_state"][np.asarray(batch["reward"]).astype(int)]
             np.testing.assert_array_equal(np.asarray(batch["next_obs"]["agent_state"]), expected)
         seconds = alternate(calls, 15, before=lambda: make_cold(folder))

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 Call = Callable[[], object]
 
 
@@ -57,6 +59,14 @@ def make_cold(folder: Path) -> None:
         with path.open("rb") as file:
             os.fdatasync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def disk_bytes_read(folder: Path, call: Call) -> int:
+    """What one call fetches from the disk when nothing is cached."""
+    make_cold(folder)
+    before = psutil.Process().io_counters().read_bytes
+    call()
+    return psutil.Process().io_counters().read_bytes - before
 
 
 def require_disk(folder: Path, size: float) -> None:

@@ -1,9 +1,14 @@
 """The transitions that the benchmarks store: random floats, in episodes of 1,000 steps."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+import mmbuf
+
+from .measure import require_disk
 
 SMALL = {"": (17,)}
 WIDE = {"agent_state": (4, 336), "global_state": (4, 994)}
@@ -40,3 +45,18 @@ def nested(slab: dict[str, Any]) -> dict[str, Any]:
         name, _, key = path.partition("/")
         tree[name] = {**tree.get(name, {}), key: array} if key else array
     return tree
+
+
+def wide_buffer(folder: Path, rows: int) -> mmbuf.ReplayBuffer:
+    """A full buffer of wide transitions, with memory="64MB"."""
+    require_disk(folder, 1.1 * rows * WIDE_BYTES)
+    buffer = mmbuf.ReplayBuffer(folder / "replay", rows, memory="64MB")
+    for slab in slabs(WIDE, rows, 1000):
+        buffer.extend(nested(slab))
+    return buffer
+
+
+def cpprb_fields(slab: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: {"shape": each.shape[1:] or 1, "dtype": each.dtype} for name, each in slab.items()
+    }

@@ -150,9 +150,8 @@ class ReplayBuffer:
         fields = None if fields is None else field_names(fields)
         with self._handle.turn():
             sampler = self._handle.sampler(stream)
-            is_plain = n_step is None and self._alpha is None
-            if is_plain and type(n) is int and 0 <= n <= MOST_ROWS:
-                batch = sampler.quick(n, replace, stream, fields)
+            if n_step is None and type(n) is int and 0 <= n <= MOST_ROWS:
+                batch = sampler.quick(n, beta, replace, stream, fields)
                 if batch is not None:
                     return batch
             request = Request.checked(n, None, n_step, gamma, replace, stream, fields)

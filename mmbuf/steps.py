@@ -101,9 +101,9 @@ def stream_list(streams: Any, count: int) -> Int64s:
 
 
 def priority_updates(ids: Any, priorities: Any) -> tuple[Int64s, Array]:
-    """The ids and a priority for each, flat, less the padding."""
+    """The ids and a priority for each, flat."""
     numbers, values = integers("ids", ids), to_array(priorities, "priorities")
-    if dtypes.kind(values.dtype) not in "biuf":
+    if values.dtype.kind not in "biuf" and dtypes.kind(values.dtype) != "f":
         raise ArgumentError(f"priorities must be real numbers, not {values.dtype}")
     if values.ndim == 0:
         values = np.full(numbers.shape, values)
@@ -112,7 +112,4 @@ def priority_updates(ids: Any, priorities: Any) -> tuple[Int64s, Array]:
             f"priorities of shape {values.shape} do not match ids of shape {numbers.shape}; "
             "for one priority for each sequence, pass ids[:, 0]"
         )
-    numbers, values = numbers.ravel(), values.astype(np.float64).ravel()
-    return (
-        (numbers, values) if -1 not in numbers else (numbers[numbers != -1], values[numbers != -1])
-    )
+    return numbers.ravel(), values.astype(np.float64).ravel()

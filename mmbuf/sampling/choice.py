@@ -17,7 +17,8 @@ from ..storage.kernels.jit import bound
 from ..storage.kernels.tables import GONE, OK, POSITION_MASK, STREAM_SHIFT, Int64s
 from ..storage.reader import Columns, Reader
 from .draws import draw, draw_ranks
-from .priorities import Floats, Priorities
+from .priorities import Priorities
+from .tree import Floats
 
 _NO_SET = np.empty(0, np.int64)
 CANDIDATES = 1 << 15  # at a time

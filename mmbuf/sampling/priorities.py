@@ -1,6 +1,7 @@
 """A handle's priority tree, kept in step with the priorities on disk."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from ..storage.kernels.tables import (
     GONE,
     OK,
     POSITION_MASK,
-    PRIORITY,
     STREAM_SHIFT,
     UNKNOWN_BLOCK,
     Int64s,
@@ -21,48 +21,52 @@ from ..storage.kernels.tables import (
 from ..storage.reader import Columns, Reader
 from ..storage.state import IGNORED_UPDATES, UPDATES
 from . import tree as kernels
-
-Floats = NDArray[np.float64]
-
-_NO_STREAMS = np.empty(0, np.int64)
-_TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+from .tree import BAD_PRIORITY, NO_MASS, UNKNOWN_ID, Floats
 
 
 def encode(priorities: Floats, alpha: float) -> Int64s:
-    """Checked priorities, one-dimensional, as `PRIORITY` records. Only zero gives no mass."""
-    most = min(_HUGE, (_HUGE / 2) ** (1 / alpha)) if alpha > 1 else _HUGE
-    if len(priorities) and not 0 <= priorities.min() <= priorities.max() <= most:
-        wrong = priorities[~((priorities >= 0) & (priorities <= most))][0]
-        raise ArgumentError(f"a priority must be from 0 to {most:.3g}, not {wrong}")
-    records, is_positive = np.empty(len(priorities), PRIORITY), priorities > 0
-    records["priority"] = stored = (np.maximum(priorities, _TINY) * is_positive).astype(np.float32)
-    records["mass"] = np.maximum(stored.astype(np.float64) ** alpha, _TINY) * is_positive
-    return records.view(np.int64)
+    """Check some priorities, and return them as `PRIORITY` records."""
+    records = np.empty(len(priorities), np.int64)
+    if (row := kernels.encode(priorities.copy(), float(alpha), records)) >= 0:
+        raise _bad_priority(priorities[row])
+    return records
+
+
+def _bad_priority(value: float) -> ArgumentError:
+    return ArgumentError(
+        f"a priority must be at least 0, and fit a float32, as must its power; not {value}"
+    )
 
 
 class Priorities:
-    """Not thread-safe. Its first use reads every priority once; a draw or update is O(log n)."""
+    """Not thread-safe. Its first use reads every priority once; a draw or update is O(log n).
+
+    Arrays must be contiguous and one-dimensional.
+    """
 
     def __init__(self, reader: Reader, alpha: float) -> None:
-        self._reader, self._files, self._alpha = reader, reader.files, alpha
-        self._header, self._disk = reader.files.state.header, reader.files.disk
+        self._reader, self._files, self._alpha = reader, reader.files, float(alpha)
+        self._header = reader.files.state.header
         bucket, ring, leaves = reader.layout.tree_shape()
         self._tree = kernels.Tree(
-            np.empty(2 * leaves, kernels.NODE),
+            np.empty(2 * leaves),
+            np.empty((2 * leaves, 2), np.int32),
             np.empty((reader.layout.streams, 2), np.int64),
             bucket.bit_length() - 1,
             ring.bit_length() - 1,
         )
+        self._extremes = self._tree.extremes.view(np.float32)
         self._first_root = leaves // ring
         self._updates: int | None = None  # the folder's count when the tree was last sound
         self._default = (0.0, 0)
-        self._kernels: dict[Any, Callable[..., int]] = {}
-        self._nothing = Columns(reader.layout, [])
+        self._kernels: dict[Any, Callable[..., Any]] = {}
+        self._has_crashed = bool(reader.files.state.view[:, ERA].any())
 
     def default(self, streams: Int64s) -> int:
         """The record for a new row of `streams`: the greatest priority that stays live, or 1."""
-        self._catch_up(streams)
-        greatest = self._tree.nodes.item(1)[2] or 1.0
+        while not self._succeeded(self._call(kernels.catch_up, streams)):
+            pass
+        greatest = self._extremes.item(1, 1) or 1.0
         if greatest != self._default[0]:
             self._default = greatest, encode(np.array([greatest]), self._alpha).item()
         return self._default[1]
@@ -71,66 +75,61 @@ class Priorities:
         """Ids and masses from a stream, or from all if that is -1. None if nothing has a mass."""
         ids, masses = np.empty(n, np.int64), np.empty(n)
         root = 1 if stream < 0 else self._first_root + stream
-        while True:
-            self._catch_up()
-            if self._tree.nodes.item(root)[0] == 0:
-                return None
-            if self._succeeds(kernels.descend, self._tree, random, root, ids, masses):
+        while (status := self._call(kernels.descend, random, root, ids, masses)) != NO_MASS:
+            if self._succeeded(status):
                 return ids, masses
+        return None
 
     def weights(self, masses: Floats, beta: float) -> NDArray[np.float32]:
         """The importance weights of the last draw."""
-        least = min(self._tree.nodes.item(1)[1], _HUGE)
+        least = self._extremes.item(1, 0)
         weights: NDArray[np.float32] = ((least / masses) ** beta).astype(np.float32)
         return weights
 
     def update(self, ids: Int64s, priorities: Floats) -> None:
-        records = encode(priorities, self._alpha)
-        if (row := self._call(kernels.first_unknown, ids)) >= 0:
-            raise MissingRowError(f"the transition with id {ids[row]} was never stored")
-        if self._disk.counters[:, ERA].any():
-            ids = self._without_lost(ids)
-        self._catch_up()
-        self._header[UPDATES] += 1  # Until the tree is sound again, it does not match this.
-        ignored = self._header[IGNORED_UPDATES:]
-        nodes = np.empty(len(ids), np.int64)
-        status = self._call(kernels.update, self._tree, ids, records, nodes, ignored)
-        self._header[UPDATES] += 1  # A reader that began to rebuild meanwhile does so again.
-        if status != OK:
-            raise self._files.fault(status, "a priority")
-        self._updates = self._header.item(UPDATES)
+        lost = 0
+        if self._has_crashed:
+            ids, lost = self._without_lost(ids)
+        work = np.empty((2, len(ids)), np.int64)
+        status, count = self._call(kernels.update, self._alpha, ids, priorities, work)
+        if status == UNKNOWN_ID:
+            raise MissingRowError(f"the transition with id {ids[count]} was never stored")
+        if status == BAD_PRIORITY:
+            raise _bad_priority(priorities[count])
+        self._header[UPDATES] = self._updates = self._header.item(UPDATES) + 1
+        if self._succeeded(status) and count + lost:
+            self._header[IGNORED_UPDATES] += count + lost
 
-    def _without_lost(self, ids: Int64s) -> Int64s:
+    def _without_lost(self, ids: Int64s) -> tuple[Int64s, int]:
         """Put -1 for each id whose row a crash lost, and whose position another row now has."""
-        oldest, _ = self._files.state.bounds()
-        held = np.flatnonzero((ids >= 0) & (ids & POSITION_MASK >= oldest[ids >> STREAM_SHIFT]))
+        oldest, ends = self._files.state.bounds()
+        streams, positions = ids >> STREAM_SHIFT, ids & POSITION_MASK
+        held = np.flatnonzero((streams >= 0) & (streams < len(ends)))
+        streams, positions = streams[held], positions[held]
+        held = held[(oldest[streams] <= positions) & (positions < ends[streams])]
         found, kept = ids[held], ids.copy()
-        self._reader.read(found, self._nothing)
+        self._reader.read(found, Columns(self._reader.layout, []))
         lost = held[found != ids[held]]
         kept[lost] = -1
-        self._header[IGNORED_UPDATES] += len(lost)
-        return kept
+        return kept, len(lost)
 
-    def _catch_up(self, adding: Int64s = _NO_STREAMS) -> None:
-        while True:
-            updates = self._header.item(UPDATES)
-            if updates != self._updates:
-                self._tree.nodes[:], self._tree.seen[:] = (0, np.inf, 0), 0
-                self._updates = updates
-            if self._succeeds(kernels.catch_up, self._tree, adding):
-                return
+    def _call(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a kernel, first emptying the tree if another handle has updated priorities."""
+        updates = self._header.item(UPDATES)
+        if updates != self._updates:
+            tree = self._tree
+            tree.totals[:], tree.extremes[:], tree.seen[:] = 0, (kernels.NONE_BITS, 0), 0
+            self._updates = updates
+        if kernel not in self._kernels:
+            fixed = self._files.disk, self._tree
+            self._kernels[kernel] = partial(bound(kernel, *fixed, *arguments), *fixed)
+        return self._kernels[kernel](*arguments)
 
-    def _succeeds(self, kernel: Callable[..., int], *arguments: Any) -> bool:
-        """Run a kernel. If a writer outran it, the tree is left to be built again."""
-        status = self._call(kernel, *arguments)
+    def _succeeded(self, status: int) -> bool:
+        """False if a writer outran the kernel. The tree is then left to be built again."""
         if status == OK:
             return True
         self._updates = None
         if status == GONE or (status == UNKNOWN_BLOCK and self._files.refresh()):
             return False
         raise self._files.fault(status, "a priority")
-
-    def _call(self, kernel: Callable[..., int], *arguments: Any) -> int:
-        if kernel not in self._kernels:
-            self._kernels[kernel] = bound(kernel, self._disk, *arguments)
-        return self._kernels[kernel](self._disk, *arguments)

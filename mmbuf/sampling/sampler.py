@@ -11,7 +11,7 @@ from ..storage.kernels.gather import DRAWABLE_ONLY
 from ..storage.kernels.tables import OK, Int64s
 from ..storage.reader import Reader
 from .assembly import Assembler, Plan
-from .choice import Choice, Chooser, Window, too_few
+from .choice import Choice, Chooser, Window
 from .episodes import choose_episodes
 from .priorities import Priorities
 from .selection import Batch, Names, field_names
@@ -54,21 +54,30 @@ class Sampler:
     """Not thread-safe."""
 
     def __init__(self, reader: Reader, random: Int64s, alpha: float | None) -> None:
-        self.reader, self.assembler = reader, Assembler(reader)
+        self.reader, self.assembler, self._random = reader, Assembler(reader), random
         self.priorities = None if alpha is None else Priorities(reader, alpha)
         self.chooser = Chooser(reader, random, self.priorities)
 
-    def quick(self, n: int, replace: bool, stream: int, fields: Names | None) -> Batch | None:
-        """Uniform transitions in two kernel calls. None if they meet anything out of the way."""
+    def quick(
+        self, n: int, beta: float, replace: bool, stream: int, fields: Names | None
+    ) -> Batch | None:
+        """Transitions in two kernel calls. None if they meet anything out of the way."""
         selection = self.assembler.selection(fields)
-        ids = self.chooser.uniform(n, replace, stream)
+        if self.priorities is None:
+            ids = self.chooser.uniform(n, replace, stream)
+        elif replace and (drawn := self.priorities.draw(n, stream, self._random)):
+            ids, masses = drawn
+        else:
+            return None
         if ids is None:
-            oldest, ends = self.reader.files.state.bounds()
-            raise too_few(
-                n, int((ends - oldest)[slice(None) if stream < 0 else stream].sum()), stream
-            )
+            return None
         status, _, arrays = self.reader.attempt(ids, selection.columns, DRAWABLE_ONLY)
-        return selection.batch(ids, arrays) if status == OK else None
+        if status != OK:
+            return None
+        batch = selection.batch(ids, arrays)
+        if self.priorities is not None:
+            batch["_weight"] = self.priorities.weights(masses, real_number("beta", beta))
+        return batch
 
     def sample(self, request: Request, beta: float) -> Batch:
         while (batch := self.assembler.assemble(self.draw(request, beta))) is None:

@@ -11,8 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..storage.kernels.jit import helper, kernel
-from ..storage.kernels.machine import load64, load_float32, prefetch, start_of, store64, unsigned
-from ..storage.kernels.records import address_of, announce, bounds_of, peek, place_of, transfer
+from ..storage.kernels.machine import load64, prefetch, start_of, store64, unsigned
+from ..storage.kernels.records import (
+    address_of,
+    announce,
+    bounds_of,
+    geometry,
+    peek,
+    place_of,
+    transfer,
+)
 from ..storage.kernels.tables import (
     CORRUPT,
     FLOOR,
@@ -23,16 +31,24 @@ from ..storage.kernels.tables import (
     STREAM_SHIFT,
     Disk,
     Int64s,
-    Records,
 )
 from .random import random_fraction
 
-# The sum and the least of the positive masses below a node, and the greatest priority.
-NODE = np.dtype([("total", "f8"), ("least", "f4"), ("greatest", "f4")])
+Floats = NDArray[np.float64]
+
+# Statuses of these kernels alone.
+NO_MASS, BAD_PRIORITY, UNKNOWN_ID = 10, 11, 12
+
+# Positive floats are in the same order as their bits, and integers compare without a branch.
+NONE_BITS = 0x7F800000  # infinity
+_TINY = np.finfo(np.float32).tiny
 
 
 class Tree(NamedTuple):
-    nodes: Records  # NODE; the root is 1, and the children of n are 2n and 2n + 1
+    """The root is node 1, and the children of n are 2n and 2n + 1."""
+
+    totals: NDArray[np.float64]  # of the positive masses below each node
+    extremes: NDArray[np.int32]  # (nodes, 2): bits of the least of those, and the top priority
     seen: Int64s  # (streams, 2): the oldest and end position that the leaves stand for
     bucket_shift: int  # log2 of the rows in a bucket
     ring_shift: int  # log2 of the leaves of a stream
@@ -41,13 +57,13 @@ class Tree(NamedTuple):
 @helper
 def _leaf_of(tree: Tree, stream: int, position: int) -> int:
     ring = (position >> tree.bucket_shift) & ((1 << tree.ring_shift) - 1)
-    return len(tree.nodes) // 2 + (stream << tree.ring_shift) + ring
+    return len(tree.totals) // 2 + (stream << tree.ring_shift) + ring
 
 
 @helper
 def _rows_of(tree: Tree, leaf: int) -> tuple[int, int, int]:
     """A leaf's stream, and the range of positions under it, which may be empty."""
-    stream = (leaf - len(tree.nodes) // 2) >> tree.ring_shift
+    stream = (leaf - len(tree.totals) // 2) >> tree.ring_shift
     oldest, end = tree.seen[stream, 0], tree.seen[stream, 1]
     first = oldest >> tree.bucket_shift
     bucket = first + ((leaf - first) & ((1 << tree.ring_shift) - 1))
@@ -63,49 +79,56 @@ def _fault(disk: Disk, stream: int, position: int, status: int) -> int:
 @helper
 def _request(disk: Disk, tree: Tree, leaf: int) -> None:
     """Start fetching a leaf's priorities: into the processor's cache, or from the disk."""
-    log, (stream, start, stop) = disk.logs[-1], _rows_of(tree, leaf)
+    log, (stream, start, stop) = geometry(disk.logs[-1]), _rows_of(tree, leaf)
     place = place_of(disk.table, log, stream, start)
     if place < 0 or stop <= start:
         return
     if place + stop - start <= log.mapped_records:
-        prefetch(address_of(disk.segments, log, place))
-        prefetch(address_of(disk.segments, log, place + stop - start - 1))
+        address = address_of(disk.segments, log, place)
+        prefetch(address)
+        prefetch(address + 8 * (stop - start) - 1)
     else:
         announce(disk.segments, log, place, stop - start)
 
 
 @helper
+def _mass_of(record: int) -> Any:
+    """The mass in a `PRIORITY` record, or zero if the row may not be drawn."""
+    return np.int32(max(record >> 32, 0)).view(np.float32)
+
+
+@helper
 def _sum_leaf(disk: Disk, tree: Tree, leaf: int) -> int:
     stream, start, stop = _rows_of(tree, leaf)
-    total, least, greatest = 0.0, np.float32(np.inf), np.float32(0)
+    total, least, greatest, widest = 0.0, NONE_BITS, 0, 0
     if start < stop:
         status, address = peek(disk, disk.logs[-1], stream, start, stop - start)
         if status != OK:
             return _fault(disk, stream, start, status)
-        checksum = 0.0  # which is finite only if every record is
-        for record in range(address, address + 8 * (stop - start), 8):
-            priority, mass = load_float32(record), load_float32(record + 4)
-            total += mass if mass > 0 else 0.0
-            least = mass if 0 < mass < least else least
-            greatest = priority if priority > greatest else greatest
-            checksum += np.float64(priority) + mass
-        if not np.isfinite(checksum):
+        for index in range(stop - start):
+            record = load64(address + 8 * index)
+            total += _mass_of(record)
+            least = min(least, ((record >> 32) - 1 & 0xFFFFFFFF) + 1)  # Zero and less wrap round.
+            greatest, widest = max(greatest, record & 0xFFFFFFFF), max(widest, record >> 32)
+        if max(greatest, widest) >= NONE_BITS:
             return _fault(disk, stream, start, CORRUPT)
-    node = tree.nodes[leaf]
-    node.total, node.least, node.greatest = total, least, greatest
+    tree.totals[leaf] = total
+    _raise_extremes(tree.extremes, leaf, least, greatest)
     return OK
 
 
 @helper
-def _join(nodes: Any, parent: int) -> None:
-    node, left, right = (
-        nodes[unsigned(parent)],
-        nodes[unsigned(2 * parent)],
-        nodes[unsigned(2 * parent + 1)],
-    )
-    node.total = left.total + right.total
-    node.least = left.least if left.least < right.least else right.least
-    node.greatest = left.greatest if left.greatest > right.greatest else right.greatest
+def _raise_extremes(extremes: Any, node: int, least: int, greatest: int) -> None:
+    """Set a leaf's extremes, and those above it as far as they change, which is seldom far."""
+    while node >= 1 and (extremes[node, 0] != least or extremes[node, 1] != greatest):
+        extremes[node, 0], extremes[node, 1] = least, greatest
+        least, greatest = min(least, extremes[node ^ 1, 0]), max(greatest, extremes[node ^ 1, 1])
+        node >>= 1
+
+
+@helper
+def _join(totals: Floats, node: int) -> None:
+    totals[unsigned(node)] = totals[unsigned(2 * node)] + totals[unsigned(2 * node + 1)]
 
 
 @helper
@@ -120,7 +143,7 @@ def _resum(disk: Disk, tree: Tree, stream: int, start: int, stop: int) -> int:
         position = ((position >> tree.bucket_shift) + 1) << tree.bucket_shift
         while node > 1:
             node >>= 1
-            _join(tree.nodes, node)
+            _join(tree.totals, node)
     return OK
 
 
@@ -146,20 +169,20 @@ def catch_up(disk: Disk, tree: Tree, adding: Int64s) -> int:
 
 
 @kernel
-def descend(
-    disk: Disk, tree: Tree, random: Int64s, root: int, ids: Int64s, masses: NDArray[np.float64]
-) -> int:
-    """Draw `ids`, less their eras, in proportion to their `masses`, from under a positive root."""
-    nodes, node = tree.nodes, root
+def descend(disk: Disk, tree: Tree, random: Int64s, root: int, ids: Int64s, masses: Floats) -> int:
+    """Catch up, and draw `ids`, less their eras, from under `root` in proportion to `masses`."""
+    status = catch_up(disk, tree, ids[:0])
+    totals, node = tree.totals, root
+    if status != OK or totals[root] == 0:
+        return status or NO_MASS
     for row in range(len(ids)):
-        ids[row], masses[row] = root, random_fraction(random) * nodes[root].total
+        ids[row], masses[row] = root, random_fraction(random) * totals[root]
     # Level by level, so that the rows' cache misses overlap. Rounding never leads to an empty side.
-    while node < len(nodes) // 2:
+    while node < len(totals) // 2:
         node *= 2
         for row in range(len(ids)):
-            child = unsigned(2 * ids[row])
-            left = nodes[child].total
-            goes_right = (masses[row] >= left) & (nodes[child + unsigned(1)].total > 0)
+            left, right = totals[unsigned(2 * ids[row])], totals[unsigned(2 * ids[row] + 1)]
+            goes_right = (masses[row] >= left) & (right > 0)
             ids[row], masses[row] = 2 * ids[row] + goes_right, masses[row] - left * goes_right
     for leaf in ids:
         _request(disk, tree, leaf)
@@ -168,50 +191,72 @@ def descend(
         status, address = peek(disk, disk.logs[-1], stream, start, stop - start)
         if status != OK:
             return _fault(disk, stream, start, status)
-        left, chosen = masses[row], -1
-        for index in range(stop - start):
-            mass = load_float32(address + 8 * index + 4)
-            is_candidate = (mass > 0) & (left >= 0)
-            chosen = index if is_candidate else chosen
-            left -= mass if is_candidate else 0.0
+        passed, chosen = 0.0, 0
+        for index in range(stop - start - 1):
+            passed += _mass_of(load64(address + 8 * index))
+            chosen += passed <= masses[row]
+        while chosen >= 0 and not _mass_of(load64(address + 8 * chosen)) > 0:
+            chosen -= 1
         if chosen < 0:  # Another handle has changed them.
             return GONE
         ids[row] = stream << STREAM_SHIFT | (start + chosen)
-        masses[row] = load_float32(address + 8 * chosen + 4)
+        masses[row] = _mass_of(load64(address + 8 * chosen))
     return OK
 
 
 @kernel
-def first_unknown(disk: Disk, ids: Int64s) -> int:
-    """The first of `ids` that is neither -1 nor a position that its stream has reached, or -1."""
-    for row in range(len(ids)):
-        stream = ids[row] >> STREAM_SHIFT
-        if ids[row] != -1 and (
-            not 0 <= stream < len(disk.counters)
-            or ids[row] & POSITION_MASK >= bounds_of(disk, stream)[1]
-        ):
+def encode(priorities: Floats, alpha: float, records: Int64s) -> int:
+    """Make `PRIORITY` records. Returns the first priority that has none, or -1."""
+    for row in range(len(priorities)):
+        records[row] = _record_of(priorities[row], alpha)
+        if records[row] < 0:
             return row
     return -1
 
 
+@helper
+def _record_of(given: float, alpha: float) -> int:
+    """-1 for a priority that is negative, or too large. Only zero has no mass."""
+    if not given > 0:
+        return 0 if given == 0 else -1
+    priority = max(np.float32(given), _TINY)
+    mass = max(np.float32(priority ** np.float32(alpha)), _TINY)
+    if not (np.isfinite(priority) and np.isfinite(mass)):
+        return -1
+    record: Any = np.int64(np.float32(mass).view(np.int32)) << 32
+    return int(record | np.float32(priority).view(np.int32))
+
+
 @kernel
 def update(
-    disk: Disk, tree: Tree, ids: Int64s, records: Int64s, nodes: Int64s, ignored: Int64s
-) -> int:
-    """Store the `records` of the rows that are held, in a tree that has caught up.
+    disk: Disk, tree: Tree, alpha: float, ids: Int64s, priorities: Floats, work: Int64s
+) -> tuple[int, int]:
+    """Catch up, check everything, and then store the priorities of the rows that are held.
 
-    The ids have passed `first_unknown`. `nodes` is room for one number each. The evicted rows
-    are counted in `ignored[0]`.
+    `work` is (2, rows). Returns a status, and the row at fault or else how many were evicted.
     """
-    log, count = disk.logs[-1], 0
+    status = catch_up(disk, tree, work[0, :0])
+    if status != OK:
+        return status, 0
+    log, nodes, records, evicted = disk.logs[-1], work[0], work[1], 0
     for row in range(len(ids)):
         stream, position = ids[row] >> STREAM_SHIFT, ids[row] & POSITION_MASK
         nodes[row] = 0
-        if ids[row] >= 0 and position >= tree.seen[stream, 0]:
+        if ids[row] == -1:
+            continue
+        if not 0 <= stream < len(tree.seen) or position >= tree.seen[stream, 1]:
+            return UNKNOWN_ID, row
+        records[row] = _record_of(priorities[row], alpha)
+        if records[row] < 0:
+            return BAD_PRIORITY, row
+        if position < tree.seen[stream, 0]:
+            evicted += 1
+        else:
             nodes[row] = _leaf_of(tree, stream, position)
             _request(disk, tree, nodes[row])
-        elif ids[row] >= 0:
-            ignored[0] += 1
+            prefetch(start_of(tree.extremes) + 8 * nodes[row])
+            prefetch(start_of(tree.totals) + 8 * nodes[row])
+    count = 0
     for row in range(len(ids)):
         if nodes[row] == 0:
             continue
@@ -222,15 +267,17 @@ def update(
             if address == start_of(disk.scratch):
                 place = place_of(disk.table, log, stream, position)
                 status = transfer(disk.segments, log, place, 1, address, True)
+        if status == OK:
+            status = _sum_leaf(disk, tree, nodes[row])
         if status != OK:
-            return status
+            return status, row
         nodes[count], count = nodes[row], count + 1
-    for row in range(count):
-        status = _sum_leaf(disk, tree, nodes[row])
-        if status != OK:
-            return status
-    while count and nodes[0] > 1:
+    level = len(tree.totals) // 2  # its first node, and how many it has
+    while level > max(count, 1):
+        level //= 2
         for row in range(count):
             nodes[row] >>= 1
-            _join(tree.nodes, nodes[row])
-    return OK
+            _join(tree.totals, nodes[row])
+    for node in range(level - 1, 0, -1):  # Near the root there are fewer nodes than rows.
+        _join(tree.totals, node)
+    return OK, evicted

@@ -16,7 +16,7 @@ _WAITING_BYTES, _WAITING_SHARE = 4_000_000, 50
 
 _FIXED_BYTES = {"episodes": EPISODE.itemsize, "priorities": PRIORITY.itemsize}
 
-_TREE_LEAVES, _LEAST_BUCKET, _MOST_BUCKET = 1 << 17, 16, 1 << 15
+_TREE_LEAVES, _LEAST_BUCKET, _MOST_BUCKET = 1 << 17, 8, 1 << 15
 TREE_NODE_BYTES = 16
 
 _TABLE_BLOCKS = 1 << 16  # about how many blocks a very large buffer has

@@ -8,6 +8,7 @@ from .jit import helper, kernel
 from .machine import copy, fence, load8, load64, start_of
 from .records import bounds_of, peek, run_length
 from .tables import (
+    COMMITTED,
     EPISODE_FLOOR,
     EPISODES,
     ERA,
@@ -21,6 +22,8 @@ from .tables import (
     Int64s,
     Records,
 )
+
+_GUESSES = 8
 
 
 @helper
@@ -37,13 +40,21 @@ def _first_from(disk: Disk, stream: int, position: int, head: int) -> tuple[int,
     """A status, the first episode that starts at or after `position`, and its mark or -1."""
     log, floor = disk.logs[disk.episode_log], disk.counters[stream, EPISODE_FLOOR]
     low, high, found, status = floor, head, -1, OK
+    # Episodes are alike, so interpolating finds one in a few probes. Halving bounds the worst case.
+    below, above = disk.counters[stream, FLOOR], disk.counters[stream, COMMITTED]
+    guesses = _GUESSES
     while low < high and status == OK:
         middle = (low + high) >> 1
+        if guesses > 0 and below <= position <= above:
+            share = (position - below) / (above - below + 1)
+            middle, guesses = min(low + int(share * (high - low)), high - 1), guesses - 1
         status, record = peek(disk, log, stream, middle, 1)
         mark = load64(record) if status == OK else 0
-        is_before = (mark >> 1) & POSITION_MASK < position
-        low = middle + 1 if is_before else low
-        high, found = (high, found) if is_before else (middle, mark)
+        start = (mark >> 1) & POSITION_MASK
+        if start < position:
+            low, below = middle + 1, start
+        else:
+            high, above, found = middle, start, mark
     fence()
     return (GONE if disk.counters[stream, EPISODE_FLOOR] != floor else status), low, found
 

@@ -142,11 +142,6 @@ def start_of(array: Any) -> int:
 
 
 @helper
-def load_float32(address: int) -> Any:
-    return np.uint32(load32(address)).view(np.float32)
-
-
-@helper
 def store_float64(address: int, value: float) -> None:
     store64(address, np.float64(value).view(np.int64))
 
