@@ -31,7 +31,7 @@ class Handle:
 
     def __init__(self, store: Store, seed: int | None) -> None:
         self._lock: Any = threading.RLock()
-        self._reading = threading.RLock()
+        self._reading: Any = threading.RLock()
         self._sampler: Sampler | None = None
         self.folder = store.folder
         self._store: Store | None = store
@@ -72,7 +72,7 @@ class Handle:
         return self._lock
 
     def flush(self) -> None:
-        is_nested = self._lock._is_owned()
+        is_nested = self._lock._is_owned() or self._reading._is_owned()
         with self._lock:
             store = self.store
             if store.writable:
@@ -82,7 +82,7 @@ class Handle:
     def close(self) -> None:
         """Inside another call, as from a signal handler, flush, and leave the rest to the next
         `close`: at the latest when the handle is dropped or the program ends."""
-        if self._lock._is_owned():
+        if self._lock._is_owned() or self._reading._is_owned():
             if self._store is not None:
                 self.flush()
             self._store = self._sampler = None

@@ -12,7 +12,7 @@ from .arguments import real_number
 from .handle import Handle
 from .sampling.assembly import Assembler, Plan
 from .sampling.choice import Window
-from .sampling.epochs import shuffled_pass
+from .sampling.epochs import shuffled_pass, still_held
 from .sampling.sampler import Request
 from .sampling.selection import Batch
 from .storage.reader import Reader
@@ -27,10 +27,10 @@ def beta_schedule(beta: Beta) -> Callable[[int], float]:
         return lambda _: constant
     call: Callable[..., float] = beta
     try:
-        inspect.signature(call).bind()
+        inspect.signature(call).bind(0)
     except (TypeError, ValueError):
-        return lambda number: real_number("beta", call(number))
-    return lambda _: real_number("beta", call())
+        return lambda _: real_number("beta", call())
+    return lambda number: real_number("beta", call(number))
 
 
 def read_batches(
@@ -67,7 +67,7 @@ def read_batches(
                 plan = sampler.plan(request, choice)
             while (batch := assemble(plan)) is None:  # Leave out the rows that are gone.
                 with handle.turn():
-                    choice = handle.sampler().chooser.fitting(choice.starts, choice.masses, window)
+                    choice = still_held(handle.sampler().reader.files, choice)
                     plan = sampler.plan(request, choice)
             if np.size(plan.ids):
                 yield batch

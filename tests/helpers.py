@@ -84,7 +84,7 @@ def start_python(code, *arguments, prefix=(), **options):
 def run_python(code, *arguments, **options):
     with start_python(code, *arguments, **options) as process:
         output = process.stdout.read()
-    assert process.returncode == 0, output
+    assert process.returncode == 0, (process.returncode, output)
     return output
 
 

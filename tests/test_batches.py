@@ -29,7 +29,7 @@ def test_beta_may_be_a_callable(folder, takes_number):
     with mmbuf.ReplayBuffer(folder, 2, alpha=1) as buffer:
         buffer.extend(action=[0, 1], _priority=[1, 4])
         batches = buffer.batches(
-            200, beta=(lambda n: n / 2) if takes_number else lambda: next(betas)
+            200, beta=(lambda n=0: n / 2) if takes_number else lambda: next(betas)
         )
         assert [next(batches)["_weight"].min() for _ in range(3)] == [1, 0.5, 0.25]
 

@@ -228,7 +228,7 @@ FULL_DISK = """
         assert refused(lambda: mmbuf.export_hdf5(noise, disk / "x.h5"))
     with mmbuf.ReplayBuffer(disk.parent / "small", 200) as small:
         small.extend(steps(0, 200))
-        for spare in range(0, 40_000, 4096):  # The disk fills at each of the export's writes.
+        for spare in [0, 4096, 30_000, *range(380_000, 540_000, 8192)]:
             (disk / "ballast").write_bytes(b"")
             free = os.statvfs(disk).f_bavail * os.statvfs(disk).f_frsize
             (disk / "ballast").write_bytes(bytes(free - spare))

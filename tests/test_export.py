@@ -80,6 +80,7 @@ def test_round_trip(noisy, target, tmp_path, layout, part_size):
     )
     assert seen[-1] == (len(noisy), len(noisy))
     assert os.listdir(target.parent) == [target.name]
+    assert target.stat().st_blocks * 512 < 1.02 * target.stat().st_size + 8192
     if part_size:
         sizes = [path.stat().st_size for path in sorted(target.iterdir())]
         assert len(sizes) > 3

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers.vector import DictInfoToList
 
 import mmbuf
 from mmbuf import errors
@@ -64,16 +65,24 @@ def test_a_vector_in_every_autoreset_mode(folder, mode, copy):
     inner = gymnasium.vector.SyncVectorEnv(makers, copy=copy, autoreset_mode=mode)
     gymnasium.vector.SyncVectorEnv(makers)  # Another one's mode must not count.
     with mmbuf.ReplayBuffer(folder, 400, streams=4) as buffer:
-        envs = RecordVector(inner, buffer, streams=[3, 0, 1])
+        envs = RecordVector(inner if copy else DictInfoToList(inner), buffer, streams=[3, 0, 1])
         envs.reset()
         for turn in range(30):
-            _, _, terminated, truncated, _ = envs.step((np.arange(3) + turn) % 5)
+            _, _, terminated, truncated, _ = envs.step(tuple((np.arange(3) + turn) % 5))
             if turn == 13:
                 envs.reset()
             elif mode == AutoresetMode.DISABLED and (terminated | truncated).any():
                 envs.reset(options={"reset_mask": terminated | truncated})
         for stream, env in zip([3, 0, 1], inner.envs, strict=True):
             assert_recorded(buffer, stream, env.log)
+
+
+def test_steps_past_the_end_are_kept_where_nothing_resets(buffer):
+    env = Record(inner := Counter(2), buffer)
+    env.reset()
+    for _ in range(4):
+        env.step(1)
+    assert len(buffer) == len(inner.log) == 4
 
 
 def test_misuse(buffer):

@@ -1,5 +1,7 @@
 """n-step transitions, sequences and episodes."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from helpers import assert_frequencies, assert_uniform, steps
@@ -7,6 +9,8 @@ from reference import Reference
 
 import mmbuf
 from mmbuf import errors, trees
+from mmbuf.sampling.choice import Chooser
+from mmbuf.sampling.sampler import Sampler
 
 
 def add_episodes(buffer, lengths, stream=0):
@@ -182,3 +186,51 @@ def test_no_rows_asked_for(wrapped):
     assert wrapped.sample(0, n_step=2)["reward"].shape == (0, 2)
     assert wrapped.sample_sequences(0, 3, pad=True)["_mask"].shape == (0, 3)
     assert wrapped.sample_episodes(0)["_id"].shape == (0, 0)
+
+
+def test_a_row_evicted_after_it_was_chosen_keeps_its_steps(folder, monkeypatch):
+    plan = Sampler.plan
+    with mmbuf.ReplayBuffer(folder, 5) as writer, mmbuf.open(folder) as reader:
+        writer.extend(reward=np.ones(5))
+        monkeypatch.setattr(
+            Sampler, "plan", lambda *given: (writer.extend(reward=np.ones(5)), plan(*given))[1]
+        )
+        assert reader.sample(9, n_step=3, gamma=1)["reward"].tolist() == [3] * 9
+
+
+def test_a_list_that_a_writer_overtook_is_made_again(folder, monkeypatch):
+    masses = Chooser._masses
+
+    def lapped(*given):
+        monkeypatch.undo()
+        writer.extend(action=[2, 3], _priority=[1e12, 1])
+        writer.flush()
+        return masses(*given)
+
+    with mmbuf.ReplayBuffer(folder, 2, alpha=1) as writer, mmbuf.open(folder) as reader:
+        writer.extend(action=[0, 1], _priority=[1e12, 1])
+        monkeypatch.setattr(Chooser, "_masses", lapped)
+        assert reader.sample(2, replace=False)["action"].tolist() == [2, 3]
+
+
+def test_a_flush_changes_no_draw(tmp_path):
+    drawn = []
+    for flushes in (False, True):
+        with mmbuf.ReplayBuffer(tmp_path / str(flushes), 2000, seed=1) as buffer:
+            buffer.extend(done=(np.arange(60_012) % 2 == 1) & (np.arange(60_012) < 60_000))
+            if flushes:
+                buffer.flush()
+            drawn.append([buffer.sample_sequences(4, 8)["_id"].tolist() for _ in range(3)])
+    assert drawn[0] == drawn[1]
+
+
+def test_a_monte_carlo_return_takes_little_memory(folder):
+    with mmbuf.ReplayBuffer(folder, 30_000) as buffer:
+        buffer.extend(reward=np.ones(30_000))
+        buffer.sample(1, n_step=2)
+        tracemalloc.start()
+        batch = buffer.sample(256, n_step=30_000, gamma=1)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert batch["reward"].tolist() == (30_000 - batch["_id"]).tolist()
+    assert peak < 5e6

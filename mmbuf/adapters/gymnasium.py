@@ -23,7 +23,10 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.buffer, [self._stream] = buffer, _checked([stream], 1, buffer).tolist()
         self._obs: Any = None
-        self._is_first = self._has_ended = False
+        self._is_first = self._has_ended = self._autoresets = False
+        while isinstance(env, gymnasium.Wrapper):
+            self._autoresets |= isinstance(env, gymnasium.wrappers.Autoreset)
+            env = env.env
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -38,7 +41,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         obs, reward, terminated, truncated, info = self.env.step(action)
         previous, is_first, only_resets = self._obs, self._is_first, self._has_ended
         self._obs, self._is_first = deepcopy(obs), only_resets
-        self._has_ended = bool(terminated or truncated)
+        self._has_ended = self._autoresets and bool(terminated or truncated)
         if not only_resets:  # Under `Autoreset`, the step after the end is no transition.
             self.buffer.add(
                 _transition(previous, taken, reward, obs, terminated, truncated, is_first),
@@ -80,12 +83,22 @@ class RecordVector(gymnasium.vector.VectorWrapper):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         _require_reset(self._obs)
         taken = deepcopy(actions)
+        if isinstance(taken, tuple) and not isinstance(
+            self.single_action_space, gymnasium.spaces.Tuple
+        ):
+            taken = list(taken)  # The buffer would take a tuple for nesting.
+        info: Any
         obs, rewards, terminated, truncated, info = self.env.step(actions)
         ended, following = np.asarray(_array(terminated) | _array(truncated), bool), obs
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             following = _each(lambda leaf: _array(leaf).copy(), obs)
             for index in np.flatnonzero(ended).tolist():
-                _put(following, index, info["final_obs"][index])
+                is_listed = isinstance(info, Sequence)  # as under `DictInfoToList`
+                _put(
+                    following,
+                    index,
+                    info[index]["final_obs"] if is_listed else info["final_obs"][index],
+                )
         steps = _transition(
             self._obs, taken, rewards, following, terminated, truncated, self._is_first
         )

@@ -11,7 +11,7 @@ from ..dtypes import DType
 from ..storage import system
 from ..values import Array
 from . import codec
-from .hdf5 import stored_dtype
+from .hdf5 import NewFile, stored_dtype
 
 # Deflate looks back only 32 kB, so larger chunks gain little and cost a reader more memory.
 _CHUNK_BYTES = 256 * 1024
@@ -21,7 +21,7 @@ _COPIES = 3  # of a chunk that is being compressed: as it came, shuffled, and de
 class ChunkWriter:
     """Writes the `count` datasets of one file within `allowance` bytes of memory."""
 
-    def __init__(self, file: Any, count: int, allowance: int) -> None:
+    def __init__(self, file: NewFile, count: int, allowance: int) -> None:
         self._file, self._allowance = file, allowance // 2
         self._chunk_bytes = min(_CHUNK_BYTES, self._allowance // count)
         self._pool = ThreadPoolExecutor(system.core_count(), "mmbuf-deflate")
@@ -32,7 +32,7 @@ class ChunkWriter:
     def column(self, name: str, shape: tuple[int, ...], dtype: DType, most_rows: int) -> "Column":
         dtype, row_bytes = stored_dtype(dtype), math.prod(shape) * dtype.itemsize
         chunk_rows = max(1, min(self._chunk_bytes // max(1, row_bytes), most_rows))
-        dataset = self._file.create_dataset(
+        dataset = self._file.h5.create_dataset(
             name,
             (0, *shape),
             dtype,
@@ -50,8 +50,7 @@ class ChunkWriter:
         waiting = self._job_bytes + sum(column.waiting_bytes for column in self._columns)
         # The padding of a last chunk deflates to almost nothing; the index takes a node or two.
         beside = len(self._columns) * (self._chunk_bytes // 32 + 16 * 1024)
-        size: int = self._file.id.get_filesize() + expanded(waiting) + beside
-        return size
+        return self._file.size + expanded(waiting) + beside
 
     def submit(self, dataset: Any, row: int, chunk: Array) -> None:
         data = chunk.reshape(-1).view(np.uint8)
@@ -64,6 +63,7 @@ class ChunkWriter:
         """Write finished chunks in order, and wait for more until few enough are left."""
         while self._jobs and (self._job_bytes > leave_bytes or self._jobs[0][3].done()):
             dataset, row, size, job = self._jobs.popleft()
+            self._file.make_room(expanded(size))
             dataset.write_direct_chunk((row,) + (0,) * (dataset.rank - 1), job.result())
             self._job_bytes -= size
 

@@ -97,12 +97,13 @@ class _Part:
         self._most_rows = sum(source.lengths)
         # Unfinished chunks count at their full size, so a small part needs small ones.
         allowance = room.writing if most_bytes is None else min(room.writing, most_bytes // 2)
-        self._file = hdf5.open_file(path, "w")
+        self._file = hdf5.NewFile(path, self._description_bytes + 16_384 * len(self._datasets))
         self._writer = ChunkWriter(self._file, len(self._datasets), allowance)
 
     def __enter__(self) -> "_Part":
         try:
-            self._file.attrs[ATTRIBUTE] = np.bytes_(UNFINISHED)
+            self._file.make_room(0)
+            self._file.h5.attrs[ATTRIBUTE] = np.bytes_(UNFINISHED)
             self._columns = {
                 name: self._writer.column(name, shape, dtype, self._most_rows)
                 for name, (shape, dtype) in self._datasets.items()
@@ -148,7 +149,7 @@ class _Part:
 
     def finish(self, description: dict[str, Any]) -> None:
         self._writer.finish()
-        self._file.flush()  # The description, written last, is what marks the file as whole.
+        self._file.h5.flush()  # The description, written last, is what marks the file as whole.
         description |= {"stream_lengths": self._lengths, "datasets": self._layout.names}
         description["checksum"] = manifest.checksum(description)
-        self._file.attrs[ATTRIBUTE] = np.bytes_(json.dumps(description))
+        self._file.h5.attrs[ATTRIBUTE] = np.bytes_(json.dumps(description))

@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import DiskError, Error, FormatError, disk_errors
+from ..storage import system
 from ..storage.npy import damaged
 
 # HDF5 would let its metadata cache grow to 32 MB on disk, which is several times that in memory.
@@ -29,6 +30,37 @@ def open_file(path: Path, mode: str) -> Any:
     config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
     file.id.set_mdc_config(config)
     return file
+
+
+class NewFile:
+    """A file for which disk space is taken before HDF5 needs it.
+
+    After a write has failed, HDF5 1.14 cannot close the file, and crashes the process at exit.
+    """
+
+    def __init__(self, path: Path, metadata_bytes: int) -> None:
+        self._path, self._reserved = path, 0
+        self._spare = metadata_bytes + 2 * _METADATA_CACHE_BYTES
+        with path.open("wb") as trial:  # HDF5 writes as it opens, and truncates first.
+            system.reserve_ahead(trial.fileno(), 0, self._spare)
+        self.h5 = open_file(path, "w")
+
+    @property
+    def size(self) -> int:
+        return int(self.h5.id.get_filesize())
+
+    def make_room(self, size: int) -> None:
+        """Reserve space for `size` more bytes of data, and for the metadata."""
+        wanted = self.size + size + self._spare
+        if wanted > self._reserved:
+            wanted += min(wanted // 16, 1 << 24) if self._reserved else 0
+            descriptor = self.h5.id.get_vfd_handle()
+            system.reserve_ahead(descriptor, self._reserved, wanted - self._reserved)
+            self._reserved = wanted
+
+    def close(self) -> None:
+        self.h5.close()
+        os.truncate(self._path, self._path.stat().st_size)
 
 
 def stored_dtype(dtype: dtypes.DType) -> dtypes.DType:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import dtypes, trees
+from .. import trees
 from ..errors import SchemaError
 from ..storage.kernels.tables import GONE, OK, Int64s
 from ..storage.reader import Columns, Reader
@@ -13,6 +13,7 @@ from ..values import Array
 from .selection import Batch, Names, Selection
 
 _MOST_SELECTIONS = 64
+_SUM_BYTES = 1 << 19
 
 
 class Plan(NamedTuple):
@@ -73,19 +74,30 @@ class Assembler:
     def _n_step(self, ids: Int64s, steps: Int64s, gamma: float, selection: Selection) -> Batch:
         early = self._read(ids, selection.early)
         late = self._read(ids + (steps - 1), selection.late)
-        offsets = np.arange(steps.max(initial=1))
-        within = offsets < steps[:, np.newaxis]
-        factors = np.broadcast_to(gamma**offsets, within.shape)[within]
-        starts, sums = np.cumsum(steps) - steps, []
-        for rewards in self._read((ids[:, np.newaxis] + offsets)[within], selection.rewards):
-            if rewards.dtype.names:
-                raise SchemaError(f"summing {dtypes.name(rewards.dtype)} rewards needs ml_dtypes")
-            with np.errstate(all="ignore"):
-                discounted = (rewards.astype(np.float64).T * factors).T
-                sums.append(np.add.reduceat(discounted, starts).astype(rewards.dtype, order="C"))
+        sums = self._discounted_sums(ids, steps, gamma, selection.rewards)
         batch = selection.batch(ids, selection.interleave(early, late, sums))
         batch["_discount"] = (gamma**steps).astype(np.float32)
         return batch
+
+    def _discounted_sums(
+        self, ids: Int64s, steps: Int64s, gamma: float, columns: Columns
+    ) -> list[Array]:
+        """Summed in float64, a few steps at a time, so that memory does not grow with `n_step`."""
+        firsts = self._read(ids, columns)
+        if any(array.dtype.names for array in firsts):
+            raise SchemaError("summing bfloat16 or 8-bit rewards needs the ml_dtypes package")
+        totals = [array.astype(np.float64) for array in firsts]
+        size = ids.nbytes + sum(total.nbytes for total in totals)
+        most, width = steps.max(initial=1) if totals else 1, max(1, _SUM_BYTES // max(1, size))
+        with np.errstate(all="ignore"):
+            for start in range(1, most, width):
+                offsets = np.arange(start, min(start + width, most))
+                rows, within = np.nonzero(offsets < steps[:, np.newaxis])
+                factors = (gamma**offsets)[within]
+                rewards = self._read(ids[rows] + offsets[within], columns)
+                for total, array in zip(totals, rewards, strict=True):
+                    np.add.at(total, rows, (array.astype(np.float64).T * factors).T)
+            return [total.astype(first.dtype) for total, first in zip(totals, firsts, strict=True)]
 
     def _read(self, ids: Int64s, columns: Columns) -> list[Array]:
         status, row, arrays = self.reader.attempt(ids, columns, 0)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..errors import NotEnoughDataError
 from ..storage import episodes
 from ..storage.kernels.jit import bound
-from ..storage.kernels.tables import GONE, OK, POSITION_MASK, STREAM_SHIFT, Int64s
+from ..storage.kernels.tables import FLOOR, GONE, OK, POSITION_MASK, STREAM_SHIFT, Int64s
 from ..storage.reader import Columns, Reader
 from .draws import draw, draw_ranks
 from .priorities import Priorities
@@ -82,9 +82,8 @@ class Chooser:
     def fitting(self, starts: Int64s, masses: Floats, window: Window) -> Choice:
         """Those of `starts` whose windows fit."""
         if window.cross_episodes:
-            oldest, ends = (edge[starts >> STREAM_SHIFT] for edge in self._files.state.bounds())
-            positions = starts & POSITION_MASK
-            counts = np.minimum(ends - positions, window.length) * (positions >= oldest)
+            streams, positions = starts >> STREAM_SHIFT, starts & POSITION_MASK
+            counts = np.minimum(self._files.state.bounds()[1][streams] - positions, window.length)
         else:
             counts = episodes.reaches(self._files, starts, window.length)
         fits = counts >= window.least_rows
@@ -92,18 +91,42 @@ class Chooser:
         return choice if fits.all() else choice.only(fits)
 
     def choose(self, n: int, window: Window, replace: bool, stream: int) -> Choice:
-        chosen, tried, size = NOTHING, 0, n + (n // 4 if window.length > 1 else 0)
-        while (more := self._candidates(max(size, 1), window, stream)) is not None:
-            chosen, tried = chosen.joined(more) if tried else more, tried + max(size, 1)
+        while True:
+            chosen = self._choose_by_chance(n, window, replace, stream)
+            if len(chosen.starts) >= max(1, n):
+                return chosen.only(slice(n))
+            floors = self._files.state.view[:, FLOOR].copy()
+            chosen = self._complete_from_list(chosen, max(1, n), window, replace, stream)
+            found = len(chosen.starts)
+            if (floors != self._files.state.view[:, FLOOR]).any() or (replace and 0 < found < n):
+                continue  # A writer overtook the list.
+            if found >= max(1, n):
+                return chosen.only(slice(n))
+            priority = "" if self._priorities is None else " with a priority above zero"
+            raise too_few(n, found, stream, window.name + priority)
+
+    def fits_any(self, window: Window, stream: int) -> bool:
+        """Whether some window fits, whatever its priority."""
+        return next(self._listed(window, stream), None) is not None
+
+    def _choose_by_chance(self, n: int, window: Window, replace: bool, stream: int) -> Choice:
+        """Reject candidates until there are `n`, or listing the windows would cost less."""
+        chosen, tried, size = NOTHING, 0, max(1, n + (n // 4 if window.length > 1 else 0))
+        patience = None
+        while (more := self._candidates(size, window, stream)) is not None:
+            chosen, tried = chosen.joined(more) if tried else more, tried + size
             if not replace:
                 chosen = chosen.only(np.sort(np.unique(chosen.starts, return_index=True)[1]))
             found = len(chosen.starts)
-            if found >= n:
-                return chosen.only(slice(n))
-            if tried >= 4 * n and tried >= self._patience(found > 0):
+            if found >= max(1, n):
                 break
+            if tried >= 4 * n:
+                if patience is None:
+                    patience = self._patience(found > 0 or self.fits_any(window, stream), stream)
+                if tried >= patience:
+                    break
             size = min(2 * (n - found) * tried // (found + 1) + 16, CANDIDATES, 4 * tried + 16)
-        return self._choose_from_list(chosen, n, window, replace, stream)
+        return chosen
 
     def _candidates(self, size: int, window: Window, stream: int) -> Choice | None:
         if self._priorities is None:
@@ -114,22 +137,24 @@ class Chooser:
             return Choice(drawn[0], np.ones(size, np.int64), drawn[1])
         return None if drawn is None else self.fitting(*drawn, window)
 
-    def _patience(self, has_found: bool) -> int:
+    def _patience(self, fits_any: bool, stream: int) -> int:
         """How many candidates cost about as much as listing every window that fits."""
-        state = self._files.state
-        if has_found and self._priorities is not None:
-            oldest, ends = state.bounds()
-            return int((ends - oldest).sum()) // 4
-        return state.episode_count() // (1 if has_found else 32)
+        held = episodes.held_episodes(self._files, stream)
+        if self._priorities is None:
+            return fits_any * int((held.high - held.low).sum()) // 8
+        return fits_any * int((held.ends - held.oldest).sum()) // 4
 
-    def _choose_from_list(
+    def _complete_from_list(
         self, chosen: Choice, n: int, window: Window, replace: bool, stream: int
     ) -> Choice:
-        """Draw the rest in one pass over the windows that fit."""
+        """Draw the rest, as far as there are any, in one pass over the windows that fit."""
         random = np.random.default_rng(self.ranks(1, 1 << 62))
-        wanted = max(1, n) - len(chosen.starts)
+        wanted = n - len(chosen.starts)
         rest, keys, total = NOTHING, np.empty(0), 0.0
         for listed in self._listed(window, stream):
+            listed = listed._replace(masses=self._masses(listed.starts))
+            if not (listed := listed.only(listed.masses > 0)).starts.size:
+                continue
             if replace:  # Each place goes to this part of the list by its share of the mass.
                 sums = np.cumsum(listed.masses)
                 total += sums[-1]
@@ -143,15 +168,12 @@ class Chooser:
                 keys = np.append(keys, random.exponential(size=len(listed.starts)) / listed.masses)
                 order = np.argsort(keys)[:wanted]
                 rest, keys = rest.joined(listed).only(order), keys[order]
-        if len(rest.starts) < wanted:
-            what = window.name + ("" if self._priorities is None else " with a priority above zero")
-            raise too_few(n, len(chosen.starts) + len(rest.starts), stream, what)
         if replace:
-            rest = rest.only(random.permutation(wanted))
-        return chosen.joined(rest).only(slice(n))
+            rest = rest.only(random.permutation(len(rest.starts)))
+        return chosen.joined(rest)
 
     def _listed(self, window: Window, stream: int) -> Iterator[Choice]:
-        """Every window that fits and has a mass, some at a time."""
+        """Every window that fits, some at a time."""
         held = episodes.held_episodes(self._files, stream)
         ranges: Iterable[tuple[Int64s, Int64s]] = (
             (each.stream << STREAM_SHIFT | each.starts, each.stops - each.starts)
@@ -164,8 +186,7 @@ class Chooser:
             for start in range(0, int(counts.sum()), CANDIDATES):
                 ranks = np.arange(start, min(start + CANDIDATES, counts.sum()))
                 starts = ranked(firsts, counts, ranks)[1]
-                listed = self.fitting(starts, self._masses(starts), window)
-                if (listed := listed.only(listed.masses > 0)).starts.size:
+                if (listed := self.fitting(starts, np.ones(len(starts)), window)).starts.size:
                     yield listed
 
     def _masses(self, ids: Int64s) -> Floats:

@@ -5,29 +5,35 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..storage.files import Files
-from ..storage.kernels.tables import STREAM_SHIFT
-from .choice import CANDIDATES, NOTHING, Choice, Chooser, Window, ranked, too_few
+from ..storage.kernels.tables import POSITION_MASK, STREAM_SHIFT
+from .choice import NOTHING, Choice, Chooser, Window, ranked, too_few
 from .draws import permute
+
+_RANKS_AT_ONCE = 4096
 
 
 def shuffled_pass(
     files: Files, chooser: Chooser, n: int, window: Window, stream: int
 ) -> Iterator[Choice]:
     """Each window that is held at the start, and still when its turn comes, once, `n` at a time."""
+    if not chooser.fits_any(window, stream):
+        raise too_few(n, 0, stream, window.name)
     oldest, ends = files.state.bounds()
     streams = np.arange(len(ends)) if stream < 0 else np.array([stream])
     firsts = streams << STREAM_SHIFT | oldest[streams]
     counts = np.maximum((ends - oldest)[streams] - window.least_rows + 1, 0)
-    key, total = chooser.ranks(1, 1 << 62).item(), int(counts.sum())
-    waiting, done, has_any = NOTHING, 0, False
-    while done < total:
-        ranks = np.empty(min(n - len(waiting.starts), total - done, CANDIDATES), np.int64)
+    key, total, waiting = chooser.ranks(1, 1 << 62).item(), int(counts.sum()), NOTHING
+    for done in range(0, total, _RANKS_AT_ONCE):
+        ranks = np.empty(min(total - done, _RANKS_AT_ONCE), np.int64)
         permute(key, total, done, ranks)
-        done += len(ranks)
         starts = ranked(firsts, counts, ranks)[1]
         waiting = waiting.joined(chooser.fitting(starts, np.ones(len(starts)), window))
-        if len(waiting.starts) == n or (done == total and len(waiting.starts)):
-            yield waiting
-            waiting, has_any = NOTHING, True
-    if not has_any:
-        raise too_few(n, 0, stream, window.name)
+        least = 1 if done + len(ranks) == total else n
+        while len((waiting := still_held(files, waiting)).starts) >= least:
+            yield waiting.only(slice(n))
+            waiting = waiting.only(slice(n, None))
+
+
+def still_held(files: Files, choice: Choice) -> Choice:
+    oldest = files.state.bounds()[0][choice.starts >> STREAM_SHIFT]
+    return choice.only(choice.starts & POSITION_MASK >= oldest)

@@ -15,6 +15,7 @@ Batch = dict[str, Any]
 Names = tuple[str, ...]
 
 MARKS = frozenset(("_id", "_first", "_has_next", "_priority"))
+_KEYS = MARKS | {"_weight", "_discount", "_mask"}
 
 
 def field_names(fields: Iterable[str]) -> Names:
@@ -33,7 +34,7 @@ class Selection:
     def __init__(self, layout: Layout, fields: Names | None, marks: Names) -> None:
         template, marks = layout.schema.template, (*marks, *(fields or ()))
         if fields is not None:
-            template = layout.schema.select(name for name in fields if name not in MARKS)
+            template = layout.schema.select(name for name in fields if name not in _KEYS)
         self._first, self._has_next = "_first" in marks, "_has_next" in marks
         self._priority = "_priority" in marks and layout.priority_log is not None
         numbers = [number for _, number in trees.walk(template)]

@@ -51,10 +51,6 @@ class State:
         ends = np.where(is_hidden, self.hidden[:, 1], self.view[:, COMMITTED])
         return np.clip(self.view[:, FLOOR], ends - self.stream_rows, ends), ends
 
-    def episode_count(self) -> int:
-        """How many records the episode logs hold."""
-        return int((self.view[:, EPISODES] - self.view[:, EPISODE_FLOOR]).sum())
-
     def _check(self, path: Path) -> None:
         # In this order, because each only grows under a live writer.
         sound = self.view[:, ERA] >= 0

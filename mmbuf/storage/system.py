@@ -18,7 +18,7 @@ from ..errors import DiskError
 if sys.platform == "linux":
     import fcntl
 
-_PUNCH_HOLE_KEEP_SIZE = 0x02 | 0x01
+_KEEP_SIZE, _PUNCH_HOLE = 0x01, 0x02
 _AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
 _UNSUPPORTED = (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 _FLOCK = struct.Struct("hhqqi4x")
@@ -68,7 +68,16 @@ def reserve(descriptor: int, offset: int, size: int) -> None:
 
 def release(descriptor: int, offset: int, size: int) -> None:
     """Give a range's disk space and cached pages back, where the file system can."""
-    failed = _libc().fallocate(descriptor, _PUNCH_HOLE_KEEP_SIZE, offset, size)
+    _fallocate(descriptor, _PUNCH_HOLE | _KEEP_SIZE, offset, size)
+
+
+def reserve_ahead(descriptor: int, offset: int, size: int) -> None:
+    """Take disk space without growing the file, where that can be done. Truncating returns it."""
+    _fallocate(descriptor, _KEEP_SIZE, offset, size)
+
+
+def _fallocate(descriptor: int, mode: int, offset: int, size: int) -> None:
+    failed = _libc().fallocate(descriptor, mode, offset, size)
     if failed and ctypes.get_errno() not in _UNSUPPORTED:
         raise _last_error()
 

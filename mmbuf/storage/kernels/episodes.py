@@ -104,15 +104,15 @@ def held_episodes(disk: Disk, first_stream: int, held: Int64s) -> int:
 def reaches(disk: Disk, ids: Int64s, most: int, counts: Int64s) -> int:
     """How many rows from each of `ids` on are in its episode and may be drawn, up to `most`.
 
-    Zero for a row that is not held.
+    Zero for a row that cannot be read. One that was evicted can, until its block is released.
     """
     for row in range(len(ids)):
         stream, position = ids[row] >> STREAM_SHIFT, ids[row] & POSITION_MASK
         counts[row] = 0
         if not 0 <= stream < len(disk.counters):
             continue
-        oldest, end = bounds_of(disk, stream)
-        if not oldest <= position < end:
+        end = bounds_of(disk, stream)[1]
+        if not disk.counters[stream, FLOOR] <= position < end:
             continue
         status, _, mark = _first_from(disk, stream, position + 1, _head(disk, stream))
         stop = (mark >> 1) & POSITION_MASK
