@@ -16,7 +16,7 @@ from torch import nn
 import mmbuf
 from mmbuf.adapters.gymnasium import Record
 
-MOST_STEPS, WARM_UP, GOAL = 100_000, 1000, 475
+MOST_STEPS, WARM_UP, GOAL = 200_000, 1000, 475
 
 
 def act(network: nn.Module, obs: np.ndarray) -> int:

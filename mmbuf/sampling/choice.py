@@ -91,19 +91,18 @@ class Chooser:
         return choice if fits.all() else choice.only(fits)
 
     def choose(self, n: int, window: Window, replace: bool, stream: int) -> Choice:
-        while True:
-            chosen = self._choose_by_chance(n, window, replace, stream)
-            if len(chosen.starts) >= max(1, n):
-                return chosen.only(slice(n))
-            floors = self._files.state.view[:, FLOOR].copy()
-            chosen = self._complete_from_list(chosen, max(1, n), window, replace, stream)
-            found = len(chosen.starts)
-            if (floors != self._files.state.view[:, FLOOR]).any() or (replace and 0 < found < n):
-                continue  # A writer overtook the list.
-            if found >= max(1, n):
-                return chosen.only(slice(n))
+        state, wanted = self._files.state, max(1, n)
+        while len((chosen := self._choose_by_chance(n, window, replace, stream)).starts) < wanted:
+            floors = state.view[:, FLOOR].copy()
+            chosen = self._complete_from_list(chosen, wanted, window, replace, stream)
+            if (floors != state.view[:, FLOOR]).any():  # A writer overtook the list.
+                continue
+            if len(chosen.starts) >= wanted:
+                break
+            # With replacement, an empty list means that those found by chance are now evicted.
             priority = "" if self._priorities is None else " with a priority above zero"
-            raise too_few(n, found, stream, window.name + priority)
+            raise too_few(n, 0 if replace else len(chosen.starts), stream, window.name + priority)
+        return chosen.only(slice(n))
 
     def fits_any(self, window: Window, stream: int) -> bool:
         """Whether some window fits, whatever its priority."""
