@@ -130,10 +130,6 @@ class Schema:
         """The numbers of the leaves of a top-level field."""
         return [number for number, leaf in enumerate(self.leaves) if leaf.name == name]
 
-    def describe(self) -> dict[str, str]:
-        """Each leaf's dtype and shape in words, by its path."""
-        return {leaf.path: f"{dtypes.name(leaf.dtype)} {leaf.shape}" for leaf in self.leaves}
-
     def _check(self) -> None:
         if not self.leaves:
             raise SchemaError("a transition needs at least one field")

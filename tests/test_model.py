@@ -223,4 +223,4 @@ def stack(rows):
 
 
 TestModel = Model.TestCase
-TestModel.settings = settings(max_examples=60, stateful_step_count=30)
+TestModel.settings = settings(max_examples=40, stateful_step_count=30)

@@ -6,6 +6,7 @@ from helpers import assert_frequencies, assert_genuine, assert_same, marked, ste
 
 import mmbuf
 from mmbuf import errors
+from mmbuf.sampling.choice import NOTHING, Chooser
 
 
 @pytest.fixture
@@ -37,8 +38,11 @@ def test_frequencies_and_weights_across_wrapped_streams(folder, alpha):
             buffer.sample(1, stream=1)
 
 
+@pytest.mark.parametrize("from_list", [False, True])
 @pytest.mark.parametrize("outlier", [4.0, 1e12])
-def test_without_replacement_is_one_draw_after_another(folder, outlier):
+def test_without_replacement_is_one_draw_after_another(folder, monkeypatch, outlier, from_list):
+    if from_list:
+        monkeypatch.setattr(Chooser, "_choose_by_chance", lambda *_: NOTHING)
     given = [outlier, 1, 2, 3, 0]
     with mmbuf.ReplayBuffer(folder, 5, alpha=1, seed=0) as buffer:
         buffer.extend(action=np.arange(5), _priority=given)
@@ -50,6 +54,15 @@ def test_without_replacement_is_one_draw_after_another(folder, outlier):
     assert_frequencies(
         drawn, {pair: mass for pair, mass in masses.items() if mass > 1e-6 * outlier}
     )
+
+
+def test_an_outlier_makes_no_draw_list_the_rows(buffer, monkeypatch):
+    buffer.extend(steps(0, 130), _priority=10.0 ** np.linspace(-30, 30, 130))
+    buffer.sample(1)
+    before = buffer._priorities()._tree.totals.copy()
+    monkeypatch.delattr(Chooser, "_complete_from_list")
+    assert sorted(buffer.sample(100, replace=False)["action"]) == list(range(30, 130))
+    assert_same(buffer._priorities()._tree.totals, before)
 
 
 def test_new_rows_get_the_largest_live_priority(folder):

@@ -9,7 +9,7 @@ from reference import Reference
 
 import mmbuf
 from mmbuf import errors, trees
-from mmbuf.sampling.choice import Chooser
+from mmbuf.sampling.choice import NOTHING, Chooser
 from mmbuf.sampling.sampler import Sampler
 
 
@@ -124,7 +124,7 @@ def test_the_few_windows_among_many_short_episodes_are_found(folder, alpha):
         }
         if alpha:
             buffer.update_priorities(list(expected), list(expected.values()))
-        drawn = [buffer.sample_sequences(40, 11)["_id"][:, 0] for _ in range(30)]
+        drawn = [buffer.sample_sequences(150, 11)["_id"][:, 0] for _ in range(8)]
     assert_frequencies(np.concatenate(drawn).tolist(), expected)
 
 
@@ -209,6 +209,7 @@ def test_a_list_that_a_writer_overtook_is_made_again(folder, monkeypatch):
 
     with mmbuf.ReplayBuffer(folder, 2, alpha=1) as writer, mmbuf.open(folder) as reader:
         writer.extend(action=[0, 1], _priority=[1e12, 1])
+        monkeypatch.setattr(Chooser, "_choose_by_chance", lambda *_: NOTHING)
         monkeypatch.setattr(Chooser, "_masses", lapped)
         assert reader.sample(2, replace=False)["action"].tolist() == [2, 3]
 

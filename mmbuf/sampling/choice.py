@@ -18,6 +18,7 @@ from ..storage.kernels.tables import FLOOR, GONE, OK, POSITION_MASK, STREAM_SHIF
 from ..storage.reader import Columns, Reader
 from .draws import draw, draw_ranks
 from .priorities import Priorities
+from .sets import empty_set
 from .tree import Floats
 
 _NO_SET = np.empty(0, np.int64)
@@ -71,12 +72,12 @@ class Chooser:
     def uniform(self, n: int, replace: bool, stream: int, trim: int = 0) -> Int64s | None:
         """Any rows but each stream's newest `trim`. None if there are too few."""
         ids = np.empty(n, np.int64)
-        total = self._draw(stream, trim, _NO_SET if replace else _empty_set(n), ids)
+        total = self._draw(stream, trim, _NO_SET if replace else empty_set(n), ids)
         return ids if total >= (1 if replace else max(1, n)) else None
 
     def ranks(self, n: int, total: int, replace: bool = True) -> Int64s:
         ranks = np.empty(n, np.int64)
-        draw_ranks(self._random, total, _NO_SET if replace else _empty_set(n), ranks)
+        draw_ranks(self._random, total, _NO_SET if replace else empty_set(n), ranks)
         return ranks
 
     def fitting(self, starts: Int64s, masses: Floats, window: Window) -> Choice:
@@ -112,7 +113,7 @@ class Chooser:
         """Reject candidates until there are `n`, or listing the windows would cost less."""
         chosen, tried, size = NOTHING, 0, max(1, n + (n // 4 if window.length > 1 else 0))
         patience = None
-        while (more := self._candidates(size, window, stream)) is not None:
+        while (more := self._candidates(size, window, replace, stream)) is not None:
             chosen, tried = chosen.joined(more) if tried else more, tried + size
             if not replace:
                 chosen = chosen.only(np.sort(np.unique(chosen.starts, return_index=True)[1]))
@@ -127,13 +128,13 @@ class Chooser:
             size = min(2 * (n - found) * tried // (found + 1) + 16, CANDIDATES, 4 * tried + 16)
         return chosen
 
-    def _candidates(self, size: int, window: Window, stream: int) -> Choice | None:
+    def _candidates(self, size: int, window: Window, replace: bool, stream: int) -> Choice | None:
         if self._priorities is None:
             starts = self.uniform(size, True, stream, window.least_rows - 1)
             return None if starts is None else self.fitting(starts, np.ones(size), window)
-        drawn = self._priorities.draw(size, stream, self._random)
+        drawn = self._priorities.draw(size, stream, self._random, replace)
         if drawn is not None and window == Window():  # A row with a mass may be drawn.
-            return Choice(drawn[0], np.ones(size, np.int64), drawn[1])
+            return Choice(drawn[0], np.ones(len(drawn[0]), np.int64), drawn[1])
         return None if drawn is None else self.fitting(*drawn, window)
 
     def _patience(self, fits_any: bool, stream: int) -> int:
@@ -203,10 +204,6 @@ def ranked(firsts: Int64s, counts: Int64s, ranks: Int64s) -> tuple[Int64s, Int64
     stops = np.cumsum(counts)
     which = np.searchsorted(stops, ranks, "right")
     return which, ranks + (firsts + counts - stops)[which]
-
-
-def _empty_set(n: int) -> Int64s:
-    return np.full(n + n // 2 + 1, -1, np.int64)
 
 
 def too_few(n: int, total: int, stream: int, what: str = "transitions") -> NotEnoughDataError:

@@ -1,13 +1,13 @@
 """Kernels that draw rows uniformly. Steps are dense, so that takes arithmetic and no reads."""
 
 from ..storage.kernels.jit import helper, kernel
-from ..storage.kernels.machine import add, high_product, times
+from ..storage.kernels.machine import add, times
 from ..storage.kernels.records import bounds_of
 from ..storage.kernels.tables import STREAM_SHIFT, Disk, Int64s
 from .random import mix, random_below
+from .sets import SCATTER, slot_of
 
 _FEISTEL_ROUNDS = 8
-_SCATTER = 0x2545F4914F6CDD1D  # odd, with well-mixed bits
 
 
 @kernel
@@ -66,7 +66,7 @@ def permute(key: int, total: int, start: int, ranks: Int64s) -> None:
         while True:
             left, right = rank >> bits, rank & mask
             for turn in range(_FEISTEL_ROUNDS):
-                noise = mix(add(key, times(right * _FEISTEL_ROUNDS + turn, _SCATTER)))
+                noise = mix(add(key, times(right * _FEISTEL_ROUNDS + turn, SCATTER)))
                 left, right = right, add(left, noise) & mask
             rank = left << bits | right
             if rank < total:
@@ -78,7 +78,7 @@ def permute(key: int, total: int, start: int, ranks: Int64s) -> None:
 def _draw_ranks(random: Int64s, total: int, seen: Int64s, ranks: Int64s) -> None:
     """Fill `ranks` from range(total): with replacement if `seen` is empty.
 
-    Otherwise `seen` is all -1 and longer than `ranks`, and is the hash set of Floyd's algorithm.
+    Otherwise `seen` is an empty set with room for `ranks`, for Floyd's algorithm.
     """
     if len(seen) == 0:
         for row in range(len(ranks)):
@@ -87,20 +87,8 @@ def _draw_ranks(random: Int64s, total: int, seen: Int64s, ranks: Int64s) -> None
     for row in range(len(ranks)):
         top = total - len(ranks) + row
         rank = random_below(random, top + 1)
-        if not _insert(seen, rank):
-            rank = top
-            _insert(seen, rank)
+        rank = top if seen[slot_of(seen, rank)] == rank else rank
+        seen[slot_of(seen, rank)] = rank
         other = random_below(random, row + 1)  # Floyd's set is uniform, but its order is not.
         ranks[row] = ranks[other]
         ranks[other] = rank
-
-
-@helper
-def _insert(seen: Int64s, value: int) -> bool:
-    at = high_product(times(value, _SCATTER), len(seen))
-    while seen[at] >= 0:
-        if seen[at] == value:
-            return False
-        at = at + 1 if at + 1 < len(seen) else 0
-    seen[at] = value
-    return True

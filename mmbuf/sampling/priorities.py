@@ -21,6 +21,7 @@ from ..storage.kernels.tables import (
 from ..storage.reader import Columns, Reader
 from ..storage.state import IGNORED_UPDATES, UPDATES
 from . import tree as kernels
+from .sets import empty_set
 from .tree import BAD_PRIORITY, NO_MASS, UNKNOWN_ID, Floats
 
 
@@ -71,14 +72,26 @@ class Priorities:
             self._default = greatest, encode(np.array([greatest]), self._alpha).item()
         return self._default[1]
 
-    def draw(self, n: int, stream: int, random: Int64s) -> tuple[Int64s, Floats] | None:
-        """Ids and masses from a stream, or from all if that is -1. None if nothing has a mass."""
+    def draw(
+        self, n: int, stream: int, random: Int64s, replace: bool = True
+    ) -> tuple[Int64s, Floats] | None:
+        """Ids and masses from a stream, or from all if that is -1. None if nothing has a mass.
+
+        Without replacement there may be fewer than `n`.
+        """
         ids, masses = np.empty(n, np.int64), np.empty(n)
         root = 1 if stream < 0 else self._first_root + stream
-        while (status := self._call(kernels.descend, random, root, ids, masses)) != NO_MASS:
+        while True:
+            if replace:
+                status = self._call(kernels.descend, random, root, ids, masses)
+            else:
+                status = self._call(
+                    kernels.descend_distinct, random, root, ids, masses, empty_set(n)
+                )
+            if status == NO_MASS:
+                return None
             if self._succeeded(status):
-                return ids, masses
-        return None
+                return (ids, masses) if replace else (ids[ids >= 0], masses[ids >= 0])
 
     def weights(self, masses: Floats, beta: float) -> NDArray[np.float32]:
         """The importance weights of the last draw."""

@@ -33,6 +33,7 @@ from ..storage.kernels.tables import (
     Int64s,
 )
 from .random import random_fraction
+from .sets import slot_of
 
 Floats = NDArray[np.float64]
 
@@ -202,6 +203,57 @@ def descend(disk: Disk, tree: Tree, random: Int64s, root: int, ids: Int64s, mass
         ids[row] = stream << STREAM_SHIFT | (start + chosen)
         masses[row] = _mass_of(load64(address + 8 * chosen))
     return OK
+
+
+@kernel
+def descend_distinct(
+    disk: Disk, tree: Tree, random: Int64s, root: int, ids: Int64s, masses: Floats, drawn: Int64s
+) -> int:
+    """Like `descend`, but each row leaves the totals once drawn. Rows not to be had stay -1.
+
+    `drawn` is an empty set with room for `ids`. The totals are put back at the end.
+    """
+    status = catch_up(disk, tree, ids[:0])
+    totals, count = tree.totals, 0
+    if status != OK or totals[root] == 0:
+        return status or NO_MASS
+    ids[:] = -1
+    while count < len(ids) and totals[root] > 0:
+        node, left = root, random_fraction(random) * totals[root]
+        while node < len(totals) // 2:
+            goes_right = left >= totals[2 * node] and totals[2 * node + 1] > 0
+            node, left = 2 * node + goes_right, left - totals[2 * node] * goes_right
+        stream, start, stop = _rows_of(tree, node)
+        status, address = peek(disk, disk.logs[-1], stream, start, stop - start)
+        if status != OK:
+            return _fault(disk, stream, start, status)
+        others, chosen, chosen_mass = 0.0, -1, 0.0
+        for index in range(stop - start):
+            row_id, mass = (
+                stream << STREAM_SHIFT | (start + index),
+                _mass_of(load64(address + 8 * index)),
+            )
+            if mass > 0 and drawn[slot_of(drawn, row_id)] != row_id:
+                if left >= 0:
+                    others, chosen, chosen_mass, left = (
+                        others + chosen_mass,
+                        row_id,
+                        mass,
+                        left - mass,
+                    )
+                else:
+                    others += mass
+        if chosen < 0:  # Another handle has changed them.
+            return GONE
+        ids[count], masses[count], count = chosen, chosen_mass, count + 1
+        drawn[slot_of(drawn, chosen)], totals[node] = chosen, others
+        while node > 1:
+            node >>= 1
+            _join(totals, node)
+    for row_id in ids[:count]:
+        position = row_id & POSITION_MASK
+        status = status or _resum(disk, tree, row_id >> STREAM_SHIFT, position, position + 1)
+    return status
 
 
 @kernel

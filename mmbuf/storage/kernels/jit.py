@@ -17,7 +17,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 
 # Numba's cache notices an edit to a kernel's own file, but not to its helpers' files.
 _HERE = Path(__file__).parent
-_SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.parent.glob("sampling/random.py")])
+_SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.parent.glob("sampling/*.py")])
 _DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, _SOURCES)))
 
 
