@@ -5,7 +5,17 @@ import importlib
 import tempfile
 from pathlib import Path
 
-NAMES = ("cached", "cold", "export", "priorities", "n_step", "windows", "overlap", "memory")
+NAMES = (
+    "cached",
+    "cold",
+    "export",
+    "priorities",
+    "n_step",
+    "windows",
+    "overlap",
+    "atari",
+    "memory",
+)
 
 
 def main() -> None:

@@ -48,6 +48,13 @@ def verdict(is_met: bool) -> str:
     return "met" if is_met else "MISSED"
 
 
+def settle(folder: Path) -> None:
+    """Finish writing a folder's files, so that the disk is quiet."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fdatasync(file)
+
+
 def make_cold(folder: Path) -> None:
     """Drop a folder's files from the page cache. Mapped pages stay there unless unmapped first."""
     madvise = ctypes.CDLL(None).madvise

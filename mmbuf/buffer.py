@@ -10,6 +10,7 @@ import numpy as np
 from .arguments import PathArgument, real_number, whole_number
 from .errors import ArgumentError, MissingRowError, NotEnoughDataError
 from .handle import Handle, absolute, checked_seed, create_or_resume
+from .packing import Packing
 from .prefetch import Beta, ahead, beta_schedule, read_batches
 from .sampling.assembly import Assembler, reshaped
 from .sampling.choice import Window
@@ -37,6 +38,7 @@ class ReplayBuffer:
     Each of `streams` environments keeps its newest `capacity // streams` transitions. Resident
     memory grows by at most `memory`, plus the batches in flight. On resuming, an omitted setting
     means the stored one. With `alpha`, a row is drawn in proportion to `priority ** alpha`.
+    `frame_stack`, `store_as` and `compress` store less, and only `store_as` loses anything.
     Threads may share a handle; their calls take turns.
     """
 
@@ -50,12 +52,17 @@ class ReplayBuffer:
         schema: Any = None,
         seed: int | None = None,
         alpha: float | None = None,
+        frame_stack: int | Mapping[str, Any] | None = None,
+        store_as: Any = None,
+        compress: str | None = None,
     ) -> None:
         budget, seed = Budget.parse(memory), checked_seed(seed)
         declared = None if schema is None else Schema.declare(schema)
-        self._adopt(
-            create_or_resume(absolute(path), budget, capacity, streams, alpha, declared), seed
+        packing = Packing.parse(frame_stack, store_as, compress)
+        store = create_or_resume(
+            absolute(path), budget, capacity, streams, alpha, packing, declared
         )
+        self._adopt(store, seed)
 
     def _adopt(self, store: Store, seed: int | None) -> None:
         self._handle = Handle(store, seed)
@@ -324,7 +331,7 @@ class ReplayBuffer:
             if store.writer is None and rows == 0:
                 return np.empty(0, np.int64)
             writer = store.writer or self._first_writer(fields, rows)
-            arrays = checked_arrays(writer.schema.leaves, writer.schema.flatten(fields), rows)
+            arrays = checked_arrays(writer.forms, writer.schema.flatten(fields), rows)
             if priorities is None:
                 adding = np.atleast_1d(streams)
                 default = 0 if self._alpha is None else self._priorities().default(adding)
@@ -340,7 +347,7 @@ class ReplayBuffer:
         if rows is None:
             leaves = zip(schema.leaves, values, strict=True)
             values = [leaf.array(value)[np.newaxis] for leaf, value in leaves]
-        checked_arrays(schema.leaves, values, 1 if rows is None else rows)
+        checked_arrays(store.manifest.packing.forms(schema), values, 1 if rows is None else rows)
         return store.set_schema(store.manifest.with_schema(schema))
 
     def _priorities(self) -> Priorities:

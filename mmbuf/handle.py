@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from .arguments import PathArgument, real_number, whole_number
 from .errors import ArgumentError, BusyError, ClosedError
+from .packing import Packing
 from .sampling.choice import too_few
 from .sampling.random import initial_state
 from .sampling.sampler import Sampler
@@ -22,6 +24,7 @@ from .storage.budget import Budget
 from .storage.manifest import Manifest
 from .storage.state import RANDOM, SEED, SEEDED
 from .storage.store import Store, holds_buffer
+from .storage.tools import zstd
 
 _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
@@ -136,6 +139,7 @@ def create_or_resume(
     capacity: int | None,
     streams: int | None,
     alpha: float | None,
+    packing: Packing,
     schema: Schema | None,
 ) -> Store:
     """Open a folder for writing. A setting that is None means the stored one."""
@@ -146,7 +150,9 @@ def create_or_resume(
     if not holds_buffer(folder):
         if capacity is None:
             raise ArgumentError(f"there is no buffer in {folder}; give a capacity to create one")
-        new = Manifest(capacity, streams or 1, alpha)
+        new = Manifest(capacity, streams or 1, alpha, packing)
+        if packing.compress == "zstd":
+            zstd()  # which raises if it is not installed
         if schema is not None and (layout := new.with_schema(schema).layout):
             budget.mapped_records(layout)  # Refuse before anything is created.
     store = Store(folder, budget, writable=True, new=new)
@@ -155,6 +161,13 @@ def create_or_resume(
         _agree(folder, "capacity", stored.capacity, capacity)
         _agree(folder, "streams", stored.streams, streams)
         _agree(folder, "alpha", stored.alpha, alpha)
+        if stored.layout is not None:
+            given = packing.over(stored.packing).resolved(stored.layout.schema)
+            for name, own, other in zip(Packing._fields, stored.packing, given, strict=True):
+                _agree(folder, name, own or False, other or False)
+        elif packing.over(stored.packing) != stored.packing:  # No row has fixed them yet.
+            stored = replace(stored, packing=packing.over(stored.packing))
+            store.set_packing(stored)
         if schema is not None and stored.layout is None:
             store.set_schema(stored.with_schema(schema))
         elif schema is not None and stored.layout is not None:
@@ -167,7 +180,7 @@ def create_or_resume(
 
 def _agree(folder: Path, name: str, stored: Any, given: Any) -> None:
     if given is not None and given != stored:
-        remedy = ", or make a copy with mmbuf.convert" if name in ("capacity", "alpha") else ""
+        remedy = ", or make a copy with mmbuf.convert" if name != "schema" else ""
         raise ArgumentError(
             f"the buffer in {folder} has {name}={stored}, not {given}; "
             f"leave {name} out to resume it, or use another folder{remedy}"

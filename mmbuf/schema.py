@@ -130,6 +130,11 @@ class Schema:
         """The numbers of the leaves of a top-level field."""
         return [number for number, leaf in enumerate(self.leaves) if leaf.name == name]
 
+    def own(self, leaf: Leaf) -> Leaf:
+        """X for a next_X that shares its storage, and otherwise the leaf itself."""
+        is_twin = leaf.name.startswith("next_") and leaf.name[5:] in self.pairs
+        return self.leaves[self.numbers[leaf.path[5:]]] if is_twin else leaf
+
     def _check(self) -> None:
         if not self.leaves:
             raise SchemaError("a transition needs at least one field")

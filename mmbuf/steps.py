@@ -10,7 +10,7 @@ from .errors import ArgumentError, SchemaError
 from .sampling.priorities import encode
 from .sampling.selection import MARKS
 from .schema import Leaf
-from .storage.kernels.append import NOT_FIRST
+from .storage.kernels.pen import NOT_FIRST
 from .storage.kernels.tables import FIRST, NO_NEXT, Bytes, Int64s
 from .values import Array, fit, to_array
 

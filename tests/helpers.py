@@ -1,4 +1,5 @@
 import collections
+import itertools
 import os
 import subprocess
 import sys
@@ -25,6 +26,30 @@ def steps(start, stop, width=3):
         "terminated": numbers % 20 == 9,
         "truncated": numbers % 20 == 19,
     }
+
+
+def video(rows, shape, depth=4, axis=0, episode=9, dtype=np.uint8, seed=0):
+    """Stacks as wrappers make them. Episodes are padded with zeros and with their first frame in
+    turn, every third is shorter than the stack, and some end in a stack that is no shift."""
+    random, own, following, ends = np.random.default_rng(seed), [], [], []
+    frame_shape = list(shape)
+    frame_shape[axis] //= depth
+
+    def frame():
+        return ((random.random(frame_shape) < 0.05) * random.integers(1, 100)).astype(dtype)
+
+    for number in itertools.count():
+        frames = [frame()]
+        frames = [frames[0] * (number % 2)] * (depth - 1) + frames
+        for left in reversed(range(2 if number % 3 == 2 else episode)):
+            own.append(np.concatenate(frames, axis, dtype=dtype))
+            is_apart = left == 0 and number % 4 == 1
+            frames = [*([frame() for _ in frames[1:]] if is_apart else frames[1:]), frame()]
+            following.append(np.concatenate(frames, axis, dtype=dtype))
+            ends.append(left == 0)
+            if len(own) == rows:
+                stacks = [np.array(each, dtype) for each in (own, following)]
+                return {"obs": stacks[0], "next_obs": stacks[1], "truncated": np.array(ends)}
 
 
 def step(number, width=3):

@@ -4,10 +4,11 @@ import json
 import shutil
 import struct
 
+import lz4.block
 import numpy as np
 import pytest
 import xxhash
-from helpers import assert_genuine, assert_same, plain, snapshot, steps
+from helpers import assert_genuine, assert_same, plain, snapshot, steps, video
 
 import mmbuf
 from mmbuf import errors
@@ -37,10 +38,11 @@ def test_another_reader_can_follow_the_description(folder):
     for position in range(6000, 9000, 7):
         step = read_record(folder, 0, 1, position)
         checksum, flags, era, pointer, action, reward, *ends = struct.unpack("<IBB6sqf??", step)
-        first = int.from_bytes(pointer, "little")
+        first, bits = divmod(int.from_bytes(pointer, "little"), 4)
         frames = [read_record(folder, 1, 1, first + part) for part in range(2)]
         expected = steps(position, position + 1)
         assert first == position + position // 10  # Each episode adds one frame more than rows.
+        assert bits == (position % 10 > 0)
         assert frames == [expected["obs"].tobytes(), expected["next_obs"].tobytes()]
         assert (action, reward, era) == (position, position / 2, 0)
         assert flags == (position % 10 == 0) + 2 * any(ends) + 4 * ends[0]
@@ -50,6 +52,21 @@ def test_another_reader_can_follow_the_description(folder):
         assert checksum == total >> 32
 
 
+def test_another_reader_can_follow_a_compressed_log(folder):
+    added = video(50, (4, 20, 20))
+    with mmbuf.ReplayBuffer(folder, 50, frame_stack=4, compress="lz4") as buffer:
+        buffer.extend(added)
+    for position in (0, 1, 49):
+        link, size = struct.unpack_from("<QI", read_record(folder, 0, 0, position), 6)
+        stored, frames = b"".join(read_record(folder, 1, 0, link // 4 + n) for n in range(size)), []
+        while stored:
+            end = 4 + int.from_bytes(stored[:4], "little")
+            frames.append(lz4.block.decompress(stored[4:end], 400))
+            stored = stored[end:]
+        assert b"".join(frames[:4]) == added["obs"][position].tobytes()
+        assert b"".join(frames[4 if link & 2 else 1 :]) == added["next_obs"][position].tobytes()
+
+
 def test_a_log_goes_on_in_further_segments(folder, monkeypatch):
     monkeypatch.setattr("mmbuf.storage.layout._SEGMENT_BYTES", 1 << 16)
     with mmbuf.ReplayBuffer(folder, 20_000, memory="32MB") as buffer, mmbuf.open(folder) as reader:
@@ -57,7 +74,7 @@ def test_a_log_goes_on_in_further_segments(folder, monkeypatch):
             buffer.extend(steps(start, start + 5000, 100))
             assert_genuine(reader.sample(100), 100)
         assert_same(plain(buffer.read()), steps(30_000, 50_000, 100))
-    assert 10 < len(list((folder / "segments").iterdir())) < 40
+    assert 6 < len(list((folder / "segments").iterdir())) < 40
 
 
 def edit_manifest(folder, change):
@@ -131,7 +148,8 @@ def test_damaged_metadata_never_misleads(closed, tmp_path, name):
 
 @pytest.mark.parametrize("value", [-1, 0, 3, 1 << 20, 1 << 70, 2.0, "8", None, [], True])
 @pytest.mark.parametrize(
-    "key", ["record_bytes", "block_records", "ring_blocks", "paired", "fields"]
+    "key",
+    ["record_bytes", "frame_bytes", "depth", "block_records", "ring_blocks", "paired", "fields"],
 )
 def test_a_layout_with_a_valid_checksum_is_still_checked(closed, key, value):
     edit_manifest(closed, lambda content: content["logs"][1].update({key: value}))

@@ -35,9 +35,15 @@ class Model(RuleBasedStateMachine):
         rows=st.sampled_from([1, 4, 30]),
         memory=st.sampled_from(["32MB", None]),
         alpha=st.sampled_from([None, 0.5]),
+        axis=st.sampled_from([None, 0, 1]),
+        code=st.sampled_from([None, "float16", ("uint8", 0, 255), ("uint16", 0, 65535)]),
+        compress=st.sampled_from([None, "lz4", "zstd"]),
         seed=st.integers(0, 1000),
     )
-    def create(self, schema, streams, rows, memory, alpha, seed):
+    def create(self, schema, streams, rows, memory, alpha, axis, code, compress, seed):
+        view = ((6, 150), "f4")  # stacked, narrowed and compressed, or not
+        schema = schema | {"view": view} | ({"next_view": view} if "state" not in schema else {})
+        self.axis = axis or 0
         self.home, self.memory, self.rows = Path(tempfile.mkdtemp()), memory, rows
         self.random = np.random.default_rng(seed)
         self.buffer = mmbuf.ReplayBuffer(
@@ -48,6 +54,9 @@ class Model(RuleBasedStateMachine):
             memory=memory,
             seed=seed,
             alpha=alpha,
+            frame_stack=None if axis is None else {"view": (3, axis)},
+            store_as=code and {"view": code},
+            compress=compress,
         )
         self.held = [[] for _ in range(streams)]  # of (id, transition)
         self.issued, self.interrupted = set(), set()
@@ -76,6 +85,14 @@ class Model(RuleBasedStateMachine):
                     added[name] = previous[f"next_{name}"]
                 elif name == "obs":
                     first = True
+        frames = self.frames(3)
+        if previous and chance() < 0.8:
+            frames = np.split(previous.get("next_view", previous["view"]), 3, self.axis)
+            frames = frames if "next_view" in added else frames[1:] + self.frames(1)
+        added["view"] = np.concatenate(frames, self.axis)
+        if "next_view" in added:
+            frames = frames[1:] + self.frames(1) if chance() < 0.9 else self.frames(3)
+            added["next_view"] = np.concatenate(frames, self.axis)
         asked = previous is None or chance() < 0.05
         first |= asked or (stream in self.interrupted and "next_obs" not in added)
         self.interrupted.discard(stream)
@@ -84,6 +101,12 @@ class Model(RuleBasedStateMachine):
         if self.buffer.alpha:
             added["_priority"] = np.array(self.random.integers(4), np.float32)
         return added, {**added, "_first": np.array(first)}
+
+    def frames(self, count):
+        """Whole numbers that each code keeps exactly: noise, or nearly all zeros."""
+        shape, share = (count, *[(2, 150), (6, 50)][self.axis]), self.random.choice([0.02, 1])
+        values = self.random.integers(256, size=shape) * (self.random.random(shape) < share)
+        return list(values.astype(np.float32))
 
     def newest(self, stream):
         return self.held[stream][-1][1] if self.held[stream] else None
@@ -223,4 +246,5 @@ def stack(rows):
 
 
 TestModel = Model.TestCase
+pytestmark = pytest.mark.filterwarnings("ignore:frame_stack looks wrong")
 TestModel.settings = settings(max_examples=40, stateful_step_count=30)

@@ -56,7 +56,7 @@ class Rows:
 def read_rows(datasets: Sequence[Any], room: Room) -> Iterator[list[Rows]]:
     piece_bytes = min(_PIECE_BYTES, room.reading // 4 // len(datasets))
     chunks = [_chunk_bytes(dataset) for dataset in datasets]
-    bands = [_chunk_bytes(dataset) * len(_tiles(dataset)) for dataset in datasets]
+    bands = [_chunk_bytes(dataset) * len(tiles_of(dataset)) for dataset in datasets]
     free = room.reading * 3 // 4 - _COPIES * max(chunks)
     if free < 0:
         largest = datasets[chunks.index(max(chunks))]
@@ -100,7 +100,7 @@ def _row_bytes(dataset: Any) -> int:
     return max(1, int(math.prod(dataset.shape[1:]) * dataset.dtype.itemsize))
 
 
-def _tiles(dataset: Any) -> list[tuple[slice, ...]]:
+def tiles_of(dataset: Any) -> list[tuple[slice, ...]]:
     """The columns of each chunk in a band."""
     if not dataset.chunks:
         return []
@@ -141,7 +141,7 @@ def _chunks(dataset: Any, pool: ThreadPoolExecutor, ahead: int) -> Iterator[Arra
         return done
 
     jobs: deque[Future[Array]] = deque()
-    tiles = _tiles(dataset)
+    tiles = tiles_of(dataset)
     for row in range(0, size, shape[0]):
         for tile in tiles:
             jobs.append(start((slice(row, min(row + shape[0], size)), *tile)))
@@ -152,7 +152,7 @@ def _chunks(dataset: Any, pool: ThreadPoolExecutor, ahead: int) -> Iterator[Arra
 
 
 def _bands(dataset: Any, chunks: Iterator[Array]) -> Any:
-    tiles, size, band_rows = _tiles(dataset), len(dataset), dataset.chunks[0]
+    tiles, size, band_rows = tiles_of(dataset), len(dataset), dataset.chunks[0]
     if len(tiles) == 1:
         yield from chunks
         return
@@ -168,7 +168,7 @@ def _spilled(
     dataset: Any, chunks: Iterator[Array], piece_bytes: int, file: IO[bytes], base: int
 ) -> Any:
     """Like `_bands`, through `file` from `base` on, where each piece's tiles lie together."""
-    tiles, size, band_rows = _tiles(dataset), len(dataset), dataset.chunks[0]
+    tiles, size, band_rows = tiles_of(dataset), len(dataset), dataset.chunks[0]
     row_bytes, dtype, shape = _row_bytes(dataset), dataset.dtype, dataset.shape[1:]
     widths = [math.prod(axis.stop - axis.start for axis in tile) for tile in tiles]
     before = [0, *itertools.accumulate(widths)]

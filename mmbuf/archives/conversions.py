@@ -4,18 +4,19 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..arguments import PathArgument, parse_size, real_number, whole_number
 from ..buffer import ReplayBuffer, open
 from ..errors import ArgumentError, disk_errors
 from ..handle import absolute
+from ..packing import Packing
 from ..storage.budget import Budget, dataset_bytes
 from ..storage.manifest import Manifest
 from .detect import open_source
 from .export_reader import is_export
-from .export_writer import write_export
+from .export_writer import LAYOUTS, Contents, write_export
 from .folders import BufferSource, write_buffer
-from .layouts import LAYOUTS
 from .source import Progress, Room, Slab, Source
 from .staging import staged
 
@@ -44,7 +45,7 @@ def export_hdf5(
     target = absolute(path)
     with disk_errors(target), closing(BufferSource(folder, budget)) as source:
         replace = overwrite or is_export(target)
-        _export(source, folder, target, layout, part_size, room_bytes, replace, progress)
+        _export(source, folder, target, Packing(), layout, part_size, room_bytes, replace, progress)
 
 
 def import_archive(
@@ -53,6 +54,9 @@ def import_archive(
     *,
     capacity: int | None = None,
     alpha: float | None = None,
+    frame_stack: Any = None,
+    store_as: Any = None,
+    compress: Any = None,
     fields: Iterable[str] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
@@ -61,12 +65,22 @@ def import_archive(
 ) -> ReplayBuffer:
     """Read an mmbuf export or a D4RL file into a new buffer, and return it open for writing.
 
-    By default it has the capacity and alpha that the file records, or else just fits.
+    By default it has the settings that the file records, or else just fits.
     """
     origin, target, budget = absolute(source), absolute(path), Budget.parse(memory)
+    packing = Packing.parse(frame_stack, store_as, compress)
     with closing(open_source(origin, budget, fields, max_episode_steps, allow_external)) as opened:
         _import(
-            opened, origin, target, capacity, alpha, budget, _room_bytes(budget), False, progress
+            opened,
+            origin,
+            target,
+            capacity,
+            alpha,
+            packing,
+            budget,
+            _room_bytes(budget),
+            False,
+            progress,
         )
     return open(target, "r+", memory=budget.total)
 
@@ -79,6 +93,9 @@ def convert(
     part_size: int | str | None = None,
     capacity: int | None = None,
     alpha: float | None = None,
+    frame_stack: Any = None,
+    store_as: Any = None,
+    compress: Any = None,
     fields: Iterable[str] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
@@ -91,7 +108,7 @@ def convert(
     The target is HDF5 if its name ends in .h5 or .hdf5, or if `layout` or `part_size` is given.
     """
     origin, budget, room_bytes = _locate(source, memory)
-    path = absolute(target)
+    path, packing = absolute(target), Packing.parse(frame_stack, store_as, compress)
     is_hdf5 = path.suffix.lower() in _HDF5_SUFFIXES or (layout, part_size) != (None, None)
     if path.suffix.lower() in _OTHER_SUFFIXES:
         raise ArgumentError(f"cannot write {path.suffix}; name the target .h5, or as a folder")
@@ -100,9 +117,22 @@ def convert(
     with closing(open_source(origin, budget, fields, max_episode_steps, allow_external)) as opened:
         if is_hdf5:
             layout = "flat" if layout is None else layout
-            _export(opened, origin, path, layout, part_size, room_bytes, overwrite, progress)
+            _export(
+                opened, origin, path, packing, layout, part_size, room_bytes, overwrite, progress
+            )
         else:
-            _import(opened, origin, path, capacity, alpha, budget, room_bytes, overwrite, progress)
+            _import(
+                opened,
+                origin,
+                path,
+                capacity,
+                alpha,
+                packing,
+                budget,
+                room_bytes,
+                overwrite,
+                progress,
+            )
 
 
 def _locate(
@@ -128,6 +158,7 @@ def _export(
     source: Source,
     origin: Path,
     target: Path,
+    packing: Packing,
     layout: str,
     part_size: int | str | None,
     room_bytes: int,
@@ -136,9 +167,17 @@ def _export(
 ) -> None:
     if layout not in LAYOUTS:
         raise ArgumentError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
+    if layout != "compact" and any(packing):
+        raise ArgumentError(
+            "frame_stack, store_as and compress need a buffer as the target, or the compact layout"
+        )
+    packing = packing.over(source.packing).resolved(source.schema)
+    contents = Contents(source.schema, packing, source.lengths, source.capacity, source.alpha)
+    if isinstance(source, BufferSource):
+        source.is_indexed = layout == "compact" and packing[:2] == source.packing[:2]
     part_bytes = None if part_size is None else parse_size("part_size", part_size)
     with _streaming(source, origin, target, room_bytes, replace, progress) as (slabs, path, room):
-        write_export(slabs, source, path, layout, part_bytes, room)
+        write_export(slabs, contents, path, layout, part_bytes, room)
 
 
 def _import(
@@ -147,6 +186,7 @@ def _import(
     target: Path,
     capacity: int | None,
     alpha: float | None,
+    packing: Packing,
     budget: Budget,
     room_bytes: int,
     replace: bool,
@@ -156,7 +196,9 @@ def _import(
     if capacity is None:
         capacity = source.capacity or streams * max(1, *source.lengths)
     alpha = source.alpha if alpha is None else real_number("alpha", alpha)
-    manifest = Manifest(whole_number("capacity", capacity, 1), streams, alpha)
+    manifest = Manifest(
+        whole_number("capacity", capacity, 1), streams, alpha, packing.over(source.packing)
+    )
     dropped = sum(max(0, length - manifest.stream_rows) for length in source.lengths)
     if dropped and min(source.lengths) < manifest.stream_rows:  # while another stream has room
         warnings.warn(

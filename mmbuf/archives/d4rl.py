@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import dtypes, trees
 from ..errors import ArgumentError, FormatError
+from ..packing import Packing
 from ..schema import END_FLAGS, MAX_DEPTH, STEP_FIELDS, Field, Schema
 from ..values import Array, fit
 from . import hdf5
@@ -32,6 +33,7 @@ class D4rlSource:
         self._path, self._limit, self._allow_external = path, max_episode_steps, allow_external
         self.capacity: int | None = None
         self.alpha: float | None = None
+        self.packing = Packing()
         with hdf5.read_errors(path):
             self._file = hdf5.open_file(path, "r")
             try:

@@ -60,6 +60,7 @@ class _Selected:
         self.schema = Schema.declare(
             trees.transform(whole.select(names), lambda _, number: whole.leaves[number][2:])
         )
+        self.packing = source.packing.within(self.schema)
         self._numbers = [whole.numbers[leaf.path] for leaf in self.schema.leaves]
 
     def slabs(self, room: Room) -> Slabs:

@@ -9,12 +9,12 @@ import numpy as np
 
 from ..errors import FormatError
 from ..schema import Schema
-from ..storage.manifest import Manifest, parse_description
+from ..storage.manifest import Manifest, parse_description, read_packing
 from ..storage.npy import damaged
 from . import hdf5
 from .chunk_reader import read_rows
-from .export_writer import ATTRIBUTE, KIND, UNFINISHED, part_name
-from .layouts import LAYOUTS, mark_datasets
+from .export_writer import ATTRIBUTE, KIND, LAYOUTS, UNFINISHED, part_name
+from .layouts import mark_datasets
 from .source import Room, Slab, Slabs, spans
 
 
@@ -39,6 +39,8 @@ class ExportSource:
             self.schema = Schema.from_json(description["schema"])
             self.capacity: int | None = description["capacity"]
             self.alpha: float | None = description["alpha"]
+            self.packing = read_packing(description).resolved(self.schema)
+            self.name: str = description["export"]
             lengths = np.array(description["stream_lengths"], np.int64)
             Manifest(self.capacity or len(lengths), len(lengths), self.alpha)
             while not description["last_part"]:
@@ -64,8 +66,9 @@ class ExportSource:
         return description
 
     def _read_part(self, file: Any, lengths: list[int], room: Room) -> Slabs:
-        layout = LAYOUTS[self._first["layout"]](self.schema)
-        expected = layout.datasets | mark_datasets(self.alpha)
+        layout = LAYOUTS[self._first["layout"]](self.schema, self.packing)
+        marks = mark_datasets(self.alpha, self._first["eras"])
+        expected = layout.datasets | {name: ((), dtype) for name, (_, dtype) in marks.items()}
         datasets = {name: file[name] for name in expected if name not in layout.derived}
         for name, dataset in datasets.items():
             shape, dtype = expected[name]
@@ -79,8 +82,10 @@ class ExportSource:
             readers = dict(zip(datasets, opened, strict=True))
             for stream, length in enumerate(lengths):
                 for count in spans(length, room.slab_rows(self.schema)):
-                    marks = [readers[name].take(count) for name in mark_datasets(self.alpha)]
-                    yield Slab(stream, layout.join(readers, count), *marks)
+                    taken = {
+                        member: readers[name].take(count) for name, (member, _) in marks.items()
+                    }
+                    yield Slab(stream, layout.join(readers, count), **taken)
 
 
 def _describe(path: Path) -> dict[str, Any]:

@@ -3,22 +3,37 @@
 import itertools
 import json
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..arguments import format_size
 from ..errors import ArgumentError
+from ..packing import Packing
+from ..schema import Schema
 from ..storage import manifest, system
 from . import hdf5
-from .chunk_writer import ChunkWriter, expanded
-from .layouts import LAYOUTS, mark_datasets
-from .source import Room, Slab, Source
+from .chunk_writer import ChunkWriter, expanded, is_image
+from .compact import Compact
+from .layouts import FileLayout, Flat, mark_datasets
+from .source import Room, Slab
 
 KIND, ATTRIBUTE, UNFINISHED = "mmbuf export", "mmbuf", b"unfinished"
+LAYOUTS: dict[str, Callable[[Schema, Packing], FileLayout]] = {"flat": Flat, "compact": Compact}
+
+
+class Contents(NamedTuple):
+    """What an export is of. The lengths are those of the streams, and may be too large."""
+
+    schema: Schema
+    packing: Packing
+    lengths: list[int]
+    capacity: int | None
+    alpha: float | None
+    eras: bool = False
 
 
 def part_name(number: int) -> str:
@@ -27,20 +42,23 @@ def part_name(number: int) -> str:
 
 def write_export(
     slabs: Iterable[Slab],
-    source: Source,
+    source: Contents,
     path: Path,
     layout: str,
     part_size: int | None,
     room: Room,
-) -> None:
-    """Write to `path`, which is a folder if there is a `part_size`, and make it durable."""
+) -> str:
+    """Write to `path`, a folder if there is a `part_size`, durably. Returns its random name."""
+    name = uuid.uuid4().hex
     description = {
         "format": KIND,
         "version": manifest.VERSION,
-        "export": uuid.uuid4().hex,
+        "export": name,
         "layout": layout,
         "capacity": source.capacity,
         "alpha": source.alpha,
+        **source.packing._asdict(),
+        "eras": source.eras,
         "schema": source.schema.to_json(),
     }
     if part_size is not None:
@@ -65,7 +83,8 @@ def write_export(
         system.sync_path(file_path)
         if rest is None:
             system.sync_path(path)
-            return
+            break
+    return name
 
 
 def _with_successors(slabs: Iterable[Slab]) -> Iterator[tuple[Slab, bool]]:
@@ -83,29 +102,41 @@ class _Part:
     """One HDF5 file."""
 
     def __init__(
-        self, path: Path, source: Source, layout: str, most_bytes: int | None, room: Room
+        self, path: Path, source: Contents, layout: str, most_bytes: int | None, room: Room
     ) -> None:
-        self._layout, self._most_bytes = LAYOUTS[layout](source.schema), most_bytes
+        self._layout, self._most_bytes = LAYOUTS[layout](source.schema, source.packing), most_bytes
         self._lengths = [0] * len(source.lengths)
-        self._marks = mark_datasets(source.alpha)
-        self._datasets = self._layout.datasets | self._marks
-        self._row_bytes = expanded(source.schema.row_bytes + 8 * len(source.schema.pairs) + 8)
+        self._marks = mark_datasets(source.alpha, source.eras)
+        self._datasets = self._layout.datasets | {
+            name: ((), dtype) for name, (_, dtype) in self._marks.items()
+        }
+        self._row_bytes = expanded(source.schema.row_bytes + 8 * len(source.schema.leaves) + 8)
         self._description_bytes = (
-            2 * len(json.dumps([source.schema.to_json(), source.lengths, self._layout.names]))
+            2
+            * len(
+                json.dumps(
+                    [source.schema.to_json(), source.packing, source.lengths, self._layout.names]
+                )
+            )
             + 8192
         )
         self._most_rows = sum(source.lengths)
         # Unfinished chunks count at their full size, so a small part needs small ones.
         allowance = room.writing if most_bytes is None else min(room.writing, most_bytes // 2)
         self._file = hdf5.NewFile(path, self._description_bytes + 16_384 * len(self._datasets))
-        self._writer = ChunkWriter(self._file, len(self._datasets), allowance)
+        self._videos = [
+            name
+            for name, (shape, dtype) in self._datasets.items()
+            if name.startswith("frames/") and is_image(shape, dtype)
+        ]
+        self._writer = ChunkWriter(self._file, len(self._datasets), len(self._videos), allowance)
 
     def __enter__(self) -> "_Part":
         try:
             self._file.make_room(0)
             self._file.h5.attrs[ATTRIBUTE] = np.bytes_(UNFINISHED)
             self._columns = {
-                name: self._writer.column(name, shape, dtype, self._most_rows)
+                name: self._writer.column(name, shape, dtype, self._most_rows, name in self._videos)
                 for name, (shape, dtype) in self._datasets.items()
             }
         except BaseException as error:
@@ -143,8 +174,8 @@ class _Part:
     def append(self, slab: Slab, is_followed: bool) -> None:
         for name, array in self._layout.split(slab, is_followed):
             self._columns[name].append(array)
-        for name, marks in zip(self._marks, slab[2:], strict=False):
-            self._columns[name].append(np.asarray(marks))
+        for name, (member, _) in self._marks.items():
+            self._columns[name].append(getattr(slab, member))
         self._lengths[slab.stream] += len(slab.first)
 
     def finish(self, description: dict[str, Any]) -> None:

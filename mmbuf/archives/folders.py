@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +11,13 @@ from ..sampling.priorities import encode
 from ..schema import Schema
 from ..steps import staged_flags
 from ..storage.budget import Budget
-from ..storage.kernels.tables import FIRST, NO_NEXT
+from ..storage.kernels.tables import ERA_MASK, ERA_SHIFT, FIRST, NO_NEXT, STREAM_SHIFT, Int64s
 from ..storage.manifest import Manifest
-from ..storage.reader import Columns, ids_of
+from ..storage.reader import Columns, Reader, ids_of
+from ..storage.runs import read_run
 from ..storage.store import Store
-from .source import Room, Slab, Slabs
+from ..values import Array
+from .source import Indexed, Room, Slab, Slabs
 
 
 class BufferSource:
@@ -28,26 +31,62 @@ class BufferSource:
             self.close()
             raise NotEnoughDataError(f"the buffer in {folder} is empty, and has no schema yet")
         self._reader = self._store.reader
-        self._oldest, self._ends = self._store.state.bounds()
-        self.schema = self._reader.layout.schema
-        self.lengths: list[int] = (self._ends - self._oldest).tolist()
+        self.oldest, self.ends = self._store.state.bounds()
+        self.schema, self.packing = self._reader.layout.schema, self._reader.layout.packing
+        self.lengths: list[int] = (self.ends - self.oldest).tolist()
         self.capacity: int | None = self._store.manifest.capacity
         self.alpha = self._store.manifest.alpha
+        self.is_indexed = False  # whether to give paired and stacked leaves as `Indexed`
 
     def slabs(self, room: Room) -> Slabs:
-        columns = Columns(
-            self._reader.layout, range(len(self.schema.leaves)), priorities=True, flags=True
-        )
-        most = room.slab_rows(self.schema)
-        for stream, end in enumerate(self._ends.tolist()):
-            for start in range(self._oldest[stream], end, most):
-                ids = ids_of(stream, start, min(start + most, end))
-                *arrays, flags = self._reader.read(ids, columns)
-                priorities = None if self.alpha is None else arrays.pop()["priority"].copy()
-                yield Slab(stream, arrays, flags & FIRST != 0, flags & NO_NEXT == 0, priorities)
+        read = indexed_slabs if self.is_indexed else _plain_slabs
+        for stream, end in enumerate(self.ends.tolist()):
+            yield from read(self._reader, stream, range(self.oldest[stream], end), room)
 
     def close(self) -> None:
         self._store.close()
+
+
+def _plain_slabs(reader: Reader, stream: int, rows: range, room: Room) -> Slabs:
+    schema = reader.layout.schema
+    columns = Columns(reader.layout, range(len(schema.leaves)), priorities=True, flags=True)
+    for start in rows[:: room.slab_rows(schema)]:
+        ids = ids_of(stream, start, min(start + room.slab_rows(schema), rows.stop))
+        arrays = reader.read(ids, columns)
+        yield _slab(ids, arrays[: len(schema.leaves)], arrays[len(schema.leaves) :])
+
+
+def indexed_slabs(reader: Reader, stream: int, rows: range, room: Room) -> Slabs:
+    """Slabs in which no stack is put together, which makes an export of them far faster."""
+    layout, start = reader.layout, rows.start
+    framed = {number: spot for number, spot in layout.spots.items() if spot.log}
+    others = [number for number in range(len(layout.forms)) if number not in framed]
+    columns = Columns(layout, others, priorities=True, flags=True, steps=True)
+    row_bytes = sum(log.frame_bytes + 64 for log in layout.logs)
+    row_bytes += sum(
+        layout.forms[number].leaf.nbytes
+        for number, spot in layout.spots.items()
+        if layout.logs[spot.log].parts == 1
+    )
+    while start < rows.stop:
+        ids = ids_of(stream, start, min(start + max(1, room.slab_bytes // row_bytes), rows.stop))
+        run = read_run(reader, ids, columns, room.slab_bytes)
+        arrays: dict[int, Any] = dict(zip(others, run.arrays, strict=False))
+        for number, spot in framed.items():
+            form, (records, starts) = layout.forms[number], run.frames[spot.log]
+            frames = records[:, spot.offset : spot.offset + form.frame_bytes].view(form.dtype)
+            frames = frames.reshape(len(frames), *form.frame_shape)
+            is_whole = layout.logs[spot.log].parts == 1
+            arrays[number] = form.decode(frames) if is_whole else Indexed(frames, starts[spot.part])
+        yield _slab(run.ids, [arrays[n] for n in sorted(arrays)], run.arrays[len(others) :])
+        start += len(run.ids)
+
+
+def _slab(ids: Int64s, arrays: list[Any], marks: list[Array]) -> Slab:
+    priorities = marks[0]["priority"].copy() if len(marks) > 1 else None
+    first, has_next = marks[-1] & FIRST != 0, marks[-1] & NO_NEXT == 0
+    eras = (ids >> ERA_SHIFT & ERA_MASK).astype(np.uint8)
+    return Slab(int(ids[0] >> STREAM_SHIFT), arrays, first, has_next, priorities, eras)
 
 
 def write_buffer(

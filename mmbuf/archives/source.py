@@ -3,11 +3,12 @@
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..packing import Packing
 from ..schema import Schema
 from ..values import Array
 
@@ -15,21 +16,34 @@ Flags = NDArray[np.bool_]
 Progress = Callable[[int, int], object]
 
 
+@dataclass(frozen=True)
+class Indexed:
+    """A leaf's rows as its stored frames, and the first of those of each row.
+
+    Only a source that was asked for them puts these in a slab, for the compact layout.
+    """
+
+    frames: Array
+    starts: Array
+
+    def __getitem__(self, rows: slice) -> "Indexed":
+        return Indexed(self.frames, self.starts[rows])
+
+
 class Slab(NamedTuple):
     """Consecutive transitions of one stream."""
 
     stream: int
-    arrays: list[Array]  # one for each leaf of the schema
+    arrays: list[Any]  # one for each leaf of the schema
     first: Flags
     has_next: Flags
     priorities: Array | None = None  # float32, if the source has an alpha
+    eras: Array | None = None  # uint8, of the ids, for a checkpoint
 
     def part(self, start: int, stop: int) -> "Slab":
         arrays = [array[start:stop] for array in self.arrays]
-        priorities = None if self.priorities is None else self.priorities[start:stop]
-        return Slab(
-            self.stream, arrays, self.first[start:stop], self.has_next[start:stop], priorities
-        )
+        marks: list[Any] = [None if each is None else each[start:stop] for each in self[2:]]
+        return Slab(self.stream, arrays, *marks)
 
 
 Slabs = Generator[Slab, None, None]
@@ -42,9 +56,13 @@ class Room:
     total: int
     spill_folder: Path  # on the target's disk, for what does not fit
 
-    def slab_rows(self, schema: Schema) -> int:
+    @property
+    def slab_bytes(self) -> int:
         """Up to five slabs' worth are alive at a time, counting the copies made to compare."""
-        return max(1, min(self.total // 26, 4_000_000) // (schema.row_bytes + 32))
+        return min(self.total // 26, 4_000_000)
+
+    def slab_rows(self, schema: Schema) -> int:
+        return max(1, self.slab_bytes // (schema.row_bytes + 32))
 
     @property
     def writing(self) -> int:
@@ -63,6 +81,7 @@ class Source(Protocol):
     lengths: list[int]  # of each stream
     capacity: int | None  # where the source records one
     alpha: float | None
+    packing: Packing  # resolved, or all None
 
     def slabs(self, room: Room) -> Slabs: ...
 

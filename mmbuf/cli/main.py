@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__, convert
-from ..archives.layouts import LAYOUTS
+from ..archives.export_writer import LAYOUTS
 from ..errors import Error, ExistsError
+from ..packing import CODECS
 from . import demo, info
+from .flags import by_field
 from .progress import progress_bar, stop_on
 
 
@@ -43,6 +45,19 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("--part-size", metavar="SIZE", help="write a folder of files of this size")
     copy.add_argument("--capacity", type=int, metavar="N", help="of the new buffer")
     copy.add_argument("--alpha", type=float, help="make the new buffer a prioritized one")
+    copy.add_argument(
+        "--frame-stack",
+        action="append",
+        metavar="[FIELD=]DEPTH[:AXIS]",
+        help="store each frame once",
+    )
+    copy.add_argument(
+        "--store-as",
+        action="append",
+        metavar="[FIELD=]DTYPE[:LOW:HIGH]",
+        help="keep floats as float16, or as uint8 or uint16 over a range (lossy)",
+    )
+    copy.add_argument("--compress", choices=[*CODECS, "none"], help="the new buffer's frames")
     copy.add_argument("--fields", metavar="A,B", help="keep only these fields")
     copy.add_argument("--memory", default="auto", metavar="SIZE", help="such as 256MB")
     copy.add_argument(
@@ -77,6 +92,9 @@ def _convert(options: argparse.Namespace) -> None:
             part_size=options.part_size,
             capacity=options.capacity,
             alpha=options.alpha,
+            frame_stack=by_field("--frame-stack", options.frame_stack),
+            store_as=by_field("--store-as", options.store_as),
+            compress=options.compress != "none" and options.compress,
             fields=options.fields and [name.strip() for name in options.fields.split(",")],
             memory=options.memory,
             max_episode_steps=options.max_episode_steps,

@@ -12,12 +12,14 @@ from ..schema import Schema
 from . import system
 from .kernels.tables import COUNTERS
 from .layout import TREE_NODE_BYTES, Layout
+from .tools import zstd
 
 MINIMUM = 32_000_000
 _AUTO_MOST = 1 << 30
 _WORK_LEAST, _WORK_MOST = 26_000_000, 128_000_000
 # The rows' worth of memory that staging, scratch and an export need, however large a row is.
 _WORK_ROWS = 16
+_ZSTD_BYTES = 1_000_000  # for its contexts
 # The episode log could come to have a record for each row, but seldom does.
 _PART_OF_ROOM = {"episodes": 16, "priorities": 2, "steps": 1}
 
@@ -75,8 +77,13 @@ class Budget:
         index_bytes = streams * (2 * (4 * entries + 8 * COUNTERS) + 40 * len(layout.logs) + 32)
         if layout.priority_log is not None:
             index_bytes += 2 * layout.tree_shape()[2] * TREE_NODE_BYTES
+        narrowings = {form.narrowing for form in layout.forms if form.narrowing is not None}
+        index_bytes += 2 * sum(narrowing.table_bytes for narrowing in narrowings)
+        if layout.packing.compress == "zstd":
+            zstd()  # which raises if it is not installed
+            index_bytes += _ZSTD_BYTES
         set_aside = self.require(layout.schema, index_bytes)
-        shares = [layout.most_blocks(log) * log.block_bytes for log in layout.logs]
+        shares = [layout.usual_blocks(log) * log.block_bytes for log in layout.logs]
         if self.total is not None or not self.maps:
             room = self.total - set_aside if self.maps and self.total else 0
             room -= room // 256  # Page tables take a 512th of what is mapped.

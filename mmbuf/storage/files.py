@@ -11,13 +11,14 @@ import numpy as np
 from ..errors import DiskError, Error, disk_errors
 from . import segments
 from .budget import Budget
-from .kernels.tables import GONE, LOG, OK, SEGMENT, UNKNOWN_BLOCK, Disk
+from .kernels.tables import GONE, LOG, LZ4, OK, SEGMENT, UNKNOWN_BLOCK, ZSTD, Disk
 from .layout import Layout
 from .npy import MappedArray, damaged, read_only
 from .state import State
+from .tools import Tools
 
 TABLE_NAME = "blocks.npy"
-_SCRATCH_BYTES = 256 * 1024  # small enough to stay in the processor's cache
+_CODECS = {"lz4": LZ4, "zstd": ZSTD}
 
 
 class Files:
@@ -37,7 +38,11 @@ class Files:
         ring_start = first_segment = 0
         for number, log in enumerate(layout.logs):
             entry, schema = entries[number], layout.schema
-            entry["record_bytes"], entry["parts"] = log.record_bytes, log.parts
+            for name in ("record_bytes", "frame_bytes", "depth", "parts", "overlap"):
+                entry[name] = getattr(log, name)
+            entry["link_at"] = layout.links_at[number]
+            if log.is_compressed:
+                entry["codec"] = _CODECS[layout.packing.compress]
             entry["is_observation"] = (
                 log.paired
                 and schema.leaves[schema.numbers[log.fields[0]]].name == schema.observation
@@ -53,10 +58,8 @@ class Files:
             self.rings.append(self.table.array[:, ring_start : ring_start + log.ring_blocks])
             ring_start += log.ring_blocks
             first_segment += counts[number]
-        widest = max(log.parts * log.record_bytes for log in layout.logs)
-        scratch = np.empty(max(_SCRATCH_BYTES, widest), np.uint8)
         table = read_only(self.table.array)
-        self.disk = Disk(
+        shared = Disk(
             state.view,
             state.hidden,
             state.stream_rows,
@@ -64,8 +67,11 @@ class Files:
             entries,
             layout.episode_log,
             rows,
-            scratch,
+            np.empty(0, np.uint8),
+            np.empty(0, np.int64),
         )
+        self._tools = Tools(layout, shared)
+        self.disk = self._tools.disk
         self.refreshing = threading.Lock()
 
     @staticmethod

@@ -1,25 +1,37 @@
 """Which leaves go in which log, and the sizes of each log's blocks and segments."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate
 from typing import Any
 
+from ..errors import ArgumentError
+from ..forms import Form
+from ..packing import Packing
 from ..schema import STEP_FIELDS, Schema
-from .kernels.tables import EPISODE, POINTER_BYTES, POINTERS_AT, PRIORITY
+from .kernels.tables import (
+    EPISODE,
+    LINKS_AT,
+    PACKED_LINK_BYTES,
+    PLAIN_LINK_BYTES,
+    PRIORITY,
+    SIZE_BYTES,
+)
 
 # An unpaired leaf this large leaves the step log, which is mapped first and so should be narrow.
 _WIDE_BYTES = 512
 # A leaf this large gets a log of its own, so that `fields=` can skip it. Each log costs a read.
 _HUGE_BYTES, _MOST_HUGE = 16 * 1024, 8
+# A smaller frame is not compressed: it would gain little, and cost ten bytes.
+_COMPRESSED_BYTES = 256
+_MOST_FRAME_LOGS = 32
 
 # Evicted rows wait for a sync before their space is reused. These bound that space.
 _WAITING_BYTES, _WAITING_SHARE = 4_000_000, 50
 
-_FIXED_BYTES = {"episodes": EPISODE.itemsize, "priorities": PRIORITY.itemsize}
-
 _TREE_LEAVES, _LEAST_BUCKET, _MOST_BUCKET = 1 << 17, 8, 1 << 15
 TREE_NODE_BYTES = 16
 
-_TABLE_BLOCKS = 1 << 16  # about how many blocks a very large buffer has
+_TABLE_BLOCKS = 1 << 14  # about how many blocks a very large buffer has
 _SEGMENT_BYTES, _SEGMENT_FILES = 1 << 28, 32
 
 
@@ -28,16 +40,39 @@ class Log:
     """One append-only log of fixed-size records, which every stream has."""
 
     kind: str  # "steps", "frames", "episodes" or "priorities"
-    fields: list[str]  # the paths of the leaves in a record, packed in this order
-    paired: bool  # whether the record after a transition's own holds its next_ leaves
-    record_bytes: int
-    block_records: int  # These three are powers of two.
-    ring_blocks: int  # the most blocks that one stream can hold at a time
-    segment_blocks: int
+    fields: list[str]  # the paths of the leaves in a frame, packed in this order
+    paired: bool  # whether it holds their next_ twins too
+    depth: int  # the frames in a value
+    frame_bytes: int
+    record_bytes: int  # A record is a frame, or one byte where frames are compressed.
+    block_records: int = 1  # These three are powers of two.
+    ring_blocks: int = 1  # the most blocks that one stream can hold at a time
+    segment_blocks: int = 1
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.record_bytes != self.frame_bytes
 
     @property
     def parts(self) -> int:
-        return 2 if self.paired else 1
+        """The most frames that one transition has."""
+        return self.depth * (2 if self.paired else 1)
+
+    @property
+    def overlap(self) -> int:
+        """How many frames a transition shares with the one before, if it shares any."""
+        return self.depth - (not self.paired)
+
+    @property
+    def row_records(self) -> int:
+        """The most records that one transition takes."""
+        return self.parts * (self.frame_bytes + SIZE_BYTES if self.is_compressed else 1)
+
+    @property
+    def link_bytes(self) -> int:
+        if self.kind != "frames":
+            return 0
+        return PACKED_LINK_BYTES if self.is_compressed else PLAIN_LINK_BYTES
 
     @property
     def block_bytes(self) -> int:
@@ -56,56 +91,70 @@ class Spot:
 class Layout:
     """The logs of a schema: the steps, any frames, the episodes, and any priorities."""
 
-    def __init__(self, schema: Schema, logs: list[Log], streams: int, stream_rows: int) -> None:
+    def __init__(
+        self, schema: Schema, packing: Packing, logs: list[Log], streams: int, stream_rows: int
+    ) -> None:
         self.schema, self.logs, self.streams, self.stream_rows = schema, logs, streams, stream_rows
+        self.packing, self.forms = packing.resolved(schema), packing.forms(schema)
         self.episode_log = [log.kind for log in logs].index("episodes")
         self.priority_log = self.episode_log + 1 if logs[-1].kind == "priorities" else None
-        self.row_bytes = sum(log.parts * log.record_bytes for log in logs)  # with nothing shared
+        self.row_bytes = sum(log.parts * log.frame_bytes for log in logs)  # with nothing shared
         self.waiting_rows = _waiting_rows(self.row_bytes, streams, stream_rows)
         self.table_shape = (streams, sum(log.ring_blocks for log in logs))
+        # Where each log's link is in a step record; and last, where the step's fields begin.
+        self.links_at = list(accumulate((log.link_bytes for log in logs), initial=LINKS_AT))
         self.spots: dict[int, Spot] = {}
         for number, log in enumerate(logs):
-            offset = _header_bytes(self.episode_log) if number == 0 else 0
+            offset = self.links_at[-1] if number == 0 else 0
             for path in log.fields:
-                for part, prefix in enumerate(("", "next_")[: log.parts]):
+                for part, prefix in enumerate(("", "next_")[: 1 + log.paired]):
                     self.spots[schema.numbers[prefix + path]] = Spot(number, part, offset)
-                offset += schema.leaves[schema.numbers[path]].nbytes
+                offset += self.forms[schema.numbers[path]].frame_bytes
 
     @classmethod
-    def plan(cls, schema: Schema, streams: int, stream_rows: int, prioritized: bool) -> "Layout":
-        groups = _groups(schema)
-        sizes = [
-            sum(schema.leaves[schema.numbers[path]].nbytes for path in paths) for paths, _ in groups
-        ]
-        sizes[0] += _header_bytes(len(groups))
-        kinds = _kinds(len(groups), prioritized)
-        sizes += [_FIXED_BYTES[kind] for kind in kinds[len(groups) :]]
-        groups += [([], False)] * (len(kinds) - len(groups))
-        row_bytes = sum(size * (1 + pair) for size, (_, pair) in zip(sizes, groups, strict=True))
-        most_rows = stream_rows + _waiting_rows(row_bytes, streams, stream_rows)
-        segment_bytes = max(_SEGMENT_BYTES, row_bytes * most_rows * streams // _SEGMENT_FILES)
-        logs = []
-        for kind, size, (paths, paired) in zip(kinds, sizes, groups, strict=True):
-            block_records = _block_records(size, stream_rows, streams, len(groups))
-            ring_blocks = _power_above(_blocks_for(most_rows * (1 + paired), block_records))
-            segment_blocks = _power_above(segment_bytes // (block_records * size))
-            logs.append(Log(kind, paths, paired, size, block_records, ring_blocks, segment_blocks))
-        return cls(schema, logs, streams, stream_rows)
+    def plan(
+        cls, schema: Schema, packing: Packing, streams: int, stream_rows: int, prioritized: bool
+    ) -> "Layout":
+        forms = packing.forms(schema)
+        logs = _bare_logs(schema, packing, _groups(schema, forms), prioritized)
+        bare = cls(schema, packing, logs, streams, stream_rows)
+        rows = bare.most_rows
+        segment_bytes = max(_SEGMENT_BYTES, bare.row_bytes * rows * streams // _SEGMENT_FILES)
+        for number, log in enumerate(logs):
+            records = _block_records(log, stream_rows, streams, bare.episode_log)
+            logs[number] = replace(
+                log,
+                block_records=records,
+                ring_blocks=_power_above(_blocks_for(rows * log.row_records, records)),
+                segment_blocks=_power_above(segment_bytes // (records * log.record_bytes)),
+            )
+        return cls(schema, packing, logs, streams, stream_rows)
 
     @classmethod
-    def from_json(cls, encoded: Any, schema: Schema, streams: int, stream_rows: int) -> "Layout":
+    def from_json(
+        cls, encoded: Any, schema: Schema, packing: Packing, streams: int, stream_rows: int
+    ) -> "Layout":
         """Raises `ValueError`, `TypeError` or `KeyError` unless the kernels can trust it."""
-        layout = cls(schema, [Log(**log) for log in encoded], streams, stream_rows)
+        layout = cls(schema, packing, [Log(**log) for log in encoded], streams, stream_rows)
         layout._check()
         return layout
 
     def to_json(self) -> Any:
         return [asdict(log) for log in self.logs]
 
+    @property
+    def most_rows(self) -> int:
+        """The most rows that a stream can have on the disk, which it has only under a lease."""
+        return 2 * self.stream_rows + self.waiting_rows
+
     def most_blocks(self, log: Log) -> int:
         """How many blocks all streams together can come to hold in `log`."""
+        return self.streams * _blocks_for(self.most_rows * log.row_records, log.block_records)
+
+    def usual_blocks(self, log: Log) -> int:
+        """The same without a lease."""
         rows = self.stream_rows + self.waiting_rows
-        return self.streams * _blocks_for(rows * log.parts, log.block_records)
+        return self.streams * _blocks_for(rows * log.row_records, log.block_records)
 
     def tree_shape(self) -> tuple[int, int, int]:
         """For the priority tree in RAM: the rows under a leaf, a stream's leaves, and all leaves.
@@ -122,27 +171,26 @@ class Layout:
             bucket *= 2
 
     def _check(self) -> None:
-        leaves, kinds = self.schema.leaves, [log.kind for log in self.logs]
-        if kinds != _kinds(self.episode_log, self.priority_log is not None):
-            raise ValueError("the logs are out of order")
-        if any(log.fields or log.paired for log in self.logs[self.episode_log :]):
-            raise ValueError("a field is in the episode or priority log")
-        stored = {number for number, leaf in enumerate(leaves) if leaf.nbytes}
-        placed = sum(len(log.fields) * log.parts for log in self.logs)
-        if self.logs[0].paired or set(self.spots) != stored or placed != len(stored):
+        schema, logs = self.schema, self.logs
+        groups = [log.fields for log in logs[: self.episode_log]]
+        bare = _bare_logs(schema, self.packing, groups, self.priority_log is not None)
+        unsized = [replace(log, block_records=1, ring_blocks=1, segment_blocks=1) for log in logs]
+        if repr(unsized) != repr(bare):
+            raise ValueError("the logs do not match their fields")
+        stored = {number for number, leaf in enumerate(schema.leaves) if leaf.nbytes}
+        placed = sum(len(log.fields) * (1 + log.paired) for log in logs)
+        if set(self.spots) != stored or placed != len(stored):
             raise ValueError("the logs do not hold each field once")
-        if any(spot.log for n, spot in self.spots.items() if leaves[n].name in STEP_FIELDS):
-            raise ValueError("an end flag or the reward is outside the step log")
-        for number, log in enumerate(self.logs):
-            members = [leaves[self.schema.numbers[path]] for path in log.fields]
-            size = sum(leaf.nbytes for leaf in members)
-            size += _FIXED_BYTES.get(log.kind, 0) if number else _header_bytes(self.episode_log)
-            if size == 0 or type(log.record_bytes) is not int or log.record_bytes != size:
-                raise ValueError(f"log {number} has the wrong record size")
-            if any((leaf.name in self.schema.pairs) != log.paired for leaf in members):
-                raise ValueError(f"log {number} pairs the wrong fields")
+        for number, spot in self.spots.items():
+            form, log = self.forms[number], logs[spot.log]
+            is_paired = bool(spot.part) or form.leaf.name in schema.pairs
+            if (form.depth, is_paired) != (log.depth, log.paired) or (
+                spot.log and form.leaf.name in STEP_FIELDS
+            ):
+                raise ValueError(f"{form.leaf.path} is in the wrong log")
+        for number, log in enumerate(logs):
             for count in (log.block_records, log.ring_blocks, log.segment_blocks):
-                if type(count) is not int or not 0 < count < 1 << 40 or count & (count - 1):
+                if type(count) is not int or not 0 < count < 1 << 62 or count & (count - 1):
                     raise ValueError(f"log {number} has a size that is not a power of two")
             blocks = self.most_blocks(log)
             if not blocks <= self.streams * log.ring_blocks < 1 << 31:
@@ -151,30 +199,44 @@ class Layout:
                 raise ValueError(f"log {number} has the wrong segment size")
 
 
-def _kinds(field_logs: int, prioritized: bool) -> list[str]:
-    return ["steps", *["frames"] * (field_logs - 1), "episodes", *["priorities"] * prioritized]
+def _bare_logs(
+    schema: Schema, packing: Packing, groups: list[list[str]], prioritized: bool
+) -> list[Log]:
+    """The logs for these groups of leaves, before their blocks have a size."""
+    if len(groups) > 1 + _MOST_FRAME_LOGS:
+        raise ArgumentError(f"these fields and stacks need more than {_MOST_FRAME_LOGS} frame logs")
+    forms = {form.leaf.path: form for form in packing.forms(schema)}
+    sizes = [sum(forms[path].frame_bytes for path in paths) for paths in groups]
+    frames = []
+    for paths, size in zip(groups[1:], sizes[1:], strict=True):
+        paired, depth = forms[paths[0]].leaf.name in schema.pairs, forms[paths[0]].depth
+        is_compressed = packing.compress and size >= _COMPRESSED_BYTES
+        frames.append(Log("frames", paths, paired, depth, size, 1 if is_compressed else size))
+    step_bytes = LINKS_AT + sum(log.link_bytes for log in frames) + sizes[0]
+    fixed = [("episodes", EPISODE.itemsize), ("priorities", PRIORITY.itemsize)][: 1 + prioritized]
+    return [
+        Log("steps", groups[0], False, 1, step_bytes, step_bytes),
+        *frames,
+        *(Log(kind, [], False, 1, size, size) for kind, size in fixed),
+    ]
 
 
-def _header_bytes(field_logs: int) -> int:
-    return POINTERS_AT + POINTER_BYTES * (field_logs - 1)
-
-
-def _groups(schema: Schema) -> list[tuple[list[str], bool]]:
-    """The leaves of each log, and whether they are paired. A leaf of no bytes is in none."""
+def _groups(schema: Schema, forms: list[Form]) -> list[list[str]]:
+    """The leaves of the step log and of each frame log. A leaf of no bytes is in none."""
     twins = {f"next_{name}" for name in schema.pairs}
-    leaves = [leaf for leaf in schema.leaves if leaf.nbytes and leaf.name not in twins]
-    by_size = sorted(leaves, key=lambda leaf: -leaf.nbytes)
-    huge = {leaf.path for leaf in by_size[:_MOST_HUGE] if leaf.nbytes >= _HUGE_BYTES}
-    groups: dict[tuple[str, str], tuple[list[str], bool]] = {("steps", ""): ([], False)}
-    for leaf in leaves:
-        paired = leaf.name in schema.pairs
-        if not paired and (leaf.nbytes < _WIDE_BYTES or leaf.name in STEP_FIELDS):
-            key = ("steps", "")
-        elif leaf.path in huge:
-            key = ("huge", leaf.path)
+    forms = [form for form in forms if form.leaf.nbytes and form.leaf.name not in twins]
+    sizes = {form.leaf.path: form.depth * form.frame_bytes for form in forms}
+    largest = sorted(sizes, key=lambda path: -sizes[path])[:_MOST_HUGE]
+    groups: dict[tuple[str, str, int], list[str]] = {("steps", "", 1): []}
+    for leaf, depth, *_ in forms:
+        is_framed = leaf.name in schema.pairs or depth > 1
+        if not is_framed and (sizes[leaf.path] < _WIDE_BYTES or leaf.name in STEP_FIELDS):
+            key = ("steps", "", 1)
+        elif leaf.path in largest and sizes[leaf.path] >= _HUGE_BYTES:
+            key = ("huge", leaf.path, depth)
         else:
-            key = ("pair", leaf.name) if paired else ("wide", "")
-        groups.setdefault(key, ([], paired))[0].append(leaf.path)
+            key = ("framed", leaf.name, depth) if is_framed else ("wide", "", 1)
+        groups.setdefault(key, []).append(leaf.path)
     return list(groups.values())
 
 
@@ -188,15 +250,17 @@ def _waiting_rows(row_bytes: int, streams: int, stream_rows: int) -> int:
     return waiting_allowance(row_bytes * max(1, streams // 256), stream_rows)
 
 
-def _block_records(record_bytes: int, stream_rows: int, streams: int, log_count: int) -> int:
+def _block_records(log: Log, stream_rows: int, streams: int, log_count: int) -> int:
     """A block is a small share of its stream, yet the block table stays small at any capacity."""
-    stream_bytes = record_bytes * stream_rows
+    stream_bytes = log.depth * log.frame_bytes * stream_rows
     block_bytes = max(
         stream_bytes // max(16, _TABLE_BLOCKS // (streams * log_count)),
         min(stream_bytes // 128, 1 << 20),
         32 * 1024 // log_count,
+        # A transition that lies in two blocks takes two reads.
+        4 * log.parts * log.frame_bytes if log.depth > 1 or log.is_compressed else 0,
     )
-    return 1 << max(0, (block_bytes // record_bytes).bit_length() - 1)
+    return 1 << max(0, (block_bytes // log.record_bytes).bit_length() - 1)
 
 
 def _blocks_for(records: int, block_records: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..arguments import real_number, whole_number
 from ..errors import ArgumentError, FormatError
+from ..packing import Packing
 from ..schema import Schema
 from . import system
 from .kernels.tables import MAX_STREAMS, POSITION_MASK
@@ -30,6 +31,7 @@ class Manifest:
     capacity: int
     streams: int
     alpha: float | None = None
+    packing: Packing = field(default_factory=Packing)
     layout: Layout | None = None
     lineage: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -48,11 +50,11 @@ class Manifest:
         return self.capacity // self.streams
 
     def with_schema(self, schema: Schema) -> "Manifest":
-        layout = Layout.plan(schema, self.streams, self.stream_rows, self.alpha is not None)
+        packing, shape = self.packing.resolved(schema), (self.streams, self.stream_rows)
+        layout = Layout.plan(schema, packing, *shape, self.alpha is not None)
         # What could not be read back must never be written.
-        stored = Schema.from_json(schema.to_json())
-        Layout.from_json(layout.to_json(), stored, self.streams, self.stream_rows)
-        return replace(self, layout=layout)
+        Layout.from_json(layout.to_json(), Schema.from_json(schema.to_json()), packing, *shape)
+        return replace(self, packing=packing, layout=layout)
 
     def write(self, folder: Path) -> None:
         """Replace the file in one durable step."""
@@ -63,6 +65,7 @@ class Manifest:
             "capacity": self.capacity,
             "streams": self.streams,
             "alpha": self.alpha,
+            **self.packing._asdict(),
             "schema": self.layout and self.layout.schema.to_json(),
             "logs": self.layout and self.layout.to_json(),
         }
@@ -81,16 +84,21 @@ class Manifest:
             capacity, streams = content["capacity"], content["streams"]
             if type(capacity) is not int or type(streams) is not int:
                 raise TypeError("capacity and streams must be integers")
-            bare = cls(capacity, streams, content["alpha"], None, str(content["lineage"]))
+            packing = read_packing(content)
+            bare = cls(capacity, streams, content["alpha"], packing, None, str(content["lineage"]))
             if content["schema"] is None:
                 return bare
             schema = Schema.from_json(content["schema"])
-            layout = Layout.from_json(content["logs"], schema, streams, bare.stream_rows)
+            layout = Layout.from_json(content["logs"], schema, packing, streams, bare.stream_rows)
             if (layout.priority_log is None) != (bare.alpha is None):
                 raise ValueError("alpha and the priority log do not go together")
         except PARSE_ERRORS as error:
             raise damaged(folder / NAME, str(error)) from error
         return replace(bare, layout=layout)
+
+
+def read_packing(content: dict[str, Any]) -> Packing:
+    return Packing.parse(*(content[name] for name in Packing._fields))
 
 
 def checksum(content: dict[str, Any]) -> int:

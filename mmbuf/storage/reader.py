@@ -1,5 +1,6 @@
 """Reading transitions by id."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error, MissingRowError
+from ..forms import Form
 from ..values import Array
 from .files import Files
 from .kernels.gather import NUMBERS, VERIFY, gather
@@ -16,8 +18,6 @@ from .kernels.tables import (
     FLAGS_AT,
     GONE,
     OK,
-    POINTER_BYTES,
-    POINTERS_AT,
     POSITION_MASK,
     PRIORITY,
     STREAM_SHIFT,
@@ -26,13 +26,14 @@ from .kernels.tables import (
     Int64s,
 )
 from .layout import Layout, Spot
+from .tools import Tools
 
 _ROWS_AT_ONCE = 4096  # The disk is told of this many at a time.
 _BYTE = np.dtype(np.uint8)
 
 
 class Columns:
-    """What to read: some leaves and then, if asked, priority records, flags and frame pointers."""
+    """What to read: some leaves and then, if asked, priority records, flags and whole steps."""
 
     def __init__(
         self,
@@ -41,35 +42,31 @@ class Columns:
         *,
         priorities: bool = False,
         flags: bool = False,
-        pointers: bool = False,
+        steps: bool = False,
     ) -> None:
-        every = layout.schema.leaves
-        wanted = [
-            (layout.spots.get(number, Spot(0, 0, 0)), every[number].shape, every[number].dtype)
-            for number in leaves
-        ]
+        wanted = [(layout.spots.get(n, Spot(0, 0, 0)), layout.forms[n]) for n in leaves]
         # Only a read of whole transitions has all the bytes that the checksum covers.
-        self.checks = VERIFY if len(wanted) == len(every) else 0
+        self.checks = VERIFY if len(wanted) == len(layout.forms) else 0
         if priorities and layout.priority_log is not None:
-            wanted.append((Spot(layout.priority_log, 0, 0), (), PRIORITY))
+            wanted.append((Spot(layout.priority_log, 0, 0), Form.plain((), PRIORITY)))
         if flags:
-            wanted.append((Spot(0, 0, FLAGS_AT), (), _BYTE))
-        if pointers:
-            pointers_shape = (layout.episode_log - 1, POINTER_BYTES)
-            wanted.append((Spot(0, 0, POINTERS_AT), pointers_shape, _BYTE))
+            wanted.append((Spot(0, 0, FLAGS_AT), Form.plain((), _BYTE)))
+        if steps:
+            wanted.append((Spot(0, 0, 0), Form.plain((layout.logs[0].record_bytes,), _BYTE)))
+        self._wanted = wanted  # They own the tables whose addresses the kernel is given.
 
         # Frames get an allocation apart, so that keeping a batch's rewards does not keep its
         # observations. In order of falling alignment, each array starts aligned for any rows.
         self._row_bytes = [0, 0]
         table = []
         views: dict[int, tuple[tuple[int, ...], Any, bool, int]] = {}
-        for index in sorted(range(len(wanted)), key=lambda index: -wanted[index][2].alignment):
-            spot, shape, dtype = wanted[index]
-            is_wide, size = spot.log > 0, int(np.prod(shape)) * dtype.itemsize
-            views[index] = (shape, dtype, is_wide, self._row_bytes[is_wide])
-            if size:
-                table.append((spot.log, spot.part, spot.offset, size, self._row_bytes[is_wide]))
-            self._row_bytes[is_wide] += size
+        for index in sorted(range(len(wanted)), key=lambda at: -wanted[at][1].leaf.dtype.alignment):
+            spot, form = wanted[index]
+            is_wide, leaf = spot.log > 0, form.leaf
+            views[index] = (leaf.shape, leaf.dtype, is_wide, self._row_bytes[is_wide])
+            if leaf.nbytes:
+                table.append(_column(spot, form, self._row_bytes[is_wide]))
+            self._row_bytes[is_wide] += leaf.nbytes
         self.table = np.array(table, COLUMN)
         self._views = [views[index] for index in range(len(wanted))]
         self._rows = -1
@@ -92,13 +89,25 @@ class Columns:
         return narrow, wide, arrays
 
 
+def _column(spot: Spot, form: Form, start: int) -> tuple[int, ...]:
+    """A `COLUMN`."""
+    runs, leaf = math.prod(form.leaf.shape[: form.axis]), form.leaf
+    table = 0 if form.narrowing is None else form.narrowing.table.ctypes.data
+    sizes = form.frame_bytes // runs, table, form.dtype.itemsize, leaf.dtype.itemsize
+    return spot.log, spot.part, spot.offset, leaf.nbytes, start, runs, *sizes
+
+
 class Reader:
     """Not thread-safe: it owns the kernel's work table and scratch."""
 
     def __init__(self, files: Files) -> None:
         self.files, self.layout = files, files.layout
-        disk = files.disk._replace(scratch=np.empty_like(files.disk.scratch))
-        fixed = disk, np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
+        self._tools = Tools(self.layout, files.disk)
+        self.disk = self._tools.disk
+        fixed = (
+            self.disk,
+            np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64),
+        )
         others = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0
         self._gather = partial(bound(gather, *fixed, *others), *fixed)
 
@@ -121,6 +130,11 @@ class Reader:
         if status != OK:
             raise self.fault(status, int(ids[row]))
         return arrays
+
+    def verify(self, ids: Int64s) -> None:
+        status, row, _ = self.attempt(ids, Columns(self.layout, []), VERIFY)
+        if status != OK:
+            raise self.fault(status, int(ids[row]))
 
     def fault(self, status: int, row_id: int) -> Error:
         subject = f"transition {row_id & POSITION_MASK} of stream {row_id >> STREAM_SHIFT}"

@@ -18,10 +18,10 @@ from .kernels.tables import (
     FLOOR,
     MARK_MASK,
     OK,
-    POINTER_BYTES,
     STREAM_SHIFT,
     Int64s,
 )
+from .links import links_of
 from .npy import damaged
 from .reader import Columns, Reader, ids_of
 
@@ -67,8 +67,8 @@ def survey(reader: Reader, ends: Int64s, episodes: Int64s) -> tuple[Int64s, Int6
     """
     files, layout = reader.files, reader.layout
     floors, episode_floors = files.state.view[:, [FLOOR, EPISODE_FLOOR]].T
-    tails, heads = (record_numbers(reader, edge, floors < ends) for edge in (floors, ends - 1))
-    heads[floors < ends] += [log.parts for log in layout.logs]
+    tails = record_numbers(reader, floors, floors < ends)
+    heads = record_numbers(reader, ends - 1, floors < ends, past=True)
     heads[floors == ends] = tails[floors == ends]
     tails[:, layout.episode_log], heads[:, layout.episode_log] = episode_floors, episodes
     for number in range(len(layout.logs)):
@@ -76,15 +76,19 @@ def survey(reader: Reader, ends: Int64s, episodes: Int64s) -> tuple[Int64s, Int6
     return tails, heads
 
 
-def record_numbers(reader: Reader, positions: Int64s, which: NDArray[np.bool_]) -> Int64s:
-    """For each log, each stream's position; but in frame logs, the chosen rows' pointers."""
+def record_numbers(
+    reader: Reader, positions: Int64s, which: NDArray[np.bool_], past: bool = False
+) -> Int64s:
+    """Where each stream's row starts in each log, or ends. Only the chosen rows are read."""
     layout = reader.layout
-    numbers = np.repeat(positions[:, np.newaxis], len(layout.logs), axis=1)
+    numbers = np.repeat(positions[:, np.newaxis] + past, len(layout.logs), axis=1)
     ids = np.flatnonzero(which) << STREAM_SHIFT | positions[which]
-    status, row, arrays = reader.attempt(ids, Columns(layout, [], pointers=True), VERIFY)
+    status, row, arrays = reader.attempt(ids, Columns(layout, [], steps=True), VERIFY)
     if status != OK:
         raise reader.fault(status, int(ids[row]))
-    numbers[which, 1 : layout.episode_log] = arrays[0] @ (256 ** np.arange(POINTER_BYTES))
+    for number in range(1, layout.episode_log):
+        links = links_of(layout, number, arrays[0])
+        numbers[which, number] = links.firsts + past * links.records
     return numbers
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
+from ..forms import Form
 from ..schema import END_FLAGS, Leaf
 from ..values import Array, fit
 from .kernels.tables import END_FLAG, FLAGS_AT, Records
@@ -19,41 +20,58 @@ class Stage:
     """Room for `rows` transitions. Nothing that is staged reaches the disk until it is appended."""
 
     def __init__(self, layout: Layout) -> None:
-        self._leaves = layout.schema.leaves
+        self._forms = layout.forms
         self.rows = max(1, min(_STAGE_BYTES // layout.row_bytes, layout.waiting_rows, 1 << 14))
-        strides = [log.parts * log.record_bytes for log in layout.logs]
-        self.starts = np.cumsum([0, *strides[:-1]], dtype=np.int64) * self.rows
-        self.memory = np.zeros(self.rows * layout.row_bytes, np.uint8)
+        strides = [log.parts * log.frame_bytes for log in layout.logs]
+        outgoing = [
+            (log.kind == "frames") * log.row_records * log.record_bytes for log in layout.logs
+        ]
+        edges = np.cumsum([0, *strides, *outgoing], dtype=np.int64) * self.rows
+        self.starts = edges[:-1].reshape(2, -1).T.copy()
+        self.memory = np.zeros(edges[-1], np.uint8)
 
-        def column(spot: Spot, shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
-            start = self.starts[spot.log] + spot.part * layout.logs[spot.log].record_bytes
-            row = np.ndarray(shape, dtype, self.memory, start + spot.offset)
-            steps = (strides[spot.log], *row.strides)
-            return np.ndarray((self.rows, *shape), dtype, self.memory, start + spot.offset, steps)
+        def column(spot: Spot, form: Form) -> Array:
+            """A leaf's place in each row. That of a stack has the axes of `form.split_shape`."""
+            frame_bytes, dtype, shape = (
+                layout.logs[spot.log].frame_bytes,
+                form.dtype,
+                form.leaf.shape,
+            )
+            if not form.leaf.nbytes:
+                return np.empty((self.rows, *shape), dtype)
+            start = self.starts[spot.log, 0] + spot.part * form.depth * frame_bytes + spot.offset
+            steps = list(np.ndarray(form.frame_shape, dtype, self.memory, start).strides)
+            if form.depth > 1:
+                shape = form.split_shape
+                steps.insert(form.axis, frame_bytes)
+            steps.insert(0, strides[spot.log])
+            return np.ndarray((self.rows, *shape), dtype, self.memory, start, steps)
 
-        self.flags = column(Spot(0, 0, FLAGS_AT), (), np.dtype(np.uint8))
+        self.flags = column(Spot(0, 0, FLAGS_AT), Form.plain((), np.dtype(np.uint8)))
+        self.steps = column(Spot(0, 0, 0), Form.plain((strides[0],), np.dtype(np.uint8)))
         self.priorities = np.empty(self.rows, np.int64)  # as `PRIORITY` records
         if layout.priority_log is not None:
-            self.priorities = column(Spot(layout.priority_log, 0, 0), (), np.dtype(np.int64))
+            spot = Spot(layout.priority_log, 0, 0)
+            self.priorities = column(spot, Form.plain((), np.dtype(np.int64)))
         self.rewards = np.zeros(self.rows)  # summed over the agents
         self._columns = [
-            column(layout.spots[number], leaf.shape, leaf.dtype)
-            if leaf.nbytes
-            else np.empty((self.rows, *leaf.shape), leaf.dtype)
-            for number, leaf in enumerate(self._leaves)
+            column(layout.spots.get(number, Spot(0, 0, 0)), form)
+            for number, form in enumerate(self._forms)
         ]
-        self._rewards = [self._columns[number] for number in layout.schema.under("reward")]
-        self._has_one_reward = [(each.ndim, each.dtype.kind) for each in self._rewards] == [
-            (1, "f")
-        ]
-        self._first_row = [
-            (leaf, column[0, ...], leaf.dtype, leaf.shape, _scalar_ranges(leaf))
-            for leaf, column in zip(self._leaves, self._columns, strict=True)
-        ]
+        self._rewards = [(self._forms[n], self._columns[n]) for n in layout.schema.under("reward")]
+        kinds = [(each.ndim, each.dtype.kind) for _, each in self._rewards]
+        self._lone_reward = self._rewards[0][1] if kinds == [(1, "f")] else None
+        self._first_row: list[tuple[Form, Array, dtypes.DType, Any, Any]] = []
+        for form, each in zip(self._forms, self._columns, strict=True):
+            is_direct = form.narrowing is None and each.shape[1:] == form.leaf.shape
+            shape, ranges = (
+                (form.leaf.shape, _scalar_ranges(form.leaf)) if is_direct else (None, {})
+            )
+            self._first_row.append((form, each[0, ...], form.leaf.dtype, shape, ranges))
 
     def put_one(self, values: Sequence[Any]) -> None:
         """Check and stage one transition. The two shortcuts make `add` several times faster."""
-        for value, (leaf, view, dtype, shape, ranges) in zip(values, self._first_row, strict=False):
+        for value, (form, view, dtype, shape, ranges) in zip(values, self._first_row, strict=False):
             kind = type(value)
             if kind is np.ndarray:
                 if value.dtype == dtype and value.shape == shape:
@@ -64,18 +82,27 @@ class Stage:
                 if limits is None or limits[0] <= value <= limits[1]:
                     view[()] = value
                     continue
-            view[...] = fit(leaf.array(value), dtype, leaf.path)
-        if self._has_one_reward:
-            self.rewards[0] = self._rewards[0].item(0)
-        elif self._rewards:
-            self.rewards[:1] = summed([column[:1] for column in self._rewards])
+            leaf = form.leaf
+            view[...] = form.encode(fit(leaf.array(value), dtype, leaf.path)).reshape(view.shape)
+        if self._lone_reward is not None:
+            self.rewards[0] = self._lone_reward.item(0)
+        else:
+            self._sum_rewards(1)
 
     def put_many(self, arrays: Sequence[Array], start: int, stop: int) -> None:
         """Stage a range of the rows of arrays that `checked_arrays` returned."""
-        for leaf, column, array in zip(self._leaves, self._columns, arrays, strict=True):
-            column[: stop - start] = fit(array[start:stop], leaf.dtype, leaf.path)
+        for form, column, array in zip(self._forms, self._columns, arrays, strict=True):
+            place = column[: stop - start]
+            place[...] = _stored(form, array[start:stop]).reshape(place.shape)
+        self._sum_rewards(stop - start)
+
+    def _sum_rewards(self, rows: int) -> None:
         if self._rewards:
-            self.rewards[: stop - start] = summed([each[: stop - start] for each in self._rewards])
+            self.rewards[:rows] = summed([form.decode(each[:rows]) for form, each in self._rewards])
+
+
+def _stored(form: Form, rows: Array) -> Array:
+    return form.encode(fit(rows, form.leaf.dtype, form.leaf.path))
 
 
 def summed(rewards: Sequence[Array]) -> Array:
@@ -85,19 +112,19 @@ def summed(rewards: Sequence[Array]) -> Array:
         return np.asarray(sum(sums))
 
 
-def checked_arrays(leaves: Sequence[Leaf], values: Sequence[Any], rows: int) -> list[Array]:
-    """The values as arrays of `rows` rows, every element of which fits its leaf."""
-    arrays = [leaf.array(value, (rows,)) for leaf, value in zip(leaves, values, strict=True)]
-    for index, (leaf, array) in enumerate(zip(leaves, arrays, strict=True)):
-        if array.dtype == leaf.dtype:
+def checked_arrays(forms: Sequence[Form], values: Sequence[Any], rows: int) -> list[Array]:
+    """The values as arrays of `rows` rows, every element of which can be stored."""
+    arrays = [form.leaf.array(value, (rows,)) for form, value in zip(forms, values, strict=True)]
+    for index, (form, array) in enumerate(zip(forms, arrays, strict=True)):
+        leaf = form.leaf
+        if array.dtype == leaf.dtype and form.narrowing is None:
             continue
         # A large array is cast in pieces, and again when it is staged, to bound the memory.
         piece = max(1, _STAGE_BYTES // max(1, leaf.nbytes, array[:1].nbytes))
         if rows <= piece:
-            arrays[index] = fit(array, leaf.dtype, leaf.path)
-        else:
-            for start in range(0, rows, piece):
-                fit(array[start : start + piece], leaf.dtype, leaf.path)
+            array = arrays[index] = fit(array, leaf.dtype, leaf.path)
+        for start in range(0, rows, piece):
+            _stored(form, array[start : start + piece])
     return arrays
 
 

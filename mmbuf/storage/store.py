@@ -29,6 +29,8 @@ from .reader import Reader
 from .state import WRITING, State
 from .writer import Writer
 
+_HOPEFUL_RATIO = 30  # of compression, about that of Pong
+
 
 def holds_buffer(folder: Path) -> bool:
     with disk_errors(folder):
@@ -89,6 +91,11 @@ class Store:
             self._attach(planned.layout)
         assert self.writer is not None
         return self.writer
+
+    def set_packing(self, changed: Manifest) -> None:
+        with disk_errors(self.folder):
+            changed.write(self.folder)
+        self.manifest = changed
 
     def require_writable(self) -> None:
         if not self.writable:
@@ -221,12 +228,16 @@ class Store:
         self.state.hidden[torn] = np.stack([before[:, ERA], ends, episodes], axis=1)[torn]
 
     def _warn_if_it_will_not_fit(self, layout: Layout) -> None:
-        row_bytes = sum(log.record_bytes for log in layout.logs if log.kind != "episodes")
+        row_bytes = sum(
+            log.frame_bytes // (_HOPEFUL_RATIO if log.is_compressed else 1)
+            for log in layout.logs
+            if log.kind != "episodes"
+        )
         needed = row_bytes * layout.stream_rows * layout.streams
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             warnings.warn(
-                f"when full, the buffer in {self.folder} will take {format_size(needed)}, "
+                f"when full, the buffer in {self.folder} will take at least {format_size(needed)}, "
                 f"but the disk has {format_size(free)} free",
                 stacklevel=5,
             )

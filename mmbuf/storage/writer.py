@@ -10,18 +10,21 @@ from ..values import Array
 from .blocks import Blocks
 from .episodes import first_episodes
 from .files import Files
-from .kernels.append import (
+from .kernels.append import append
+from .kernels.jit import bound
+from .kernels.pen import (
     CLOSED_EPISODE,
+    CURSORS,
     HEAD,
+    LAST_LINK,
+    LAST_RECORDS,
     NOTHING,
     OPEN_EPISODE,
     RESERVED,
     WANTED,
     Pen,
-    append,
     what_follows,
 )
-from .kernels.jit import bound
 from .kernels.tables import (
     COMMITTED,
     DURABLE,
@@ -37,6 +40,7 @@ from .kernels.tables import (
     Int64s,
 )
 from .layout import waiting_allowance
+from .links import ShiftWatch, links_of
 from .reader import Columns, Reader
 from .recovery import record_numbers
 from .stage import Stage, end_flag_table
@@ -55,21 +59,23 @@ class Writer:
     def __init__(self, files: Files, reader: Reader, tails: Int64s, heads: Int64s) -> None:
         self._files, self._reader, self._state, self._disk = files, reader, files.state, files.disk
         self._layout = layout = files.layout
-        self.schema = layout.schema
+        self.schema, self.forms = layout.schema, layout.forms
         self._blocks = [Blocks(files, number, tails, heads) for number in range(len(layout.logs))]
         self._unweighed_bytes = 0  # reserved since the waiting rows were last counted
+        self._watch = ShiftWatch(layout)
         self._stage = stage = Stage(layout)
         self._pen = Pen(
             stage.memory,
             stage.starts,
             end_flag_table(layout),
-            np.repeat(heads[:, :, np.newaxis], 3, axis=2),
-            self._resumed_episodes(tails[:, 0], heads[:, 0]),
+            np.repeat(heads[:, :, np.newaxis], CURSORS, axis=2),
+            np.full(layout.streams, NOTHING, np.uint8),
             np.full(layout.streams, np.nan),
             stage.rewards,
             np.zeros(stage.rows, np.int64),
             np.zeros(stage.rows, np.int64),
         )
+        self._resume(tails[:, 0], heads[:, 0])
         self._kernel = bound(append, self._disk, self._pen, 0, 0, 0)
 
     def add(self, values: Sequence[Any], flags: int, priority: int, stream: int) -> int:
@@ -81,6 +87,8 @@ class Writer:
         status, _ = self._kernel(self._disk, pen, 0, 1, 1)
         if status != OK:
             self._append(1, 1)
+        if self._watch.is_watching:
+            self._watch.see(stage.steps[:1], stacklevel=3)
         row_id: int = pen.ids.item(0)
         return row_id
 
@@ -105,6 +113,8 @@ class Writer:
                 pen.streams[:count] = streams[start:stop]
                 self._append(count, 1, start)
             ids[start:stop] = pen.ids[:count]
+            if self._watch.is_watching:
+                self._watch.see(stage.steps[:count], stacklevel=4)
         return ids
 
     def flush(self, cleared: Int64s = _NO_STREAMS) -> None:
@@ -186,12 +196,13 @@ class Writer:
         live = int(np.minimum(held, layout.stream_rows).sum())
         return int(held.sum()) - live > waiting_allowance(layout.row_bytes, live)
 
-    def _resumed_episodes(self, floors: Int64s, ends: Int64s) -> Bytes:
+    def _resume(self, floors: Int64s, ends: Int64s) -> None:
         """Only a next observation can show that an episode goes on after reopening."""
-        streams = np.flatnonzero(floors < ends)
+        streams, pen = np.flatnonzero(floors < ends), self._pen
         newest = streams << STREAM_SHIFT | ends[streams] - 1
-        [flags] = self._reader.read(newest, Columns(self._layout, [], flags=True))
+        flags, steps = self._reader.read(newest, Columns(self._layout, [], flags=True, steps=True))
         least = OPEN_EPISODE if self._disk.logs["is_observation"].any() else CLOSED_EPISODE
-        follows = np.full(len(ends), NOTHING, np.uint8)
-        follows[streams] = [max(least, what_follows(each)) for each in flags.tolist()]
-        return follows
+        pen.follows[streams] = [max(least, what_follows(each)) for each in flags.tolist()]
+        for number in range(1, self._layout.episode_log):
+            links, cursors = links_of(self._layout, number, steps), pen.cursors[:, number]
+            cursors[streams, LAST_LINK], cursors[streams, LAST_RECORDS] = links.words, links.records

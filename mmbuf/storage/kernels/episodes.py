@@ -3,10 +3,10 @@
 Each kernel returns a status. GONE means that a writer released records meanwhile: call again.
 """
 
-from .append import OPEN_EPISODE, UNDRAWABLE_ROW, what_follows
 from .jit import helper, kernel
-from .machine import copy, fence, load8, load64, start_of
-from .records import bounds_of, peek, run_length
+from .machine import fence, load8, load64, start_of
+from .pen import OPEN_EPISODE, UNDRAWABLE_ROW, what_follows
+from .records import bounds_of, peek, read, run_length
 from .tables import (
     COMMITTED,
     EPISODE_FLOOR,
@@ -137,10 +137,9 @@ def copy_episodes(disk: Disk, streams: Int64s, numbers: Int64s, records: Records
         done, target = 0, start_of(records[row])
         while done < records.shape[1]:
             number = numbers[row] + done
-            run = run_length(log, number, records.shape[1] - done, len(disk.scratch))
-            status, source = peek(disk, log, streams[row], number, run)
-            if status == OK:
-                copy(target + done * log.record_bytes, source, run * log.record_bytes)
+            run = run_length(log, number, records.shape[1] - done)
+            at = target + done * log.record_bytes
+            status = read(disk.table, disk.segments, log, streams[row], number, run, at)
             fence()
             if number < disk.counters[streams[row], EPISODE_FLOOR]:
                 for index in range(done, done + run):

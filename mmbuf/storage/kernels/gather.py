@@ -3,26 +3,12 @@
 from typing import Any
 
 from . import checksum
+from .columns import copy_column, join
+from .frames import load_link
 from .jit import helper, kernel
-from .machine import (
-    copy,
-    fence,
-    load8,
-    load32,
-    load48,
-    load64,
-    move1,
-    move4,
-    move8,
-    move16,
-    move32,
-    move64,
-    nanoseconds,
-    prefetch,
-    start_of,
-    unsigned,
-)
+from .machine import fence, load8, load32, nanoseconds, prefetch, start_of, unsigned
 from .records import address_of, announce, follows_on, geometry, place_of, transfer
+from .stacks import BYTES_PER_NS, PATIENCE_NS, READ_NS, gather_stacks
 from .tables import (
     COMMITTED,
     CORRUPT,
@@ -32,10 +18,10 @@ from .tables import (
     FLAGS_AT,
     FLOOR,
     GONE,
+    LINK_SHIFT,
+    NO_CODEC,
     NO_NEXT,
     OK,
-    POINTER_BYTES,
-    POINTERS_AT,
     POSITION_MASK,
     STREAM_SHIFT,
     TERMINAL,
@@ -51,13 +37,12 @@ from .tables import (
 VERIFY, DRAWABLE_ONLY = 1, 2
 
 # The rows of the work table. From NUMBERS on, there is one for the step log and each frame log.
+# That of a frame log has the links in its first half, and their counts of records in the second.
 PLACES, ADDRESSES, TOTALS, STORED, NUMBERS = range(5)
 
 # Rows are copied in tiles of 1, 4, 16 and so on up to this many, with a look at the clock after
 # each. Asking the kernel whether a page is cached would cost more than copying a small row.
 _TILE_ROWS = 256
-# A tile that takes longer than these allow has waited for the disk.
-_PATIENCE_NS, _READ_NS, _BYTES_PER_NS = 25_000, 1_500, 2
 
 
 @kernel
@@ -85,10 +70,19 @@ def gather(
         for number in range(len(disk.logs)):
             if status != OK or number == disk.episode_log:
                 continue
-            target = narrow if number == 0 else wide
-            status, row = _gather_log(
-                disk, work, some, number, columns, start_of(target), len(ids), start, checks
-            )
+            log, target = disk.logs[number], start_of(narrow if number == 0 else wide)
+            if log.depth == 1 and log.codec == NO_CODEC:
+                status, row = _gather_log(
+                    disk, work, some, number, columns, target, len(ids), start, checks
+                )
+            else:
+                links, totals = (
+                    work[NUMBERS + number],
+                    work[TOTALS, : len(some) * (checks & VERIFY)],
+                )
+                status, row = gather_stacks(
+                    disk, some, links, totals, number, columns, target, len(ids), start
+                )
         if status == OK and checks & VERIFY:
             status, row = _compare_checksums(work, len(some))
         # A writer raises the floor before it reuses a block, so rows still above it were whole.
@@ -139,7 +133,8 @@ def _gather_log(
 
     places, addresses = work[PLACES], work[ADDRESSES]
     numbers = work[NUMBERS + number * has_pointer]
-    bad_row = _locate(disk, log, ids, numbers, low, parts, places, addresses)
+    shift = LINK_SHIFT * has_pointer
+    bad_row = _locate(disk, log, ids, numbers, shift, low, parts, places, addresses)
     if bad_row >= 0:
         return UNKNOWN_BLOCK, bad_row
 
@@ -159,7 +154,7 @@ def _gather_log(
             if status != OK:
                 return status, row
         if number == 0:
-            bad_row = _open_steps(work, ids, row, tile, log.record_bytes, checks)
+            bad_row = _open_steps(disk.logs, work, ids, row, tile, checks)
             if bad_row >= 0:
                 return UNDRAWABLE, bad_row
         elif is_verified:
@@ -170,9 +165,14 @@ def _gather_log(
         for column in columns:
             if column.log == number:
                 to = target + batch_rows * column.start + (start + row) * column.size
-                _copy_column(to, tile[column.part - low :], parts, column.offset, column.size)
+                records = tile[column.part - low :]
+                if column.table == 0:
+                    copy_column(to, records, parts, column.offset, column.size)
+                    continue
+                for index in range(stop - row):
+                    join(to + index * column.size, records[index * parts], 0, 1, column)
 
-        allowed = _PATIENCE_NS + reads * _READ_NS + len(tile) * log.record_bytes // _BYTES_PER_NS
+        allowed = PATIENCE_NS + reads * READ_NS + len(tile) * log.record_bytes // BYTES_PER_NS
         now = nanoseconds()
         if now - clock > allowed:
             log.was_cold = 1
@@ -189,6 +189,7 @@ def _locate(
     entry: Any,
     ids: Int64s,
     numbers: Int64s,
+    shift: int,
     low: int,
     parts: int,
     places: Int64s,
@@ -199,7 +200,7 @@ def _locate(
     span = parts * log.record_bytes
     middle, last = min(64, span - 1), span - 1
     for row in range(len(ids)):
-        stream, number, index = ids[row] >> STREAM_SHIFT, numbers[row] + low, row * parts
+        stream, number, index = ids[row] >> STREAM_SHIFT, (numbers[row] >> shift) + low, row * parts
         if unsigned(stream) >= unsigned(len(table)):
             return row
         place = place_of(table, log, stream, number)
@@ -265,7 +266,7 @@ def _read_unmapped(disk: Disk, log: Any, places: Int64s, addresses: Int64s) -> t
 
 @helper
 def _open_steps(
-    work: Int64s, ids: Int64s, first_row: int, steps: Int64s, step_bytes: int, checks: int
+    logs: Records, work: Int64s, ids: Int64s, first_row: int, steps: Int64s, checks: int
 ) -> int:
     """Note what the steps' headers say. Returns a row that may not be drawn, or -1."""
     rows = slice(first_row, first_row + len(steps))
@@ -277,13 +278,14 @@ def _open_steps(
         era = load8(step + ERA_AT) & ERA_MASK
         own_ids[index] = own_ids[index] & ~(ERA_MASK << ERA_SHIFT) | era << ERA_SHIFT
     for frame_log in range(1, len(work) - NUMBERS):
-        numbers, at = work[NUMBERS + frame_log][rows], POINTERS_AT + (frame_log - 1) * POINTER_BYTES
+        log, both = logs[frame_log], work[NUMBERS + frame_log]
+        links, counts = both[rows], both[len(both) // 2 :][rows]
         for index in range(len(steps)):
-            numbers[index] = load48(steps[index] + at)
+            links[index], counts[index] = load_link(log, steps[index])
     if checks & VERIFY:
         totals, stored = work[TOTALS][rows], work[STORED][rows]
         for index in range(len(steps)):
-            digest = checksum.xxh64(steps[index] + FLAGS_AT, step_bytes - FLAGS_AT)
+            digest = checksum.xxh64(steps[index] + FLAGS_AT, logs[0].record_bytes - FLAGS_AT)
             totals[index] = checksum.fold(own_ids[index], digest)
             stored[index] = load32(steps[index])
     return -1
@@ -295,43 +297,3 @@ def _compare_checksums(work: Int64s, rows: int) -> tuple[int, int]:
         if checksum.finish(work[TOTALS, row]) != work[STORED, row]:
             return CORRUPT, row
     return OK, 0
-
-
-@helper
-def _copy_column(target: int, records: Int64s, stride: int, offset: int, size: int) -> None:
-    """Copy `size` bytes from every `stride`th record. A call to memmove is slow for few bytes."""
-    at, end, step = start_of(records), start_of(records) + 8 * len(records), 8 * stride
-    if size == 1:
-        while at < end:
-            move1(target, load64(at) + offset)
-            at, target = at + step, target + 1
-    elif size == 4:
-        while at < end:
-            move4(target, load64(at) + offset)
-            at, target = at + step, target + 4
-    else:
-        while at < end:
-            _move(target, load64(at) + offset, size)
-            at, target = at + step, target + size
-
-
-@helper
-def _move(target: int, source: int, size: int) -> None:
-    """Copy as a head and a tail, which may overlap."""
-    if size < 8 or size > 128:
-        copy(target, source, size)
-    elif size <= 16:
-        move8(target, source)
-        move8(target + size - 8, source + size - 8)
-    else:
-        if size <= 32:
-            move16(target, source)
-        elif size <= 48:
-            move32(target, source)
-        elif size <= 80:
-            move32(target, source)
-            move32(target + min(32, size - 32), source + min(32, size - 32))
-        else:
-            move64(target, source)
-            move64(target + size - 64, source + size - 64)
-        move16(target + size - 16, source + size - 16)

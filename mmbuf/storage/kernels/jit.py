@@ -38,6 +38,11 @@ def bound(function: Function, *example: Any) -> Function:
     return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, example))))
 
 
+def routine(function: Function) -> Function:
+    """Like `helper`, for one that does too much to gain from a copy in each caller."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
+
+
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call."""
     return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))

@@ -29,6 +29,10 @@ def _instruction(arity: int, emit: Callable[..., Any]) -> Callable[..., int]:
         lambda context, a: (signature, generate),
         lambda context, a, b: (signature, generate),
         lambda context, a, b, c: (signature, generate),
+        lambda context, a, b, c, d: (signature, generate),
+        lambda context, a, b, c, d, e: (signature, generate),
+        lambda context, a, b, c, d, e, f: (signature, generate),
+        lambda context, a, b, c, d, e, f, g: (signature, generate),
     ]
     return cast(Callable[..., int], intrinsic(typers[arity]))
 
@@ -85,6 +89,29 @@ def _copy(builder: Any, target: Any, source: Any, size: Any) -> None:
     cgutils.raw_memmove(builder, *pointers, size, 1)
 
 
+def _fill(builder: Any, target: Any, byte: Any, size: Any) -> None:
+    value = builder.trunc(byte, ir.IntType(8))
+    cgutils.memset(builder, builder.inttoptr(target, _BYTES), size, value)
+
+
+def _weave(builder: Any, target: Any, source: Any, stride: Any) -> None:
+    kind = ir.VectorType(ir.IntType(8), 16).as_pointer()
+    starts = (builder.add(source, builder.mul(stride, _I64(index))) for index in range(4))
+    a, b, c, d = (builder.load(builder.inttoptr(start, kind), align=1) for start in starts)
+
+    def shuffled(left: Any, right: Any, order: list[int]) -> Any:
+        return builder.shuffle_vector(left, right, ir.VectorType(_I32, len(order))(order))
+
+    halves = shuffled(a, b, list(range(32))), shuffled(c, d, list(range(32)))
+    woven = shuffled(*halves, [index // 4 + index % 4 * 16 for index in range(64)])
+    builder.store(woven, builder.inttoptr(target, woven.type.as_pointer()), align=1)
+
+
+def _call_address(builder: Any, address: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(_I64, [_I64] * len(arguments))
+    return builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
 def _compare(builder: Any, left: Any, right: Any, size: Any) -> Any:
     pointers = [builder.inttoptr(address, _BYTES) for address in (left, right)]
     return builder.sext(_call(builder, "memcmp", _I32, *pointers, size), _I64)
@@ -109,14 +136,19 @@ def _errno(builder: Any) -> Any:
 
 
 # Unaligned and zero-extended: load(address), store(address, value), move(target, source).
-load8, load32, load48, load64 = (_loader(bits) for bits in (8, 32, 48, 64))
-store8, store32, store48, store64 = (_storer(bits) for bits in (8, 32, 48, 64))
-move1, move4, move8, move16, move32, move64 = (_mover(size) for size in (1, 4, 8, 16, 32, 64))
+load8, load16, load32, load48, load64 = (_loader(bits) for bits in (8, 16, 32, 48, 64))
+store8, store16, store32, store48, store64 = (_storer(bits) for bits in (8, 16, 32, 48, 64))
+move1, move2, move4, move8, move16, move32, move64 = (_mover(1 << power) for power in range(7))
 
 store_release = _instruction(2, _store_release)
 fence = _instruction(0, _fence)  # No load before it happens after a load that follows it.
 prefetch = _instruction(1, _prefetch)  # Into the processor's cache. It never faults.
 copy = _instruction(3, _copy)  # (target, source, size), which may overlap.
+fill = _instruction(3, _fill)  # (target, byte, size)
+weave = _instruction(3, _weave)  # (target, source, stride): 16 bytes from four places, alternating
+# (address, *arguments): a C function whose arguments and result are integers or pointers.
+call5, call6 = _instruction(6, _call_address), _instruction(7, _call_address)
+trailing_zeros = _instruction(1, lambda builder, value: builder.cttz(value, ir.IntType(1)(0)))
 compare = _instruction(3, _compare)  # (left, right, size): zero if the bytes are equal.
 nanoseconds = _instruction(0, _nanoseconds)
 errno = _instruction(0, _errno)

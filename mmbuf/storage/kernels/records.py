@@ -7,9 +7,9 @@ segment files. The block table leads from one to the other.
 from errno import EINTR
 from typing import Any, NamedTuple
 
-from .jit import helper
-from .machine import errno, fadvise, fence, pread, pwrite, start_of, unsigned
-from .tables import COMMITTED, CORRUPT, ERA, FLOOR, HEADER_BYTES, OK, UNKNOWN_BLOCK, Disk
+from .jit import helper, kernel, routine
+from .machine import copy, errno, fadvise, fence, pread, pwrite, start_of, unsigned
+from .tables import COMMITTED, CORRUPT, ERA, FLOOR, HEADER_BYTES, OK, UNKNOWN_BLOCK, Bytes, Disk
 
 _WILLNEED = 3
 # Linux reads no more for one POSIX_FADV_WILLNEED than its read-ahead window, by default this.
@@ -110,25 +110,52 @@ def transfer(segments: Any, log: Any, place: int, count: int, address: int, writ
 
 @helper
 def peek(disk: Disk, log: Any, stream: int, number: int, count: int) -> tuple[int, int]:
-    """A status, and the address of `count` records within one block.
+    """A status, and the address of `count` consecutive records.
 
-    They must fit the scratch, where they are put if they are not mapped.
+    They must fit the scratch, where they are put unless they are mapped in one piece.
     """
     place = place_of(disk.table, log, stream, number)
     if place < 0:
         return UNKNOWN_BLOCK, 0
-    if place + count <= log.mapped_records:
+    if place + count <= log.mapped_records and count == run_length(log, number, count):
         return OK, address_of(disk.segments, log, place)
     scratch = start_of(disk.scratch)
-    return transfer(disk.segments, log, place, count, scratch, False), scratch
+    return read(disk.table, disk.segments, log, stream, number, count, scratch), scratch
+
+
+@routine
+def read(
+    table: Any, segments: Any, log: Any, stream: int, number: int, count: int, target: int
+) -> int:
+    """Copy `count` consecutive records of a stream."""
+    while count > 0:
+        place, run = place_of(table, log, stream, number), run_length(log, number, count)
+        if place < 0:
+            return UNKNOWN_BLOCK
+        if place + run <= log.mapped_records:
+            copy(target, address_of(segments, log, place), run * log.record_bytes)
+        else:
+            status = transfer(segments, log, place, run, target, False)
+            if status != OK:
+                return status
+        number, count, target = number + run, count - run, target + run * log.record_bytes
+    return OK
+
+
+@kernel
+def read_into(disk: Disk, log_number: int, stream: int, number: int, target: Bytes) -> int:
+    """Fill `target` with the records from `number` on."""
+    log = disk.logs[log_number]
+    count = len(target) // log.record_bytes
+    return read(disk.table, disk.segments, log, stream, number, count, start_of(target))
 
 
 @helper
-def run_length(log: Any, number: int, count: int, scratch_bytes: int) -> int:
-    """How many of `count` records from `number` on one `peek` or `transfer` can take."""
+def run_length(log: Any, number: int, count: int) -> int:
+    """How many of `count` records from `number` on lie in one block."""
     block_records = 1 << log.block_shift
     in_block = block_records - (number & (block_records - 1))
-    run: int = min(count, in_block, scratch_bytes // log.record_bytes)
+    run: int = min(count, in_block)
     return run
 
 
@@ -152,7 +179,7 @@ def write(disk: Disk, log: Any, stream: int, number: int, count: int, source: in
         place = place_of(disk.table, log, stream, number)
         if place < 0:
             return UNKNOWN_BLOCK
-        run = run_length(log, number, count, count * log.record_bytes)
+        run = run_length(log, number, count)
         status = transfer(disk.segments, log, place, run, source, True)
         if status != OK:
             return status

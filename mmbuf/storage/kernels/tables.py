@@ -21,10 +21,21 @@ MAX_STREAMS = 1 << (63 - STREAM_SHIFT)
 COMMITTED, DURABLE, FLOOR, ERA, EPISODES, DURABLE_EPISODES, EPISODE_FLOOR = range(7)
 COUNTERS = 8
 
-# A step record starts with a checksum, flags, an era, and a pointer into each frame log.
-FLAGS_AT, ERA_AT, POINTERS_AT = 4, 5, 6
-POINTER_BYTES = 6
+# A step record starts with a checksum, flags, an era, and a link into each frame log.
+FLAGS_AT, ERA_AT, LINKS_AT = 4, 5, 6
 FIRST, LAST, TERMINAL, NO_NEXT = 1, 2, 4, 8
+
+# A link is the number of a transition's first record, and then two bits: whether its first frames
+# are the last of the row before, and whether next_X has frames apart from those of X. A link into
+# a compressed log has eight bytes of that, and four that count the transition's records.
+LINK_SHIFT, SHARED, APART = 2, 1, 2
+PLAIN_LINK_BYTES, PACKED_LINK_BYTES = 6, 12
+SIZE_BYTES = 4  # before each compressed frame. One that would not shrink is left as it is.
+NO_CODEC, LZ4, ZSTD = range(3)
+
+# What `Disk.tools` has the addresses of.
+FRAMES, MATCHES, ZSTD_PACK, ZSTD_PACKER, ZSTD_UNPACK, ZSTD_UNPACKER, ADVICE = range(7)
+MATCHES_BYTES, SLACK_BYTES = 1 << 15, 64
 
 # A record of the episode log. The mark is its first row's era and position, and then one bit:
 # whether the row before may not be drawn. The return is that of the episode before, or NaN.
@@ -46,7 +57,12 @@ NO_ROOM = 5
 LOG = np.dtype(
     [
         ("record_bytes", "i8"),
-        ("parts", "i8"),  # records that one transition uses: two for a pair
+        ("frame_bytes", "i8"),
+        ("depth", "i8"),  # the frames in a value
+        ("parts", "i8"),  # the most frames that one transition has
+        ("overlap", "i8"),  # how many it shares with the one before, if any
+        ("codec", "i8"),
+        ("link_at", "i8"),  # in a step record
         ("is_observation", "i8"),  # whether a difference from the previous row is a break
         ("block_shift", "i8"),  # log2 of the records in a block
         ("segment_shift", "i8"),  # log2 of the records in a segment
@@ -64,10 +80,15 @@ SEGMENT = np.dtype([("descriptor", "i8"), ("address", "i8")])
 COLUMN = np.dtype(
     [
         ("log", "i8"),
-        ("part", "i8"),
-        ("offset", "i8"),
-        ("size", "i8"),
+        ("part", "i8"),  # 1 for a next_X
+        ("offset", "i8"),  # in a frame
+        ("size", "i8"),  # of a row in the batch
         ("start", "i8"),
+        ("runs", "i8"),  # A frame goes to this many places in the row, if its axis is not first.
+        ("run_bytes", "i8"),  # as stored
+        ("table", "i8"),  # the address of the value of each code, or zero
+        ("code_bytes", "i8"),
+        ("value_bytes", "i8"),
     ]
 )
 
@@ -86,3 +107,4 @@ class Disk(NamedTuple):
     episode_log: int
     segments: Records  # SEGMENT
     scratch: Bytes  # room for the records of at least one transition from any one log
+    tools: Int64s  # Like the scratch, they belong to one thread at a time.

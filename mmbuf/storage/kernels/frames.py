@@ -1,0 +1,93 @@
+"""A transition's frames in a frame log: its link to them, and packing and unpacking them."""
+
+from typing import Any
+
+from . import lz4
+from .jit import helper, routine
+from .machine import call5, call6, copy, load32, load48, load64, store32, store48, store64
+from .tables import (
+    APART,
+    LZ4,
+    MATCHES,
+    NO_CODEC,
+    SIZE_BYTES,
+    ZSTD_PACK,
+    ZSTD_PACKER,
+    ZSTD_UNPACK,
+    ZSTD_UNPACKER,
+    Int64s,
+)
+
+_ZSTD_LEVEL = 1
+
+
+@helper
+def next_at(log: Any, link: int) -> int:
+    """Which of a transition's frames next_X starts at. Zero where there is no next_X."""
+    gap: int = (log.depth if link & APART else 1) * (log.parts > log.depth)
+    return gap
+
+
+@helper
+def frame_count(log: Any, link: int) -> int:
+    count: int = log.depth + next_at(log, link)
+    return count
+
+
+@helper
+def load_link(log: Any, step: int) -> tuple[int, int]:
+    """A step's link, and how many records its frames take."""
+    if log.codec == NO_CODEC:
+        link = load48(step + log.link_at)
+        return link, frame_count(log, link)
+    return load64(step + log.link_at), load32(step + log.link_at + 8)
+
+
+@helper
+def store_link(log: Any, step: int, link: int, records: int) -> None:
+    if log.codec == NO_CODEC:
+        store48(step + log.link_at, link)
+    else:
+        store64(step + log.link_at, link)
+        store32(step + log.link_at + 8, records)
+
+
+@routine
+def pack(tools: Int64s, log: Any, frame: int, target: int) -> int:
+    """Write a frame as the log keeps it. Returns the bytes that it takes."""
+    size: int = log.frame_bytes
+    if log.codec == NO_CODEC:
+        copy(target, frame, size)
+        return size
+    body = target + SIZE_BYTES
+    if log.codec == LZ4:
+        packed = lz4.compress(frame, size, body, size - 1, tools[MATCHES])
+    else:
+        packed = call6(
+            tools[ZSTD_PACK], tools[ZSTD_PACKER], body, size - 1, frame, size, _ZSTD_LEVEL
+        )
+    if packed <= 0:
+        packed = size
+        copy(body, frame, size)
+    store32(target, packed)
+    return SIZE_BYTES + packed
+
+
+@helper
+def after_packed(source: int, end: int) -> int:
+    """Where the packed frame at `source` ends. Past `end` if it is not whole."""
+    return source + SIZE_BYTES + (load32(source) if source + SIZE_BYTES <= end else 0)
+
+
+@routine
+def unpack(tools: Int64s, log: Any, source: int, stop: int, target: int) -> bool:
+    """Unpack the frame from `source` to `stop`, which may spoil `SLACK_BYTES` after the target."""
+    body, size = source + SIZE_BYTES, log.frame_bytes
+    if stop - body == size:
+        copy(target, body, size)
+        return True
+    if log.codec == LZ4:
+        return lz4.decompress(body, stop - body, target, size)
+    return bool(
+        call5(tools[ZSTD_UNPACK], tools[ZSTD_UNPACKER], target, size, body, stop - body) == size
+    )

@@ -1,0 +1,33 @@
+"""Unpacking and hashing many adjacent frames."""
+
+from . import checksum
+from .frames import after_packed, unpack
+from .jit import kernel
+from .machine import copy, start_of
+from .tables import FRAMES, Bytes, Disk, Int64s
+
+
+@kernel
+def unpack_all(disk: Disk, log_number: int, packed: Bytes, frames: Bytes) -> bool:
+    """Whether `packed` was exactly enough to fill the rows of `frames`."""
+    log, source, end = disk.logs[log_number], start_of(packed), start_of(packed) + len(packed)
+    for frame in frames:
+        stop = after_packed(source, end)
+        if stop > end or not unpack(disk.tools, log, source, stop, disk.tools[FRAMES]):
+            return False
+        copy(start_of(frame), disk.tools[FRAMES], log.frame_bytes)
+        source = stop
+    return source == end
+
+
+@kernel
+def digest_rows(rows: Bytes, skipped: int, digests: Int64s) -> None:
+    for index in range(len(rows)):
+        digests[index] = checksum.xxh64(start_of(rows[index]) + skipped, rows.shape[1] - skipped)
+
+
+@kernel
+def fold_frames(digests: Int64s, firsts: Int64s, counts: Int64s, totals: Int64s) -> None:
+    for row in range(len(totals)):
+        for digest in digests[firsts[row] : firsts[row] + counts[row]]:
+            totals[row] = checksum.fold(totals[row], digest)
