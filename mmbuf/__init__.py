@@ -1,10 +1,20 @@
 """A replay buffer for reinforcement learning that lives on disk, in bounded memory."""
 
 from . import errors
+from .archives.checkpoint_writer import checkpoint
 from .archives.conversions import convert, export_hdf5, import_archive
 from .buffer import ReplayBuffer, open
 from .errors import Error
 
 __version__ = "0.1.0"
 
-__all__ = ["Error", "ReplayBuffer", "convert", "errors", "export_hdf5", "import_archive", "open"]
+__all__ = [
+    "Error",
+    "ReplayBuffer",
+    "checkpoint",
+    "convert",
+    "errors",
+    "export_hdf5",
+    "import_archive",
+    "open",
+]

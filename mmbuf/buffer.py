@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .arguments import PathArgument, real_number, whole_number
-from .errors import ArgumentError, MissingRowError, NotEnoughDataError
+from .errors import ArgumentError, FormatError, MissingRowError, NotEnoughDataError
 from .handle import Handle, absolute, checked_seed, create_or_resume
 from .packing import Packing
 from .prefetch import Beta, ahead, beta_schedule, read_batches
@@ -23,6 +24,7 @@ from .steps import integers, merged, pop_marks, priority_updates, row_count, str
 from .storage import system
 from .storage.budget import Budget
 from .storage.kernels.tables import POSITION_MASK, STREAM_SHIFT, Int64s
+from .storage.locks import leased
 from .storage.reader import ids_of
 from .storage.stage import checked_arrays
 from .storage.state import IGNORED_UPDATES
@@ -39,7 +41,7 @@ class ReplayBuffer:
     memory grows by at most `memory`, plus the batches in flight. On resuming, an omitted setting
     means the stored one. With `alpha`, a row is drawn in proportion to `priority ** alpha`.
     `frame_stack`, `store_as` and `compress` store less, and only `store_as` loses anything.
-    Threads may share a handle; their calls take turns.
+    Threads may share a handle; their calls take turns. Other processes open or unpickle their own.
     """
 
     def __init__(
@@ -64,8 +66,8 @@ class ReplayBuffer:
         )
         self._adopt(store, seed)
 
-    def _adopt(self, store: Store, seed: int | None) -> None:
-        self._handle = Handle(store, seed)
+    def _adopt(self, store: Store, seed: int | None, is_copy: bool = False) -> None:
+        self._handle = Handle(store, seed, is_copy)
         self._capacity, self._streams = store.manifest.capacity, store.manifest.streams
         self._alpha = store.manifest.alpha
 
@@ -239,8 +241,9 @@ class ReplayBuffer:
             raise ArgumentError("update_priorities needs a buffer that was created with alpha=")
         ids, priorities = priority_updates(ids, priorities)
         with self._handle.turn():
-            self._handle.store.require_writable()
-            self._priorities().update(ids, priorities)
+            store = self._handle.store
+            store.require_writable()
+            self._priorities().update(ids, priorities, store.locks)
 
     def read(
         self,
@@ -258,10 +261,15 @@ class ReplayBuffer:
         stop = None if stop is None else whole_number("stop", stop, None)
         with self._handle.turn():
             assembler, selection = self._selection(fields)
-            oldest, ends = self._handle.store.state.bounds()
-            positions = range(oldest[stream], ends[stream])[start:stop]
-            ids = ids_of(stream, positions.start, positions.stop)
-            return selection.batch(ids, assembler.reader.read(ids, selection.columns))
+            with ExitStack() as stack:
+                while True:
+                    oldest, ends = self._handle.store.state.bounds()
+                    positions = range(oldest[stream], ends[stream])[start:stop]
+                    ids = ids_of(stream, positions.start, positions.stop)
+                    with suppress(MissingRowError):
+                        return selection.batch(ids, assembler.reader.read(ids, selection.columns))
+                    stack.close()  # A writer overtook it, and might every time.
+                    stack.enter_context(leased(self.path))
 
     def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
         """The transitions with these ids. The shape of `ids` leads that of each array."""
@@ -302,8 +310,8 @@ class ReplayBuffer:
         """Drop the transitions of one stream or of all, and give their disk space back."""
         cleared = np.arange(self._streams) if stream is None else np.array([self._stream(stream)])
         with self._handle.turn():
-            self._handle.store.require_writable()
-            self._handle.store.flush(cleared)
+            if writer := self._handle.store.require_writable():
+                writer.clear(cleared)
 
     def flush(self) -> None:
         """Wait until every transition, and the random state, would survive a power loss."""
@@ -319,6 +327,11 @@ class ReplayBuffer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle is a handle to the same folder, and holds no rows."""
+        store = self._handle.store
+        return _reopen, (str(self.path), store.writable, store.budget.total, store.manifest.lineage)
+
     def __repr__(self) -> str:
         return f"ReplayBuffer({str(self.path)!r}, {self._capacity}, streams={self._streams})"
 
@@ -327,8 +340,7 @@ class ReplayBuffer:
         flags, priorities = pop_marks(fields, (rows,), self._alpha)
         with self._handle.turn():
             store = self._handle.store
-            store.require_writable()
-            if store.writer is None and rows == 0:
+            if store.require_writable() is None and rows == 0:
                 return np.empty(0, np.int64)
             writer = store.writer or self._first_writer(fields, rows)
             arrays = checked_arrays(writer.forms, writer.schema.flatten(fields), rows)
@@ -341,14 +353,19 @@ class ReplayBuffer:
     def _first_writer(self, fields: dict[str, Any], rows: int | None) -> Writer:
         """Take the schema from the first transitions, provided that they then fit it."""
         store = self._handle.store
-        store.require_writable()
+        if writer := store.require_writable():
+            return writer
         schema = Schema.infer(fields, 0 if rows is None else 1)
         values = schema.flatten(fields)
         if rows is None:
             leaves = zip(schema.leaves, values, strict=True)
             values = [leaf.array(value)[np.newaxis] for leaf, value in leaves]
-        checked_arrays(store.manifest.packing.forms(schema), values, 1 if rows is None else rows)
-        return store.set_schema(store.manifest.with_schema(schema))
+        checked_arrays(
+            store.require_in_place().packing.forms(schema), values, 1 if rows is None else rows
+        )
+        writer = store.settle(schema)
+        assert writer is not None
+        return writer
 
     def _priorities(self) -> Priorities:
         priorities = self._handle.sampler().priorities
@@ -384,6 +401,17 @@ def open(
     budget, seed = Budget.parse(memory), checked_seed(seed)
     buffer = ReplayBuffer.__new__(ReplayBuffer)
     buffer._adopt(Store(absolute(path), budget, writable=mode == "r+"), seed)
+    return buffer
+
+
+def _reopen(path: str, writable: bool, memory: int | None, lineage: str) -> ReplayBuffer:
+    """Pickles name this function, so it must stay where and as it is."""
+    store = Store(Path(path), Budget(memory), writable=writable)
+    if store.manifest.lineage != lineage:
+        store.close()
+        raise FormatError(f"{path} now holds another buffer than the one that was pickled")
+    buffer = ReplayBuffer.__new__(ReplayBuffer)
+    buffer._adopt(store, None, is_copy=True)
     return buffer
 
 

@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,11 @@ from .sampling.random import initial_state
 from .sampling.sampler import Sampler
 from .schema import Schema
 from .storage.budget import Budget
+from .storage.flusher import THREAD_NAME
+from .storage.folder import holds_buffer
 from .storage.manifest import Manifest
 from .storage.state import RANDOM, SEED, SEEDED
-from .storage.store import Store, holds_buffer
+from .storage.store import Store
 from .storage.tools import zstd
 
 _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
@@ -32,7 +33,7 @@ _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 class Handle:
     """Calls take turns: kernels release the GIL, and closing unmaps their memory."""
 
-    def __init__(self, store: Store, seed: int | None) -> None:
+    def __init__(self, store: Store, seed: int | None, is_copy: bool = False) -> None:
         self._lock: Any = threading.RLock()
         self._reading: Any = threading.RLock()
         self._sampler: Sampler | None = None
@@ -40,8 +41,10 @@ class Handle:
         self._store: Store | None = store
         self._unclosed: Store | None = store
         header, start = store.state.header, initial_state(seed)
-        continues = header[SEEDED] and (seed is None or header[SEED] == start)
+        continues = header[SEEDED] and not is_copy and (seed is None or header[SEED] == start)
         self.random = np.array([header[RANDOM] if continues else start], np.int64)
+        # A copy saves no random state, nor does a handle that has drawn nothing.
+        self._saved: int | None = None if is_copy else int(self.random[0])
         if store.writable and seed is not None and not continues:
             header[[RANDOM, SEED, SEEDED]] = start, start, 1
         _open_handles.add(self)
@@ -79,7 +82,7 @@ class Handle:
         with self._lock:
             store = self.store
             if store.writable:
-                store.state.header[RANDOM] = self.random[0]
+                self._save_random(store)
                 (store.sync if is_nested else store.flush)()
 
     def close(self) -> None:
@@ -93,18 +96,24 @@ class Handle:
         with self._lock, self._reading:
             store, self._unclosed, self._store, self._sampler = self._unclosed, None, None, None
             if store is not None:
-                if store.writable:
-                    store.state.header[RANDOM] = self.random[0]
+                self._save_random(store)
                 store.close()
 
+    def _save_random(self, store: Store) -> None:
+        if store.writable and self._saved not in (None, self.random[0]):
+            store.state.header[RANDOM] = self._saved = int(self.random[0])
+
     def __del__(self) -> None:
-        self.close()
+        if threading.current_thread().name == THREAD_NAME:  # which closing must wait for
+            threading.Thread(target=self.close, daemon=False).start()
+        else:
+            self.close()
 
     def after_fork(self) -> None:
         self._lock, self._reading, self._sampler = threading.RLock(), threading.RLock(), None
-        self.random[0] = initial_state(None)
+        self.random[0], self._saved = initial_state(None), None
         if self._unclosed is not None:
-            self._unclosed.disown()
+            self._unclosed.after_fork()
 
 
 def _after_fork() -> None:
@@ -161,17 +170,12 @@ def create_or_resume(
         _agree(folder, "capacity", stored.capacity, capacity)
         _agree(folder, "streams", stored.streams, streams)
         _agree(folder, "alpha", stored.alpha, alpha)
-        if stored.layout is not None:
-            given = packing.over(stored.packing).resolved(stored.layout.schema)
-            for name, own, other in zip(Packing._fields, stored.packing, given, strict=True):
+        store.settle(schema, packing)  # Until there is a schema, the options may change.
+        if (layout := store.layout) is not None:
+            given = packing.over(layout.packing).resolved(layout.schema)
+            for name, own, other in zip(Packing._fields, layout.packing, given, strict=True):
                 _agree(folder, name, own or False, other or False)
-        elif packing.over(stored.packing) != stored.packing:  # No row has fixed them yet.
-            stored = replace(stored, packing=packing.over(stored.packing))
-            store.set_packing(stored)
-        if schema is not None and stored.layout is None:
-            store.set_schema(stored.with_schema(schema))
-        elif schema is not None and stored.layout is not None:
-            _agree(folder, "schema", stored.layout.schema.tree, schema.tree)
+            _agree(folder, "schema", layout.schema.tree, schema and schema.tree)
     except BaseException:
         store.close()
         raise

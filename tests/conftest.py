@@ -1,5 +1,5 @@
 import pytest
-from helpers import steps
+from helpers import OPTIONS, steps
 from hypothesis import HealthCheck, settings
 
 import mmbuf
@@ -17,6 +17,22 @@ settings.load_profile("seeded")
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "replay"
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[] if name in ("plain", "everything") else pytest.mark.slow)
+        for name in OPTIONS
+    ]
+)
+def options(request):
+    return OPTIONS[request.param]
+
+
+@pytest.fixture
+def no_background(monkeypatch):
+    """Every I/O step happens on the test's own thread, and so in a fixed order."""
+    monkeypatch.setattr("mmbuf.storage.flusher.Flusher.start", lambda _: None)
 
 
 @pytest.fixture

@@ -9,9 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from mmbuf import trees
+from mmbuf.archives import verify
+from mmbuf.archives.conversions import locate
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+IS_LINUX = sys.platform == "linux"
+
+OPTIONS = {
+    "plain": {},
+    "priorities": {"alpha": 0.5},
+    "stacked": {"frame_stack": 4},
+    "compressed": {"compress": "zstd"},
+    "everything": {"alpha": 0.5, "frame_stack": 4, "compress": "lz4"},
+}
 
 
 def steps(start, stop, width=3):
@@ -50,6 +61,47 @@ def video(rows, shape, depth=4, axis=0, episode=9, dtype=np.uint8, seed=0):
             if len(own) == rows:
                 stacks = [np.array(each, dtype) for each in (own, following)]
                 return {"obs": stacks[0], "next_obs": stacks[1], "truncated": np.array(ends)}
+
+
+def numbered(start, stop, stream=0, alpha=None):
+    """Stacks of half-compressible frames that tell their stream and number, in episodes of ten."""
+    numbers = np.arange(start, stop)
+    serials = (numbers + 5 * (numbers // 10))[:, np.newaxis] + np.arange(5) + (stream << 32)
+    words = serials[:, :, np.newaxis] * 75 + np.arange(75)
+    words = (words * 0x2545F4914F6CDD1D) ** 2 >> 7
+    frames = np.concatenate([words, words * 0], axis=2)
+    return {
+        "obs": frames[:, :4].copy(),
+        "action": numbers + (stream << 32),
+        "reward": (numbers % 3 + stream).astype(np.float32),
+        "next_obs": frames[:, 1:].copy(),
+        "terminated": numbers % 10 == 9,
+        **({"_priority": (numbers % 7).astype(np.float32)} if alpha else {}),
+    }
+
+
+def assert_numbered(batch):
+    for index, action in enumerate(batch["action"].tolist()):
+        stream, number = divmod(action, 1 << 32)
+        assert_same(plain(row(batch, index)), row(numbered(number, number + 1, stream), 0))
+
+
+def held_ranges(buffer, priorities=True):
+    """Each stream's numbers, having checked that its rows are those of `numbered`."""
+    ranges = []
+    for stream in range(buffer.streams if buffer.schema else 0):
+        batch = buffer.read(stream=stream)
+        numbers = batch["_id"] & (1 << 40) - 1
+        held = range(numbers[0], numbers[-1] + 1) if len(numbers) else range(0)
+        expected = numbered(held.start, held.stop, stream, buffer.alpha and priorities)
+        assert_same(plain(batch, expected), expected)
+        assert (batch["_first"] == (numbers % 10 == 0)).all()
+        ranges.append(held)
+    return ranges or [range(0)] * buffer.streams
+
+
+def faults_in(path):
+    return list(verify.faults(*locate(path, "auto"), lambda *_: None))
 
 
 def step(number, width=3):

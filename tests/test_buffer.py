@@ -1,4 +1,3 @@
-import errno
 import shutil
 
 import numpy as np
@@ -237,13 +236,6 @@ def test_a_forgotten_buffer_closes_itself(folder):
     mmbuf.ReplayBuffer(folder, 5).add(step(0))
     with mmbuf.ReplayBuffer(folder) as buffer:
         assert buffer.add(step(1)) == 1
-
-
-def test_a_second_writer_is_refused(filled):
-    with pytest.raises(errors.BusyError) as raised:
-        mmbuf.open(filled.path, "r+")
-    assert raised.value.errno == errno.EWOULDBLOCK
-    assert filled.add(step(150)) == 150
 
 
 def test_every_error_is_also_a_built_in():

@@ -1,65 +1,31 @@
-"""Kills, lost writes, full disks, and readers beside a writer."""
+"""Recovery, syncing, signals and full disks. `test_faults.py` tries every point of failure."""
 
+import json
 import os
 import shutil
 import subprocess
+import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import (
+    IS_LINUX,
     assert_genuine,
     assert_same,
     plain,
     run_python,
     snapshot,
-    start_python,
     step,
     steps,
 )
 
 import mmbuf
 from mmbuf import errors
+from mmbuf.storage import system
 from mmbuf.storage.segments import Segments
-
-ENDLESS_WRITER = """
-    with mmbuf.ReplayBuffer(sys.argv[1], 300, alpha=0.5) as buffer:
-        number = buffer.stats()["added"]
-        while True:
-            buffer.add(step(number, 2000))
-            print(number, flush=True)
-            number += 1
-"""
-
-
-def test_every_add_that_returned_survives_a_kill(folder):
-    for lines in (1, 700, 1500):
-        with start_python(ENDLESS_WRITER, folder) as writer:
-            told = [writer.stdout.readline() for _ in range(lines)]
-            writer.kill()
-            last = int([*told, *writer.stdout][-1])
-        with mmbuf.open(folder) as buffer:
-            end = buffer.stats()["added"]
-            assert end - last in (1, 2)
-            assert_same(plain(buffer.read()), steps(max(0, end - 300), end, 2000))
-
-
-def test_a_reader_never_sees_a_recycled_row(folder):
-    with start_python(ENDLESS_WRITER, folder) as writer:
-        drain = threading.Thread(target=writer.stdout.read)
-        try:
-            writer.stdout.readline()
-            drain.start()
-            with mmbuf.open(folder, memory="32MB") as reader:
-                while reader.stats()["added"] < 6000:
-                    assert writer.poll() is None
-                    assert_genuine(reader.sample(500), 2000)
-                    if len(reader) > 20:
-                        for batch in (reader.sample_sequences(9, 10), reader.sample_episodes(9)):
-                            assert (batch["action"] % 10 == np.arange(10)).all()
-        finally:
-            writer.kill()
-            drain.join()
 
 
 def test_a_reader_opened_before_the_first_row_sees_it(buffer):
@@ -69,42 +35,8 @@ def test_a_reader_opened_before_the_first_row_sees_it(buffer):
         assert_same(plain(reader.read()), steps(0, 5))
 
 
-def test_threads_share_a_handle(folder):
-    with mmbuf.ReplayBuffer(folder, 8000, streams=4) as buffer:
-
-        def work(stream):
-            for number in range(500):
-                buffer.add(step(number), stream=stream)
-                assert_genuine(buffer.sample(4))
-
-        threads = [threading.Thread(target=work, args=[stream]) for stream in range(4)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        for stream in range(4):
-            assert_same(plain(buffer.read(stream=stream)), steps(0, 500))
-
-
-def test_a_forked_child_reads_with_its_own_random_stream(closed):
-    code = """
-        import os
-        with mmbuf.open(sys.argv[1], "r+", seed=0) as buffer:
-            buffer.sample(1)
-            if child := os.fork():
-                os.waitpid(child, 0)
-            print(buffer.sample(9)["_id"], flush=True)
-            try:
-                print(buffer.add(step(5000)), flush=True)
-            except mmbuf.errors.ReadOnlyError:
-                print("refused", flush=True)
-    """
-    child_ids, refusal, parent_ids, added = run_python(code, closed).splitlines()
-    assert (refusal, added) == ("refused", "5000")
-    assert child_ids != parent_ids
-
-
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.usefixtures("no_background")
 def test_losing_any_unsynced_pages_loses_no_flushed_row(folder, tmp_path, seed):
     random, lost = np.random.default_rng(seed), tmp_path / "lost"
     with mmbuf.ReplayBuffer(folder, 2000) as buffer:
@@ -179,6 +111,7 @@ def test_calls_from_a_signal_handler_harm_nothing(folder, monkeypatch):
         assert_same(plain(reopened.read()), steps(0, 900, 1000))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a folder in use cannot be renamed")
 def test_a_handle_keeps_to_its_buffer_when_another_takes_its_path(folder, tmp_path):
     with mmbuf.ReplayBuffer(folder, 9, schema={"x": int}) as old, mmbuf.open(folder) as reader:
         folder.rename(tmp_path / "moved")
@@ -197,16 +130,57 @@ def test_a_long_fill_becomes_durable_as_it_goes(folder, monkeypatch):
         assert np.load(folder / "state.npy")[1, 1] > 2000
 
 
+def test_rows_become_durable_by_themselves_and_add_does_not_wait(folder, monkeypatch):
+    syncing, may_finish, sync = threading.Event(), threading.Event(), system.sync
+
+    def stalled(descriptor):
+        syncing.set()
+        assert may_finish.wait(60)
+        sync(descriptor)
+
+    monkeypatch.setattr("mmbuf.storage.flusher.PERIOD_SECONDS", 0.01)
+    with mmbuf.ReplayBuffer(folder, 100) as buffer:
+        buffer.extend(steps(0, 150))
+        monkeypatch.setattr(system, "sync", stalled)
+        buffer.extend(steps(150, 160))
+        assert syncing.wait(60)
+        buffer.extend(steps(160, 3000))
+        assert np.load(folder / "state.npy")[1, 1] <= 160
+        may_finish.set()
+        deadline = time.monotonic() + 60
+        while np.load(folder / "state.npy")[1, 1:3].tolist() != [3000, 2900]:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    assert "mmbuf-flush" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("tmpfs", "in memory"), ("nfs4", "network"), ("fuse.sshfs", "network")]
+)
+def test_a_poor_file_system_warns_at_creation(folder, monkeypatch, kind, words):
+    mounts = [(folder.anchor, "ext4"), (folder.parent, kind), (folder.parent / "re", "ext4")]
+    listed = [SimpleNamespace(mountpoint=str(at), fstype=name, opts="rw") for at, name in mounts]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: listed)
+    with pytest.warns(UserWarning, match=words) as caught:
+        [mmbuf.ReplayBuffer(folder, 9).close() for _ in range(2)]
+    assert [each.filename for each in caught] == [__file__]
+
+
 FULL_DISK = """
-    import errno, os, subprocess, warnings
-    disk = Path(sys.argv[1])
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=6m", "none", disk], check=True)
-    (disk / "ballast").write_bytes(bytes(3_000_000))
+    import errno, json, os, subprocess, warnings
+    disk, options = Path(sys.argv[1]), json.loads(sys.argv[2])
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=9m", "none", disk], check=True)
+    (disk / "ballast").write_bytes(bytes(5_000_000))
+
+    def rows(start, count):
+        return numbered(start, start + count, 0, "alpha" in options)
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        buffer = mmbuf.ReplayBuffer(disk / "replay", 10**6, alpha=1)
-        buffer.add(step(0, 500))
-    print(caught[0].message)
+        buffer = mmbuf.ReplayBuffer(disk / "replay", 10**6, **options)
+        buffer.add(row(rows(0, 1), 0))
+    print(*(each.message for each in caught))
+    mmbuf.checkpoint(buffer, disk / "saved")
 
     def refused(call):
         try:
@@ -214,15 +188,21 @@ FULL_DISK = """
         except mmbuf.errors.DiskError as error:
             return error.errno == errno.ENOSPC
 
-    assert refused(lambda: buffer.extend(steps(1, 5000, 500)))
-    assert refused(lambda: [buffer.add(step(len(buffer), 500)) for _ in range(5000)])
+    assert refused(lambda: buffer.extend(rows(1, 5000)))
+    assert refused(lambda: [buffer.add(row(rows(len(buffer), 1), 0)) for _ in range(5000)])
     held = len(buffer)
-    assert held > 1000
-    buffer.update_priorities(np.arange(held), 2)
-    assert_same(plain(buffer.read()), steps(0, held, 500))
+    assert held > 300
+    if buffer.alpha:
+        buffer.update_priorities(np.arange(held), np.arange(held) % 7)
+    assert refused(lambda: mmbuf.checkpoint(buffer, disk / "saved"))
+    assert faults_in(disk / "saved") == []
+    buffer.close()
+    buffer = mmbuf.ReplayBuffer(disk / "replay")
+    assert held_ranges(buffer) == [range(held)]
     (disk / "ballast").unlink()
-    buffer.extend(steps(held, held + 500, 500))
-    assert_same(plain(buffer.read()), steps(0, held + 500, 500))
+    buffer.extend(rows(held, 200))
+    mmbuf.checkpoint(buffer, disk / "saved")
+    assert held_ranges(buffer) == [range(held + 200)]
     with mmbuf.ReplayBuffer(disk.parent / "noise", 9000) as noise:
         noise.extend(obs=np.random.default_rng(0).random((9000, 100)))
         assert refused(lambda: mmbuf.export_hdf5(noise, disk / "x.h5"))
@@ -236,14 +216,17 @@ FULL_DISK = """
                 assert spare > 4096
                 mmbuf.convert(disk / "x.h5", disk.parent / f"copy{spare}")
                 (disk / "x.h5").unlink()
-    assert sorted(os.listdir(disk)) == ["ballast", "replay"]
+    assert sorted(os.listdir(disk)) == ["ballast", "replay", "saved"]
 """
 
 
-def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path):
+@pytest.mark.skipif(not IS_LINUX, reason="it mounts a small file system")
+def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, options):
     private = ["unshare", "-m"] if os.geteuid() == 0 else ["unshare", "-rm"]
     (tmp_path / "disk").mkdir()
     trial = [*private, "mount", "-t", "tmpfs", "none", tmp_path / "disk"]
     if not shutil.which("unshare") or subprocess.run(trial, capture_output=True).returncode:
         pytest.skip("cannot mount a small file system here")
-    assert "when full" in run_python(FULL_DISK, tmp_path / "disk", prefix=private)
+    warned = run_python(FULL_DISK, tmp_path / "disk", json.dumps(options), prefix=private)
+    assert "in memory" in warned
+    assert "when full" in warned

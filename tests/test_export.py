@@ -182,14 +182,6 @@ def test_a_killed_export_leaves_the_previous_one(noisy, target, tmp_path):
     assert os.listdir(target.parent) == [target.name]
 
 
-def test_an_export_that_a_writer_laps_is_an_error(folder, target):
-    with mmbuf.ReplayBuffer(folder, 1000) as buffer:
-        buffer.extend(steps(0, 1000, 1000))
-        with pytest.raises(errors.MissingRowError, match="evicted"):
-            mmbuf.export_hdf5(buffer, target, progress=lambda *_: buffer.clear())
-    assert not target.exists()
-
-
 def cut(path):
     path.write_bytes(path.read_bytes()[:-5000])
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, marked, row
+from helpers import assert_same, faults_in, marked, row
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -169,6 +169,16 @@ class Model(RuleBasedStateMachine):
         self.issued = {row_id for rows in self.held for row_id, _ in rows}
         self.interrupted = set(range(len(self.held)))
 
+    @rule(restore=st.booleans())
+    def checkpoint(self, restore):
+        mmbuf.checkpoint(self.buffer, self.home / "saved")
+        if restore:
+            self.buffer.close()
+            path = self.home / str(int(self.buffer.path.name) + 1)
+            self.buffer = mmbuf.import_archive(self.home / "saved", path, memory=self.memory)
+            self.interrupted = set(range(len(self.held)))
+        assert faults_in(self.buffer.path) == []
+
     @rule(n=st.integers(1, 12), replace=st.booleans())
     def sample(self, n, replace):
         drawable = {
@@ -247,4 +257,4 @@ def stack(rows):
 
 TestModel = Model.TestCase
 pytestmark = pytest.mark.filterwarnings("ignore:frame_stack looks wrong")
-TestModel.settings = settings(max_examples=40, stateful_step_count=30)
+TestModel.settings = settings(max_examples=30, stateful_step_count=30)

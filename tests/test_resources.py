@@ -11,7 +11,7 @@ from helpers import assert_genuine, assert_same, plain, run_python, steps
 import mmbuf
 from mmbuf import errors
 from mmbuf.arguments import parse_size
-from mmbuf.storage import system
+from mmbuf.storage.system import host
 
 STAGES = """
     import json, shutil, warnings
@@ -156,4 +156,4 @@ def test_container_limits(tmp_path):
     }.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
-    assert list(system.cgroup_headroom(tmp_path)) == [700, 400]
+    assert list(host.cgroup_headroom(tmp_path)) == [700, 400]

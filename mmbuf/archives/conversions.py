@@ -11,8 +11,10 @@ from ..buffer import ReplayBuffer, open
 from ..errors import ArgumentError, disk_errors
 from ..handle import absolute
 from ..packing import Packing
-from ..storage.budget import Budget, dataset_bytes
+from ..storage.budget import Budget
 from ..storage.manifest import Manifest
+from .checkpoint_reader import Checkpoint
+from .checkpoint_record import is_checkpoint
 from .detect import open_source
 from .export_reader import is_export
 from .export_writer import LAYOUTS, Contents, write_export
@@ -22,7 +24,7 @@ from .staging import staged
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _OTHER_SUFFIXES = (".npz", ".npy", ".pkl", ".pickle", ".pt", ".zip", ".gz", ".csv", ".parquet")
-_UNBOUNDED, _LEAST_ROOM = 1 << 60, 26_000_000
+_UNBOUNDED = 1 << 60
 
 
 def export_hdf5(
@@ -41,7 +43,7 @@ def export_hdf5(
     `path` is replaced once the new one is whole; any other file only with `overwrite`. An open
     buffer's export shares its budget, unless `memory` gives another.
     """
-    folder, budget, room_bytes = _locate(buffer, memory)
+    folder, budget, room_bytes = locate(buffer, memory)
     target = absolute(path)
     with disk_errors(target), closing(BufferSource(folder, budget)) as source:
         replace = overwrite or is_export(target)
@@ -69,6 +71,9 @@ def import_archive(
     """
     origin, target, budget = absolute(source), absolute(path), Budget.parse(memory)
     packing = Packing.parse(frame_stack, store_as, compress)
+    if _is_restore(origin, capacity, alpha, *packing, fields, max_episode_steps):
+        _restore(origin, target, budget, _room_bytes(budget), False, progress)
+        return open(target, "r+", memory=budget.total)
     with closing(open_source(origin, budget, fields, max_episode_steps, allow_external)) as opened:
         _import(
             opened,
@@ -107,13 +112,16 @@ def convert(
 
     The target is HDF5 if its name ends in .h5 or .hdf5, or if `layout` or `part_size` is given.
     """
-    origin, budget, room_bytes = _locate(source, memory)
+    origin, budget, room_bytes = locate(source, memory)
     path, packing = absolute(target), Packing.parse(frame_stack, store_as, compress)
     is_hdf5 = path.suffix.lower() in _HDF5_SUFFIXES or (layout, part_size) != (None, None)
     if path.suffix.lower() in _OTHER_SUFFIXES:
         raise ArgumentError(f"cannot write {path.suffix}; name the target .h5, or as a folder")
     if is_hdf5 and (capacity, alpha) != (None, None):
         raise ArgumentError("capacity and alpha apply only where the target is a buffer")
+    if not is_hdf5 and _is_restore(origin, capacity, alpha, *packing, fields, max_episode_steps):
+        _restore(origin, path, budget, room_bytes, overwrite, progress)
+        return
     with closing(open_source(origin, budget, fields, max_episode_steps, allow_external)) as opened:
         if is_hdf5:
             layout = "flat" if layout is None else layout
@@ -135,7 +143,7 @@ def convert(
             )
 
 
-def _locate(
+def locate(
     source: ReplayBuffer | PathArgument, memory: int | str | None
 ) -> tuple[Path, Budget, int]:
     """The source's path, the budget, and the bytes of it that are free to work in."""
@@ -152,6 +160,25 @@ def _locate(
 
 def _room_bytes(budget: Budget) -> int:
     return _UNBOUNDED if budget.total is None else budget.total - 6_000_000
+
+
+def _is_restore(origin: Path, *changes: object) -> bool:
+    """A checkpoint keeps its ids and random state only where nothing about it is to change."""
+    return is_checkpoint(origin) and all(change is None for change in changes)
+
+
+def _restore(
+    origin: Path,
+    target: Path,
+    budget: Budget,
+    room_bytes: int,
+    replace: bool,
+    progress: Progress | None,
+) -> None:
+    with disk_errors(target), closing(Checkpoint(origin)) as saved, staged(target, replace) as path:
+        saved.restore(
+            path, budget, Room.within(room_bytes, saved.record.schema, path.parent), progress
+        )
 
 
 def _export(
@@ -224,7 +251,7 @@ def _streaming(
         if target.exists() and target.samefile(origin):
             raise ArgumentError(f"{target} is both the source and the target")
         with staged(target, replace) as path:
-            room = Room(max(_LEAST_ROOM, room_bytes - dataset_bytes(source.schema)), path.parent)
+            room = Room.within(room_bytes, source.schema, path.parent)
             with closing(source.slabs(room)) as slabs:
                 yield _reported(slabs, sum(source.lengths), progress), path, room
 

@@ -13,7 +13,9 @@ from ..errors import ArgumentError, FormatError, NotFoundError, disk_errors
 from ..sampling.selection import field_names
 from ..schema import Schema
 from ..storage.budget import Budget
-from ..storage.store import holds_buffer
+from ..storage.folder import holds_buffer
+from .checkpoint_reader import CheckpointSource
+from .checkpoint_record import is_checkpoint
 from .d4rl import D4rlSource
 from .export_reader import ExportSource, is_export
 from .folders import BufferSource
@@ -41,9 +43,11 @@ def open_source(
 def _open(path: Path, budget: Budget, limit: int | None, allow_external: bool) -> Source:
     if not path.exists():
         raise NotFoundError(errno.ENOENT, "there is no such file or folder", str(path))
-    if holds_buffer(path) or is_export(path):
+    if holds_buffer(path) or is_checkpoint(path) or is_export(path):
         if limit is not None:
             raise ArgumentError(f"{path} records its episodes, so max_episode_steps does not apply")
+        if is_checkpoint(path):
+            return CheckpointSource(path, budget)
         return BufferSource(path, budget) if holds_buffer(path) else ExportSource(path)
     if path.is_file() and h5py.is_hdf5(path):
         limit = None if limit is None else whole_number("max_episode_steps", limit, 1)

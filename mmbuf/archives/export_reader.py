@@ -30,8 +30,8 @@ def is_export(path: Path) -> bool:
 
 class ExportSource:
     def __init__(self, path: Path) -> None:
-        self._paths = [path / part_name(0) if path.is_dir() else path]
-        self._first = description = _describe(self._paths[0])
+        self.paths = [path / part_name(0) if path.is_dir() else path]
+        self._first = description = _describe(self.paths[0])
         if not path.is_dir() and (description["part"] or not description["last_part"]):
             raise FormatError(f"{path} is one part of an export; give the folder that holds all")
         with hdf5.read_errors(path):
@@ -44,32 +44,36 @@ class ExportSource:
             lengths = np.array(description["stream_lengths"], np.int64)
             Manifest(self.capacity or len(lengths), len(lengths), self.alpha)
             while not description["last_part"]:
-                self._paths.append(path / part_name(len(self._paths)))
-                description = self._describe_part(len(self._paths) - 1)
+                self.paths.append(path / part_name(len(self.paths)))
+                description = self._describe_part(len(self.paths) - 1)
                 lengths += description["stream_lengths"]
         self.lengths: list[int] = lengths.tolist()
 
     def slabs(self, room: Room) -> Slabs:
-        for number, path in enumerate(self._paths):
-            lengths = self._describe_part(number)["stream_lengths"]
-            with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
-                hdf5.check_links(file, path, allow_external=False)
-                yield from self._read_part(file, lengths, room)
+        for number in range(len(self.paths)):
+            yield from self.part_slabs(number, room)
+
+    def part_slabs(self, number: int, room: Room, derived: bool = False) -> Slabs:
+        """With `derived`, the datasets that are only for other readers are read too."""
+        path, lengths = self.paths[number], self._describe_part(number)["stream_lengths"]
+        with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
+            hdf5.check_links(file, path, allow_external=False)
+            yield from self._read_part(file, lengths, room, derived)
 
     def close(self) -> None:
         """Files are open only while `slabs` reads them."""
 
     def _describe_part(self, number: int) -> dict[str, Any]:
-        description = _describe(self._paths[number])
+        description = _describe(self.paths[number])
         if description["export"] != self._first["export"] or description["part"] != number:
-            raise damaged(self._paths[number], "it is not this part of this export")
+            raise damaged(self.paths[number], "it is not this part of this export")
         return description
 
-    def _read_part(self, file: Any, lengths: list[int], room: Room) -> Slabs:
+    def _read_part(self, file: Any, lengths: list[int], room: Room, derived: bool) -> Slabs:
         layout = LAYOUTS[self._first["layout"]](self.schema, self.packing)
         marks = mark_datasets(self.alpha, self._first["eras"])
         expected = layout.datasets | {name: ((), dtype) for name, (_, dtype) in marks.items()}
-        datasets = {name: file[name] for name in expected if name not in layout.derived}
+        datasets = {name: file[name] for name in expected if derived or name not in layout.derived}
         for name, dataset in datasets.items():
             shape, dtype = expected[name]
             rows = dataset.shape[:1] if name.startswith("frames/") else (sum(lengths),)
@@ -82,6 +86,8 @@ class ExportSource:
             readers = dict(zip(datasets, opened, strict=True))
             for stream, length in enumerate(lengths):
                 for count in spans(length, room.slab_rows(self.schema)):
+                    for name in layout.derived * derived:
+                        readers[name].take(count)
                     taken = {
                         member: readers[name].take(count) for name, (member, _) in marks.items()
                     }

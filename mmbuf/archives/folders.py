@@ -16,12 +16,16 @@ from ..storage.manifest import Manifest
 from ..storage.reader import Columns, Reader, ids_of
 from ..storage.runs import read_run
 from ..storage.store import Store
+from ..storage.writer import Writer
 from ..values import Array
 from .source import Indexed, Room, Slab, Slabs
 
 
 class BufferSource:
-    """The rows that a buffer held when this was made. It maps nothing, and verifies every row."""
+    """The rows that a buffer held when this was made. It maps nothing, and verifies every row.
+
+    Until it is closed, writers reuse no space.
+    """
 
     format = "mmbuf buffer"
 
@@ -31,6 +35,7 @@ class BufferSource:
             self.close()
             raise NotEnoughDataError(f"the buffer in {folder} is empty, and has no schema yet")
         self._reader = self._store.reader
+        self._store.locks.lease()
         self.oldest, self.ends = self._store.state.bounds()
         self.schema, self.packing = self._reader.layout.schema, self._reader.layout.packing
         self.lengths: list[int] = (self.ends - self.oldest).tolist()
@@ -83,7 +88,7 @@ def indexed_slabs(reader: Reader, stream: int, rows: range, room: Room) -> Slabs
 
 
 def _slab(ids: Int64s, arrays: list[Any], marks: list[Array]) -> Slab:
-    priorities = marks[0]["priority"].copy() if len(marks) > 1 else None
+    priorities = abs(marks[0]["priority"]) if len(marks) > 1 else None
     first, has_next = marks[-1] & FIRST != 0, marks[-1] & NO_NEXT == 0
     eras = (ids >> ERA_SHIFT & ERA_MASK).astype(np.uint8)
     return Slab(int(ids[0] >> STREAM_SHIFT), arrays, first, has_next, priorities, eras)
@@ -94,11 +99,17 @@ def write_buffer(
 ) -> None:
     store = Store(folder, Budget(budget.total, maps=False), writable=True, new=manifest)
     try:
-        writer = store.set_schema(manifest.with_schema(schema))
+        writer = store.settle(schema)
+        assert writer is not None
         for slab in slabs:
-            flags = staged_flags(slab.first.shape, slab.first, slab.has_next)
-            priorities = np.ones(len(flags)) if slab.priorities is None else slab.priorities
-            records = encode(priorities.astype(np.float64), manifest.alpha or 0)
-            writer.add_rows(slab.arrays, flags, records, slab.stream)
+            add_slab(writer, slab, manifest.alpha)
     finally:
         store.close()
+
+
+def add_slab(writer: Writer, slab: Slab, alpha: float | None) -> None:
+    flags = staged_flags(slab.first.shape, slab.first, slab.has_next)
+    priorities = np.ones(len(flags)) if slab.priorities is None else slab.priorities
+    writer.add_rows(
+        slab.arrays, flags, encode(priorities.astype(np.float64), alpha or 0), slab.stream
+    )

@@ -44,6 +44,7 @@ class NewFile:
         with path.open("wb") as trial:  # HDF5 writes as it opens, and truncates first.
             system.reserve_ahead(trial.fileno(), 0, self._spare)
         self.h5 = open_file(path, "w")
+        self._own = path.open("r+b")  # HDF5's descriptor may be another C runtime's.
 
     @property
     def size(self) -> int:
@@ -54,12 +55,12 @@ class NewFile:
         wanted = self.size + size + self._spare
         if wanted > self._reserved:
             wanted += min(wanted // 16, 1 << 24) if self._reserved else 0
-            descriptor = self.h5.id.get_vfd_handle()
-            system.reserve_ahead(descriptor, self._reserved, wanted - self._reserved)
+            system.reserve_ahead(self._own.fileno(), self._reserved, wanted - self._reserved)
             self._reserved = wanted
 
     def close(self) -> None:
-        self.h5.close()
+        with self._own:
+            self.h5.close()
         os.truncate(self._path, self._path.stat().st_size)
 
 

@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 
 from ..packing import Packing
 from ..schema import Schema
+from ..storage.budget import dataset_bytes
 from ..values import Array
+
+_LEAST_ROOM = 26_000_000
 
 Flags = NDArray[np.bool_]
 Progress = Callable[[int, int], object]
@@ -55,6 +58,11 @@ class Room:
 
     total: int
     spill_folder: Path  # on the target's disk, for what does not fit
+
+    @classmethod
+    def within(cls, total: int, schema: Schema | None, spill_folder: Path) -> "Room":
+        """What is left of `total` beside the open datasets of `schema`."""
+        return cls(max(_LEAST_ROOM, total - (dataset_bytes(schema) if schema else 0)), spill_folder)
 
     @property
     def slab_bytes(self) -> int:

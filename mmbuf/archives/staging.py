@@ -5,16 +5,16 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import BusyError, ExistsError
-from ..storage import claim, system
-from ..storage.store import holds_buffer
+from ..storage import locks, system
+from ..storage.folder import holds_buffer, make_folder
 
 _LOCK = "mmbuf-partial.lock"
 _OUR_NAMES = re.compile(
-    r"part-\d+\.h5|mmbuf\.json(\.draft)?|(state|blocks)\.npy|segments|writer\.lock"
+    r"part-\d+\.h5|mmbuf\.json(\.draft)?|(state|blocks|owners|updates)\.npy|segments|writer\.lock"
     r"|(steps|frames\d+|episodes|priorities)-\d+\.npy"
 )
 
@@ -32,33 +32,35 @@ def staged(target: Path, replace: bool) -> Iterator[Path]:
         raise ExistsError(errno.EEXIST, "this folder is in the way", str(workshop))
     held, is_ours = None, True
     try:
-        workshop.mkdir(parents=True, exist_ok=True)
-        held = claim.Claim(workshop, _LOCK)
+        make_folder(workshop)
+        held = locks.Locks(workshop / _LOCK, writable=True)
+        if not (is_ours := held.take(locks.GATE)):
+            raise BusyError(errno.EWOULDBLOCK, "another handle is writing here", str(workshop))
         _empty(workshop)
         yield workshop / "output"
         _check_target(target, replace)
         system.rename(workshop / "output", target, swap=replace and target.exists())
         system.sync_path(target.parent)
-    except BusyError:
-        is_ours = held is not None
-        raise
     finally:
-        try:
-            if is_ours:
-                _remove(workshop)
-        finally:
-            if held is not None:
-                held.release()
+        if is_ours:
+            _remove(workshop, held)
+        elif held is not None:
+            held.close()
 
 
-def _remove(workshop: Path) -> None:
+def _remove(workshop: Path, held: locks.Locks | None) -> None:
     try:
         if workshop.is_dir():
             _empty(workshop)  # The lock goes last: it is what marks the folder as ours.
-            shutil.rmtree(workshop)
+            (workshop / _LOCK).unlink(missing_ok=True)
     except KeyboardInterrupt:
-        _remove(workshop)
+        _remove(workshop, held)
         raise
+    finally:
+        if held is not None:
+            held.close()
+    with suppress(OSError):  # Another attempt may have begun.
+        workshop.rmdir()
 
 
 def _check_target(target: Path, replace: bool) -> None:
@@ -74,7 +76,7 @@ def _check_target(target: Path, replace: bool) -> None:
         raise ExistsError(
             errno.EEXIST, "will not replace what holds other files than mmbuf's", str(target)
         )
-    if holds_buffer(target) and claim.is_claimed(target):
+    if holds_buffer(target) and locks.is_being_written(target):
         raise BusyError(errno.EWOULDBLOCK, "will not replace a buffer that is in use", str(target))
 
 

@@ -1,6 +1,7 @@
 """Parsing the command line, and turning errors and signals into one line and an exit status."""
 
 import argparse
+import itertools
 import json
 import os
 import signal
@@ -11,12 +12,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__, convert
+from ..archives import verify
+from ..archives.conversions import locate
 from ..archives.export_writer import LAYOUTS
-from ..errors import Error, ExistsError
+from ..errors import Error, ExistsError, FormatError
 from ..packing import CODECS
 from . import demo, info
 from .flags import by_field
 from .progress import progress_bar, stop_on
+
+_MOST_FAULTS = 100
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,6 +74,10 @@ def _parser() -> argparse.ArgumentParser:
             "--allow-external", action="store_true", help="let an HDF5 file refer to other files"
         )
 
+    check = command("verify", "check a buffer, an export or a checkpoint for damage", _verify)
+    check.add_argument("path")
+    check.add_argument("--memory", default="auto", metavar="SIZE", help="such as 256MB")
+
     tour = command("demo", "record, sample, export and import real Atari frames", _demo)
     tour.add_argument("--folder", default=".", help="where to work (default: here)")
     tour.add_argument("--memory", default="32MB", metavar="SIZE", help="default: 32MB")
@@ -103,6 +112,19 @@ def _convert(options: argparse.Namespace) -> None:
             progress=progress,
         )
     print(info.summary(info.describe(options.target)))
+
+
+def _verify(options: argparse.Namespace) -> None:
+    with progress_bar("verifying") as progress:
+        lines = verify.faults(*locate(options.path, options.memory), progress)
+        shown = list(itertools.islice(lines, _MOST_FAULTS))
+        count = len(shown) + sum(1 for _ in lines)
+    for line in shown:
+        print(line)
+    if count:
+        more = f", of which the first {len(shown)} are shown" * (count > len(shown))
+        raise FormatError(f"{options.path} is damaged: {count:,} fault{'s' * (count > 1)}{more}")
+    print(f"{options.path}: no damage found")
 
 
 def _demo(options: argparse.Namespace) -> None:

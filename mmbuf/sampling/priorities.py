@@ -18,9 +18,12 @@ from ..storage.kernels.tables import (
     UNKNOWN_BLOCK,
     Int64s,
 )
+from ..storage.locks import PRIORITIES, Locks
+from ..storage.npy import read_only
 from ..storage.reader import Columns, Reader
-from ..storage.state import IGNORED_UPDATES, UPDATES
+from ..storage.state import IGNORED_UPDATES
 from . import tree as kernels
+from . import updates
 from .sets import empty_set
 from .tree import BAD_PRIORITY, NO_MASS, UNKNOWN_ID, Floats
 
@@ -28,7 +31,7 @@ from .tree import BAD_PRIORITY, NO_MASS, UNKNOWN_ID, Floats
 def encode(priorities: Floats, alpha: float) -> Int64s:
     """Check some priorities, and return them as `PRIORITY` records."""
     records = np.empty(len(priorities), np.int64)
-    if (row := kernels.encode(priorities.copy(), float(alpha), records)) >= 0:
+    if (row := updates.encode(priorities.copy(), float(alpha), records)) >= 0:
         raise _bad_priority(priorities[row])
     return records
 
@@ -53,14 +56,17 @@ class Priorities:
             np.empty(2 * leaves),
             np.empty((2 * leaves, 2), np.int32),
             np.empty((reader.layout.streams, 2), np.int64),
+            read_only(reader.files.journal),
+            np.array([-1]),
             bucket.bit_length() - 1,
             ring.bit_length() - 1,
         )
         self._extremes = self._tree.extremes.view(np.float32)
         self._first_root = leaves // ring
-        self._updates: int | None = None  # the folder's count when the tree was last sound
         self._default = (0.0, 0)
         self._kernels: dict[Any, Callable[..., Any]] = {}
+        self._known = -1  # the blocks that there were when a kernel last found one lacking
+        self._no_columns = Columns(reader.layout, [])
         self._has_crashed = bool(reader.files.state.view[:, ERA].any())
 
     def default(self, streams: Int64s) -> int:
@@ -95,44 +101,45 @@ class Priorities:
 
     def weights(self, masses: Floats, beta: float) -> NDArray[np.float32]:
         """The importance weights of the last draw."""
-        least = self._extremes.item(1, 0)
-        weights: NDArray[np.float32] = ((least / masses) ** beta).astype(np.float32)
+        least = self._extremes.item(1, 0)  # Another handle may just have stored a lesser one.
+        weights: NDArray[np.float32] = (np.minimum(least / masses, 1) ** beta).astype(np.float32)
         return weights
 
-    def update(self, ids: Int64s, priorities: Floats) -> None:
+    def update(self, ids: Int64s, priorities: Floats, locks: Locks) -> None:
         lost = 0
         if self._has_crashed:
             ids, lost = self._without_lost(ids)
         work = np.empty((2, len(ids)), np.int64)
-        status, count = self._call(kernels.update, self._alpha, ids, priorities, work)
-        if status == UNKNOWN_ID:
-            raise MissingRowError(f"the transition with id {ids[count]} was never stored")
-        if status == BAD_PRIORITY:
-            raise _bad_priority(priorities[count])
-        self._header[UPDATES] = self._updates = self._header.item(UPDATES) + 1
-        if self._succeeded(status) and count + lost:
-            self._header[IGNORED_UPDATES] += count + lost
+        with locks.held(PRIORITIES):
+            while True:
+                status, count = self._call(updates.update, self._alpha, ids, priorities, work)
+                if status == UNKNOWN_ID:
+                    raise MissingRowError(f"the transition with id {ids[count]} was never stored")
+                if status == BAD_PRIORITY:
+                    raise _bad_priority(priorities[count])
+                if self._succeeded(status):
+                    break
+            if count + lost:
+                self._header[IGNORED_UPDATES] += count + lost
 
     def _without_lost(self, ids: Int64s) -> tuple[Int64s, int]:
         """Put -1 for each id whose row a crash lost, and whose position another row now has."""
-        oldest, ends = self._files.state.bounds()
-        streams, positions = ids >> STREAM_SHIFT, ids & POSITION_MASK
-        held = np.flatnonzero((streams >= 0) & (streams < len(ends)))
-        streams, positions = streams[held], positions[held]
-        held = held[(oldest[streams] <= positions) & (positions < ends[streams])]
-        found, kept = ids[held], ids.copy()
-        self._reader.read(found, Columns(self._reader.layout, []))
+        status = GONE
+        while status == GONE:
+            oldest, ends = self._files.state.bounds()
+            streams, positions = ids >> STREAM_SHIFT, ids & POSITION_MASK
+            held = np.flatnonzero((streams >= 0) & (streams < len(ends)))
+            streams, positions = streams[held], positions[held]
+            held = held[(oldest[streams] <= positions) & (positions < ends[streams])]
+            found, kept = ids[held], ids.copy()
+            status, row, _ = self._reader.attempt(found, self._no_columns, 0)
+        if status != OK:
+            raise self._reader.fault(status, int(found[row]))
         lost = held[found != ids[held]]
         kept[lost] = -1
         return kept, len(lost)
 
     def _call(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a kernel, first emptying the tree if another handle has updated priorities."""
-        updates = self._header.item(UPDATES)
-        if updates != self._updates:
-            tree = self._tree
-            tree.totals[:], tree.extremes[:], tree.seen[:] = 0, (kernels.NONE_BITS, 0), 0
-            self._updates = updates
         if kernel not in self._kernels:
             fixed = self._files.disk, self._tree
             self._kernels[kernel] = partial(bound(kernel, *fixed, *arguments), *fixed)
@@ -141,8 +148,10 @@ class Priorities:
     def _succeeded(self, status: int) -> bool:
         """False if a writer outran the kernel. The tree is then left to be built again."""
         if status == OK:
+            self._known = -1
             return True
-        self._updates = None
-        if status == GONE or (status == UNKNOWN_BLOCK and self._files.refresh()):
+        self._tree.applied[0] = -1
+        if status == GONE or (status == UNKNOWN_BLOCK and self._files.refresh(self._known)):
+            self._known = self._files.known_blocks if status == UNKNOWN_BLOCK else -1
             return False
         raise self._files.fault(status, "a priority")

@@ -69,5 +69,5 @@ class Selection:
             if self._has_next:
                 batch["_has_next"] = arrays[-1] & NO_NEXT == 0
             if self._priority:
-                batch["_priority"] = arrays[self._count]["priority"].copy()
+                batch["_priority"] = abs(arrays[self._count]["priority"])
         return batch

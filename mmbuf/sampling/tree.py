@@ -10,25 +10,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.kernels.jit import helper, kernel
-from ..storage.kernels.machine import load64, prefetch, start_of, store64, unsigned
+from ..storage.kernels.jit import helper, kernel, routine
+from ..storage.kernels.machine import fence, load64, prefetch, unsigned
 from ..storage.kernels.records import (
     address_of,
     announce,
+    announced,
     bounds_of,
     geometry,
     peek,
     place_of,
-    transfer,
 )
 from ..storage.kernels.tables import (
+    BEGUN,
     CORRUPT,
+    FINISHED,
     FLOOR,
     GONE,
-    MASS_SIGN,
+    JOURNAL_IDS,
+    JOURNAL_IDS_AT,
     OK,
     POSITION_MASK,
     STREAM_SHIFT,
+    WRITTEN,
     Disk,
     Int64s,
 )
@@ -42,7 +46,6 @@ NO_MASS, BAD_PRIORITY, UNKNOWN_ID = 10, 11, 12
 
 # Positive floats are in the same order as their bits, and integers compare without a branch.
 NONE_BITS = 0x7F800000  # infinity
-_TINY = np.finfo(np.float32).tiny
 
 
 class Tree(NamedTuple):
@@ -51,12 +54,14 @@ class Tree(NamedTuple):
     totals: NDArray[np.float64]  # of the positive masses below each node
     extremes: NDArray[np.int32]  # (nodes, 2): bits of the least of those, and the top priority
     seen: Int64s  # (streams, 2): the oldest and end position that the leaves stand for
+    journal: Int64s  # mapped from the folder
+    applied: Int64s  # (1,): how many of its updates the leaves have, or -1 if they are unsound
     bucket_shift: int  # log2 of the rows in a bucket
     ring_shift: int  # log2 of the leaves of a stream
 
 
 @helper
-def _leaf_of(tree: Tree, stream: int, position: int) -> int:
+def leaf_of(tree: Tree, stream: int, position: int) -> int:
     ring = (position >> tree.bucket_shift) & ((1 << tree.ring_shift) - 1)
     return len(tree.totals) // 2 + (stream << tree.ring_shift) + ring
 
@@ -78,7 +83,7 @@ def _fault(disk: Disk, stream: int, position: int, status: int) -> int:
 
 
 @helper
-def _request(disk: Disk, tree: Tree, leaf: int) -> None:
+def request(disk: Disk, tree: Tree, leaf: int) -> None:
     """Start fetching a leaf's priorities: into the processor's cache, or from the disk."""
     log, (stream, start, stop) = geometry(disk.logs[-1]), _rows_of(tree, leaf)
     place = place_of(disk.table, log, stream, start)
@@ -89,7 +94,7 @@ def _request(disk: Disk, tree: Tree, leaf: int) -> None:
         prefetch(address)
         prefetch(address + 8 * (stop - start) - 1)
     else:
-        announce(disk.segments, log, place, stop - start)
+        announce(disk, log, place, stop - start)
 
 
 @helper
@@ -99,7 +104,7 @@ def _mass_of(record: int) -> Any:
 
 
 @helper
-def _sum_leaf(disk: Disk, tree: Tree, leaf: int) -> int:
+def sum_leaf(disk: Disk, tree: Tree, leaf: int) -> int:
     stream, start, stop = _rows_of(tree, leaf)
     total, least, greatest, widest = 0.0, NONE_BITS, 0, 0
     if start < stop:
@@ -110,7 +115,7 @@ def _sum_leaf(disk: Disk, tree: Tree, leaf: int) -> int:
             record = load64(address + 8 * index)
             total += _mass_of(record)
             least = min(least, ((record >> 32) - 1 & 0xFFFFFFFF) + 1)  # Zero and less wrap round.
-            greatest, widest = max(greatest, record & 0xFFFFFFFF), max(widest, record >> 32)
+            greatest, widest = max(greatest, record & WRITTEN - 1), max(widest, record >> 32)
         if max(greatest, widest) >= NONE_BITS:
             return _fault(disk, stream, start, CORRUPT)
     tree.totals[leaf] = total
@@ -128,29 +133,54 @@ def _raise_extremes(extremes: Any, node: int, least: int, greatest: int) -> None
 
 
 @helper
-def _join(totals: Floats, node: int) -> None:
+def join(totals: Floats, node: int) -> None:
     totals[unsigned(node)] = totals[unsigned(2 * node)] + totals[unsigned(2 * node + 1)]
 
 
-@helper
+@routine
 def _resum(disk: Disk, tree: Tree, stream: int, start: int, stop: int) -> int:
     """Compute again the leaves where the positions from `start` to `stop` are, or were."""
     position = start
     while position < stop:
-        node = _leaf_of(tree, stream, position)
-        status = _sum_leaf(disk, tree, node)
+        node = leaf_of(tree, stream, position)
+        status = sum_leaf(disk, tree, node)
         if status != OK:
             return status
         position = ((position >> tree.bucket_shift) + 1) << tree.bucket_shift
         while node > 1:
             node >>= 1
-            _join(tree.totals, node)
+            join(tree.totals, node)
     return OK
+
+
+@helper
+def _replay(disk: Disk, tree: Tree) -> None:
+    """Take in other handles' updates. If the journal no longer has them all, empty the tree."""
+    journal, applied = tree.journal, tree.applied[0]
+    finished = journal[FINISHED]
+    fence()
+    begun = journal[BEGUN]
+    fence()
+    # An update writes up to half a journal of ids before it counts them as begun.
+    is_sound = applied >= 0 and 0 <= begun - applied <= JOURNAL_IDS // 2
+    for count in range(applied, begun if is_sound else applied):
+        row_id = journal[JOURNAL_IDS_AT + count % JOURNAL_IDS]
+        stream, position = row_id >> STREAM_SHIFT, row_id & POSITION_MASK
+        if 0 <= stream < len(tree.seen) and tree.seen[stream, 0] <= position < tree.seen[stream, 1]:
+            is_sound &= _resum(disk, tree, stream, position, position + 1) == OK
+    fence()
+    if not is_sound or journal[BEGUN] - applied > JOURNAL_IDS // 2:
+        for node in range(len(tree.totals)):
+            tree.totals[node], tree.extremes[node, 0], tree.extremes[node, 1] = 0, NONE_BITS, 0
+        for stream in range(len(tree.seen)):
+            tree.seen[stream, 0] = tree.seen[stream, 1] = 0
+    tree.applied[0] = finished
 
 
 @kernel
 def catch_up(disk: Disk, tree: Tree, adding: Int64s) -> int:
-    """Bring the tree to the streams' counters, less the rows that adding to `adding` will evict."""
+    """Bring the tree up to date, less the rows that adding to `adding` will evict."""
+    _replay(disk, tree)
     for index in range(len(tree.seen) + len(adding)):
         stream = index if index < len(tree.seen) else adding[index - len(tree.seen)]
         oldest, end = bounds_of(disk, stream)
@@ -163,7 +193,7 @@ def catch_up(disk: Disk, tree: Tree, adding: Int64s) -> int:
                 start, stop = min(was_oldest, oldest), min(max(was_oldest, oldest), was_end)
             else:
                 start, stop = max(min(was_end, end), oldest), max(was_end, end)
-            status = _resum(disk, tree, stream, start, stop)
+            status = _resum(disk, tree, stream, start, stop) if start < stop else OK
             if status != OK:
                 return status
     return OK
@@ -186,7 +216,8 @@ def descend(disk: Disk, tree: Tree, random: Int64s, root: int, ids: Int64s, mass
             goes_right = (masses[row] >= left) & (right > 0)
             ids[row], masses[row] = 2 * ids[row] + goes_right, masses[row] - left * goes_right
     for leaf in ids:
-        _request(disk, tree, leaf)
+        request(disk, tree, leaf)
+    announced(disk)
     for row in range(len(ids)):
         stream, start, stop = _rows_of(tree, ids[row])
         status, address = peek(disk, disk.logs[-1], stream, start, stop - start)
@@ -202,6 +233,8 @@ def descend(disk: Disk, tree: Tree, random: Int64s, root: int, ids: Int64s, mass
             return GONE
         ids[row] = stream << STREAM_SHIFT | (start + chosen)
         masses[row] = _mass_of(load64(address + 8 * chosen))
+        if masses[row] == 0:
+            return GONE
     return OK
 
 
@@ -249,87 +282,8 @@ def descend_distinct(
         drawn[slot_of(drawn, chosen)], totals[node] = chosen, others
         while node > 1:
             node >>= 1
-            _join(totals, node)
+            join(totals, node)
     for row_id in ids[:count]:
         position = row_id & POSITION_MASK
         status = status or _resum(disk, tree, row_id >> STREAM_SHIFT, position, position + 1)
     return status
-
-
-@kernel
-def encode(priorities: Floats, alpha: float, records: Int64s) -> int:
-    """Make `PRIORITY` records. Returns the first priority that has none, or -1."""
-    for row in range(len(priorities)):
-        records[row] = _record_of(priorities[row], alpha)
-        if records[row] < 0:
-            return row
-    return -1
-
-
-@helper
-def _record_of(given: float, alpha: float) -> int:
-    """-1 for a priority that is negative, or too large. Only zero has no mass."""
-    if not given > 0:
-        return 0 if given == 0 else -1
-    priority = max(np.float32(given), _TINY)
-    mass = max(np.float32(priority ** np.float32(alpha)), _TINY)
-    if not (np.isfinite(priority) and np.isfinite(mass)):
-        return -1
-    record: Any = np.int64(np.float32(mass).view(np.int32)) << 32
-    return int(record | np.float32(priority).view(np.int32))
-
-
-@kernel
-def update(
-    disk: Disk, tree: Tree, alpha: float, ids: Int64s, priorities: Floats, work: Int64s
-) -> tuple[int, int]:
-    """Catch up, check everything, and then store the priorities of the rows that are held.
-
-    `work` is (2, rows). Returns a status, and the row at fault or else how many were evicted.
-    """
-    status = catch_up(disk, tree, work[0, :0])
-    if status != OK:
-        return status, 0
-    log, nodes, records, evicted = disk.logs[-1], work[0], work[1], 0
-    for row in range(len(ids)):
-        stream, position = ids[row] >> STREAM_SHIFT, ids[row] & POSITION_MASK
-        nodes[row] = 0
-        if ids[row] == -1:
-            continue
-        if not 0 <= stream < len(tree.seen) or position >= tree.seen[stream, 1]:
-            return UNKNOWN_ID, row
-        records[row] = _record_of(priorities[row], alpha)
-        if records[row] < 0:
-            return BAD_PRIORITY, row
-        if position < tree.seen[stream, 0]:
-            evicted += 1
-        else:
-            nodes[row] = _leaf_of(tree, stream, position)
-            _request(disk, tree, nodes[row])
-            prefetch(start_of(tree.extremes) + 8 * nodes[row])
-            prefetch(start_of(tree.totals) + 8 * nodes[row])
-    count = 0
-    for row in range(len(ids)):
-        if nodes[row] == 0:
-            continue
-        stream, position = ids[row] >> STREAM_SHIFT, ids[row] & POSITION_MASK
-        status, address = peek(disk, log, stream, position, 1)
-        if status == OK:
-            store64(address, records[row] | load64(address) & MASS_SIGN)
-            if address == start_of(disk.scratch):
-                place = place_of(disk.table, log, stream, position)
-                status = transfer(disk.segments, log, place, 1, address, True)
-        if status == OK:
-            status = _sum_leaf(disk, tree, nodes[row])
-        if status != OK:
-            return status, row
-        nodes[count], count = nodes[row], count + 1
-    level = len(tree.totals) // 2  # its first node, and how many it has
-    while level > max(count, 1):
-        level //= 2
-        for row in range(count):
-            nodes[row] >>= 1
-            _join(tree.totals, nodes[row])
-    for node in range(level - 1, 0, -1):  # Near the root there are fewer nodes than rows.
-        _join(tree.totals, node)
-    return OK, evicted

@@ -1,86 +1,164 @@
-"""Handing one log's blocks to streams as they need them, and taking them back."""
+"""Handing blocks to streams as they need them, and taking them back.
+
+A free block is a hole in its file, or zeros in the priority log, and no table on the disk still
+lists it. The lowest is used first, as those are mapped.
+"""
 
 import numpy as np
 
 from .files import Files
 from .kernels.tables import Int64s
-from .recovery import live_blocks, used_slots
+from .locks import BLOCKS, PRIORITIES, Locks
+from .npy import damaged
+from .survey import Survey
 
 _AHEAD_SHARE, _AHEAD_MOST_BYTES = 32, 1 << 22
+_NONE = np.empty(0, np.int64)
+_SPARE_BYTES = 32 * 1024  # for each stream: space taken ahead, and as much not yet given back
 
 
 class Blocks:
-    """A free block is a hole in its file. The lowest is used first, as those are mapped."""
+    """For this handle's claimed streams. One thread may reserve while another releases."""
 
-    def __init__(self, files: Files, number: int, tails: Int64s, heads: Int64s) -> None:
-        self._log, self._segments = files.layout.logs[number], files.segments[number]
-        self._ring = files.rings[number]
-        self._least_ahead = 32 * 1024 // len(files.layout.logs)
-        self._is_free = np.ones(self._segments.blocks, bool)
-        self._is_free[used_slots(files, number, tails, heads)] = False
-        self._tails = tails[:, number].copy()
+    def __init__(self, files: Files, locks: Locks) -> None:
+        self._files, self._locks, self._logs = files, locks, files.layout.logs
+        self._spare_bytes = _SPARE_BYTES // len(self._logs)
+        self.tails = np.zeros((files.layout.streams, len(self._logs)), np.int64)
+        self._punched = self.tails.copy()
+        self._unlisted: list[list[Int64s]] = [[] for _ in self._logs]  # slots, not yet free
 
-        # A writer that died may have left blocks that hold no live row.
-        ring_blocks = self._log.ring_blocks
-        firsts, counts = live_blocks(self._log.block_records, self._tails, heads[:, number])
-        for stream in np.flatnonzero(np.count_nonzero(self._ring, axis=1) > counts):
-            dead = np.arange(firsts[stream] + counts[stream], firsts[stream] + ring_blocks)
-            self._ring[stream, dead % ring_blocks] = 0
-        self._punch(np.flatnonzero(self._is_free))
+    def adopt(self, found: Survey) -> None:
+        self.tails[found.streams] = self._punched[found.streams] = found.tails
 
-    def fits(self, stream: int, wanted: int) -> bool:
-        """Whether a stream's ring can reach record `wanted` without releasing a block first."""
-        per_block = self._log.block_records
-        return bool(
-            (wanted - 1) // per_block - self._tails[stream] // per_block < self._log.ring_blocks
+    def fits(self, stream: int, wanted: list[int]) -> bool:
+        """Whether a stream's rings can reach these records without releasing a block first."""
+        return all(
+            (head - 1) // log.block_records - tail // log.block_records < log.ring_blocks
+            for log, tail, head in zip(self._logs, self.tails[stream].tolist(), wanted, strict=True)
         )
 
-    def reserve(self, stream: int, start: int, wanted: int) -> int:
-        """Take disk space for a stream's records from `start` to at least `wanted`.
+    def reserve(self, number: int, stream: int, start: int, wanted: int) -> int:
+        """Take disk space for a stream's records in a log, from `start` to at least `wanted`.
 
         Returns how far it went: a little further where the stream is large, to need fewer calls.
         """
-        per_block, record_bytes = self._log.block_records, self._log.record_bytes
-        held_bytes = (wanted - int(self._tails[stream])) * record_bytes
-        ahead = max(self._least_ahead, min(held_bytes // _AHEAD_SHARE, _AHEAD_MOST_BYTES))
-        stop = min(wanted + ahead // record_bytes, -(-wanted // per_block) * per_block)
+        log, ring = self._logs[number], self._files.rings[number][stream]
+        per_block = log.block_records
+        held_bytes = (wanted - int(self.tails[stream, number])) * log.record_bytes
+        ahead = max(self._spare_bytes, min(held_bytes // _AHEAD_SHARE, _AHEAD_MOST_BYTES))
+        stop = min(wanted + ahead // log.record_bytes, -(-wanted // per_block) * per_block)
         for block in range(start // per_block, -(-stop // per_block)):
-            entry, base = block % self._log.ring_blocks, block * per_block
-            if self._ring[stream, entry] == 0:
-                self._ring[stream, entry] = self._take() + 1
-            slot = int(self._ring[stream, entry]) - 1
-            self._segments.reserve(slot, max(start - base, 0), min(stop - base, per_block))
+            entry, base = block % log.ring_blocks, block * per_block
+            if ring[entry] == 0:
+                ring[entry] = self._take(number, stream) + 1
+            shift = (int(ring[entry]) - 1) * per_block - base
+            self._files.segments[number].reserve(
+                max(start, base) + shift, min(stop, base + per_block) + shift
+            )
         return stop
 
-    def release(self, tails: Int64s, emptied: Int64s) -> None:
-        """Free the blocks before each stream's new tail, and all those of `emptied` streams."""
-        per_block, ring_blocks = self._log.block_records, self._log.ring_blocks
-        firsts, stops = self._tails // per_block, tails // per_block
-        stops[emptied] = firsts[emptied] + ring_blocks
-        freed = [np.empty(0, np.int32)]
-        for stream in np.flatnonzero(stops > firsts):
-            entries = np.arange(firsts[stream], stops[stream]) % ring_blocks
-            slots = self._ring[stream, entries] - 1
-            self._ring[stream, entries] = 0
-            freed.append(slots[slots >= 0])
-            self._is_free[freed[-1]] = True
-        self._tails[:] = tails
-        self._punch(np.concatenate(freed))
+    def release(self, streams: Int64s, tails: Int64s) -> None:
+        """Free what lies before the streams' new tails, once their floors are durable."""
+        for number, log in enumerate(self._logs):
+            firsts, stops = (
+                each[:, number] // log.block_records for each in (self.tails[streams], tails)
+            )
+            for at in np.flatnonzero(stops > firsts):
+                self._unlist(number, streams[at], np.arange(firsts[at], stops[at]))
+        self._free()
+        self.tails[streams] = tails
+        for number, log in enumerate(self._logs):  # and the start of each oldest block
+            dead = (tails - self._punched[streams])[:, number] * log.record_bytes
+            for stream in streams[dead > self._spare_bytes].tolist():
+                block, count = divmod(int(self.tails[stream, number]), log.block_records)
+                slot = int(self._files.rings[number][stream, block % log.ring_blocks]) - 1
+                start = slot * log.block_records
+                self._files.segments[number].release(start, start + count * (slot >= 0))
+                self._punched[stream, number] = self.tails[stream, number]
 
-    def _take(self) -> int:
-        if not self._is_free.any():
-            self._segments.grow()
-            added = self._segments.blocks - len(self._is_free)
-            self._is_free = np.append(self._is_free, np.ones(added, bool))
-        slot = int(self._is_free.argmax())
-        self._is_free[slot] = False
+    def recount(self, found: Survey, is_doubtful: bool) -> None:
+        """Set every owner from a survey of all streams. With doubt, `reclaim` must follow."""
+        for number, segments in enumerate(self._files.segments):
+            (slots, streams), owners = found.slots(self._files, number), self._files.owners[number]
+            if not is_doubtful:
+                self._forget_dead(found, number)
+            owners[:] = 0
+            owners[: segments.blocks] = is_doubtful
+            owners[slots] = streams + 1
+            if is_doubtful:
+                segments.drop_strays()
+
+    def reclaim(self, found: Survey) -> None:
+        """Free every block of these streams that holds no live record."""
+        for number, log in enumerate(self._logs):
+            is_dead = np.isin(self._files.owners[number], found.streams + 1)
+            is_dead[found.slots(self._files, number)[0]] = False
+            self._forget_dead(found, number)
+            self._unlisted[number] = [
+                *(each[~is_dead[each]] for each in self._unlisted[number]),
+                np.flatnonzero(is_dead),
+            ]
+            segments, heads = self._files.segments[number], found.heads[:, number].tolist()
+            for stream, head in zip(found.streams, heads, strict=True) if segments.is_solid else ():
+                block, count = divmod(head, log.block_records)
+                if stop := int(self._files.rings[number][stream, block % log.ring_blocks]) * (
+                    count > 0
+                ):
+                    segments.wipe((stop - 1) * log.block_records + count, stop * log.block_records)
+        self._free(always=True)
+
+    def _forget_dead(self, found: Survey, number: int) -> None:
+        ring, (firsts, counts) = self._files.rings[number], found.blocks(self._files, number)
+        for at in np.flatnonzero(np.count_nonzero(ring[found.streams], axis=1) > counts):
+            dead = np.arange(firsts[at] + counts[at], firsts[at] + ring.shape[1])
+            ring[found.streams[at], dead % ring.shape[1]] = 0
+
+    def _unlist(self, number: int, stream: int, blocks: Int64s) -> None:
+        ring = self._files.rings[number][stream]
+        slots, ring[blocks % len(ring)] = ring[blocks % len(ring)].astype(np.int64) - 1, 0
+        self._unlisted[number].append(slots[slots >= 0])
+
+    def _free(self, always: bool = False) -> None:
+        if not (always or any(self._unlisted)):
+            return
+        files, freed = self._files, [np.concatenate([_NONE, *each]) for each in self._unlisted]
+        is_wiped = files.segments[-1].is_solid and (always or len(freed[-1]) > 0)
+        if is_wiped:
+            with self._locks.held(PRIORITIES):  # An update that began earlier may store there.
+                pass
+            size = self._logs[-1].block_records
+            for slot in freed[-1].tolist():
+                files.segments[-1].wipe(slot * size, (slot + 1) * size)
+        files.sync(slice(-1, None) if is_wiped else slice(0))
+        with self._locks.held(BLOCKS):
+            self._unlisted = [[] for _ in self._logs]
+            for number, slots in enumerate(freed):
+                files.owners[number][slots] = 0
+            for number, slots in enumerate(freed):
+                self._punch(number, slots)
+
+    def _take(self, number: int, stream: int) -> int:
+        segments, owners = self._files.segments[number], self._files.owners[number]
+        with self._locks.held(BLOCKS), self._files.refreshing:
+            if owners[: segments.blocks].all():
+                segments.refresh()
+            slot = int((owners[: segments.blocks + 1] == 0).argmax())
+            if owners[slot] != 0:
+                raise damaged(self._files.folder, "no block is free; close every writer to mend it")
+            if slot == segments.blocks:
+                segments.grow()
+                segments.refresh()
+            owners[slot] = stream + 1
         return slot
 
-    def _punch(self, slots: Int64s) -> None:
+    def _punch(self, number: int, slots: Int64s) -> None:
         """Punch out each run of free slots that has one of `slots`.
 
         Blocks do not end on page boundaries, and a shared page goes only with both its blocks.
         """
-        edges = np.flatnonzero(np.diff(self._is_free, prepend=False, append=False))
-        for run in np.unique(np.searchsorted(edges, slots, side="right") // 2):
-            self._segments.release(int(edges[2 * run]), int(edges[2 * run + 1]))
+        segments, size = self._files.segments[number], self._logs[number].block_records
+        if len(slots):
+            is_free = self._files.owners[number][: segments.blocks] == 0
+            edges = np.flatnonzero(np.diff(is_free, prepend=False, append=False))
+            for run in np.unique(np.searchsorted(edges, slots, side="right") // 2):
+                segments.release(int(edges[2 * run]) * size, int(edges[2 * run + 1]) * size)

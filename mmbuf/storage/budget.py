@@ -10,7 +10,7 @@ from ..arguments import format_size, parse_size
 from ..errors import ArgumentError
 from ..schema import Schema
 from . import system
-from .kernels.tables import COUNTERS
+from .kernels.tables import COUNTERS, JOURNAL_IDS
 from .layout import TREE_NODE_BYTES, Layout
 from .tools import zstd
 
@@ -73,10 +73,10 @@ class Budget:
     def mapped_records(self, layout: Layout) -> list[int]:
         """How many records of each log to map: the narrow logs first, then the frames evenly."""
         streams, entries = layout.table_shape
-        # An export maps the counters and the block table a second time.
-        index_bytes = streams * (2 * (4 * entries + 8 * COUNTERS) + 40 * len(layout.logs) + 32)
+        # Beside the block table are the blocks' owners, and an export's own map of it.
+        index_bytes = streams * (3 * 4 * entries + 2 * 8 * COUNTERS + 64 * len(layout.logs) + 32)
         if layout.priority_log is not None:
-            index_bytes += 2 * layout.tree_shape()[2] * TREE_NODE_BYTES
+            index_bytes += 2 * layout.tree_shape()[2] * TREE_NODE_BYTES + 8 * JOURNAL_IDS
         narrowings = {form.narrowing for form in layout.forms if form.narrowing is not None}
         index_bytes += 2 * sum(narrowing.table_bytes for narrowing in narrowings)
         if layout.packing.compress == "zstd":

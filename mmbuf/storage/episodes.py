@@ -10,6 +10,7 @@ from ..errors import FormatError
 from .files import Files
 from .kernels import episodes as kernels
 from .kernels.tables import EPISODE, POSITION_MASK, Int64s, Records
+from .reader import Reader
 
 _EPISODES_AT_ONCE = 1 << 15
 
@@ -42,9 +43,11 @@ def held_episodes(files: Files, stream: int) -> Held:
     return Held(streams, *table.T)
 
 
-def first_episodes(files: Files, positions: Int64s, heads: Int64s) -> Int64s:
-    numbers = np.empty(len(positions), np.int64)
-    files.run(kernels.first_episodes, positions.copy(), heads.copy(), numbers)
+def first_episodes(reader: Reader, streams: Int64s, positions: Int64s, heads: Int64s) -> Int64s:
+    """For each stream, the first episode before its head that starts at or after its position."""
+    numbers = heads.copy()
+    arguments = streams.copy(), positions.copy(), numbers
+    reader.files.run(kernels.first_episodes, *arguments, disk=reader.disk)
     return numbers
 
 

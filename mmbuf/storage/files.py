@@ -2,22 +2,34 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import DiskError, Error, disk_errors
-from . import segments
+from . import segments, system
 from .budget import Budget
-from .kernels.tables import GONE, LOG, LZ4, OK, SEGMENT, UNKNOWN_BLOCK, ZSTD, Disk
+from .kernels.tables import (
+    GONE,
+    JOURNAL_IDS,
+    JOURNAL_IDS_AT,
+    LOG,
+    LZ4,
+    OK,
+    SEGMENT,
+    UNKNOWN_BLOCK,
+    ZSTD,
+    Disk,
+)
 from .layout import Layout
 from .npy import MappedArray, damaged, read_only
 from .state import State
 from .tools import Tools
 
-TABLE_NAME = "blocks.npy"
+TABLE_NAME, OWNERS_NAME, JOURNAL_NAME = "blocks.npy", "owners.npy", "updates.npy"
 _CODECS = {"lz4": LZ4, "zstd": ZSTD}
 
 
@@ -26,13 +38,29 @@ class Files:
         self, folder: Path, layout: Layout, state: State, budget: Budget, writable: bool
     ) -> None:
         self.folder, self.layout, self.state = folder, layout, state
+        self.refreshing = threading.RLock()
+        self._failure: OSError | None = None
+        with ExitStack() as self._resources:
+            self._open(budget, writable)
+            self._resources = self._resources.pop_all()
+
+    def _open(self, budget: Budget, writable: bool) -> None:
+        folder, layout, state = self.folder, self.layout, self.state
         mapped_records = budget.mapped_records(layout)
         counts = [-(-layout.most_blocks(log) // log.segment_blocks) for log in layout.logs]
         entries, rows = np.zeros(len(layout.logs), LOG), np.zeros(sum(counts), SEGMENT)
         if not (folder / segments.FOLDER).is_dir():
             raise damaged(folder, f"{segments.FOLDER}/ is missing")
-        self.table = MappedArray(folder / TABLE_NAME, "<i4", layout.table_shape, writable)
-        self._descriptor = os.open(folder / segments.FOLDER, os.O_RDONLY)
+        self.table, owners, *journal = (
+            self._resources.enter_context(closing(MappedArray(folder / name, *form, writable)))
+            for name, form in _tables(layout).items()
+        )
+        # For each log and slot: the stream that has it, plus one.
+        self.owners = np.split(
+            owners.array, np.cumsum([layout.most_blocks(log) for log in layout.logs])
+        )
+        self.journal = journal[0].array if journal else np.empty(0, np.int64)
+        inner = self._resources.enter_context(closing(system.Folder(folder / segments.FOLDER)))
         self.segments: list[segments.Segments] = []
         self.rings = []  # each log's columns of the block table
         ring_start = first_segment = 0
@@ -52,9 +80,8 @@ class Files:
             entry["ring_start"], entry["ring_mask"] = ring_start, log.ring_blocks - 1
             entry["first_segment"], entry["mapped_records"] = first_segment, mapped_records[number]
             own_rows = rows[first_segment : first_segment + counts[number]]
-            self.segments.append(
-                segments.Segments(self._descriptor, number, log, entry, own_rows, writable)
-            )
+            self.segments.append(segments.Segments(inner, number, log, entry, own_rows, writable))
+            self._resources.callback(self.segments[-1].close)
             self.rings.append(self.table.array[:, ring_start : ring_start + log.ring_blocks])
             ring_start += log.ring_blocks
             first_segment += counts[number]
@@ -72,35 +99,62 @@ class Files:
         )
         self._tools = Tools(layout, shared)
         self.disk = self._tools.disk
-        self.refreshing = threading.Lock()
 
     @staticmethod
     def create(folder: Path, layout: Layout) -> None:
         (folder / segments.FOLDER).mkdir(exist_ok=True)
-        MappedArray.create(folder / TABLE_NAME, "<i4", layout.table_shape)
+        for name, form in _tables(layout).items():
+            MappedArray.create(folder / name, *form)
 
-    def refresh(self) -> bool:
-        """Take note of blocks that a writer has added. Returns whether there are any."""
+    @property
+    def known_blocks(self) -> int:
+        return sum(self.disk.logs["blocks"].tolist())
+
+    def refresh(self, known: int = 0) -> bool:
+        """Take note of blocks that a writer has added. Returns whether there are now more than
+        `known`, which may also be another thread's doing."""
         with self.refreshing, disk_errors(self.folder):
-            grown = [log.refresh() for log in self.segments]
-        return any(grown)
+            for log in self.segments:
+                log.refresh()
+        return self.known_blocks > known
 
-    def run(self, kernel: Callable[..., int], *arguments: Any) -> None:
+    def run(self, kernel: Callable[..., int], *arguments: Any, disk: Disk | None = None) -> None:
         """Call a kernel that takes the disk and returns a status, again if a writer outran it."""
-        while (status := kernel(self.disk, *arguments)) != OK:
-            if status != GONE and not (status == UNKNOWN_BLOCK and self.refresh()):
+        known = -1
+        while (status := kernel(disk or self.disk, *arguments)) != OK:
+            if status != GONE and not (status == UNKNOWN_BLOCK and self.refresh(known)):
                 raise self.fault(status, "an episode or a priority")
+            known = self.known_blocks if status == UNKNOWN_BLOCK else -1
 
-    def sync(self) -> None:
-        for log in self.segments:
-            log.sync()
-        self.table.sync()
+    def sync(self, logs: slice = slice(None)) -> None:
+        with self._syncing():
+            for log in self.segments[logs]:
+                log.sync()
+            self.table.sync()
+
+    def sync_state(self) -> None:
+        with self._syncing():
+            self.state.file.sync()
+
+    def require_sound(self) -> None:
+        if self._failure is not None:
+            why = (
+                f"{self._failure.strerror}, in an earlier sync; close the buffer and open it again"
+            )
+            raise DiskError(self._failure.errno, why, str(self.folder))
+
+    @contextmanager
+    def _syncing(self) -> Iterator[None]:
+        """After a failed sync the system may drop the data, and let the next sync succeed."""
+        self.require_sound()
+        try:
+            yield
+        except OSError as error:
+            self._failure = OSError(error.errno, error.strerror)
+            raise
 
     def close(self) -> None:
-        for log in self.segments:
-            log.close()
-        self.table.close()
-        os.close(self._descriptor)
+        self._resources.close()
 
     def fault(self, status: int, subject: str) -> Error:
         """The error for a kernel's status."""
@@ -109,3 +163,13 @@ class Files:
         if status == UNKNOWN_BLOCK:
             return damaged(self.folder, f"{subject} lies in a missing or cut-off segment")
         return damaged(self.folder, f"{subject} fails its check")
+
+
+def _tables(layout: Layout) -> dict[str, tuple[str, tuple[int, ...]]]:
+    tables: dict[str, tuple[str, tuple[int, ...]]] = {
+        TABLE_NAME: ("<i4", layout.table_shape),
+        OWNERS_NAME: ("<i4", (sum(map(layout.most_blocks, layout.logs)),)),
+    }
+    if layout.priority_log is not None:
+        tables[JOURNAL_NAME] = "<i8", (JOURNAL_IDS_AT + JOURNAL_IDS,)
+    return tables

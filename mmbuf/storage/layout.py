@@ -31,7 +31,8 @@ _WAITING_BYTES, _WAITING_SHARE = 4_000_000, 50
 _TREE_LEAVES, _LEAST_BUCKET, _MOST_BUCKET = 1 << 17, 8, 1 << 15
 TREE_NODE_BYTES = 16
 
-_TABLE_BLOCKS = 1 << 14  # about how many blocks a very large buffer has
+_TABLE_BLOCKS = 1 << 13  # about how many blocks a very large buffer has
+_LEAST_BLOCK_BYTES = 32 * 1024  # for all of a stream's logs together
 _SEGMENT_BYTES, _SEGMENT_FILES = 1 << 28, 32
 
 
@@ -256,7 +257,7 @@ def _block_records(log: Log, stream_rows: int, streams: int, log_count: int) -> 
     block_bytes = max(
         stream_bytes // max(16, _TABLE_BLOCKS // (streams * log_count)),
         min(stream_bytes // 128, 1 << 20),
-        32 * 1024 // log_count,
+        _LEAST_BLOCK_BYTES // log_count,
         # A transition that lies in two blocks takes two reads.
         4 * log.parts * log.frame_bytes if log.depth > 1 or log.is_compressed else 0,
     )

@@ -70,11 +70,8 @@ class Manifest:
             "logs": self.layout and self.layout.to_json(),
         }
         content["checksum"] = checksum(content)
-        (folder / DRAFT_NAME).write_text(json.dumps(content, indent=1) + "\n")
-        system.sync_path(folder / DRAFT_NAME)
-        system.sync_path(folder)  # The files that it describes come first.
-        (folder / DRAFT_NAME).replace(folder / NAME)
-        system.sync_path(folder)
+        text = json.dumps(content, indent=1) + "\n"
+        system.write_durably(folder / NAME, folder / DRAFT_NAME, text.encode())
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

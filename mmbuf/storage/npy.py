@@ -1,9 +1,9 @@
 """The buffer's `.npy` files, whose headers are padded to a page."""
 
 import math
-import mmap
 import os
 import struct
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -31,39 +31,49 @@ class MappedArray:
     def __init__(self, path: Path, descr: str, shape: tuple[int, ...], writable: bool) -> None:
         size = _file_size(descr, shape)
         try:
-            self._file = path.open("r+b" if writable else "rb", buffering=0)
+            self._descriptor = descriptor = system.open_file(path, writable)
         except FileNotFoundError:
             raise damaged(path.parent, f"{path.name} is missing") from None
         try:
-            descriptor = self._file.fileno()
             if os.fstat(descriptor).st_size != size:
                 raise damaged(path, f"it should have {size:,} bytes")
-            if self._file.read(HEADER_BYTES) != header(descr, shape):
+            if os.read(descriptor, HEADER_BYTES) != header(descr, shape):
                 raise damaged(path, "its header does not match the buffer's settings")
             if writable:  # A copy of the folder may have made it sparse.
-                system.reserve(descriptor, 0, size)
-            access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-            memory = mmap.mmap(descriptor, size, access=access)
+                system.fill(descriptor, 0, size)
+            self._view = system.map_file(descriptor, size, writable), size
         except BaseException:
-            self._file.close()
+            os.close(descriptor)
             raise
         # The map lasts as long as any view of it, so no view can outlive its memory.
-        self.array: NDArray[Any] = np.frombuffer(memory, descr, offset=HEADER_BYTES).reshape(shape)
+        memory = _Memory(*self._view, writable)
+        self.array: NDArray[Any] = np.asarray(memory)[HEADER_BYTES:].view(descr).reshape(shape)
 
     @staticmethod
-    def create(path: Path, descr: str, shape: tuple[int, ...]) -> None:
-        """Write a durable array of zeros."""
-        with path.open("wb") as file:
-            file.write(header(descr, shape))
-            file.flush()
-            system.reserve(file.fileno(), 0, _file_size(descr, shape))
-            system.sync(file.fileno())
+    def create(path: Path, descr: str, shape: tuple[int, ...], content: bytes = b"") -> None:
+        """Write a durable array, of zeros unless there is `content`."""
+        descriptor = system.open_file(path, True, True)
+        try:
+            os.ftruncate(descriptor, 0)
+            system.write(descriptor, header(descr, shape) + content, 0)
+            system.fill(descriptor, 0, _file_size(descr, shape))
+            system.sync(descriptor)
+        finally:
+            os.close(descriptor)
 
     def sync(self) -> None:
-        system.sync(self._file.fileno())
+        system.sync_view(*self._view)
+        system.sync(self._descriptor)
 
     def close(self) -> None:
-        self._file.close()
+        os.close(self._descriptor)
+
+
+class _Memory:
+    def __init__(self, address: int, size: int, writable: bool) -> None:
+        data = address, not writable
+        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
+        weakref.finalize(self, system.unmap, address, size).atexit = False
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -117,12 +117,14 @@ class Reader:
         `ids` must be a contiguous, one-dimensional int64 array.
         """
         narrow, wide, arrays = columns.allocate(len(ids))
+        known = -1
         while True:
             status, row = self._gather(ids, columns.table, narrow, wide, checks)
             if status == OK:
                 return OK, 0, arrays
-            if status != UNKNOWN_BLOCK or not self.files.refresh():
+            if status != UNKNOWN_BLOCK or not self.files.refresh(known):
                 return status, row, []
+            known = self.files.known_blocks
 
     def read(self, ids: Int64s, columns: Columns) -> list[Array]:
         """Gather `ids`, setting their eras, and verify them if the columns are whole rows."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from . import npy, system
@@ -9,22 +10,29 @@ from .kernels.tables import HEADER_BYTES, Records
 from .layout import Log
 
 FOLDER = "segments"
+_WIPE_BYTES = 1 << 18
 
 
 class Segments:
     """Keeps a log's `entry` and its `rows` of the segment table true to the files.
 
-    A *slot* numbers a block across all the files. Only a prefix of the slots is mapped.
-    `folder` is a descriptor, because by now its path may lead to another buffer.
+    A *slot* numbers a block across all the files. Only a prefix of the slots is read through maps.
     """
 
     def __init__(
-        self, folder: int, number: int, log: Log, entry: Any, rows: Records, writable: bool
+        self,
+        folder: system.Folder,
+        number: int,
+        log: Log,
+        entry: Any,
+        rows: Records,
+        writable: bool,
     ) -> None:
         self._folder, self._prefix = folder, f"frames{number}" if log.kind == "frames" else log.kind
         self._log, self._entry, self._rows, self._writable = log, entry, rows, writable
+        self._share, entry["mapped_records"] = int(entry["mapped_records"]), 0
         # Priorities are updated through the map, so their files must have no hole to fault on.
-        self._is_solid = writable and log.kind == "priorities"
+        self.is_solid = writable and log.kind == "priorities"
         self._descriptors: list[int] = []
         self._maps: list[tuple[int, int]] = []
 
@@ -35,51 +43,62 @@ class Segments:
     def name(self, segment: int) -> str:
         return f"{self._prefix}-{segment:04}.npy"
 
-    def refresh(self) -> bool:
-        """Take note of blocks that a writer has added. Returns whether there are any."""
-        before, log = self.blocks, self._log
-        for segment in range(before // log.segment_blocks, len(self._rows)):
+    def refresh(self) -> None:
+        """Take note of blocks that a writer has added."""
+        log = self._log
+        for segment in range(self.blocks // log.segment_blocks, len(self._rows)):
             if segment == len(self._descriptors) and not self._open_existing(segment):
                 break
             size = os.fstat(self._descriptors[segment]).st_size - HEADER_BYTES
             held = min(max(0, size) // log.block_bytes, log.segment_blocks)
+            self._map(segment, held)
             self._entry["blocks"] = segment * log.segment_blocks + held
             if held < log.segment_blocks:
                 break
-        return self.blocks > before
 
     def grow(self) -> None:
-        """Add a block."""
-        slot = self.blocks
-        segment, index = divmod(slot, self._log.segment_blocks)
-        if segment == len(self._descriptors):
+        """Add a block, for `refresh` to find. Hold `BLOCKS`."""
+        segment, index = divmod(self.blocks, self._log.segment_blocks)
+        if index == 0:
             self._create(segment)
         descriptor = self._descriptors[segment]
         start = HEADER_BYTES + index * self._log.block_bytes
-        if self._is_solid:
-            system.reserve(descriptor, start, self._log.block_bytes)
-        os.ftruncate(descriptor, start + self._log.block_bytes)
-        os.pwrite(descriptor, self._header(index + 1), 0)
-        self._entry["blocks"] = slot + 1
+        if self.is_solid:
+            system.fill(descriptor, start, self._log.block_bytes)
+        else:
+            system.extend(descriptor, start + self._log.block_bytes)
+        system.write(descriptor, self._header(index + 1), 0)
 
-    def reserve(self, slot: int, start: int, stop: int) -> None:
-        """Take the disk space for a range of a block's records."""
-        base, size = slot * self._log.block_bytes, self._log.record_bytes
-        for piece in self._pieces(base + start * size, base + stop * size):
+    def drop_strays(self) -> None:
+        """Remove files that follow a short one, as a power loss can leave them."""
+        for segment in range(self.blocks // self._log.segment_blocks + 1, len(self._rows)):
+            with suppress(FileNotFoundError):
+                self._folder.remove(self.name(segment))
+                self._folder.sync()
+
+    def reserve(self, start: int, stop: int) -> None:
+        """Take the disk space for a range of places."""
+        for piece in () if self.is_solid else self._pieces(start, stop):
             system.reserve(*piece)
 
     def release(self, start: int, stop: int) -> None:
-        """Give back the disk space of a range of slots.
+        """Give back the disk space of a range of places.
 
         This also drops their cached pages. Overwriting part of a page that is on the disk but
         not in the cache would have to read it first.
         """
-        if self._is_solid:
-            return
-        for piece in self._pieces(start * self._log.block_bytes, stop * self._log.block_bytes):
+        for piece in () if self.is_solid else self._pieces(start, stop):
             system.release(*piece)
 
+    def wipe(self, start: int, stop: int) -> None:
+        """Zero a range of priorities, so that recovery can tell whether new ones were written."""
+        for descriptor, offset, size in self._pieces(start, stop) if self.is_solid else ():
+            for done in range(0, size, _WIPE_BYTES):
+                system.write(descriptor, bytes(min(_WIPE_BYTES, size - done)), offset + done)
+
     def sync(self) -> None:
+        for view in self._maps if self.is_solid else ():
+            system.sync_view(*view)
         for descriptor in self._descriptors:
             system.sync(descriptor)
 
@@ -91,51 +110,66 @@ class Segments:
             os.close(self._descriptors.pop())
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Split a range of the log's bytes into (descriptor, offset, size)."""
-        segment_bytes = self._log.segment_blocks * self._log.block_bytes
+        """Split a range of places into (descriptor, offset, size)."""
+        per_segment, size = (
+            self._log.segment_blocks * self._log.block_records,
+            self._log.record_bytes,
+        )
         while start < stop:
-            segment, offset = divmod(start, segment_bytes)
-            size = min(stop - start, segment_bytes - offset)
-            yield self._descriptors[segment], HEADER_BYTES + offset, size
-            start += size
+            segment, index = divmod(start, per_segment)
+            count = min(stop - start, per_segment - index)
+            yield self._descriptors[segment], HEADER_BYTES + index * size, count * size
+            start += count
 
     def _header(self, blocks: int) -> bytes:
         return npy.header("|u1", (blocks, self._log.block_records, self._log.record_bytes))
 
     def _create(self, segment: int) -> None:
-        descriptor = os.open(self.name(segment), os.O_RDWR | os.O_CREAT, 0o666, dir_fd=self._folder)
-        with open(descriptor, "r+b") as file:
-            file.write(self._header(0))
-            file.flush()
+        descriptor = self._folder.open(self.name(segment), True, True)
+        try:
+            system.write(descriptor, self._header(0), 0)
             system.sync(descriptor)
-        os.fsync(self._folder)
-        self._open_existing(segment)
+        finally:
+            os.close(descriptor)
+        self._folder.sync()
+        if segment == len(self._descriptors):
+            self._open_existing(segment)
 
     def _open_existing(self, segment: int) -> bool:
         try:
-            descriptor = os.open(
-                self.name(segment),
-                os.O_RDWR if self._writable else os.O_RDONLY,
-                dir_fd=self._folder,
-            )
+            descriptor = self._folder.open(self.name(segment), self._writable)
         except FileNotFoundError:
             return False
-        if os.fstat(descriptor).st_size < HEADER_BYTES:  # Its creation has not finished.
-            os.close(descriptor)
-            return False
-        records = self._log.segment_blocks * self._log.block_records
-        mapped = min(records, int(self._entry["mapped_records"]) - segment * records)
-        address = 0
-        if mapped > 0:
-            size = HEADER_BYTES + mapped * self._log.record_bytes
-            try:
-                if self._is_solid:  # A copy of the folder may have made it sparse.
-                    system.reserve(descriptor, 0, os.fstat(descriptor).st_size)
-                address = system.map_file(descriptor, size, self._is_solid)
-            except OSError:
-                os.close(descriptor)
-                raise
-            self._maps.append((address, size))
-        self._rows[segment] = descriptor, address
+        with ExitStack() as undo:
+            undo.callback(os.close, descriptor)
+            size = os.fstat(descriptor).st_size
+            if size < HEADER_BYTES:  # Its creation has not finished.
+                return False
+            if self.is_solid:  # A copy of the folder may have made it sparse.
+                system.fill(descriptor, 0, size)
+            undo.pop_all()
+        self._rows[segment]["descriptor"] = system.kernel_handle(descriptor)
         self._descriptors.append(descriptor)
         return True
+
+    def _map(self, segment: int, held: int) -> None:
+        """Map a segment's part of the share, once for good where a map may outgrow its file.
+
+        Elsewhere all of the file is mapped, since reading ahead needs addresses, and again as it
+        grows. An earlier view stays, for a kernel that is using it, but leaves the working set.
+        """
+        log, row = self._log, self._rows[segment]
+        per_segment, before = log.segment_blocks * log.block_records, int(row["view_bytes"])
+        records = held * log.block_records if self._share else 0
+        if system.MAPS_PAST_END:
+            records = min(per_segment, self._share - segment * per_segment)
+        size = HEADER_BYTES + records * log.record_bytes
+        if records <= 0 or size <= before + (before // 16 if held < log.segment_blocks else 0):
+            return
+        address = system.map_file(self._descriptors[segment], size, self.is_solid)
+        self._maps.append((address, size))
+        earlier, row["address"] = int(row["address"]), address
+        row["view_bytes"] = size
+        self._entry["mapped_records"] = min(self._share, segment * per_segment + records)
+        if earlier:
+            system.trim(earlier, before)

@@ -14,6 +14,7 @@ from .kernels.tables import (
     ERA,
     FLOOR,
     POSITION_MASK,
+    SEAL,
     Int64s,
 )
 from .manifest import Manifest
@@ -22,11 +23,18 @@ from .npy import MappedArray, damaged, read_only
 NAME = "state.npy"
 
 # The first row of the file belongs to the whole buffer.
-WRITING, SEEDED, SEED, RANDOM, UPDATES, IGNORED_UPDATES = range(6)
+WRITING, SEEDED, SEED, RANDOM, IGNORED_UPDATES = range(5)
+
+# In the place of a stream's seal, from when a writer claims it until that writer lets go.
+UNSEALED = 0x6E65706F20657261
+_SEAL_FACTOR = 0x9E3779B185EBCA87
 
 
 class State:
-    """The counters as this handle sees them. Other handles' commits show at once."""
+    """The counters as this handle sees them. Other handles' commits show at once.
+
+    Hold `GATE` to make one.
+    """
 
     def __init__(self, folder: Path, manifest: Manifest, writable: bool) -> None:
         self.file = MappedArray(folder / NAME, "<i8", (1 + manifest.streams, COUNTERS), writable)
@@ -43,7 +51,12 @@ class State:
 
     @staticmethod
     def create(folder: Path, manifest: Manifest) -> None:
-        MappedArray.create(folder / NAME, "<i8", (1 + manifest.streams, COUNTERS))
+        rows = np.zeros((1 + manifest.streams, COUNTERS), "<i8")
+        rows[1:, SEAL] = _seals(np.arange(manifest.streams), rows[1:])
+        MappedArray.create(folder / NAME, "<i8", rows.shape, rows.tobytes())
+
+    def seal(self, streams: Int64s) -> None:
+        self.counters[streams, SEAL] = _seals(streams, self.view[streams])
 
     def bounds(self) -> tuple[Int64s, Int64s]:
         """Each stream's oldest position, and the one past its newest."""
@@ -53,9 +66,17 @@ class State:
 
     def _check(self, path: Path) -> None:
         # In this order, because each only grows under a live writer.
-        sound = self.view[:, ERA] >= 0
+        seals = self.view[:, SEAL].copy()
+        sound = (seals == UNSEALED) | (seals == _seals(np.arange(len(seals)), self.view))
         for columns in ((FLOOR, DURABLE, COMMITTED), (EPISODE_FLOOR, DURABLE_EPISODES, EPISODES)):
             floor, durable, end = (self.view[:, column].copy() for column in columns)
             sound &= (floor >= 0) & (floor <= durable) & (durable <= end) & (end <= POSITION_MASK)
         if not sound.all():
-            raise damaged(path, f"the counters of stream {np.argmin(sound)} are out of order")
+            raise damaged(path, f"the counters of stream {np.argmin(sound)} fail their check")
+
+
+def _seals(streams: Int64s, counters: Int64s) -> Int64s:
+    total = (streams + 1).astype(np.uint64)
+    for column in counters[:, :SEAL].T:
+        total = (total + column.astype(np.uint64)) * np.uint64(_SEAL_FACTOR)
+    return total.view(np.int64)

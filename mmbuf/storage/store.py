@@ -1,61 +1,55 @@
-"""A buffer's folder: creating it, opening it for reading or writing, and closing it."""
+"""One handle's hold on a buffer's folder: opening it for reading or writing, and closing it."""
 
 import errno
-import shutil
 import threading
-import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from ..arguments import format_size
-from ..errors import (
-    ExistsError,
-    FormatError,
-    MissingRowError,
-    NotFoundError,
-    ReadOnlyError,
-    disk_errors,
-)
-from . import claim, manifest, recovery, state, system
+from ..errors import FormatError, ReadOnlyError, disk_errors
+from ..packing import Packing
+from ..schema import Schema
+from . import folder as folders
+from . import locks, recovery, system
+from .blocks import Blocks
 from .budget import Budget
 from .files import Files
-from .kernels.tables import COMMITTED, DURABLE, DURABLE_EPISODES, EPISODES, ERA, FLOOR, Int64s
+from .folder import holds_buffer
+from .kernels.tables import COMMITTED
 from .layout import Layout
+from .locks import GATE, Locks
 from .manifest import Manifest
 from .npy import damaged
 from .reader import Reader
 from .state import WRITING, State
 from .writer import Writer
 
-_HOPEFUL_RATIO = 30  # of compression, about that of Pong
-
-
-def holds_buffer(folder: Path) -> bool:
-    with disk_errors(folder):
-        return (folder / manifest.NAME).is_file()
-
 
 class Store:
-    """One handle's view of a folder. Not thread-safe.
+    """Not thread-safe. With `new`, the folder is created unless it already holds a buffer.
 
-    `reader` and `writer` are None until the schema is known. With `new`, the folder is created
-    unless it already holds a buffer.
+    `reader` and `writer` are None until the schema is known. A reader that is not `surveyed`
+    opens in spite of damaged rows and segments.
     """
 
     def __init__(
-        self, folder: Path, budget: Budget, *, writable: bool, new: Manifest | None = None
+        self,
+        folder: Path,
+        budget: Budget,
+        *,
+        writable: bool,
+        new: Manifest | None = None,
+        surveyed: bool = True,
     ) -> None:
         system.require_supported()
         self.folder, self.budget, self.writable = folder, budget, writable
         self.reader: Reader | None = None
         self.writer: Writer | None = None
-        self._claim: claim.Claim | None = None
+        self.has_joined = False  # as one of the folder's writers
         self._resources = ExitStack()
         try:
             with disk_errors(folder):
-                self._open(new)
+                self._open(new, surveyed)
         except BaseException:
             self._let_go()
             raise
@@ -63,11 +57,9 @@ class Store:
     @property
     def layout(self) -> Layout | None:
         """The layout, which another handle may have set since this one was opened."""
-        if self.reader is None and not self.writable:
-            layout = self.require_in_place().layout
-            if layout is not None:
-                with disk_errors(self.folder):
-                    self._attach(layout)
+        if self.reader is None:
+            with disk_errors(self.folder):
+                self._attach(self.require_in_place())
         return None if self.reader is None else self.reader.layout
 
     def require_in_place(self) -> Manifest:
@@ -78,39 +70,46 @@ class Store:
             raise FormatError(f"{self.folder} now holds another buffer; open it again")
         return latest
 
-    def set_schema(self, planned: Manifest) -> Writer:
-        """Give a buffer its schema, for good."""
-        assert planned.layout is not None
-        self.budget.mapped_records(planned.layout)
-        self.require_in_place()
-        with disk_errors(self.folder):
-            self._warn_if_it_will_not_fit(planned.layout)
-            Files.create(self.folder, planned.layout)
-            planned.write(self.folder)
-            self.manifest = planned
-            self._attach(planned.layout)
-        assert self.writer is not None
-        return self.writer
-
-    def set_packing(self, changed: Manifest) -> None:
-        with disk_errors(self.folder):
-            changed.write(self.folder)
-        self.manifest = changed
-
-    def require_writable(self) -> None:
+    def require_writable(self) -> Writer | None:
         if not self.writable:
             raise ReadOnlyError(
                 errno.EBADF,
-                'this handle is read-only: it was opened with mode="r", or inherited by a fork',
+                'this handle is read-only: it was opened with mode="r"',
                 str(self.folder),
             )
+        if not self.has_joined:  # It was inherited through a fork.
+            self.require_in_place()
+            with disk_errors(self.folder):
+                self._open_locks()
+                with self.locks.held(GATE):
+                    self._join()
+        if self.writer is None and self.layout is not None and self.reader is not None:
+            self.writer = Writer(self.reader, self.locks)
+        return self.writer
 
-    def flush(self, cleared: Int64s | None = None) -> None:
+    def settle(self, schema: Schema | None, packing: Packing | None = None) -> Writer | None:
+        """Set the options, and then the schema for good, unless a handle has already set one."""
+        with disk_errors(self.folder), self.locks.held(GATE):
+            planned = stored = self.require_in_place()
+            if stored.layout is None and packing is not None:
+                planned = replace(stored, packing=packing.over(stored.packing))
+            if stored.layout is None and schema is not None:
+                planned = planned.with_schema(schema)
+                assert planned.layout is not None
+                self.budget.mapped_records(planned.layout)
+                folders.warn_of_size(self.folder, planned.layout, stacklevel=4)
+                Files.create(self.folder, planned.layout)
+            if planned != stored:
+                planned.write(self.folder)
+            self.manifest = planned
+        return self.require_writable()
+
+    def flush(self) -> None:
         with disk_errors(self.folder):
-            if self.writer is None:
+            if (writer := self.require_writable()) is None:
                 self.state.file.sync()
             else:
-                self.writer.flush(np.empty(0, np.int64) if cleared is None else cleared)
+                writer.flusher.flush(everything=True)
 
     def sync(self) -> None:
         """Make the committed rows survive a power loss, and nothing else. Safe inside any call."""
@@ -121,123 +120,77 @@ class Store:
 
     def close(self) -> None:
         try:
-            if self.writable:
-                self.flush()
-                self.state.header[WRITING] = 0
+            if self.has_joined:
                 with disk_errors(self.folder):
-                    self.state.file.sync()
+                    self._leave()
         finally:
             self._let_go()
 
-    def disown(self) -> None:
-        """Become a reader, in a forked child, and leave the writing to the parent."""
-        if self._claim is not None:
-            self._claim.disown()
-        self.writable, self.writer, self._claim = False, None, None
+    def after_fork(self) -> None:
+        """The parent keeps its claims. This handle joins the writers anew if it comes to write."""
+        self.has_joined, self.writer = False, None
         if self.reader is not None:  # Another of the parent's threads may have held it.
-            self.reader.files.refreshing = threading.Lock()
+            self.reader.files.refreshing = threading.RLock()
 
-    def _let_go(self) -> None:
-        self.writable, self.reader, self.writer = False, None, None
-        self._resources.close()
-        vars(self).pop("state", None)
-        if self._claim is not None:
-            self._claim.release()
-            self._claim = None
-
-    def _open(self, new: Manifest | None) -> None:
+    def _open(self, new: Manifest | None, surveyed: bool) -> None:
         if not holds_buffer(self.folder):
-            self._prepare_folder(new)
+            folders.prepare(self.folder, new is not None)
         elif self.writable:
             Manifest.read(self.folder)  # Leave no lock file in a folder that is not ours.
-        if self.writable:
-            self._claim = claim.Claim(self.folder)
-        if new is not None and not holds_buffer(self.folder):
-            State.create(self.folder, new)
-            new.write(self.folder)
-            system.sync_path(self.folder.parent)
-        self.manifest = Manifest.read(self.folder)
-        self.state = State(self.folder, self.manifest, self.writable)
-        self._resources.callback(self.state.file.close)
-        if self.manifest.layout is not None:
-            self._attach(self.manifest.layout)
-        elif self.state.view[:, COMMITTED].any() and (self.writable or self.layout is None):
-            raise damaged(self.folder, "it counts rows, but has no schema")
-        if self._claim is not None:
+        self._open_locks()
+        with self.locks.held(GATE, shared=not self.writable):
+            if new is not None and not holds_buffer(self.folder):
+                folders.warn_of_medium(self.folder, stacklevel=5)
+                State.create(self.folder, new)
+                new.write(self.folder)
+                system.sync_path(self.folder.parent)
+            self.manifest = Manifest.read(self.folder)
+            self.state = State(self.folder, self.manifest, self.writable)
+            self._resources.callback(self.state.file.close)
+            self._attach(self.manifest)
+            if self.reader is None and self.state.view[:, COMMITTED].any():
+                raise damaged(self.folder, "it counts rows, but has no schema")
+            if self.writable:
+                self._join()
+            elif self.reader is not None and not self.locks.has_writers():
+                recovery.inspect(self.reader, surveyed)
+
+    def _open_locks(self) -> None:
+        self.locks = Locks(self.folder / locks.NAME, self.writable)
+        self._resources.callback(self.locks.close)
+
+    def _attach(self, manifest: Manifest) -> None:
+        if manifest.layout is not None:
+            files = Files(self.folder, manifest.layout, self.state, self.budget, self.writable)
+            self._resources.callback(files.close)
+            files.refresh()
+            self.manifest, self.reader = manifest, Reader(files)
+
+    def _join(self) -> None:
+        """The first writer recovers the folder. While any is open, the counters are true."""
+        if not self.locks.has_writers():
+            if self.layout is not None and self.reader is not None:
+                blocks = Blocks(self.reader.files, self.locks)
+                recovery.take_over(self.reader, blocks, bool(self.state.header[WRITING]))
             self.state.header[WRITING] = 1
             self.state.file.sync()
-            self._claim.vouch()
+        self.locks.arrive()
+        self.has_joined = True
 
-    def _prepare_folder(self, new: Manifest | None) -> None:
-        if not self.folder.exists():
-            if new is None:
-                raise NotFoundError(errno.ENOENT, "there is no buffer here", str(self.folder))
-            self.folder.mkdir(parents=True, exist_ok=True)
-        elif new is None:
-            raise FormatError(f"{self.folder} is not an mmbuf buffer: it has no {manifest.NAME}")
-        elif not self.folder.is_dir():
-            raise ExistsError(errno.EEXIST, "this is a file, not a folder", str(self.folder))
-        names = {entry.name for entry in self.folder.iterdir()}
-        if claim.NAME in names:  # A creation is under way, or was cut short.
-            names -= {claim.NAME, state.NAME, manifest.DRAFT_NAME}
-        if names and not holds_buffer(self.folder):
-            raise FormatError(
-                f"{self.folder} holds other files ({min(names)}) and no {manifest.NAME}; "
-                "a new buffer needs a new or empty folder"
-            )
+    def _leave(self) -> None:
+        if self.writer is not None:
+            self.writer.finish()
+        else:
+            self.state.file.sync()
+        with self.locks.held(GATE):
+            self.locks.depart()
+            if not self.locks.has_writers():
+                self.state.header[WRITING] = 0
+                self.state.file.sync()
 
-    def _attach(self, layout: Layout) -> None:
-        files = Files(self.folder, layout, self.state, self.budget, self.writable)
-        self._resources.callback(files.close)
-        files.refresh()
-        reader = Reader(files)
-        if self.writable:
-            self._resume(files, reader)
-        elif not claim.is_vouched_for(self.folder):
-            self._inspect(reader)
-        self.reader = reader
-
-    def _resume(self, files: Files, reader: Reader) -> None:
-        counters = self.state.counters
-        ends, episodes = recovery.whole_ends(reader)
-        tails, heads = recovery.survey(reader, ends, episodes)
-        if self.state.header[WRITING] and self._claim and not claim.is_vouched_for(self.folder):
-            # The last writer may have issued ids for rows that are lost: start a new era.
-            files.sync()
-            counters[:, COMMITTED] = ends
-            counters[:, EPISODES] = episodes
-            counters[:, DURABLE_EPISODES] = episodes
-            counters[:, DURABLE] = ends
-            counters[:, ERA] += 1
-        elif (counters[:, [COMMITTED, EPISODES]] != counters[:, [DURABLE, DURABLE_EPISODES]]).any():
-            raise damaged(self.folder / state.NAME, "a closed buffer counts rows it never synced")
-        self.writer = Writer(files, reader, tails, heads)
-
-    def _inspect(self, reader: Reader) -> None:
-        """Recover and check as a writer would, but change nothing."""
-        before = self.state.view.copy()
-        ends, episodes = recovery.whole_ends(reader)
-        try:
-            recovery.survey(reader, ends, episodes)
-        except (FormatError, MissingRowError):
-            if (self.state.view[:, [FLOOR, ERA]] == before[:, [FLOOR, ERA]]).all():
-                raise
-            return  # A writer has come meanwhile, and has checked the same.
-        torn = (ends != before[:, COMMITTED]) | (episodes != before[:, EPISODES])
-        torn &= not claim.is_vouched_for(self.folder)
-        self.state.hidden[torn] = np.stack([before[:, ERA], ends, episodes], axis=1)[torn]
-
-    def _warn_if_it_will_not_fit(self, layout: Layout) -> None:
-        row_bytes = sum(
-            log.frame_bytes // (_HOPEFUL_RATIO if log.is_compressed else 1)
-            for log in layout.logs
-            if log.kind != "episodes"
-        )
-        needed = row_bytes * layout.stream_rows * layout.streams
-        free = shutil.disk_usage(self.folder).free
-        if needed > free:
-            warnings.warn(
-                f"when full, the buffer in {self.folder} will take at least {format_size(needed)}, "
-                f"but the disk has {format_size(free)} free",
-                stacklevel=5,
-            )
+    def _let_go(self) -> None:
+        if self.writer is not None:
+            self.writer.flusher.stop()
+        self.writable, self.has_joined, self.reader, self.writer = False, False, None, None
+        self._resources.close()
+        vars(self).pop("state", None)

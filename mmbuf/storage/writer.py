@@ -1,15 +1,17 @@
-"""Adding transitions, making them durable, and reusing the space of evicted ones."""
+"""Adding transitions to the streams that a handle has claimed, and making room for them."""
 
+import errno
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from ..errors import DiskError, disk_errors
+from ..errors import BusyError, DiskError, disk_errors
 from ..values import Array
+from . import recovery
 from .blocks import Blocks
-from .episodes import first_episodes
-from .files import Files
+from .flusher import Flusher
 from .kernels.append import append
 from .kernels.jit import bound
 from .kernels.pen import (
@@ -28,39 +30,45 @@ from .kernels.pen import (
 from .kernels.tables import (
     COMMITTED,
     DURABLE,
-    DURABLE_EPISODES,
     EPISODE_FLOOR,
     EPISODES,
     FLOOR,
     NO_ROOM,
     OK,
     POSITION_MASK,
+    SEAL,
     STREAM_SHIFT,
     Bytes,
     Int64s,
 )
 from .layout import waiting_allowance
 from .links import ShiftWatch, links_of
+from .locks import GATE, STREAMS, Locks
 from .reader import Columns, Reader
-from .recovery import record_numbers
 from .stage import Stage, end_flag_table
+from .state import UNSEALED
+from .survey import Survey, survey
 
-_NO_STREAMS = np.empty(0, np.int64)
-_WEIGH_EVERY_BYTES = 512 * 1024
+_WEIGH_EVERY_BYTES = 256 * 1024
 _UNSYNCED_BYTES = 2 * 10**9  # as added. Opening after a crash has to verify them.
+# Of what may wait for a sync, the share at which one starts in the background.
+_WAKING_SHARE = 0.4
 
 
 class Writer:
-    """Not thread-safe. `tails` and `heads` are from `recovery.survey`.
+    """Not thread-safe. A stream is claimed when a row is first added to it.
 
     A priority is a `PRIORITY` record as an int64, and is ignored if the buffer keeps none.
     """
 
-    def __init__(self, files: Files, reader: Reader, tails: Int64s, heads: Int64s) -> None:
-        self._files, self._reader, self._state, self._disk = files, reader, files.state, files.disk
+    def __init__(self, reader: Reader, locks: Locks) -> None:
+        self._files, self._reader, self._locks = (files := reader.files), reader, locks
+        self._state, self._disk = files.state, files.disk
         self._layout = layout = files.layout
         self.schema, self.forms = layout.schema, layout.forms
-        self._blocks = [Blocks(files, number, tails, heads) for number in range(len(layout.logs))]
+        self._is_claimed = np.zeros(layout.streams, bool)
+        self.blocks = Blocks(files, locks)
+        self.flusher = Flusher(files, locks, self.blocks, self._is_claimed)
         self._unweighed_bytes = 0  # reserved since the waiting rows were last counted
         self._watch = ShiftWatch(layout)
         self._stage = stage = Stage(layout)
@@ -68,20 +76,21 @@ class Writer:
             stage.memory,
             stage.starts,
             end_flag_table(layout),
-            np.repeat(heads[:, :, np.newaxis], CURSORS, axis=2),
+            np.zeros((layout.streams, len(layout.logs), CURSORS), np.int64),
             np.full(layout.streams, NOTHING, np.uint8),
             np.full(layout.streams, np.nan),
             stage.rewards,
             np.zeros(stage.rows, np.int64),
             np.zeros(stage.rows, np.int64),
         )
-        self._resume(tails[:, 0], heads[:, 0])
         self._kernel = bound(append, self._disk, self._pen, 0, 0, 0)
 
     def add(self, values: Sequence[Any], flags: int, priority: int, stream: int) -> int:
         """Check and append one transition, and return its id."""
         stage, pen = self._stage, self._pen
         stage.put_one(values)
+        if not self._is_claimed[stream]:
+            self.claim(np.array([stream]))
         stage.flags[0], pen.streams[0] = flags, stream
         stage.priorities[0] = priority
         status, _ = self._kernel(self._disk, pen, 0, 1, 1)
@@ -98,6 +107,8 @@ class Writer:
         """Append checked arrays to one stream, or a row to each of several. Returns the ids."""
         stage, pen = self._stage, self._pen
         ids = np.empty(len(flags), np.int64)
+        if len(ids) and not self._is_claimed[streams].all():
+            self.claim(np.atleast_1d(streams))
         for start in range(0, len(ids), stage.rows):
             stop = min(start + stage.rows, len(ids))
             count = stop - start
@@ -117,92 +128,128 @@ class Writer:
                 self._watch.see(stage.steps[:count], stacklevel=4)
         return ids
 
-    def flush(self, cleared: Int64s = _NO_STREAMS) -> None:
-        """Make every row durable, then free the evicted ones, and all of the `cleared` streams."""
-        counters, cursors = self._state.counters, self._pen.cursors
-        floors, ends = self._state.bounds()
-        floors[cleared] = ends[cleared]
-        tails = record_numbers(self._reader, floors, floors < ends)
-        frames, episodes = slice(1, self._layout.episode_log), self._layout.episode_log
-        tails[floors == ends, frames] = cursors[floors == ends, frames, HEAD]
-        tails[:, episodes] = first_episodes(self._files, floors, counters[:, EPISODES])
-        # Each step reaches the disk before the next relies on it.
-        if self._layout.priority_log is not None or (counters[:, DURABLE] != ends).any():
-            self._files.sync()
-        self._pen.follows[cleared] = NOTHING
-        cursors[cleared, :, RESERVED] = 0
-        counters[:, DURABLE_EPISODES] = counters[:, EPISODES]
-        counters[:, DURABLE] = ends
-        counters[:, FLOOR] = floors
-        counters[:, EPISODE_FLOOR] = tails[:, episodes]
-        self._state.file.sync()
-        for number, blocks in enumerate(self._blocks):
-            blocks.release(tails[:, number], cleared)
+    def claim(self, streams: Int64s) -> None:
+        """Become the writer of all of these streams, or of no more than before."""
+        streams = streams[~self._is_claimed[streams]]
+        with disk_errors(self._files.folder), self._locks.held(GATE):
+            try:
+                for stream in streams.tolist():
+                    if not self._locks.take(STREAMS + stream):
+                        why = f"another handle is writing to stream {stream}; close it first"
+                        raise BusyError(errno.EWOULDBLOCK, why, str(self._files.folder))
+                is_lost = (self._state.view[streams, SEAL] == UNSEALED).any()
+                with self.flusher.turn if is_lost else nullcontext():
+                    self._adopt(recovery.resume(self._reader, self.blocks, streams))
+                self._state.counters[streams, SEAL] = UNSEALED
+            except BaseException:
+                self._disclaim(streams)
+                raise
+            self._is_claimed[streams] = True
+        self.flusher.start()
+
+    def clear(self, streams: Int64s) -> None:
+        """Drop the streams' rows, free their blocks, and leave them unclaimed."""
+        self.claim(streams)
+        counters = self._state.counters
+        with disk_errors(self._files.folder), self.flusher.turn:
+            self.flusher.flush()
+            ends, episodes = counters[streams, COMMITTED], counters[streams, EPISODES]
+            try:
+                with self._locks.unleased(patient=True):
+                    counters[streams, FLOOR], counters[streams, EPISODE_FLOOR] = ends, episodes
+                self._files.sync_state()
+                self.blocks.reclaim(survey(self._reader, streams, ends, episodes))
+                self._state.seal(streams)
+            finally:  # Unsealed, they are repaired by whoever claims them next.
+                self._disclaim(streams)
+
+    def finish(self) -> None:
+        """Flush, and mark the claimed streams as closed in good order."""
+        self.flusher.stop()
+        self.flusher.flush(everything=True)
+        self._state.seal(np.flatnonzero(self._is_claimed))
+        self._disclaim(np.flatnonzero(self._is_claimed))
+
+    def _disclaim(self, streams: Int64s) -> None:
+        self._is_claimed[streams] = False
+        for stream in streams.tolist():
+            self._locks.drop(STREAMS + stream)
+
+    def _adopt(self, found: Survey) -> None:
+        pen, streams, ends = self._pen, found.streams, found.heads[:, 0]
+        self.blocks.adopt(found)
+        pen.cursors[streams] = found.heads[:, :, np.newaxis]
+        pen.follows[streams], pen.returns[streams] = NOTHING, np.nan
+        held = found.tails[:, 0] < ends
+        streams, newest = streams[held], streams[held] << STREAM_SHIFT | ends[held] - 1
+        flags, steps = self._reader.read(newest, Columns(self._layout, [], flags=True, steps=True))
+        # Only a next observation can show that an episode goes on after reopening.
+        least = OPEN_EPISODE if self._disk.logs["is_observation"].any() else CLOSED_EPISODE
+        pen.follows[streams] = [max(least, what_follows(each)) for each in flags.tolist()]
+        for number in range(1, self._layout.episode_log):
+            links, cursors = links_of(self._layout, number, steps), pen.cursors[:, number]
+            cursors[streams, LAST_LINK], cursors[streams, LAST_RECORDS] = links.words, links.records
 
     def _append(self, runs: int, rows: int, stored: int = 0) -> None:
-        run = 0
+        run, freed_at = 0, -1
         while True:
             status, run = self._kernel(self._disk, self._pen, run, runs, rows)
             if status == OK:
                 return
             stream = int(self._pen.streams[run])
             try:
-                if status != NO_ROOM:
-                    raise self._files.fault(status, f"the end of stream {stream}")
                 with disk_errors(self._files.folder):
-                    self._make_room(stream)
+                    if status == NO_ROOM:
+                        self._make_room(stream)
+                    elif status == -errno.ENOSPC and freed_at < run:  # where none can be reserved
+                        freed_at = run
+                        self.flusher.flush()
+                    else:
+                        raise self._files.fault(status, f"the end of stream {stream}")
             except DiskError as error:
                 if stored + run:
                     error.strerror = f"{error.strerror}, after storing {stored + run:,} of the rows"
                 raise
 
     def _make_room(self, stream: int) -> None:
-        cursors = self._pen.cursors[stream].tolist()
-        if cursors[0][WANTED] > POSITION_MASK - self._layout.waiting_rows:
+        self._files.require_sound()
+        cursors, layout = self._pen.cursors[stream].tolist(), self._layout
+        wanted = [cursor[WANTED] for cursor in cursors]
+        if wanted[0] > POSITION_MASK - layout.waiting_rows:
             raise DiskError(f"stream {stream} has used up its {POSITION_MASK + 1:,} positions")
-        if self._must_flush(stream, cursors):
-            self.flush()
+        evicted = wanted[0] - int(self.blocks.tails[stream, 0]) - layout.stream_rows
+        waiting, unsynced = self._weigh()
+        waiting = max(waiting, evicted / layout.waiting_rows)
+        if evicted > layout.most_rows - layout.stream_rows or not self.blocks.fits(stream, wanted):
+            self.flusher.flush(patient=True)
+        elif max(waiting, unsynced) > _WAKING_SHARE:
+            waiting *= not self._locks.is_leased()
+            if max(waiting, unsynced) > 1:
+                self.flusher.catch_up()
+            elif max(waiting, unsynced) > _WAKING_SHARE:
+                self.flusher.wake()
         try:
             self._reserve(stream, cursors)
         except OSError:  # Evicted rows may hold the space that is lacking.
-            self.flush()
+            self.flusher.flush()
             self._reserve(stream, cursors)
 
     def _reserve(self, stream: int, cursors: list[list[int]]) -> None:
         for number, cursor in enumerate(cursors):
             if cursor[WANTED] > cursor[RESERVED]:
                 start = max(cursor[HEAD], cursor[RESERVED])
-                reserved = self._blocks[number].reserve(stream, start, cursor[WANTED])
+                reserved = self.blocks.reserve(number, stream, start, cursor[WANTED])
                 self._pen.cursors[stream, number, RESERVED] = reserved
                 self._unweighed_bytes += (reserved - start) * self._layout.logs[number].record_bytes
 
-    def _must_flush(self, stream: int, cursors: list[list[int]]) -> bool:
-        """Whether this stream's rings would overflow, or too many rows wait for a sync."""
-        layout, counters = self._layout, self._state.counters
-        if cursors[0][WANTED] - counters[stream, FLOOR] > layout.stream_rows + layout.waiting_rows:
-            return True
-        if not all(
-            blocks.fits(stream, cursor[WANTED])
-            for blocks, cursor in zip(self._blocks, cursors, strict=True)
-        ):
-            return True
+    def _weigh(self) -> tuple[float, float]:
+        """The evicted rows and the unsynced ones, each as a share of what is allowed."""
         if self._unweighed_bytes < _WEIGH_EVERY_BYTES:  # What follows looks at every stream.
-            return False
+            return 0, 0
         self._unweighed_bytes = 0
+        layout, counters = self._layout, self._state.view[self._is_claimed]
         unsynced = int((counters[:, COMMITTED] - counters[:, DURABLE]).sum())
-        if unsynced * layout.row_bytes > _UNSYNCED_BYTES:
-            return True
-        held = counters[:, COMMITTED] - counters[:, FLOOR]
+        held = counters[:, COMMITTED] - self.blocks.tails[self._is_claimed, 0]
         live = int(np.minimum(held, layout.stream_rows).sum())
-        return int(held.sum()) - live > waiting_allowance(layout.row_bytes, live)
-
-    def _resume(self, floors: Int64s, ends: Int64s) -> None:
-        """Only a next observation can show that an episode goes on after reopening."""
-        streams, pen = np.flatnonzero(floors < ends), self._pen
-        newest = streams << STREAM_SHIFT | ends[streams] - 1
-        flags, steps = self._reader.read(newest, Columns(self._layout, [], flags=True, steps=True))
-        least = OPEN_EPISODE if self._disk.logs["is_observation"].any() else CLOSED_EPISODE
-        pen.follows[streams] = [max(least, what_follows(each)) for each in flags.tolist()]
-        for number in range(1, self._layout.episode_log):
-            links, cursors = links_of(self._layout, number, steps), pen.cursors[:, number]
-            cursors[streams, LAST_LINK], cursors[streams, LAST_RECORDS] = links.words, links.records
+        waiting = (int(held.sum()) - live) / waiting_allowance(layout.row_bytes, live)
+        return waiting, unsynced * layout.row_bytes / _UNSYNCED_BYTES

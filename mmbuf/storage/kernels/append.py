@@ -33,6 +33,7 @@ from .tables import (
     FIRST,
     FLAGS_AT,
     LAST,
+    MARK_MASK,
     MASS_SIGN,
     NO_ROOM,
     OK,
@@ -120,7 +121,7 @@ def _mark_episodes(
         pen.ids[row] = stream << STREAM_SHIFT | mark
         if flags & FIRST:
             record = staged(logs, pen, disk.episode_log, first_row + started)
-            store64(record, mark << 1 | (follows == UNDRAWABLE_ROW))
+            store64(record, (pen.ids[row] & MARK_MASK) << 1 | (follows == UNDRAWABLE_ROW))
             store_float64(record + 8, total)
             total, started = 0.0, started + 1
         total += pen.rewards[row]

@@ -69,12 +69,13 @@ def _after_newest(disk: Disk, stream: int, end: int) -> tuple[int, int]:
 
 
 @kernel
-def first_episodes(disk: Disk, positions: Int64s, heads: Int64s, numbers: Int64s) -> int:
-    """For each stream, the first episode before its head that starts at or after its position."""
-    for stream in range(len(disk.counters)):
-        status, numbers[stream], _ = _first_from(disk, stream, positions[stream], heads[stream])
+def first_episodes(disk: Disk, streams: Int64s, positions: Int64s, numbers: Int64s) -> int:
+    """Lower each stream's number to that of the first episode from its position on."""
+    for at in range(len(streams)):
+        status, number, _ = _first_from(disk, streams[at], positions[at], numbers[at])
         if status != OK:
             return status
+        numbers[at] = number
     return OK
 
 

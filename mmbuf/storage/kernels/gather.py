@@ -3,11 +3,12 @@
 from typing import Any
 
 from . import checksum
+from .calls import nanoseconds
 from .columns import copy_column, join
 from .frames import load_link
-from .jit import helper, kernel
-from .machine import fence, load8, load32, nanoseconds, prefetch, start_of, unsigned
-from .records import address_of, announce, follows_on, geometry, place_of, transfer
+from .jit import helper, kernel, routine
+from .machine import fence, load8, load32, prefetch, start_of, unsigned
+from .records import address_of, announce, announced, follows_on, geometry, place_of, transfer
 from .stacks import BYTES_PER_NS, PATIENCE_NS, READ_NS, gather_stacks
 from .tables import (
     COMMITTED,
@@ -133,15 +134,15 @@ def _gather_log(
 
     places, addresses = work[PLACES], work[ADDRESSES]
     numbers = work[NUMBERS + number * has_pointer]
-    shift = LINK_SHIFT * has_pointer
+    shift, mapped_records = LINK_SHIFT * has_pointer, log.mapped_records  # It may yet rise.
     bad_row = _locate(disk, log, ids, numbers, shift, low, parts, places, addresses)
     if bad_row >= 0:
         return UNKNOWN_BLOCK, bad_row
 
     total = len(ids) * parts
-    announced = log.was_cold
-    if announced:
-        _announce_all(disk.segments, log, places[:total])
+    is_announced = log.was_cold
+    if is_announced:
+        _announce_all(disk, log, places[:total])
     log.was_cold = 0
     most_rows = min(_TILE_ROWS, len(disk.scratch) // (parts * log.record_bytes))
     row, tile_rows, clock = 0, 1, nanoseconds()
@@ -149,7 +150,7 @@ def _gather_log(
         stop = min(row + tile_rows, len(ids))
         tile = addresses[row * parts : stop * parts]
         reads = 0
-        if log.blocks << log.block_shift > log.mapped_records:
+        if log.blocks << log.block_shift > mapped_records:
             status, reads = _read_unmapped(disk, log, places[row * parts : stop * parts], tile)
             if status != OK:
                 return status, row
@@ -176,9 +177,9 @@ def _gather_log(
         now = nanoseconds()
         if now - clock > allowed:
             log.was_cold = 1
-            if not announced:
-                _announce_all(disk.segments, log, places[stop * parts : total])
-                announced = 1
+            if not is_announced:
+                _announce_all(disk, log, places[stop * parts : total])
+                is_announced = 1
         row, tile_rows, clock = stop, min(4 * tile_rows, most_rows), now
     return OK, 0
 
@@ -236,13 +237,14 @@ def _run_end(log: Any, places: Int64s, begin: int) -> int:
     return end
 
 
-@helper
-def _announce_all(segments: Records, log: Any, places: Int64s) -> None:
+@routine
+def _announce_all(disk: Disk, log: Any, places: Int64s) -> None:
     begin = 0
     while begin < len(places):
         end = _run_end(log, places, begin)
-        announce(segments, log, places[begin], places[end - 1] - places[begin] + 1)
+        announce(disk, log, places[begin], places[end - 1] - places[begin] + 1)
         begin = end
+    announced(disk)
 
 
 @helper

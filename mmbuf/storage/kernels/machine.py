@@ -1,4 +1,4 @@
-"""What Numba lacks: loads and stores by address, memory ordering, and calls into libc."""
+"""What Numba lacks: loads and stores by address, memory ordering, and calls into C."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -13,7 +13,6 @@ from .jit import helper
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
-_CLOCK_MONOTONIC = 1
 
 
 def _instruction(arity: int, emit: Callable[..., Any]) -> Callable[..., int]:
@@ -40,6 +39,26 @@ def _instruction(arity: int, emit: Callable[..., Any]) -> Callable[..., int]:
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def external(
+    name: str, result_bits: int, *bits: int, fixed: int | None = None
+) -> Callable[..., int]:
+    """A C function of integers or pointers of these sizes; variadic after `fixed` of them."""
+
+    def emit(builder: Any, *arguments: Any) -> Any:
+        kinds = [ir.IntType(each) for each in bits]
+        kind = ir.FunctionType(ir.IntType(result_bits), kinds[:fixed], var_arg=fixed is not None)
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.sext(
+            builder.call(function, list(map(builder.trunc, arguments, kinds))), _I64
+        )
+
+    return _instruction(len(bits), emit)
+
+
+def _local(builder: Any) -> Any:
+    return builder.ptrtoint(cgutils.alloca_once(builder, _I64, size=8), _I64)
 
 
 def _pointer(builder: Any, address: Any, bits: int) -> Any:
@@ -123,18 +142,6 @@ def _high_product(builder: Any, left: Any, right: Any) -> Any:
     return builder.trunc(builder.lshr(product, wide(64)), _I64)
 
 
-def _nanoseconds(builder: Any) -> Any:
-    timespec = cgutils.alloca_once(builder, ir.LiteralStructType([_I64, _I64]))
-    _call(builder, "clock_gettime", _I32, _I32(_CLOCK_MONOTONIC), timespec)
-    now = builder.load(timespec)
-    seconds, rest = builder.extract_value(now, 0), builder.extract_value(now, 1)
-    return builder.add(builder.mul(seconds, _I64(10**9)), rest)
-
-
-def _errno(builder: Any) -> Any:
-    return builder.sext(builder.load(_call(builder, "__errno_location", _I32.as_pointer())), _I64)
-
-
 # Unaligned and zero-extended: load(address), store(address, value), move(target, source).
 load8, load16, load32, load48, load64 = (_loader(bits) for bits in (8, 16, 32, 48, 64))
 store8, store16, store32, store48, store64 = (_storer(bits) for bits in (8, 16, 32, 48, 64))
@@ -149,22 +156,14 @@ weave = _instruction(3, _weave)  # (target, source, stride): 16 bytes from four 
 # (address, *arguments): a C function whose arguments and result are integers or pointers.
 call5, call6 = _instruction(6, _call_address), _instruction(7, _call_address)
 trailing_zeros = _instruction(1, lambda builder, value: builder.cttz(value, ir.IntType(1)(0)))
+local = _instruction(0, _local)  # The address of 64 bytes that last until the caller returns.
 compare = _instruction(3, _compare)  # (left, right, size): zero if the bytes are equal.
-nanoseconds = _instruction(0, _nanoseconds)
-errno = _instruction(0, _errno)
 
 # Unsigned arithmetic on int64. Numba's own signed operators may assume that nothing overflows.
 add = _instruction(2, lambda builder, left, right: builder.add(left, right))
 times = _instruction(2, lambda builder, left, right: builder.mul(left, right))
 shift_right = _instruction(2, lambda builder, value, bits: builder.lshr(value, bits))
 high_product = _instruction(2, _high_product)
-
-_TRANSFER = types.int64(types.int32, types.int64, types.int64, types.int64)
-pread = types.ExternalFunction("pread", _TRANSFER)
-pwrite = types.ExternalFunction("pwrite", _TRANSFER)
-fadvise = types.ExternalFunction(
-    "posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32)
-)
 
 
 @helper

@@ -7,13 +7,21 @@ segment files. The block table leads from one to the other.
 from errno import EINTR
 from typing import Any, NamedTuple
 
+from . import calls
 from .jit import helper, kernel, routine
-from .machine import copy, errno, fadvise, fence, pread, pwrite, start_of, unsigned
-from .tables import COMMITTED, CORRUPT, ERA, FLOOR, HEADER_BYTES, OK, UNKNOWN_BLOCK, Bytes, Disk
-
-_WILLNEED = 3
-# Linux reads no more for one POSIX_FADV_WILLNEED than its read-ahead window, by default this.
-_ADVICE_BYTES = 128 * 1024
+from .machine import copy, fence, start_of, unsigned
+from .tables import (
+    ADVICE,
+    COMMITTED,
+    CORRUPT,
+    ERA,
+    FLOOR,
+    HEADER_BYTES,
+    OK,
+    UNKNOWN_BLOCK,
+    Bytes,
+    Disk,
+)
 
 
 class Geometry(NamedTuple):
@@ -95,16 +103,13 @@ def transfer(segments: Any, log: Any, place: int, count: int, address: int, writ
     descriptor = _segment_of(segments, log, place).descriptor
     offset, size = _offset_of(log, place), count * log.record_bytes
     while size > 0:
-        if write:
-            done = pwrite(descriptor, address, size, offset)
-        else:
-            done = pread(descriptor, address, size, offset)
+        done = calls.transfer(descriptor, address, size, offset, write)
         if done == 0:
             return CORRUPT
         if done > 0:
             address, offset, size = address + done, offset + done, size - done
-        elif errno() != EINTR:
-            return -errno()
+        elif done != -EINTR:
+            return done
     return OK
 
 
@@ -160,12 +165,15 @@ def run_length(log: Any, number: int, count: int) -> int:
 
 
 @helper
-def announce(segments: Any, log: Any, place: int, count: int) -> None:
-    """Have the disk start reading `count` adjacent records of one segment, and do not wait."""
-    descriptor = _segment_of(segments, log, place).descriptor
-    offset, size = _offset_of(log, place), count * log.record_bytes
-    for done in range(0, size, _ADVICE_BYTES):
-        fadvise(descriptor, offset + done, min(_ADVICE_BYTES, size - done), _WILLNEED)
+def announce(disk: Disk, log: Any, place: int, count: int) -> None:
+    """Have the disk start on `count` adjacent records of one segment. End with `announced`."""
+    segment = _segment_of(disk.segments, log, place)
+    calls.advise(disk.tools[ADVICE], segment, _offset_of(log, place), count * log.record_bytes)
+
+
+@helper
+def announced(disk: Disk) -> None:
+    calls.submit(disk.tools[ADVICE])
 
 
 @helper

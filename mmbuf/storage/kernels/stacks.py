@@ -3,11 +3,12 @@
 from typing import Any
 
 from . import checksum
+from .calls import nanoseconds
 from .columns import join
 from .frames import after_packed, frame_count, next_at, unpack
 from .jit import helper, routine
-from .machine import copy, nanoseconds, prefetch, unsigned
-from .records import address_of, announce, peek, place_of, run_length
+from .machine import copy, prefetch, unsigned
+from .records import address_of, announce, announced, peek, place_of, run_length
 from .tables import (
     CORRUPT,
     FRAMES,
@@ -61,8 +62,8 @@ def gather_stacks(
         if place >= 0:
             prefetch(address_of(disk.segments, log, place))
 
-    announced, log.was_cold = log.was_cold, 0
-    if announced:
+    is_announced, log.was_cold = log.was_cold, 0
+    if is_announced:
         _announce_from(disk, log, ids, links, wanted, 0)
     begin, held_low, held_high = 0, 0, 0
     while begin < len(ids):
@@ -96,9 +97,9 @@ def gather_stacks(
             work_bytes += (high - low) * log.frame_bytes
         if nanoseconds() - clock > PATIENCE_NS + work_bytes // BYTES_PER_NS:
             log.was_cold = 1
-            if not announced:
+            if not is_announced:
                 _announce_from(disk, log, ids, links, wanted, end)
-                announced = 1
+                is_announced = 1
         begin = end
     return OK, 0
 
@@ -146,8 +147,9 @@ def _announce_from(disk: Disk, log: Any, ids: Int64s, links: Int64s, wanted: int
                 run_length(log, number, limit - number),
             )
             if place >= 0:
-                announce(disk.segments, log, place, run)
+                announce(disk, log, place, run)
             number += run
+    announced(disk)
 
 
 @helper

@@ -18,7 +18,7 @@ ERA_MASK = (1 << (STREAM_SHIFT - ERA_SHIFT)) - 1
 MAX_STREAMS = 1 << (63 - STREAM_SHIFT)
 
 # The columns of a stream's counters, which fill one cache line.
-COMMITTED, DURABLE, FLOOR, ERA, EPISODES, DURABLE_EPISODES, EPISODE_FLOOR = range(7)
+COMMITTED, DURABLE, FLOOR, ERA, EPISODES, DURABLE_EPISODES, EPISODE_FLOOR, SEAL = range(8)
 COUNTERS = 8
 
 # A step record starts with a checksum, flags, an era, and a link into each frame log.
@@ -35,16 +35,20 @@ NO_CODEC, LZ4, ZSTD = range(3)
 
 # What `Disk.tools` has the addresses of.
 FRAMES, MATCHES, ZSTD_PACK, ZSTD_PACKER, ZSTD_UNPACK, ZSTD_UNPACKER, ADVICE = range(7)
-MATCHES_BYTES, SLACK_BYTES = 1 << 15, 64
+MATCHES_BYTES, SLACK_BYTES, ADVICE_RANGES = 1 << 15, 64, 1024
 
-# A record of the episode log. The mark is its first row's era and position, and then one bit:
+# A record of the episode log. The mark is the low bits of its first row's id, and then one bit:
 # whether the row before may not be drawn. The return is that of the episode before, or NaN.
 EPISODE = np.dtype([("mark", "<i8"), ("previous_return", "<f8")])
-MARK_MASK = (1 << STREAM_SHIFT) - 1
+MARK_MASK = (1 << 62) - 1
 
-# A record of the priority log. The mass is priority ** alpha, negated if the row may not be drawn.
+# A record of the priority log. The priority is negated, so that no record is all zeros. The mass
+# is priority ** alpha, negated if the row may not be drawn.
 PRIORITY = np.dtype([("priority", "<f4"), ("mass", "<f4")])
-MASS_SIGN = -1 << 63
+WRITTEN, MASS_SIGN = 1 << 31, -1 << 63
+
+# The journal of priority updates: how many have been begun and finished, and a ring of their ids.
+BEGUN, FINISHED, JOURNAL_IDS_AT, JOURNAL_IDS = 0, 1, 8, 1 << 15
 
 # What a kernel returns. A negative status is an errno.
 OK = 0
@@ -74,7 +78,7 @@ LOG = np.dtype(
         ("was_cold", "i8"),  # whether the last read had to wait for the disk
     ]
 )
-SEGMENT = np.dtype([("descriptor", "i8"), ("address", "i8")])
+SEGMENT = np.dtype([("descriptor", "i8"), ("address", "i8"), ("view_bytes", "i8")])
 
 # One array of a batch. With n rows, it starts at n * start in its allocation.
 COLUMN = np.dtype(

@@ -1,0 +1,153 @@
+"""Reading a checkpoint: restoring it exactly, or as a source like any other."""
+
+import itertools
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import NotEnoughDataError
+from ..storage import state
+from ..storage.budget import Budget
+from ..storage.kernels.tables import COMMITTED, DURABLE, ERA, FLOOR
+from ..storage.locks import GATE, Locks
+from ..storage.manifest import Manifest
+from ..storage.npy import damaged
+from ..storage.store import Store
+from ..values import Array
+from . import checkpoint_record as records
+from . import hdf5
+from .checkpoint_record import Part, Record, lengths_of, live_lengths
+from .chunk_reader import Rows, read_rows
+from .export_reader import ExportSource
+from .export_writer import ATTRIBUTE
+from .folders import BufferSource, add_slab
+from .source import Progress, Room, Slabs
+
+_PRIORITIES_ROOM = 16_000_000  # of which a reader gets two megabytes
+
+
+class Checkpoint:
+    """While it is open, a new checkpoint in its folder waits."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._locks = folder, Locks(folder / records.LOCK_NAME, writable=False)
+        try:
+            self._locks.wait(GATE, shared=True)
+            self.record = Record.read(folder)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._locks.close()
+
+    def require(self, part: Part) -> Path:
+        path = self.folder / part.name
+        if not path.is_file():
+            raise damaged(self.folder, f"{part.name} is missing")
+        if path.stat().st_size != part.size:
+            raise damaged(path, f"it has {path.stat().st_size:,} bytes, not {part.size:,}")
+        return path
+
+    def part_slabs(self, part: Part, room: Room) -> Slabs:
+        source = ExportSource(self.require(part))
+        if (source.name, source.lengths) != (part.token, part.lengths):
+            raise damaged(self.folder / part.name, "it is not of this checkpoint")
+        yield from source.slabs(room)
+
+    def priority_rows(self, part: Part, stack: ExitStack) -> Rows:
+        path = self.require(part)
+        with hdf5.read_errors(path):
+            file = stack.enter_context(hdf5.open_file(path, "r"))
+            hdf5.check_links(file, path, allow_external=False)
+            dataset = file["priorities"]
+            hdf5.check_storage(dataset, allow_external=False)
+            found = file.attrs[f"{ATTRIBUTE}_token"], list(dataset.shape), dataset.dtype
+            if found != (part.token.encode(), part.lengths, "<f4") or hdf5.has_gaps(dataset):
+                raise damaged(path, "it is not of this checkpoint")
+            return stack.enter_context(read_rows([dataset], Room(_PRIORITIES_ROOM, path.parent)))[0]
+
+    def slabs_by_age(self, room: Room) -> Slabs:
+        """The live rows, part after part. So each stream's are in order, but streams take turns."""
+        record = self.record
+        lengths = lengths_of(record.parts, len(record.ends))
+        dead = lengths - live_lengths(lengths, record.ends - record.oldest)
+        with ExitStack() as stack:
+            priorities = record.priorities and self.priority_rows(record.priorities, stack)
+            for part, skips in zip(record.parts, dead, strict=True):
+                with closing(self.part_slabs(part, room)) as slabs:
+                    for slab in slabs:
+                        skip = min(int(skips[slab.stream]), count := len(slab.first))
+                        skips[slab.stream] -= skip
+                        slab = slab.part(skip, count)
+                        if priorities is not None and record.priorities is not None:
+                            with hdf5.read_errors(self.folder / record.priorities.name):
+                                slab = slab._replace(priorities=priorities.take(count - skip))
+                        if skip < count:
+                            yield slab
+
+    def restore(
+        self, folder: Path, budget: Budget, room: Room, progress: Progress | None = None
+    ) -> None:
+        """Into a new buffer with the same ids and random state, and a lineage of its own."""
+        record, settings = self.record, self.record.settings
+        for part in record.files:
+            self.require(part)
+        new = Manifest(settings.capacity, settings.streams, settings.alpha, settings.packing)
+        with closing(Store(folder, replace(budget, maps=False), writable=True, new=new)) as store:
+            counters, streams = store.state.counters, np.arange(settings.streams)
+            store.state.header[state.SEEDED :] = record.header[state.SEEDED :]
+            if (writer := store.settle(record.schema)) is None:
+                return
+            counters[:, [COMMITTED, DURABLE, FLOOR]] = record.oldest[:, np.newaxis]
+            store.state.seal(streams)
+            writer.claim(streams)
+            done, total = 0, int((record.ends - record.oldest).sum())
+            with closing(self.slabs_by_age(room)) as slabs:
+                for slab in slabs:
+                    assert slab.eras is not None
+                    for start, stop in _runs(slab.eras):
+                        counters[slab.stream, ERA] = slab.eras[start]
+                        add_slab(writer, slab.part(start, stop), settings.alpha)
+                    done += len(slab.first)
+                    if progress is not None:
+                        progress(done, total)
+            counters[:, ERA] = record.eras
+
+
+def _runs(values: Array) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise(
+        [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    )
+
+
+class CheckpointSource:
+    format = "mmbuf checkpoint"
+
+    def __init__(self, folder: Path, budget: Budget) -> None:
+        self._checkpoint, self._budget = Checkpoint(folder), budget
+        self.record = record = self._checkpoint.record
+        if record.schema is None:
+            self.close()
+            raise NotEnoughDataError(f"the checkpoint in {folder} is empty, and has no schema")
+        self.schema, self.packing = record.schema, record.settings.packing
+        self.lengths: list[int] = (record.ends - record.oldest).tolist()
+        self.capacity: int | None = record.settings.capacity
+        self.alpha = record.settings.alpha
+
+    def slabs(self, room: Room) -> Slabs:
+        if len(self.lengths) == 1 or len(self.record.parts) <= 1:
+            yield from self._checkpoint.slabs_by_age(room)
+            return
+        # Each stream is spread over the parts, and only a buffer can give them one at a time.
+        with tempfile.TemporaryDirectory(dir=room.spill_folder) as name:
+            self._checkpoint.restore(Path(name), self._budget, room)
+            with closing(BufferSource(Path(name), self._budget)) as source:
+                yield from source.slabs(room)
+
+    def close(self) -> None:
+        self._checkpoint.close()

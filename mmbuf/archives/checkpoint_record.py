@@ -1,0 +1,130 @@
+"""`checkpoint.json`: what a checkpoint holds, and in which files."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..schema import Schema
+from ..storage import manifest, system
+from ..storage.kernels.tables import COUNTERS, POSITION_MASK, Int64s
+from ..storage.manifest import PARSE_ERRORS, Manifest
+from ..storage.npy import damaged
+
+NAME, DRAFT_NAME, LOCK_NAME = "checkpoint.json", "checkpoint.json.draft", "checkpoint.lock"
+DATA_NAME = re.compile(r"(rows-\d+-\d+|priorities-\d+)\.h5")
+_KIND, _MOST_BYTES = "mmbuf checkpoint", 1 << 27
+
+
+class Part(NamedTuple):
+    """A file. One of rows is a compact export, which has the next `lengths` rows of each stream."""
+
+    name: str
+    token: str  # the random name inside it
+    size: int
+    lengths: list[int]
+
+
+class Record(NamedTuple):
+    """Each stream's rows from `oldest` up to `ends` are the last of those in `parts`."""
+
+    settings: Manifest  # with the lineage of the buffer, and no layout
+    schema: Schema | None
+    generation: int
+    inode: int  # of the buffer's state file, which tells the buffer from a copy of its folder
+    oldest: Int64s
+    ends: Int64s
+    eras: Int64s
+    tips: Int64s  # the checksum of each stream's newest row
+    header: list[int]  # that of the state file
+    parts: list[Part]
+    priorities: Part | None  # for the live rows, in the order of `parts`
+    info: Any
+
+    @property
+    def files(self) -> list[Part]:
+        return [*self.parts, *([self.priorities] if self.priorities else [])]
+
+    def write(self, folder: Path) -> None:
+        settings = self.settings
+        content = {
+            "format": _KIND,
+            "version": manifest.VERSION,
+            "lineage": settings.lineage,
+            "generation": self.generation,
+            "info": self.info,
+            "capacity": settings.capacity,
+            "alpha": settings.alpha,
+            **settings.packing._asdict(),
+            "schema": self.schema and self.schema.to_json(),
+            "inode": self.inode,
+            **{name: getattr(self, name).tolist() for name in _BY_STREAM},
+            "header": self.header,
+            "parts": [part._asdict() for part in self.parts],
+            "priorities": self.priorities and self.priorities._asdict(),
+        }
+        content["checksum"] = manifest.checksum(content)
+        text = json.dumps(content, separators=(",", ":")) + "\n"
+        system.write_durably(folder / NAME, folder / DRAFT_NAME, text.encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record":
+        with (folder / NAME).open("rb") as file:
+            size = min(_MOST_BYTES, (folder / NAME).stat().st_size)
+            content = manifest.parse_description(file.read(size), _KIND, folder / NAME)
+        try:
+            oldest, ends, eras, tips = np.array([content[name] for name in _BY_STREAM], np.int64)
+            packing, lineage = manifest.read_packing(content), str(content["lineage"])
+            record = cls(
+                Manifest(content["capacity"], len(ends), content["alpha"], packing, None, lineage),
+                content["schema"] and Schema.from_json(content["schema"]),
+                int(content["generation"]),
+                int(content["inode"]),
+                oldest,
+                ends,
+                eras,
+                tips,
+                np.array(content["header"], np.int64).reshape(-1).tolist(),
+                [Part(**part) for part in content["parts"]],
+                content["priorities"] and Part(**content["priorities"]),
+                content["info"],
+            )
+            record._check()
+        except (*PARSE_ERRORS, AttributeError) as error:
+            raise damaged(folder / NAME, str(error)) from error
+        return record
+
+    def _check(self) -> None:
+        held, lengths = self.ends - self.oldest, lengths_of(self.parts, len(self.ends))
+        is_sound = (
+            (self.oldest >= 0) & (self.ends <= POSITION_MASK) & (self.eras >= 0) & (held >= 0)
+        )
+        is_sound &= (held <= lengths.sum(axis=0)) & (held <= self.settings.stream_rows)
+        if not is_sound.all() or (lengths < 0).any() or len(self.header) != COUNTERS:
+            raise ValueError("its counts do not add up")
+        if not all(DATA_NAME.fullmatch(part.name) for part in self.files):
+            raise ValueError("it names a file that is not a checkpoint's")
+        if held.any() and (
+            self.schema is None or bool(self.priorities) == (self.settings.alpha is None)
+        ):
+            raise ValueError("it lacks the schema or the priorities")
+
+
+_BY_STREAM = ("oldest", "ends", "eras", "tips")
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / NAME).is_file()
+
+
+def lengths_of(parts: list[Part], streams: int) -> Int64s:
+    return np.array([part.lengths for part in parts], np.int64).reshape(len(parts), streams)
+
+
+def live_lengths(lengths: Int64s, held: Int64s) -> Int64s:
+    """How many of each part's rows of each stream are among the stream's last `held`."""
+    later = lengths.sum(axis=0) - np.cumsum(lengths, axis=0)
+    live: Int64s = np.clip(held - later, 0, lengths)
+    return live

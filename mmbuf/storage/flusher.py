@@ -1,0 +1,101 @@
+"""Making a writer's rows durable and freeing its evicted ones, on request and in the background."""
+
+import threading
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import Error
+from .blocks import Blocks
+from .episodes import first_episodes
+from .files import Files
+from .kernels.tables import COMMITTED, DURABLE, DURABLE_EPISODES, EPISODE_FLOOR, EPISODES, FLOOR
+from .locks import Locks
+from .reader import Reader
+from .survey import record_numbers
+
+PERIOD_SECONDS = 5.0
+THREAD_NAME = "mmbuf-flush"
+
+
+class Flusher:
+    """It runs beside the append kernel, which changes only what lies past the committed rows.
+
+    Hold `turn` to give up a claim, or to free blocks.
+    """
+
+    def __init__(
+        self, files: Files, locks: Locks, blocks: Blocks, is_claimed: NDArray[np.bool_]
+    ) -> None:
+        self._files, self._locks, self._blocks, self._is_claimed = files, locks, blocks, is_claimed
+        self._reader = Reader(files)
+        self.turn = threading.RLock()
+        self._flushes = 0
+        self._wanted, self._is_stopping = threading.Event(), False
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+            with suppress(RuntimeError):  # At exit none can start. `add` then flushes for itself.
+                thread.start()
+                self._thread = thread
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._wanted.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def catch_up(self) -> None:
+        """Wait for the flush that is under way, or else flush."""
+        done = self._flushes
+        with self.turn:
+            if self._flushes == done:
+                self.flush()
+
+    def flush(self, everything: bool = False, patient: bool = False) -> None:
+        """With `everything`, other handles' rows and all priorities become durable too.
+
+        Under a lease nothing is freed, unless `patient` says to wait for it to end.
+        """
+        with self.turn:
+            files, reader, streams = self._files, self._reader, np.flatnonzero(self._is_claimed)
+            counters, ends = files.state.counters, files.state.view[streams, COMMITTED]
+            heads = counters[streams, EPISODES]  # read later, so it counts all of those rows
+            floors = np.maximum(counters[streams, FLOOR], ends - files.layout.stream_rows)
+            moved = floors > self._blocks.tails[streams, 0]
+            is_dirty = (counters[streams, DURABLE] != ends).any()
+            if not (everything or is_dirty or moved.any()):
+                return
+            # Each step reaches the disk before the next relies on it.
+            if everything:
+                files.refresh()
+            if everything or is_dirty:
+                files.sync()
+            counters[streams, DURABLE_EPISODES] = first_episodes(reader, streams, ends, heads)
+            counters[streams, DURABLE] = ends
+            streams, floors, episode_log = streams[moved], floors[moved], files.layout.episode_log
+            tails = record_numbers(reader, streams, floors)
+            tails[:, episode_log] = first_episodes(reader, streams, floors, heads[moved])
+            with self._locks.unleased(patient) as may_free:
+                if may_free:
+                    counters[streams, FLOOR] = floors
+                    counters[streams, EPISODE_FLOOR] = tails[:, episode_log]
+            files.sync_state()
+            if may_free:
+                self._blocks.release(streams, tails)
+            self._flushes += 1
+
+    def _run(self) -> None:
+        while True:
+            self._wanted.wait(PERIOD_SECONDS)
+            self._wanted.clear()
+            if self._is_stopping:
+                return
+            with suppress(Error, OSError):  # The writer meets the same fault when it must flush.
+                self.flush()

@@ -1,0 +1,69 @@
+"""What the machine has: cores, free memory, and kinds of file system."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
+_REMOTE = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "afs", "webdav", "9p", "ceph"),
+    *("lustre", "gpfs", "beegfs", "wekafs", "glusterfs", "sshfs", "s3fs", "gcsfuse", "rclone"),
+}
+
+
+def core_count() -> int:
+    allowed = getattr(os, "sched_getaffinity", None)
+    return len(allowed(0)) if allowed else os.cpu_count() or 1
+
+
+def medium(folder: Path) -> str:
+    """One of "memory", "network" and "disk", where the folder is."""
+    folder = folder.resolve()
+    if folder.drive.startswith("\\\\") and not folder.drive.endswith(":"):
+        return "network"
+    mounts = []
+    with suppress(OSError):
+        mounts = [
+            m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)
+        ]
+    if not mounts:
+        return "disk"
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    kind, options = mount.fstype.removeprefix("fuse."), mount.opts.split(",")
+    if kind in _IN_MEMORY or "ramdisk" in options:
+        return "memory"
+    return "network" if kind in _REMOTE or "remote" in options else "disk"
+
+
+def available_memory() -> int:
+    """What the machine has free, or what the container's limit leaves if that is less."""
+    return min([psutil.virtual_memory().available, *cgroup_headroom(Path("/"))])
+
+
+def cgroup_headroom(root: Path) -> Iterator[int]:
+    """For each memory limit on this process, what it leaves. File caches count as free."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if not controllers:
+            top, limit_name, used_name = "sys/fs/cgroup", "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            top, limit_name, used_name = (
+                "sys/fs/cgroup/memory",
+                "memory.limit_in_bytes",
+                "total_rss",
+            )
+        else:
+            continue
+        inside = Path(group.lstrip("/"))
+        for level in (inside, *inside.parents):
+            folder = root / top / level
+            with suppress(OSError, ValueError, KeyError):  # No limit at this level.
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield max(0, int((folder / limit_name).read_text()) - int(stats[used_name]))

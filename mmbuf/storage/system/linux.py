@@ -1,0 +1,81 @@
+"""Linux."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+import sys
+from pathlib import Path
+from typing import TypeAlias
+
+from . import posix
+
+assert sys.platform == "linux"
+
+Folder: TypeAlias = posix.Folder
+open_file, kernel_handle = posix.open_file, posix.kernel_handle
+write, extend, replace, allocated = posix.write, posix.extend, posix.replace, posix.allocated
+MAPS_PAST_END, map_file, unmap, trim = posix.MAPS_PAST_END, posix.map_file, posix.unmap, posix.trim
+
+_KEEP_SIZE, _PUNCH_HOLE = 0x01, 0x02
+_AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+
+
+def fill(descriptor: int, offset: int, size: int) -> None:
+    os.posix_fallocate(descriptor, offset, size)
+
+
+def reserve(descriptor: int, offset: int, size: int) -> None:
+    _fallocate(descriptor, _KEEP_SIZE, offset, size)
+
+
+reserve_ahead = reserve
+
+
+def release(descriptor: int, offset: int, size: int) -> None:
+    _fallocate(descriptor, _PUNCH_HOLE | _KEEP_SIZE, offset, size)
+
+
+def _fallocate(descriptor: int, mode: int, offset: int, size: int) -> None:
+    span = ctypes.c_int64(offset), ctypes.c_int64(size)
+    while result := posix.libc().fallocate(descriptor, mode, *span):
+        if ctypes.get_errno() != errno.EINTR:
+            break
+    posix.succeeded(result)
+
+
+def sync_view(address: int, size: int) -> None:
+    """`sync` covers it."""
+
+
+def sync(descriptor: int) -> None:
+    os.fdatasync(descriptor)
+
+
+def sync_path(path: Path) -> None:
+    posix.sync_path_with(os.fsync, path)
+
+
+def try_rename(source: Path, target: Path, swap: bool) -> bool:
+    flag, call = (
+        _RENAME_EXCHANGE if swap else _RENAME_NOREPLACE,
+        getattr(posix.libc(), "renameat2", None),
+    )
+    return call is not None and posix.succeeded(
+        call(_AT_FDCWD, bytes(source), _AT_FDCWD, bytes(target), flag)
+    )
+
+
+def try_lock(descriptor: int, start: int, count: int, shared: bool) -> bool:
+    request = _FLOCK.pack(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, 0, start, count, 0)
+    return posix.set_lock(descriptor, fcntl.F_OFD_SETLK, request)
+
+
+def unlock(descriptor: int, start: int, count: int) -> None:
+    posix.set_lock(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, start, count, 0))
+
+
+def unlock_all(descriptor: int) -> None:
+    unlock(descriptor, 0, 0)

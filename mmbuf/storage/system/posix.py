@@ -1,0 +1,111 @@
+"""What Linux and macOS do alike."""
+
+import ctypes
+import errno
+import fcntl
+import functools
+import mmap
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+assert sys.platform != "win32"
+
+MAPS_PAST_END = True
+UNSUPPORTED = (errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.ENOTTY)
+replace = os.replace
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    number, pointer = ctypes.c_int, ctypes.c_void_p
+    library.mmap.argtypes = [pointer, ctypes.c_size_t, number, number, number, ctypes.c_int64]
+    library.mmap.restype = ctypes.c_ssize_t
+    library.munmap.argtypes = [pointer, ctypes.c_size_t]
+    library.msync.argtypes = [pointer, ctypes.c_size_t, number]
+    return library
+
+
+def last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def succeeded(result: int) -> bool:
+    """False if a call is not supported there. Any other failure is raised."""
+    if result != 0 and ctypes.get_errno() not in UNSUPPORTED:
+        raise last_error()
+    return result == 0
+
+
+def open_file(path: Path, writable: bool, create: bool = False, folder: int | None = None) -> int:
+    flags = (os.O_RDWR if writable else os.O_RDONLY) | os.O_CREAT * create
+    return os.open(path, flags, 0o666, dir_fd=folder)
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+
+    def open(self, name: str, writable: bool, create: bool = False) -> int:
+        return open_file(Path(name), writable, create, self._descriptor)
+
+    def remove(self, name: str) -> None:
+        os.unlink(name, dir_fd=self._descriptor)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def kernel_handle(descriptor: int) -> int:
+    return descriptor
+
+
+def write(descriptor: int, data: bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], offset + done)
+
+
+def extend(descriptor: int, size: int) -> None:
+    os.ftruncate(descriptor, size)
+
+
+def map_file(descriptor: int, size: int, writable: bool = False) -> int:
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    address: int = libc().mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        raise last_error()
+    return address
+
+
+def unmap(address: int, size: int) -> None:
+    libc().munmap(address, size)
+
+
+def trim(address: int, size: int) -> None:
+    """Only a map that a longer one replaces needs it, and none is replaced here."""
+
+
+def sync_path_with(sync: Callable[[int], None], path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def set_lock(descriptor: int, command: int, request: bytes) -> bool:
+    try:
+        fcntl.fcntl(descriptor, command, request)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def allocated(path: Path) -> int:
+    return path.stat().st_blocks * 512
