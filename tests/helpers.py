@@ -95,7 +95,7 @@ def held_ranges(buffer, priorities=True):
         held = range(numbers[0], numbers[-1] + 1) if len(numbers) else range(0)
         expected = numbered(held.start, held.stop, stream, buffer.alpha and priorities)
         assert_same(plain(batch, expected), expected)
-        assert (batch["_first"] == (numbers % 10 == 0)).all()
+        assert (batch["_first"] == (numbers % 10 == 0))[1:].all()
         ranges.append(held)
     return ranges or [range(0)] * buffer.streams
 

@@ -1,10 +1,7 @@
-import fcntl
 import json
 import os
-import pty
 import signal
 import struct
-import termios
 
 import pytest
 from helpers import assert_same, plain, start_python, steps
@@ -69,6 +66,7 @@ def test_an_error_is_one_line(closed, monkeypatch, capsys, line):
 
 @pytest.mark.parametrize(("name", "sent"), [("x.h5", signal.SIGINT), ("copy", signal.SIGTERM)])
 def test_a_terminal_shows_progress_and_an_interrupt_leaves_nothing(folder, name, sent):
+    fcntl, pty, termios = map(pytest.importorskip, ("fcntl", "pty", "termios"))
     with mmbuf.ReplayBuffer(folder, 3000) as buffer:
         buffer.extend(steps(0, 3000, 2000))
     code = """

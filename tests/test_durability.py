@@ -154,6 +154,7 @@ def test_rows_become_durable_by_themselves_and_add_does_not_wait(folder, monkeyp
     assert "mmbuf-flush" not in [thread.name for thread in threading.enumerate()]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has drives, not mounts")
 @pytest.mark.parametrize(
     ("kind", "words"), [("tmpfs", "in memory"), ("nfs4", "network"), ("fuse.sshfs", "network")]
 )

@@ -10,7 +10,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import xxhash
-from helpers import assert_same, plain, steps
+from helpers import IS_LINUX, assert_same, plain, steps
 
 import mmbuf
 from mmbuf import errors
@@ -134,6 +134,7 @@ def cached_pages(path):
     return np.frombuffer(pages, np.uint8) & 1
 
 
+@pytest.mark.skipif(not IS_LINUX, reason="it asks Linux what is cached")
 def test_a_cold_batch_is_announced_before_it_is_read(folder):
     """The file is cut so that the first row fails. Only announcing can have fetched the rest."""
     with mmbuf.ReplayBuffer(folder, 4000) as buffer:

@@ -6,7 +6,7 @@ import os
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_genuine, assert_same, plain, run_python, steps
+from helpers import IS_LINUX, assert_genuine, assert_same, plain, run_python, steps
 
 import mmbuf
 from mmbuf import errors
@@ -127,6 +127,7 @@ def test_rows_too_large_for_the_budget_name_one_that_does(folder):
         assert buffer.add(obs=frame) == 0
 
 
+@pytest.mark.skipif(not IS_LINUX, reason="it reads /proc")
 def test_closing_leaves_no_descriptor_and_no_map(closed):
     before = len(os.listdir("/proc/self/fd"))
     with mmbuf.open(closed, "r+") as buffer:

@@ -67,7 +67,7 @@ class Checkpoint:
             dataset = file["priorities"]
             hdf5.check_storage(dataset, allow_external=False)
             found = file.attrs[f"{ATTRIBUTE}_token"], list(dataset.shape), dataset.dtype
-            if found != (part.token.encode(), part.lengths, "<f4") or hdf5.has_gaps(dataset):
+            if found != (str(part.token).encode(), part.lengths, "<f4") or hdf5.has_gaps(dataset):
                 raise damaged(path, "it is not of this checkpoint")
             return stack.enter_context(read_rows([dataset], Room(_PRIORITIES_ROOM, path.parent)))[0]
 

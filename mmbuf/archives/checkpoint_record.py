@@ -79,7 +79,7 @@ class Record(NamedTuple):
             packing, lineage = manifest.read_packing(content), str(content["lineage"])
             record = cls(
                 Manifest(content["capacity"], len(ends), content["alpha"], packing, None, lineage),
-                content["schema"] and Schema.from_json(content["schema"]),
+                None if content["schema"] is None else Schema.from_json(content["schema"]),
                 int(content["generation"]),
                 int(content["inode"]),
                 oldest,
@@ -88,10 +88,12 @@ class Record(NamedTuple):
                 tips,
                 np.array(content["header"], np.int64).reshape(-1).tolist(),
                 [Part(**part) for part in content["parts"]],
-                content["priorities"] and Part(**content["priorities"]),
+                None if content["priorities"] is None else Part(**content["priorities"]),
                 content["info"],
             )
             record._check()
+            if record.schema is not None:
+                packing.forms(record.schema)
         except (*PARSE_ERRORS, AttributeError) as error:
             raise damaged(folder / NAME, str(error)) from error
         return record
@@ -104,6 +106,10 @@ class Record(NamedTuple):
         is_sound &= (held <= lengths.sum(axis=0)) & (held <= self.settings.stream_rows)
         if not is_sound.all() or (lengths < 0).any() or len(self.header) != COUNTERS:
             raise ValueError("its counts do not add up")
+        counts = [self.settings.capacity, *(part.size for part in self.files)]
+        counts += [] if self.priorities is None else self.priorities.lengths
+        if not all(type(count) is int for count in counts):
+            raise TypeError("a count is not an integer")
         if not all(DATA_NAME.fullmatch(part.name) for part in self.files):
             raise ValueError("it names a file that is not a checkpoint's")
         if held.any() and (

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from typing import Any
 
+from ..arguments import whole_number
 from ..errors import ArgumentError
 from ..forms import Form
 from ..packing import Packing
@@ -93,14 +94,19 @@ class Layout:
     """The logs of a schema: the steps, any frames, the episodes, and any priorities."""
 
     def __init__(
-        self, schema: Schema, packing: Packing, logs: list[Log], streams: int, stream_rows: int
+        self,
+        schema: Schema,
+        packing: Packing,
+        logs: list[Log],
+        streams: int,
+        stream_rows: int,
+        waiting_rows: int,
     ) -> None:
         self.schema, self.logs, self.streams, self.stream_rows = schema, logs, streams, stream_rows
         self.packing, self.forms = packing.resolved(schema), packing.forms(schema)
         self.episode_log = [log.kind for log in logs].index("episodes")
         self.priority_log = self.episode_log + 1 if logs[-1].kind == "priorities" else None
-        self.row_bytes = sum(log.parts * log.frame_bytes for log in logs)  # with nothing shared
-        self.waiting_rows = _waiting_rows(self.row_bytes, streams, stream_rows)
+        self.row_bytes, self.waiting_rows = _row_bytes(logs), waiting_rows
         self.table_shape = (streams, sum(log.ring_blocks for log in logs))
         # Where each log's link is in a step record; and last, where the step's fields begin.
         self.links_at = list(accumulate((log.link_bytes for log in logs), initial=LINKS_AT))
@@ -118,7 +124,8 @@ class Layout:
     ) -> "Layout":
         forms = packing.forms(schema)
         logs = _bare_logs(schema, packing, _groups(schema, forms), prioritized)
-        bare = cls(schema, packing, logs, streams, stream_rows)
+        waiting_rows = _waiting_rows(_row_bytes(logs), streams, stream_rows)
+        bare = cls(schema, packing, logs, streams, stream_rows, waiting_rows)
         rows = bare.most_rows
         segment_bytes = max(_SEGMENT_BYTES, bare.row_bytes * rows * streams // _SEGMENT_FILES)
         for number, log in enumerate(logs):
@@ -129,19 +136,21 @@ class Layout:
                 ring_blocks=_power_above(_blocks_for(rows * log.row_records, records)),
                 segment_blocks=_power_above(segment_bytes // (records * log.record_bytes)),
             )
-        return cls(schema, packing, logs, streams, stream_rows)
+        return cls(schema, packing, logs, streams, stream_rows, waiting_rows)
 
     @classmethod
     def from_json(
         cls, encoded: Any, schema: Schema, packing: Packing, streams: int, stream_rows: int
     ) -> "Layout":
         """Raises `ValueError`, `TypeError` or `KeyError` unless the kernels can trust it."""
-        layout = cls(schema, packing, [Log(**log) for log in encoded], streams, stream_rows)
+        logs = [Log(**log) for log in encoded["logs"]]
+        waiting_rows = whole_number("waiting_rows", encoded["waiting_rows"], 1, 1 << 39)
+        layout = cls(schema, packing, logs, streams, stream_rows, waiting_rows)
         layout._check()
         return layout
 
     def to_json(self) -> Any:
-        return [asdict(log) for log in self.logs]
+        return {"waiting_rows": self.waiting_rows, "logs": [asdict(log) for log in self.logs]}
 
     @property
     def most_rows(self) -> int:
@@ -198,6 +207,11 @@ class Layout:
                 raise ValueError(f"log {number} has the wrong number of blocks")
             if blocks > log.segment_blocks << 12 or log.segment_blocks * log.block_bytes >> 62:
                 raise ValueError(f"log {number} has the wrong segment size")
+
+
+def _row_bytes(logs: list[Log]) -> int:
+    """With nothing shared or compressed."""
+    return sum(log.parts * log.frame_bytes for log in logs)
 
 
 def _bare_logs(

@@ -67,7 +67,7 @@ class Manifest:
             "alpha": self.alpha,
             **self.packing._asdict(),
             "schema": self.layout and self.layout.schema.to_json(),
-            "logs": self.layout and self.layout.to_json(),
+            **(self.layout.to_json() if self.layout else {}),
         }
         content["checksum"] = checksum(content)
         text = json.dumps(content, indent=1) + "\n"
@@ -86,7 +86,7 @@ class Manifest:
             if content["schema"] is None:
                 return bare
             schema = Schema.from_json(content["schema"])
-            layout = Layout.from_json(content["logs"], schema, packing, streams, bare.stream_rows)
+            layout = Layout.from_json(content, schema, packing, streams, bare.stream_rows)
             if (layout.priority_log is None) != (bare.alpha is None):
                 raise ValueError("alpha and the priority log do not go together")
         except PARSE_ERRORS as error:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...errors import DiskError
-from .host import available_memory, core_count, medium
+from .host import available_memory, core_count
 
 if sys.platform == "win32":
     from . import windows as native
@@ -20,12 +20,14 @@ elif sys.platform == "darwin":
 else:
     from . import linux as native
 
-__all__ = ["available_memory", "core_count", "medium"]
+__all__ = ["available_memory", "core_count"]
 
 # A folder whose files can be opened, even if its path comes to lead elsewhere.
 Folder = native.Folder
 # (path, writable, create): a descriptor that lets others write, rename and delete.
 open_file = native.open_file
+# (folder): where it is, as "disk", "memory" or "network".
+medium = native.medium
 # (descriptor): what a kernel passes for it.
 kernel_handle = native.kernel_handle
 # (descriptor, data, offset)

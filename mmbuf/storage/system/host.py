@@ -1,4 +1,4 @@
-"""What the machine has: cores, free memory, and kinds of file system."""
+"""What the machine has: cores and free memory."""
 
 import os
 from collections.abc import Iterator
@@ -7,35 +7,10 @@ from pathlib import Path
 
 import psutil
 
-_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
-_REMOTE = {
-    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "afs", "webdav", "9p", "ceph"),
-    *("lustre", "gpfs", "beegfs", "wekafs", "glusterfs", "sshfs", "s3fs", "gcsfuse", "rclone"),
-}
-
 
 def core_count() -> int:
     allowed = getattr(os, "sched_getaffinity", None)
     return len(allowed(0)) if allowed else os.cpu_count() or 1
-
-
-def medium(folder: Path) -> str:
-    """One of "memory", "network" and "disk", where the folder is."""
-    folder = folder.resolve()
-    if folder.drive.startswith("\\\\") and not folder.drive.endswith(":"):
-        return "network"
-    mounts = []
-    with suppress(OSError):
-        mounts = [
-            m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)
-        ]
-    if not mounts:
-        return "disk"
-    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
-    kind, options = mount.fstype.removeprefix("fuse."), mount.opts.split(",")
-    if kind in _IN_MEMORY or "ramdisk" in options:
-        return "memory"
-    return "network" if kind in _REMOTE or "remote" in options else "disk"
 
 
 def available_memory() -> int:

@@ -14,7 +14,7 @@ from . import posix
 assert sys.platform == "linux"
 
 Folder: TypeAlias = posix.Folder
-open_file, kernel_handle = posix.open_file, posix.kernel_handle
+open_file, kernel_handle, medium = posix.open_file, posix.kernel_handle, posix.medium
 write, extend, replace, allocated = posix.write, posix.extend, posix.replace, posix.allocated
 MAPS_PAST_END, map_file, unmap, trim = posix.MAPS_PAST_END, posix.map_file, posix.unmap, posix.trim
 

@@ -8,13 +8,22 @@ import mmap
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 assert sys.platform != "win32"
 
 MAPS_PAST_END = True
 UNSUPPORTED = (errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.ENOTTY)
 replace = os.replace
+
+_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
+_REMOTE = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "afs", "webdav", "9p", "ceph"),
+    *("lustre", "gpfs", "beegfs", "wekafs", "glusterfs", "sshfs", "s3fs", "gcsfuse", "rclone"),
+}
 
 
 @functools.cache
@@ -109,3 +118,12 @@ def set_lock(descriptor: int, command: int, request: bytes) -> bool:
 
 def allocated(path: Path) -> int:
     return path.stat().st_blocks * 512
+
+
+def medium(folder: Path) -> str:
+    folder, kind, longest = folder.resolve(), "", 0
+    with suppress(OSError):
+        for mount in psutil.disk_partitions(all=True):
+            if folder.is_relative_to(mount.mountpoint) and len(mount.mountpoint) >= longest:
+                kind, longest = mount.fstype.removeprefix("fuse."), len(mount.mountpoint)
+    return "memory" if kind in _IN_MEMORY else "network" if kind in _REMOTE else "disk"

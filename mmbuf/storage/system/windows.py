@@ -23,6 +23,7 @@ _PAGE_READONLY, _PAGE_READWRITE, _MAP_WRITE, _MAP_READ = 2, 4, 2, 4
 _FAIL_AT_ONCE, _EXCLUSIVE, _LOCK_VIOLATION = 1, 2, 33
 _REPLACE_EXISTING, _WRITE_THROUGH = 1, 8
 _STANDARD_INFO, _ALLOCATION_INFO = 1, 5
+_MEDIA = {4: "network", 6: "memory"}  # DRIVE_REMOTE and DRIVE_RAMDISK
 _INVALID, _ZEROS = c_void_p(-1).value, 1 << 18
 
 _api = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -214,3 +215,7 @@ def allocated(path: Path) -> int:
         return int(struct.unpack_from("q", facts)[0])
     finally:
         os.close(descriptor)
+
+
+def medium(folder: Path) -> str:
+    return _MEDIA.get(_api.GetDriveTypeW(folder.resolve().anchor), "disk")
