@@ -22,6 +22,7 @@ from .schema import Schema
 from .storage.budget import Budget
 from .storage.flusher import THREAD_NAME
 from .storage.folder import holds_buffer
+from .storage.locks import is_holding
 from .storage.manifest import Manifest
 from .storage.state import RANDOM, SEED, SEEDED
 from .storage.store import Store
@@ -78,7 +79,7 @@ class Handle:
         return self._lock
 
     def flush(self) -> None:
-        is_nested = self._lock._is_owned() or self._reading._is_owned()
+        is_nested = self._is_nested()
         with self._lock:
             store = self.store
             if store.writable:
@@ -88,7 +89,7 @@ class Handle:
     def close(self) -> None:
         """Inside another call, as from a signal handler, flush, and leave the rest to the next
         `close`: at the latest when the handle is dropped or the program ends."""
-        if self._lock._is_owned() or self._reading._is_owned():
+        if self._is_nested():
             if self._store is not None:
                 self.flush()
             self._store = self._sampler = None
@@ -99,12 +100,18 @@ class Handle:
                 self._save_random(store)
                 store.close()
 
+    def _is_nested(self) -> bool:
+        return bool(self._lock._is_owned() or self._reading._is_owned() or is_holding())
+
     def _save_random(self, store: Store) -> None:
         if store.writable and self._saved not in (None, self.random[0]):
             store.state.header[RANDOM] = self._saved = int(self.random[0])
 
     def __del__(self) -> None:
-        if threading.current_thread().name == THREAD_NAME:  # which closing must wait for
+        """The collector may run anywhere, and closing must wait for the locks and the flusher."""
+        if self._unclosed is None:
+            return
+        if is_holding() or threading.current_thread().name == THREAD_NAME:
             threading.Thread(target=self.close, daemon=False).start()
         else:
             self.close()

@@ -1,4 +1,6 @@
+import gc
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from helpers import assert_genuine, assert_same, marked, plain, run_python, snap
 
 import mmbuf
 from mmbuf import errors, trees
+from mmbuf.storage.manifest import Manifest
 
 
 def test_add_returns_ids_and_keeps_the_newest(buffer):
@@ -234,7 +237,23 @@ def test_a_closed_buffer_raises(filled):
 
 def test_a_forgotten_buffer_closes_itself(folder):
     mmbuf.ReplayBuffer(folder, 5).add(step(0))
+    gc.collect()  # Compiling a kernel leaves cycles.
     with mmbuf.ReplayBuffer(folder) as buffer:
+        assert buffer.add(step(1)) == 1
+
+
+def test_a_buffer_may_be_collected_while_another_opens(folder, monkeypatch):
+    cycle, read = [mmbuf.ReplayBuffer(folder, 5)], Manifest.read
+    cycle[0].add(step(0))
+    cycle.append(cycle)
+    with monkeypatch.context() as patch:
+        patch.setattr(Manifest, "read", lambda path: (gc.collect(), read(path))[1])
+        del cycle
+        reader = mmbuf.open(folder)
+    for thread in threading.enumerate():
+        if "(close)" in thread.name:
+            thread.join()
+    with reader, mmbuf.ReplayBuffer(folder) as buffer:
         assert buffer.add(step(1)) == 1
 
 

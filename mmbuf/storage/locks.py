@@ -23,6 +23,18 @@ _WRITERS = 1 << 32  # and as many again: any one byte for each writable handle
 _every: "weakref.WeakSet[Locks]" = weakref.WeakSet()
 
 
+class _ThreadState(threading.local):
+    depth = 0
+
+
+_thread = _ThreadState()
+
+
+def is_holding() -> bool:
+    """Whether this thread holds a lock, which a finalizer or a signal handler must not wait for."""
+    return _thread.depth > 0
+
+
 class Locks:
     """Thread-safe. One that is not `writable` takes only shared locks, and where the file or
     locking is lacking, as on a read-only copy, it goes on without."""
@@ -65,12 +77,17 @@ class Locks:
 
     @contextmanager
     def held(self, byte: int, shared: bool = False) -> Iterator[None]:
-        with self._threads[byte]:
-            try:
-                self.wait(byte, shared)
-                yield
-            finally:
-                self.drop(byte)
+        depth = _thread.depth
+        try:
+            _thread.depth = depth + 1
+            with self._threads[byte]:
+                try:
+                    self.wait(byte, shared)
+                    yield
+                finally:
+                    self.drop(byte)
+        finally:
+            _thread.depth = depth
 
     def has_writers(self) -> bool:
         """Whether a writable handle is open. Hold `GATE`, and do not be one."""

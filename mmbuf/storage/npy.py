@@ -47,6 +47,8 @@ class MappedArray:
             raise
         # The map lasts as long as any view of it, so no view can outlive its memory.
         memory = _Memory(*self._view, writable)
+        self._unmap = weakref.finalize(memory, system.unmap, *self._view)
+        self._unmap.atexit = False
         self.array: NDArray[Any] = np.asarray(memory)[HEADER_BYTES:].view(descr).reshape(shape)
 
     @staticmethod
@@ -66,6 +68,8 @@ class MappedArray:
         system.sync(self._descriptor)
 
     def close(self) -> None:
+        if not system.detach(*self._view):
+            self._unmap.detach()
         os.close(self._descriptor)
 
 
@@ -73,7 +77,6 @@ class _Memory:
     def __init__(self, address: int, size: int, writable: bool) -> None:
         data = address, not writable
         self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
-        weakref.finalize(self, system.unmap, address, size).atexit = False
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -46,6 +46,7 @@ map_file = native.map_file
 MAPS_PAST_END = native.MAPS_PAST_END  # whether a map may be longer than its file
 # These take (address, size).
 unmap, trim, sync_view = native.unmap, native.trim, native.sync_view
+detach = native.detach  # Let go of the file. Returns whether `unmap` still has something to do.
 
 # (descriptor): wait until the data is on the disk; after `sync_view`, stores through maps too.
 sync = native.sync

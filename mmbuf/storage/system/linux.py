@@ -16,7 +16,8 @@ assert sys.platform == "linux"
 Folder: TypeAlias = posix.Folder
 open_file, kernel_handle, medium = posix.open_file, posix.kernel_handle, posix.medium
 write, extend, replace, allocated = posix.write, posix.extend, posix.replace, posix.allocated
-MAPS_PAST_END, map_file, unmap, trim = posix.MAPS_PAST_END, posix.map_file, posix.unmap, posix.trim
+MAPS_PAST_END, map_file = posix.MAPS_PAST_END, posix.map_file
+unmap, detach, trim = posix.unmap, posix.detach, posix.trim
 
 _KEEP_SIZE, _PUNCH_HOLE = 0x01, 0x02
 _AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2

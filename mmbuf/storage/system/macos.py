@@ -14,7 +14,8 @@ assert sys.platform == "darwin"
 Folder: TypeAlias = posix.Folder
 open_file, kernel_handle, medium = posix.open_file, posix.kernel_handle, posix.medium
 write, extend, replace, allocated = posix.write, posix.extend, posix.replace, posix.allocated
-MAPS_PAST_END, map_file, unmap, trim = posix.MAPS_PAST_END, posix.map_file, posix.unmap, posix.trim
+MAPS_PAST_END, map_file = posix.MAPS_PAST_END, posix.map_file
+unmap, detach, trim = posix.unmap, posix.detach, posix.trim
 
 _F_PREALLOCATE, _F_FULLFSYNC, _F_OFD_SETLK, _F_PUNCHHOLE = 42, 51, 90, 99
 _F_ALLOCATEALL, _F_PEOFPOSMODE = 4, 3

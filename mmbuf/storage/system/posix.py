@@ -96,6 +96,11 @@ def unmap(address: int, size: int) -> None:
     libc().munmap(address, size)
 
 
+def detach(address: int, size: int) -> bool:
+    """A map keeps nobody from deleting its file, so it may stay."""
+    return True
+
+
 def trim(address: int, size: int) -> None:
     """Only a map that a longer one replaces needs it, and none is replaced here."""
 

@@ -20,6 +20,7 @@ _READ, _WRITE, _SHARE_ALL = 0x80000000, 0x40000000, 7
 _OPEN_EXISTING, _OPEN_ALWAYS, _BACKUP_SEMANTICS = 3, 4, 0x02000000
 _SET_SPARSE, _SET_ZERO_DATA = 0x900C4, 0x980C8
 _PAGE_READONLY, _PAGE_READWRITE, _MAP_WRITE, _MAP_READ = 2, 4, 2, 4
+_MEM_NEW, _MEM_RELEASE = 0x3000, 0x8000  # the first is MEM_COMMIT and MEM_RESERVE
 _FAIL_AT_ONCE, _EXCLUSIVE, _LOCK_VIOLATION = 1, 2, 33
 _REPLACE_EXISTING, _WRITE_THROUGH = 1, 8
 _STANDARD_INFO, _ALLOCATION_INFO = 1, 5
@@ -27,7 +28,7 @@ _MEDIA = {4: "network", 6: "memory"}  # DRIVE_REMOTE and DRIVE_RAMDISK
 _INVALID, _ZEROS = c_void_p(-1).value, 1 << 18
 
 _api = ctypes.WinDLL("kernel32", use_last_error=True)
-for _name in ("CreateFileW", "ReOpenFile", "CreateFileMappingW", "MapViewOfFile"):
+for _name in ("CreateFileW", "ReOpenFile", "CreateFileMappingW", "MapViewOfFile", "VirtualAlloc"):
     getattr(_api, _name).restype = c_void_p
 
 
@@ -139,7 +140,14 @@ def map_file(descriptor: int, size: int, writable: bool = False) -> int:
 
 
 def unmap(address: int, size: int) -> None:
+    if not _api.UnmapViewOfFile(c_void_p(address)):
+        _api.VirtualFree(c_void_p(address), c_size_t(0), _MEM_RELEASE)
+
+
+def detach(address: int, size: int) -> bool:
+    """A mapped file cannot be deleted, so plain memory takes the place of the view."""
     _api.UnmapViewOfFile(c_void_p(address))
+    return bool(_api.VirtualAlloc(c_void_p(address), c_size_t(size), _MEM_NEW, _PAGE_READWRITE))
 
 
 def trim(address: int, size: int) -> None:
