@@ -22,9 +22,8 @@ from .schema import Schema
 from .storage.budget import Budget
 from .storage.flusher import THREAD_NAME
 from .storage.folder import holds_buffer
-from .storage.locks import is_holding
 from .storage.manifest import Manifest
-from .storage.state import RANDOM, SEED, SEEDED
+from .storage.state import JUST_RESTORED, RANDOM, SEED, SEEDED
 from .storage.store import Store
 from .storage.tools import zstd
 
@@ -43,6 +42,10 @@ class Handle:
         self._unclosed: Store | None = store
         header, start = store.state.header, initial_state(seed)
         continues = header[SEEDED] and not is_copy and (seed is None or header[SEED] == start)
+        if header[SEEDED] == JUST_RESTORED:
+            continues = continues and store.writable
+            if continues:
+                header[SEEDED] = 0
         self.random = np.array([header[RANDOM] if continues else start], np.int64)
         # A copy saves no random state, nor does a handle that has drawn nothing.
         self._saved: int | None = None if is_copy else int(self.random[0])
@@ -101,7 +104,8 @@ class Handle:
                 store.close()
 
     def _is_nested(self) -> bool:
-        return bool(self._lock._is_owned() or self._reading._is_owned() or is_holding())
+        is_holding = self._unclosed is not None and self._unclosed.locks.is_held_here()
+        return bool(is_holding or self._lock._is_owned() or self._reading._is_owned())
 
     def _save_random(self, store: Store) -> None:
         if store.writable and self._saved not in (None, self.random[0]):
@@ -111,7 +115,7 @@ class Handle:
         """The collector may run anywhere, and closing must wait for the locks and the flusher."""
         if self._unclosed is None:
             return
-        if is_holding() or threading.current_thread().name == THREAD_NAME:
+        if self._is_nested() or threading.current_thread().name == THREAD_NAME:
             threading.Thread(target=self.close, daemon=False).start()
         else:
             self.close()

@@ -21,7 +21,7 @@ def folder(tmp_path):
 
 @pytest.fixture(
     params=[
-        pytest.param(name, marks=[] if name in ("plain", "everything") else pytest.mark.slow)
+        pytest.param(name, marks=[] if name == "everything" else pytest.mark.slow)
         for name in OPTIONS
     ]
 )

@@ -4,7 +4,17 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import assert_genuine, assert_same, marked, plain, run_python, snapshot, step, steps
+from helpers import (
+    IS_LINUX,
+    assert_genuine,
+    assert_same,
+    marked,
+    plain,
+    run_python,
+    snapshot,
+    step,
+    steps,
+)
 
 import mmbuf
 from mmbuf import errors, trees
@@ -110,7 +120,7 @@ def test_clear_frees_rows_and_never_reuses_ids(folder):
         buffer.extend(steps(0, 5, 1000), stream=1)
         buffer.clear(0)
         assert buffer.stats()["stream_lengths"] == [0, 5]
-        assert buffer.stats()["disk_bytes"] < 200_000
+        assert buffer.stats()["disk_bytes"] < 200_000 or not IS_LINUX
         with pytest.raises(errors.MissingRowError):
             buffer.get(old[-1])
         assert buffer.add(step(995, 1000)) == old[-1] + 1

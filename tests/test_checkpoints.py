@@ -287,3 +287,47 @@ def test_fuzzed_descriptions_are_refused_or_right(folder, tmp_path, saved, name)
         except errors.FormatError:
             refused += 1
     assert refused > 200
+
+
+def test_a_rolled_back_folder_that_ends_alike_is_another_history(folder, saved):
+    with mmbuf.ReplayBuffer(folder, 99) as buffer:
+        buffer.extend(x=[0, 1])
+    early = snapshot(folder)
+    for values in ([10, 11, 7], [20, 21, 7, 23]):
+        for path, data in early.items():
+            path.write_bytes(data)
+        with mmbuf.ReplayBuffer(folder) as buffer:
+            buffer.extend(x=values)
+            mmbuf.checkpoint(buffer, saved)
+            assert_restores(buffer, saved)
+
+
+def test_restoring_seeds_nothing_and_takes_its_own_settings(folder, saved):
+    with mmbuf.ReplayBuffer(folder, 100) as buffer:
+        buffer.extend(steps(0, 150))
+        mmbuf.checkpoint(buffer, saved)
+        with restore(saved, capacity=100, compress=False) as copy:
+            assert_same(copy.sample(20), buffer.sample(20))
+    with mmbuf.open(copy.path) as one, mmbuf.open(copy.path) as two:
+        assert one.sample(20)["_id"].tolist() != two.sample(20)["_id"].tolist()
+    with pytest.raises(errors.FormatError, match="import_archive"):
+        mmbuf.ReplayBuffer(saved, 100)
+
+
+def test_a_signal_handler_inside_a_checkpoint_waits_for_nothing(folder, saved, monkeypatch):
+    def interrupted(job):
+        monkeypatch.undo()
+        for call in (
+            lambda: mmbuf.checkpoint(buffer, saved),
+            lambda: buffer.update_priorities([9], 2),
+        ):
+            with pytest.raises(errors.BusyError, match="interrupts"):
+                call()
+        buffer.flush()
+        job.write_priorities()
+
+    with mmbuf.ReplayBuffer(folder, 100, alpha=1) as buffer:
+        buffer.extend(steps(0, 50))
+        monkeypatch.setattr("mmbuf.archives.checkpoint_writer._Job.write_priorities", interrupted)
+        mmbuf.checkpoint(buffer, saved)
+        assert_restores(buffer, saved)

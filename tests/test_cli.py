@@ -65,6 +65,7 @@ def test_an_error_is_one_line(closed, monkeypatch, capsys, line):
 
 
 @pytest.mark.parametrize(("name", "sent"), [("x.h5", signal.SIGINT), ("copy", signal.SIGTERM)])
+@pytest.mark.slow
 def test_a_terminal_shows_progress_and_an_interrupt_leaves_nothing(folder, name, sent):
     fcntl, pty, termios = map(pytest.importorskip, ("fcntl", "pty", "termios"))
     with mmbuf.ReplayBuffer(folder, 3000) as buffer:

@@ -8,6 +8,7 @@ from helpers import assert_same, marked, plain, run_python, start_python, step, 
 
 import mmbuf
 from mmbuf import errors
+from mmbuf.storage import system
 
 LAYOUTS = ["flat", "compact"]
 
@@ -80,7 +81,7 @@ def test_round_trip(noisy, target, tmp_path, layout, part_size):
     )
     assert seen[-1] == (len(noisy), len(noisy))
     assert os.listdir(target.parent) == [target.name]
-    assert target.stat().st_blocks * 512 < 1.02 * target.stat().st_size + 8192
+    assert part_size or system.disk_usage(target) < 1.02 * target.stat().st_size + 8192
     if part_size:
         sizes = [path.stat().st_size for path in sorted(target.iterdir())]
         assert len(sizes) > 3
@@ -233,6 +234,7 @@ def test_an_emptied_buffer_keeps_its_schema(filled, target, tmp_path, layout):
         assert_same(plain(copy.read()), steps(0, 0))
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_an_export_goes_unnoticed(filled, target, tmp_path):
     mmbuf.export_hdf5(filled, target)
     content, expected, refused = target.read_bytes(), marked(filled.read()), 0

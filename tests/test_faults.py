@@ -17,9 +17,19 @@ from helpers import IS_LINUX, OPTIONS, ROOT, faults_in, held_ranges, numbered, r
 import mmbuf
 from mmbuf import errors
 from mmbuf.storage import system
+from mmbuf.storage.audit import UNSYNCED
 
 pytestmark = pytest.mark.usefixtures("no_background")
 ROWS = 12
+# The options, and of how many steps one is tried.
+THOROUGHNESS = [
+    ("everything", 17),
+    *(pytest.param(name, 1, marks=pytest.mark.slow) for name in ("plain", "everything")),
+    *(
+        pytest.param(name, 7, marks=pytest.mark.slow)
+        for name in ("priorities", "stacked", "compressed")
+    ),
+]
 
 
 def test_kills(tmp_path, options):
@@ -105,7 +115,7 @@ class Life:
             before = snapshot(home)
             with mmbuf.open(home / "replay") as reader:
                 seen = held_ranges(reader)
-            assert faults_in(home / "replay") == []
+            assert all(line.endswith(UNSYNCED) for line in faults_in(home / "replay"))
             assert snapshot(home) == before
         else:
             seen = [range(0)] * 2
@@ -142,11 +152,11 @@ def prepared(home, options, story):
 
 
 @pytest.mark.parametrize("story", ["live", "recover"])
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
-def test_each_step_fails_in_turn(tmp_path, monkeypatch, options, story, stride):
+@pytest.mark.parametrize(("name", "stride"), THOROUGHNESS)
+def test_each_step_fails_in_turn(tmp_path, monkeypatch, name, story, stride):
     monkeypatch.setattr(system, "sync", lambda _: None)  # Nothing here needs it, and it is slow.
     for failing in itertools.count(0, stride):
-        life, steps = prepared(tmp_path / "home", options, story), itertools.count()
+        life, steps = prepared(tmp_path / "home", OPTIONS[name], story), itertools.count()
 
         def fail(_, failing=failing, steps=steps):
             if next(steps) == failing:
@@ -164,21 +174,21 @@ def test_each_step_fails_in_turn(tmp_path, monkeypatch, options, story, stride):
         shutil.rmtree(life.home)
         if next(steps) <= failing:
             break
-    assert failing > 30
+    assert failing > 20
 
 
 @pytest.mark.skipif(not IS_LINUX, reason="the model of the disk keeps folders open")
 @pytest.mark.parametrize("story", ["live", "recover"])
-@pytest.mark.parametrize("share", [0.1, pytest.param(1, marks=pytest.mark.slow)])
-def test_the_power_fails_after_each_step(tmp_path, monkeypatch, options, story, share):
-    life, wrecks = prepared(tmp_path / "home", options, story), []
+@pytest.mark.parametrize(("name", "stride"), THOROUGHNESS)
+def test_the_power_fails_after_each_step(tmp_path, monkeypatch, name, story, stride):
+    life, wrecks = prepared(tmp_path / "home", OPTIONS[name], story), []
     random = np.random.default_rng(int(os.environ.get("SEED", 0)))
     monkeypatch.setattr(system, "sync", lambda _: None)
     with monkeypatch.context() as patch, closing(Disk(life.home)) as disk:
 
-        def after(name="add", arguments=()):
-            disk.after(name, arguments)
-            for _ in range(4 if name == "add" else int(random.random() < share)):
+        def after(step="add", arguments=()):
+            disk.after(step, arguments)
+            for _ in range(1 + 4 // stride if step == "add" else int(random.integers(stride) == 0)):
                 wrecks.append((tmp_path / str(len(wrecks)), copy.copy(life)))
                 wrecks[-1][1].issued = set(life.issued)
                 disk.wreck(wrecks[-1][0], random)

@@ -9,7 +9,14 @@ import pytest
 from helpers import assert_same, faults_in, marked, row
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from reference import Reference
 
 import mmbuf
@@ -257,4 +264,9 @@ def stack(rows):
 
 TestModel = Model.TestCase
 pytestmark = pytest.mark.filterwarnings("ignore:frame_stack looks wrong")
-TestModel.settings = settings(max_examples=30, stateful_step_count=30)
+TestModel.settings = settings(max_examples=12, stateful_step_count=30)
+
+
+@pytest.mark.slow
+def test_at_length():
+    run_state_machine_as_test(Model, settings=settings(max_examples=70, stateful_step_count=30))

@@ -7,7 +7,7 @@ import h5py
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_same, marked, plain, row, video
+from helpers import IS_LINUX, assert_same, marked, plain, row, video
 
 import mmbuf
 from mmbuf import errors, trees
@@ -62,6 +62,7 @@ def stored_bytes(folder, added, **options):
 
 
 @pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.skipif(not IS_LINUX, reason="freed space may stay taken")
 def test_each_frame_is_stored_once(tmp_path, paired):
     added = video(3000, (4, 40, 50), episode=500)
     added = added if paired else {"obs": added["obs"]}
@@ -135,6 +136,7 @@ def test_narrowed_values_keep_their_bound(folder, tmp_path, dtype, code):
         assert file["frames/obs"].dtype == (code if code == "float16" else code[0])
 
 
+@pytest.mark.skipif(not IS_LINUX, reason="freed space may stay taken")
 def test_bytes_take_a_quarter(tmp_path):
     values = np.random.default_rng(0).choice(np.array([-1, 1], "f4"), (4001, 1000))
     added = {"obs": values[:-1], "next_obs": values[1:]}

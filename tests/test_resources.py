@@ -40,6 +40,17 @@ STAGES = """
             mmbuf.import_archive(source, folder / "copy", memory=memory).close()
             shutil.rmtree(folder / "copy")
             yield f"import {source.name}"
+        options = {"frame_stack": 4, "compress": "zstd", "store_as": {"plan": "float16"}}
+        with mmbuf.ReplayBuffer(folder / "video", rows, memory=memory, **options) as buffer:
+            stacks = video(20, (4, 84, 84), episode=20) | {"plan": np.ones((20, 500))}
+            for _ in range(rows // 20):
+                buffer.extend(stacks)
+                buffer.sample(20)
+            mmbuf.checkpoint(buffer, folder / "saved")
+            yield "checkpoint"
+        mmbuf.import_archive(folder / "saved", folder / "restored", memory=memory).close()
+        assert not list(verify.faults(*locate(folder / "restored", memory), lambda *_: None))
+        yield "restore"
         mmbuf.convert(folder / "flat.h5", folder / "again.h5", layout="compact", memory=memory)
         yield "convert"
 
@@ -59,6 +70,7 @@ STAGES = """
 """
 
 
+@pytest.mark.slow
 def test_resident_memory_stays_within_the_budget(tmp_path):
     for name, rows in (("small", 40), ("large", 30_000)):
         with h5py.File(tmp_path / f"{name}.hdf5", "w") as file:  # One band takes 60 MB.
@@ -84,6 +96,8 @@ def test_resident_memory_stays_within_the_budget(tmp_path):
         (64, 10**6, 1000, [1] * 64),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.skipif(not IS_LINUX, reason="freed space may stay taken")
 def test_disk_use_follows_the_live_data(folder, streams, capacity, width, rates):
     """The bound counts only the user's bytes, with each next observation once."""
     with mmbuf.ReplayBuffer(folder, capacity, streams=streams) as buffer:
@@ -97,6 +111,7 @@ def test_disk_use_follows_the_live_data(folder, streams, capacity, width, rates)
         assert_genuine(buffer.sample(100), width)
 
 
+@pytest.mark.skipif(not IS_LINUX, reason="freed space may stay taken")
 def test_unrelated_transitions_are_exact_and_their_space_comes_back(folder):
     unrelated = steps(0, 12_000, 1000)
     unrelated["next_obs"] = -unrelated["obs"] - 1

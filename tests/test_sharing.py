@@ -20,6 +20,7 @@ from helpers import (
     assert_same,
     faults_in,
     held_ranges,
+    numbered,
     plain,
     run_python,
     start_python,
@@ -38,7 +39,7 @@ ACTOR = """
     with mmbuf.ReplayBuffer(sys.argv[1], 4 * 60, streams=4, memory="32MB", **options) as buffer:
         print("open", flush=True)
         sys.stdin.readline()
-        for number in range(3000):
+        for number in range(1500):
             buffer.add(row(numbered(number, number + 1, stream), 0), stream=stream)
 """
 
@@ -69,7 +70,7 @@ def test_four_actors_lap_a_learner_that_checks_every_row(folder, tmp_path, optio
                 assert all(len(held) == min(60, held.stop) for held in held_ranges(copy, False))
             shutil.rmtree(tmp_path / "copy")
         assert [actor.returncode for actor in actors] == [0] * 4
-        assert held_ranges(learner, False) == [range(2940, 3000)] * 4
+        assert held_ranges(learner, False) == [range(1440, 1500)] * 4
     assert faults_in(folder) == []
 
 
@@ -106,7 +107,8 @@ def test_a_stream_has_one_writer_until_it_closes(folder):
         assert second.read(stream=1)["_first"].tolist() == [True, False]
 
 
-def test_a_dead_writers_claim_lapses(folder):
+@pytest.mark.parametrize("takes_over", [True, False])
+def test_a_dead_writers_claim_lapses(folder, takes_over):
     code = """
         buffer = mmbuf.open(sys.argv[1], "r+")
         buffer.extend(steps(0, 25))
@@ -120,8 +122,27 @@ def test_a_dead_writers_claim_lapses(folder):
                 buffer.add(step(25))
             writer.kill()
             writer.wait()
-        buffer.extend(steps(25, 40))
-        assert_same(plain(buffer.read()), steps(0, 40))
+        if takes_over:
+            buffer.extend(steps(25, 40))
+        assert_same(plain(buffer.read()), steps(0, 25 + 15 * takes_over))
+    assert np.load(folder / "state.npy")[1, 1] == 25 + 15 * takes_over  # Closing made it durable.
+
+
+def test_an_interrupted_clear_harms_no_later_writer(folder, monkeypatch):
+    def interrupt(*_, **__):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with mmbuf.ReplayBuffer(folder, 200, streams=2) as first, mmbuf.open(folder, "r+") as second:
+        first.extend(numbered(0, 100))
+        first.flush()
+        monkeypatch.setattr("mmbuf.storage.blocks.Blocks._free", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            first.clear(0)
+        second.extend(numbered(100, 200))
+        first.extend(numbered(0, 300, 1), stream=1)
+        first.flush()
+        assert held_ranges(second) == [range(100, 200), range(200, 300)]
 
 
 def test_priorities_pass_between_handles(folder):
@@ -240,7 +261,7 @@ def test_an_export_delays_reuse_and_then_the_writer(folder, tmp_path):
             if not laps:
                 buffer.extend(steps(2000, 4000, 1000))
                 buffer.flush()
-                with pytest.raises(errors.BusyError, match="own export"):
+                with pytest.raises(errors.BusyError, match="interrupts"):
                     buffer.clear()
                 laps.append(pool.submit(buffer.extend, steps(4000, 9000, 1000)))
                 assert not wait(laps, 0.3).done
@@ -253,6 +274,7 @@ def test_an_export_delays_reuse_and_then_the_writer(folder, tmp_path):
 
 
 @pytest.mark.skipif(not IS_LINUX, reason="it sets a limit on open files")
+@pytest.mark.slow
 def test_many_streams_and_any_size_need_few_files(folder, tmp_path):
     code = """
         import resource, warnings

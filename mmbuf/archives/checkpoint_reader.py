@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import NotEnoughDataError
+from ..packing import Packing
 from ..storage import state
 from ..storage.budget import Budget
 from ..storage.kernels.tables import COMMITTED, DURABLE, ERA, FLOOR
@@ -45,6 +46,13 @@ class Checkpoint:
     def close(self) -> None:
         self._locks.close()
 
+    def has(self, capacity: int | None, alpha: float | None, packing: Packing) -> bool:
+        """Whether these settings are its own, or left out."""
+        own, schema = self.record.settings, self.record.schema
+        wanted = packing.over(own.packing)
+        is_same = (wanted if schema is None else wanted.resolved(schema)) == own.packing
+        return is_same and capacity in (None, own.capacity) and alpha in (None, own.alpha)
+
     def require(self, part: Part) -> Path:
         path = self.folder / part.name
         if not path.is_file():
@@ -55,7 +63,12 @@ class Checkpoint:
 
     def part_slabs(self, part: Part, room: Room) -> Slabs:
         source = ExportSource(self.require(part))
-        if (source.name, source.lengths) != (part.token, part.lengths):
+        schema, found = self.record.schema, (source.name, source.lengths, source.schema.to_json())
+        if (
+            schema is None
+            or found != (part.token, part.lengths, schema.to_json())
+            or source.packing != self.record.settings.packing
+        ):
             raise damaged(self.folder / part.name, "it is not of this checkpoint")
         yield from source.slabs(room)
 

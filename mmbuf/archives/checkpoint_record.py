@@ -15,6 +15,7 @@ from ..storage.npy import damaged
 
 NAME, DRAFT_NAME, LOCK_NAME = "checkpoint.json", "checkpoint.json.draft", "checkpoint.lock"
 DATA_NAME = re.compile(r"(rows-\d+-\d+|priorities-\d+)\.h5")
+TIPS = 3
 _KIND, _MOST_BYTES = "mmbuf checkpoint", 1 << 27
 
 
@@ -37,7 +38,7 @@ class Record(NamedTuple):
     oldest: Int64s
     ends: Int64s
     eras: Int64s
-    tips: Int64s  # the checksum of each stream's newest row
+    tips: Int64s  # (streams, TIPS): digests of the newest rows
     header: list[int]  # that of the state file
     parts: list[Part]
     priorities: Part | None  # for the live rows, in the order of `parts`
@@ -75,7 +76,8 @@ class Record(NamedTuple):
             size = min(_MOST_BYTES, (folder / NAME).stat().st_size)
             content = manifest.parse_description(file.read(size), _KIND, folder / NAME)
         try:
-            oldest, ends, eras, tips = np.array([content[name] for name in _BY_STREAM], np.int64)
+            oldest, ends, eras = np.array([content[name] for name in _BY_STREAM[:3]], np.int64)
+            tips = np.array(content["tips"], np.int64).reshape(len(ends), TIPS)
             packing, lineage = manifest.read_packing(content), str(content["lineage"])
             record = cls(
                 Manifest(content["capacity"], len(ends), content["alpha"], packing, None, lineage),

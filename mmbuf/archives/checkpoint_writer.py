@@ -3,6 +3,7 @@
 import errno
 import json
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
@@ -13,15 +14,15 @@ import numpy as np
 
 from ..arguments import PathArgument
 from ..buffer import ReplayBuffer
-from ..errors import ArgumentError, ExistsError, disk_errors
+from ..errors import ArgumentError, ExistsError, FormatError, disk_errors
 from ..handle import absolute
 from ..sampling.choice import CANDIDATES, ranked
 from ..storage import state, system
 from ..storage.budget import Budget
 from ..storage.folder import make_folder
-from ..storage.kernels.tables import ERA, FLAGS_AT, STREAM_SHIFT, Int64s
+from ..storage.kernels.tables import ERA, STREAM_SHIFT, Int64s
 from ..storage.locks import GATE, PRIORITIES, Locks
-from ..storage.reader import Columns, Reader
+from ..storage.reader import Columns, Reader, ids_of
 from ..storage.store import Store
 from . import checkpoint_record as records
 from . import hdf5
@@ -51,18 +52,20 @@ def checkpoint(
     is any JSON, such as the training step. Other threads and processes may go on adding.
     """
     try:
-        info = json.loads(json.dumps(info, default=lambda number: np.asarray(number).item()))
+        info = json.loads(json.dumps(info, default=_plain_number))
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"info must be JSON: {error}") from error
     target, handle = absolute(folder), buffer._handle if isinstance(buffer, ReplayBuffer) else None
     origin, budget, room_bytes = locate(buffer, memory)
+    if handle is not None:
+        handle.turn()  # which raises inside another call, as from a signal handler
     with ExitStack() as stack, disk_errors(target):
         store = stack.enter_context(
             closing(Store(origin, Budget(budget.total, False), writable=False))
         )
         _prepare(target)
         stack.enter_context(closing(Locks(target / records.LOCK_NAME, writable=True))).wait(GATE)
-        before = Record.read(target) if records.is_checkpoint(target) else None
+        before = _read(target)
         _sweep(target, before)
         with ExitStack() as frozen:
             with handle.turn() if handle else nullcontext():
@@ -77,6 +80,19 @@ def checkpoint(
         store.locks.close()
         record = job.commit()
         _sweep(target, record)
+
+
+def _plain_number(value: Any) -> Any:
+    if not hasattr(value, "tolist"):  # as NumPy's and torch's values have
+        raise TypeError(f"a {type(value).__name__} is not a number, text, a list or a dict")
+    return value.tolist()
+
+
+def _read(folder: Path) -> Record | None:
+    try:
+        return Record.read(folder) if records.is_checkpoint(folder) else None
+    except FormatError as error:
+        raise FormatError(f"{error}; checkpoint to another folder, or delete this one") from error
 
 
 def _prepare(folder: Path) -> None:
@@ -107,7 +123,10 @@ def _moment(store: Store, random: Int64s | None, before: Record | None, info: An
     (oldest, ends), header = store.state.bounds(), store.state.header.copy()
     layout = store.layout
     if random is not None:
-        header[[state.SEEDED, state.RANDOM]] = 1, random[0]
+        header[[state.SEEDED, state.RANDOM]] = (
+            header[state.SEEDED] or state.JUST_RESTORED,
+            random[0],
+        )
     return Record(
         replace(store.manifest, layout=None),
         None if layout is None else layout.schema,
@@ -116,7 +135,7 @@ def _moment(store: Store, random: Int64s | None, before: Record | None, info: An
         oldest,
         ends,
         store.state.view[:, ERA].copy(),
-        _tips(store.reader, ends, oldest < ends),
+        _tips(store.reader, oldest, ends, oldest),
         header.tolist(),
         [],
         None,
@@ -124,13 +143,23 @@ def _moment(store: Store, random: Int64s | None, before: Record | None, info: An
     )
 
 
-def _tips(reader: Reader | None, ends: Int64s, which: Any) -> Int64s:
-    """The checksums, which cover the eras too, of the rows before some streams' `ends`."""
-    tips = np.zeros(len(ends), np.int64)
-    if reader is not None:
-        ids = np.flatnonzero(which) << STREAM_SHIFT | ends[which] - 1
-        [steps] = reader.read(ids, Columns(reader.layout, [], steps=True))
-        tips[which] = steps[:, :FLAGS_AT].copy().view("<u4").ravel()
+def _tips(reader: Reader | None, oldest: Int64s, ends: Int64s, readable: Int64s) -> Int64s:
+    """For each stream, a digest of the checksums of its last row, of a few more, and of many.
+
+    The checksums cover the eras too. It is -1 where some of the rows lie before `readable`.
+    """
+    tips = np.full((len(ends), records.TIPS), -1, np.int64)
+    if reader is None:
+        return tips
+    most = min(1024, max(32, 16_384 // len(ends)))
+    starts = np.maximum(oldest[:, np.newaxis], ends[:, np.newaxis] - [1, 16, most])
+    columns = Columns(reader.layout, [], checksums=True)
+    for stream in np.flatnonzero(readable < ends).tolist():
+        first = max(starts[stream, -1], readable[stream])
+        [checksums] = reader.read(ids_of(stream, first, ends[stream]), columns)
+        for tier, start in enumerate(starts[stream].tolist()):
+            if start >= first:
+                tips[stream, tier] = zlib.crc32(checksums[start - first :].tobytes())
     return tips
 
 
@@ -234,8 +263,8 @@ class _Job:
             return False
         if (before.ends > now.ends).any() or (before.oldest > now.oldest).any():
             return False
-        shared = now.oldest < before.ends
-        return bool((_tips(self._reader, before.ends, shared) == before.tips)[shared].all())
+        tips = _tips(self._reader, before.oldest, before.ends, now.oldest)
+        return bool(((tips == before.tips) | (tips < 0)).all())
 
     def _is_there(self, part: Part) -> bool:
         path = self._folder / part.name

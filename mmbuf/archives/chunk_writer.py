@@ -91,6 +91,8 @@ class ChunkWriter:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._columns.clear()  # They refer back to this, and their bands are large.
+        self._jobs.clear()
 
 
 def _strip(shape: tuple[int, ...], most: int) -> tuple[int, ...]:

@@ -71,7 +71,7 @@ def import_archive(
     """
     origin, target, budget = absolute(source), absolute(path), Budget.parse(memory)
     packing = Packing.parse(frame_stack, store_as, compress)
-    if _is_restore(origin, capacity, alpha, *packing, fields, max_episode_steps):
+    if _is_restore(origin, capacity, alpha, packing, fields, max_episode_steps):
         _restore(origin, target, budget, _room_bytes(budget), False, progress)
         return open(target, "r+", memory=budget.total)
     with closing(open_source(origin, budget, fields, max_episode_steps, allow_external)) as opened:
@@ -119,7 +119,7 @@ def convert(
         raise ArgumentError(f"cannot write {path.suffix}; name the target .h5, or as a folder")
     if is_hdf5 and (capacity, alpha) != (None, None):
         raise ArgumentError("capacity and alpha apply only where the target is a buffer")
-    if not is_hdf5 and _is_restore(origin, capacity, alpha, *packing, fields, max_episode_steps):
+    if not is_hdf5 and _is_restore(origin, capacity, alpha, packing, fields, max_episode_steps):
         _restore(origin, path, budget, room_bytes, overwrite, progress)
         return
     with closing(open_source(origin, budget, fields, max_episode_steps, allow_external)) as opened:
@@ -162,9 +162,14 @@ def _room_bytes(budget: Budget) -> int:
     return _UNBOUNDED if budget.total is None else budget.total - 6_000_000
 
 
-def _is_restore(origin: Path, *changes: object) -> bool:
+def _is_restore(
+    origin: Path, capacity: int | None, alpha: float | None, packing: Packing, *changes: object
+) -> bool:
     """A checkpoint keeps its ids and random state only where nothing about it is to change."""
-    return is_checkpoint(origin) and all(change is None for change in changes)
+    if not is_checkpoint(origin) or any(change is not None for change in changes):
+        return False
+    with disk_errors(origin), closing(Checkpoint(origin)) as saved:
+        return saved.has(capacity, alpha, packing)
 
 
 def _restore(

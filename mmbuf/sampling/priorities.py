@@ -109,18 +109,20 @@ class Priorities:
         lost = 0
         if self._has_crashed:
             ids, lost = self._without_lost(ids)
+        locks.run(PRIORITIES, self._store, ids, priorities, lost)
+
+    def _store(self, ids: Int64s, priorities: Floats, lost: int) -> None:
         work = np.empty((2, len(ids)), np.int64)
-        with locks.held(PRIORITIES):
-            while True:
-                status, count = self._call(updates.update, self._alpha, ids, priorities, work)
-                if status == UNKNOWN_ID:
-                    raise MissingRowError(f"the transition with id {ids[count]} was never stored")
-                if status == BAD_PRIORITY:
-                    raise _bad_priority(priorities[count])
-                if self._succeeded(status):
-                    break
-            if count + lost:
-                self._header[IGNORED_UPDATES] += count + lost
+        while True:
+            status, count = self._call(updates.update, self._alpha, ids, priorities, work)
+            if status == UNKNOWN_ID:
+                raise MissingRowError(f"the transition with id {ids[count]} was never stored")
+            if status == BAD_PRIORITY:
+                raise _bad_priority(priorities[count])
+            if self._succeeded(status):
+                break
+        if count + lost:
+            self._header[IGNORED_UPDATES] += count + lost
 
     def _without_lost(self, ids: Int64s) -> tuple[Int64s, int]:
         """Put -1 for each id whose row a crash lost, and whose position another row now has."""

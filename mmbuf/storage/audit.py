@@ -10,6 +10,8 @@ from ..errors import DiskError, FormatError
 from . import episodes
 from .kernels.gather import VERIFY
 from .kernels.tables import (
+    COMMITTED,
+    ERA,
     FIRST,
     MARK_MASK,
     NO_NEXT,
@@ -23,6 +25,7 @@ from .reader import Columns, Reader, ids_of
 from .runs import read_run
 
 _ROWS_AT_ONCE = 1 << 14
+UNSYNCED = "lost, as a crash can lose what was not synced"
 
 
 def audit(
@@ -48,6 +51,12 @@ def audit(
             oldest, done = oldest + len(ids), done + len(ids)
             progress(done, total)
         yield from (_line(stream, rows, why) for why, rows in open_ranges.items())
+        state = reader.files.state
+        if (
+            state.hidden[stream, 0] == state.view[stream, ERA]
+            and end < state.view[stream, COMMITTED]
+        ):
+            yield _line(stream, range(end, state.view[stream, COMMITTED]), UNSYNCED)
         if check.episodes and not open_ranges:
             yield f"stream {stream}: the episode log lists episodes that no row starts"
 

@@ -1,7 +1,7 @@
 """Handing blocks to streams as they need them, and taking them back.
 
 A free block is a hole in its file, or zeros in the priority log, and no table on the disk still
-lists it. The lowest is used first, as those are mapped.
+lists it. Until that is so, its owner is negated. The lowest is used first, as those are mapped.
 """
 
 import numpy as np
@@ -13,7 +13,6 @@ from .npy import damaged
 from .survey import Survey
 
 _AHEAD_SHARE, _AHEAD_MOST_BYTES = 32, 1 << 22
-_NONE = np.empty(0, np.int64)
 _SPARE_BYTES = 32 * 1024  # for each stream: space taken ahead, and as much not yet given back
 
 
@@ -25,7 +24,6 @@ class Blocks:
         self._spare_bytes = _SPARE_BYTES // len(self._logs)
         self.tails = np.zeros((files.layout.streams, len(self._logs)), np.int64)
         self._punched = self.tails.copy()
-        self._unlisted: list[list[Int64s]] = [[] for _ in self._logs]  # slots, not yet free
 
     def adopt(self, found: Survey) -> None:
         self.tails[found.streams] = self._punched[found.streams] = found.tails
@@ -50,7 +48,7 @@ class Blocks:
         for block in range(start // per_block, -(-stop // per_block)):
             entry, base = block % log.ring_blocks, block * per_block
             if ring[entry] == 0:
-                ring[entry] = self._take(number, stream) + 1
+                ring[entry] = self._locks.run(BLOCKS, self._take, number, stream) + 1
             shift = (int(ring[entry]) - 1) * per_block - base
             self._files.segments[number].reserve(
                 max(start, base) + shift, min(stop, base + per_block) + shift
@@ -65,7 +63,7 @@ class Blocks:
             )
             for at in np.flatnonzero(stops > firsts):
                 self._unlist(number, streams[at], np.arange(firsts[at], stops[at]))
-        self._free()
+        self._free(streams)
         self.tails[streams] = tails
         for number, log in enumerate(self._logs):  # and the start of each oldest block
             dead = (tails - self._punched[streams])[:, number] * log.record_bytes
@@ -91,13 +89,11 @@ class Blocks:
     def reclaim(self, found: Survey) -> None:
         """Free every block of these streams that holds no live record."""
         for number, log in enumerate(self._logs):
-            is_dead = np.isin(self._files.owners[number], found.streams + 1)
+            owners = self._files.owners[number]
+            is_dead = np.isin(owners, found.streams + 1)
             is_dead[found.slots(self._files, number)[0]] = False
             self._forget_dead(found, number)
-            self._unlisted[number] = [
-                *(each[~is_dead[each]] for each in self._unlisted[number]),
-                np.flatnonzero(is_dead),
-            ]
+            owners[is_dead] *= -1
             segments, heads = self._files.segments[number], found.heads[:, number].tolist()
             for stream, head in zip(found.streams, heads, strict=True) if segments.is_solid else ():
                 block, count = divmod(head, log.block_records)
@@ -105,7 +101,7 @@ class Blocks:
                     count > 0
                 ):
                     segments.wipe((stop - 1) * log.block_records + count, stop * log.block_records)
-        self._free(always=True)
+        self._free(found.streams, always=True)
 
     def _forget_dead(self, found: Survey, number: int) -> None:
         ring, (firsts, counts) = self._files.rings[number], found.blocks(self._files, number)
@@ -115,13 +111,17 @@ class Blocks:
 
     def _unlist(self, number: int, stream: int, blocks: Int64s) -> None:
         ring = self._files.rings[number][stream]
-        slots, ring[blocks % len(ring)] = ring[blocks % len(ring)].astype(np.int64) - 1, 0
-        self._unlisted[number].append(slots[slots >= 0])
+        listed = ring[blocks % len(ring)]
+        self._files.owners[number][listed[listed > 0] - 1] = -1 - stream
+        ring[blocks % len(ring)] = 0
 
-    def _free(self, always: bool = False) -> None:
-        if not (always or any(self._unlisted)):
+    def _free(self, streams: Int64s, always: bool = False) -> None:
+        files, freed = self._files, []
+        for owners, segments in zip(files.owners, files.segments, strict=False):
+            slots = np.flatnonzero(owners[: segments.blocks] < 0)
+            freed.append(slots[np.isin(-1 - owners[slots], streams)])
+        if not (always or any(map(len, freed))):
             return
-        files, freed = self._files, [np.concatenate([_NONE, *each]) for each in self._unlisted]
         is_wiped = files.segments[-1].is_solid and (always or len(freed[-1]) > 0)
         if is_wiped:
             with self._locks.held(PRIORITIES):  # An update that began earlier may store there.
@@ -131,7 +131,6 @@ class Blocks:
                 files.segments[-1].wipe(slot * size, (slot + 1) * size)
         files.sync(slice(-1, None) if is_wiped else slice(0))
         with self._locks.held(BLOCKS):
-            self._unlisted = [[] for _ in self._logs]
             for number, slots in enumerate(freed):
                 files.owners[number][slots] = 0
             for number, slots in enumerate(freed):
@@ -139,7 +138,7 @@ class Blocks:
 
     def _take(self, number: int, stream: int) -> int:
         segments, owners = self._files.segments[number], self._files.owners[number]
-        with self._locks.held(BLOCKS), self._files.refreshing:
+        with self._files.refreshing:
             if owners[: segments.blocks].all():
                 segments.refresh()
             slot = int((owners[: segments.blocks + 1] == 0).argmax())

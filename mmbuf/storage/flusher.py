@@ -48,6 +48,8 @@ class Flusher:
     def stop(self) -> None:
         self._is_stopping = True
         self._wanted.set()
+        with self.turn:  # Before Python 3.13, a join that Ctrl-C has interrupted waits no more.
+            pass
         if self._thread is not None:
             self._thread.join()
 
@@ -95,7 +97,8 @@ class Flusher:
         while True:
             self._wanted.wait(PERIOD_SECONDS)
             self._wanted.clear()
-            if self._is_stopping:
-                return
-            with suppress(Error, OSError):  # The writer meets the same fault when it must flush.
+            # The writer meets the same fault when it must flush.
+            with self.turn, suppress(Error, OSError):
+                if self._is_stopping:
+                    return
                 self.flush()

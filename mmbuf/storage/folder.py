@@ -24,6 +24,8 @@ def holds_buffer(folder: Path) -> bool:
 
 def prepare(folder: Path, may_create: bool) -> None:
     """For a folder that holds no buffer. It must be new or empty."""
+    if (folder / "checkpoint.json").is_file():
+        raise FormatError(f"{folder} is a checkpoint; mmbuf.import_archive makes a buffer of it")
     if not folder.exists():
         if not may_create:
             raise NotFoundError(errno.ENOENT, "there is no buffer here", str(folder))

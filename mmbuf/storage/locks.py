@@ -5,10 +5,10 @@ import os
 import secrets
 import threading
 import time
-import weakref
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ..errors import BusyError, disk_errors
 from . import system
@@ -20,19 +20,9 @@ GATE, TURN, BLOCKS, LEASE, PRIORITIES = range(5)
 STREAMS = 1 << 16  # and on: a byte for each
 _WRITERS = 1 << 32  # and as many again: any one byte for each writable handle
 
-_every: "weakref.WeakSet[Locks]" = weakref.WeakSet()
+_every: dict[int, "Locks"] = {}  # that are open
 
-
-class _ThreadState(threading.local):
-    depth = 0
-
-
-_thread = _ThreadState()
-
-
-def is_holding() -> bool:
-    """Whether this thread holds a lock, which a finalizer or a signal handler must not wait for."""
-    return _thread.depth > 0
+Result = TypeVar("Result")
 
 
 class Locks:
@@ -42,63 +32,90 @@ class Locks:
     def __init__(self, path: Path, writable: bool) -> None:
         self.path, self._writable = path, writable
         self._descriptor: int | None = None
-        self._lessee: int | None = None  # the thread
+        self._identity: object = self
         self._forget()
         try:
             self._descriptor = system.open_file(path, writable, create=writable)
+            facts = os.fstat(self._descriptor)
+            self._identity = facts.st_dev, facts.st_ino
         except OSError:
             if writable:
                 raise
-        _every.add(self)
+        _every[id(self)] = self
 
     def take(self, byte: int, shared: bool = False, count: int = 1) -> bool:
         """Take a lock if it is free."""
-        if self._descriptor is None:
-            return True
         try:
-            return system.try_lock(self._descriptor, byte, count, shared)
+            is_free = self._descriptor is None or system.try_lock(
+                self._descriptor, byte, count, shared
+            )
         except OSError:
             with disk_errors(self.path):
                 if self._writable:
                     raise
             return True
+        if is_free:
+            self._taken[byte] = count, threading.get_ident()
+        return is_free
 
     def wait(self, byte: int, shared: bool = False) -> None:
         """By polling, which Ctrl-C ends, and which on Windows blocks no other thread."""
         pause = 2e-5
         while not self.take(byte, shared):
+            self._refuse_own(byte)
             time.sleep(pause)
             pause = min(1.5 * pause, 0.005)
 
-    def drop(self, byte: int, count: int = 1) -> None:
-        if self._descriptor is not None:
-            with suppress(OSError):
-                system.unlock(self._descriptor, byte, count)
+    def drop(self, byte: int) -> None:
+        try:
+            if self._descriptor is not None:
+                system.unlock(self._descriptor, byte, self._taken.get(byte, (1,))[0])
+        except OSError:
+            pass
+        self._taken.pop(byte, None)
+
+    def run(self, byte: int, call: Callable[..., Result], *arguments: Any) -> Result:
+        """Call under a lock. For what is done so often that Ctrl-C would come to land between
+        the lines of a context manager, and leave its lock held."""
+        with self._threads[byte]:
+            try:
+                self.wait(byte)
+                return call(*arguments)
+            finally:
+                try:
+                    self.drop(byte)
+                except BaseException:
+                    self.drop(byte)
+                    raise
 
     @contextmanager
     def held(self, byte: int, shared: bool = False) -> Iterator[None]:
-        depth = _thread.depth
-        try:
-            _thread.depth = depth + 1
-            with self._threads[byte]:
-                try:
-                    self.wait(byte, shared)
-                    yield
-                finally:
-                    self.drop(byte)
-        finally:
-            _thread.depth = depth
+        with self._threads[byte]:
+            try:
+                self.wait(byte, shared)
+                yield
+            finally:
+                self.drop(byte)
+
+    def is_held_here(self, *which: int) -> bool:
+        """Whether this thread has one of the file's passing locks, through any handle.
+
+        A finalizer or a signal handler must then wait for nothing that may wait for that lock.
+        """
+        me, passing = threading.get_ident(), which or range(PRIORITIES + 1)
+        same = [each for each in _every.copy().values() if each._identity == self._identity]
+        return any(each._taken.get(byte, (0, 0))[1] == me for each in same for byte in passing)
 
     def has_writers(self) -> bool:
         """Whether a writable handle is open. Hold `GATE`, and do not be one."""
         if not self.take(_WRITERS, True, _WRITERS):
             return True
-        self.drop(_WRITERS, _WRITERS)
+        self.drop(_WRITERS)
         return False
 
     def arrive(self) -> None:
         """Count as a writable handle. Hold `GATE`."""
-        while not self.take(seat := _WRITERS + secrets.randbelow(_WRITERS)):
+        while not self.take(seat := _WRITERS + 1 + secrets.randbelow(_WRITERS - 1)):
             pass
         self._seat = seat
 
@@ -109,7 +126,6 @@ class Locks:
         """Keep writers from reusing any space, until this closes. A waiting writer goes first."""
         with self.held(TURN, shared=True):
             self.wait(LEASE, shared=True)
-        self._lessee = threading.get_ident()
 
     @contextmanager
     def unleased(self, patient: bool = False) -> Iterator[bool]:
@@ -131,20 +147,22 @@ class Locks:
             return not is_free
 
     def close(self) -> None:
-        descriptor, self._descriptor, self._lessee = self._descriptor, None, None
+        """Closing alone would leave the locks to a process that is being started, or on Windows
+        drop them only in a while."""
+        for byte in list(self._taken):
+            self.drop(byte)
+        descriptor, self._descriptor = self._descriptor, None
+        _every.pop(id(self), None)
         if descriptor is not None:
-            with suppress(OSError):
-                system.unlock_all(descriptor)
             os.close(descriptor)
 
+    def _refuse_own(self, byte: int) -> None:
+        if self.is_held_here(byte):
+            why = "this would wait for the export, checkpoint or other call that it interrupts"
+            raise BusyError(errno.EDEADLK, why, str(self.path.parent))
+
     def _wait_for_leases(self) -> None:
-        me = threading.get_ident()
-        if any(each._lessee == me and each.path == self.path for each in list(_every)):
-            raise BusyError(
-                errno.EDEADLK,
-                "this thread's own export still needs those rows",
-                str(self.path.parent),
-            )
+        self._refuse_own(LEASE)
         try:
             self.wait(TURN)
             while self.is_leased():
@@ -158,12 +176,12 @@ class Locks:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor, self._seat = None, _WRITERS
-        self._lessee = None
+        self._taken: dict[int, tuple[int, int]] = {}  # by byte: how many, and by which thread
         self._threads = [threading.Lock() for _ in range(PRIORITIES + 1)]
 
 
 def _after_fork() -> None:
-    for locks in _every:
+    for locks in _every.values():
         locks._forget()
 
 

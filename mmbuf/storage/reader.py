@@ -33,7 +33,7 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Columns:
-    """What to read: some leaves and then, if asked, priority records, flags and whole steps."""
+    """What to read: some leaves and then, if asked, priorities, flags, checksums and steps."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class Columns:
         *,
         priorities: bool = False,
         flags: bool = False,
+        checksums: bool = False,
         steps: bool = False,
     ) -> None:
         wanted = [(layout.spots.get(n, Spot(0, 0, 0)), layout.forms[n]) for n in leaves]
@@ -51,9 +52,12 @@ class Columns:
             wanted.append((Spot(layout.priority_log, 0, 0), Form.plain((), PRIORITY)))
         if flags:
             wanted.append((Spot(0, 0, FLAGS_AT), Form.plain((), _BYTE)))
+        if checksums:
+            wanted.append((Spot(0, 0, 0), Form.plain((), np.dtype("<u4"))))
         if steps:
             wanted.append((Spot(0, 0, 0), Form.plain((layout.logs[0].record_bytes,), _BYTE)))
-        self._wanted = wanted  # They own the tables whose addresses the kernel is given.
+        # The kernel is given their addresses.
+        self._lookups = [form.narrowing.table if form.narrowing else None for _, form in wanted]
 
         # Frames get an allocation apart, so that keeping a batch's rewards does not keep its
         # observations. In order of falling alignment, each array starts aligned for any rows.
@@ -65,7 +69,7 @@ class Columns:
             is_wide, leaf = spot.log > 0, form.leaf
             views[index] = (leaf.shape, leaf.dtype, is_wide, self._row_bytes[is_wide])
             if leaf.nbytes:
-                table.append(_column(spot, form, self._row_bytes[is_wide]))
+                table.append(_column(spot, form, self._lookups[index], self._row_bytes[is_wide]))
             self._row_bytes[is_wide] += leaf.nbytes
         self.table = np.array(table, COLUMN)
         self._views = [views[index] for index in range(len(wanted))]
@@ -89,10 +93,10 @@ class Columns:
         return narrow, wide, arrays
 
 
-def _column(spot: Spot, form: Form, start: int) -> tuple[int, ...]:
+def _column(spot: Spot, form: Form, lookup: Array | None, start: int) -> tuple[int, ...]:
     """A `COLUMN`."""
     runs, leaf = math.prod(form.leaf.shape[: form.axis]), form.leaf
-    table = 0 if form.narrowing is None else form.narrowing.table.ctypes.data
+    table = 0 if lookup is None else lookup.ctypes.data
     sizes = form.frame_bytes // runs, table, form.dtype.itemsize, leaf.dtype.itemsize
     return spot.log, spot.part, spot.offset, leaf.nbytes, start, runs, *sizes
 

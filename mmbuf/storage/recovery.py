@@ -57,6 +57,14 @@ def resume(reader: Reader, blocks: Blocks, streams: Int64s) -> Survey:
     return found
 
 
+def close_all(reader: Reader, blocks: Blocks) -> None:
+    """For the last writer to close: repair and seal the streams of those that died."""
+    state = reader.files.state
+    if len(streams := np.flatnonzero(state.view[:, SEAL] == UNSEALED)):
+        resume(reader, blocks, streams)
+        state.seal(streams)
+
+
 def _repair(reader: Reader, blocks: Blocks, found: Survey) -> None:
     """Keep the whole rows, and start a new era, so that no id of a lost row is issued again."""
     files, streams = reader.files, found.streams

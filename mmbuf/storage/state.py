@@ -24,6 +24,8 @@ NAME = "state.npy"
 
 # The first row of the file belongs to the whole buffer.
 WRITING, SEEDED, SEED, RANDOM, IGNORED_UPDATES = range(5)
+# For SEEDED, in a buffer that has no seed: its first writable handle continues the random state.
+JUST_RESTORED = 2
 
 # In the place of a stream's seal, from when a writer claims it until that writer lets go.
 UNSEALED = 0x6E65706F20657261

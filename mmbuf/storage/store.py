@@ -2,11 +2,11 @@
 
 import errno
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import FormatError, ReadOnlyError, disk_errors
+from ..errors import FormatError, NotFoundError, ReadOnlyError, disk_errors
 from ..packing import Packing
 from ..schema import Schema
 from . import folder as folders
@@ -181,10 +181,16 @@ class Store:
         if self.writer is not None:
             self.writer.finish()
         else:
-            self.state.file.sync()
+            with suppress(NotFoundError, FormatError):  # The folder may be gone.
+                _ = self.layout
+            if self.reader is not None:
+                self.reader.files.refresh()
+            self.sync()
         with self.locks.held(GATE):
             self.locks.depart()
             if not self.locks.has_writers():
+                if self.reader is not None:
+                    recovery.close_all(self.reader, Blocks(self.reader.files, self.locks))
                 self.state.header[WRITING] = 0
                 self.state.file.sync()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,6 +20,8 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 _HERE = Path(__file__).parent
 _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.parent.glob("sampling/*.py")])
 _DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, _SOURCES)))
+
+_compiled: dict[Any, Any] = {}
 
 
 def kernel(function: Function) -> Function:
@@ -35,7 +38,17 @@ def bound(function: Function, *example: Any) -> Function:
 
     It skips Numba's look-up of the argument types, which takes 2 µs for a `Disk`.
     """
-    return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, example))))
+    key = function, _kind(example)
+    if key not in _compiled:
+        _compiled[key] = cast(Any, function).compile(tuple(map(numba.typeof, example)))
+    return cast(Function, _compiled[key])
+
+
+def _kind(value: Any) -> Any:
+    """All that decides Numba's type for a value, which Numba takes milliseconds to work out."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.c_contiguous, value.flags.writeable
+    return (type(value), *map(_kind, value)) if isinstance(value, tuple) else type(value)
 
 
 def routine(function: Function) -> Function:

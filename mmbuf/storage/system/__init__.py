@@ -59,7 +59,6 @@ replace = native.replace
 # other, and they lapse when the last copy of the descriptor closes.
 try_lock = native.try_lock  # (descriptor, start, count, shared)
 unlock = native.unlock  # (descriptor, start, count), as it was locked
-unlock_all = native.unlock_all  # even if a process that is being started has the descriptor
 
 
 def require_supported() -> None:

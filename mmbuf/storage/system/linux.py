@@ -76,7 +76,3 @@ def try_lock(descriptor: int, start: int, count: int, shared: bool) -> bool:
 
 def unlock(descriptor: int, start: int, count: int) -> None:
     posix.set_lock(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, start, count, 0))
-
-
-def unlock_all(descriptor: int) -> None:
-    unlock(descriptor, 0, 0)

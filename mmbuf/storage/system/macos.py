@@ -81,7 +81,3 @@ def try_lock(descriptor: int, start: int, count: int, shared: bool) -> bool:
 
 def unlock(descriptor: int, start: int, count: int) -> None:
     posix.set_lock(descriptor, _F_OFD_SETLK, _FLOCK.pack(start, count, 0, fcntl.F_UNLCK, 0))
-
-
-def unlock_all(descriptor: int) -> None:
-    unlock(descriptor, 0, 0)

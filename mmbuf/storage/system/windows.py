@@ -211,10 +211,6 @@ def unlock(descriptor: int, start: int, count: int) -> None:
     _api.UnlockFileEx(_handle(descriptor), 0, *_halves(count), _at(start))
 
 
-def unlock_all(descriptor: int) -> None:
-    """Closing does it, since no other process has the handle."""
-
-
 def allocated(path: Path) -> int:
     descriptor = _open(path, 0, _OPEN_EXISTING, _BACKUP_SEMANTICS)
     try:
