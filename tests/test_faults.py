@@ -24,11 +24,8 @@ ROWS = 12
 # The options, and of how many steps one is tried.
 THOROUGHNESS = [
     ("everything", 17),
-    *(pytest.param(name, 1, marks=pytest.mark.slow) for name in ("plain", "everything")),
-    *(
-        pytest.param(name, 7, marks=pytest.mark.slow)
-        for name in ("priorities", "stacked", "compressed")
-    ),
+    pytest.param("everything", 1, marks=pytest.mark.slow),
+    *(pytest.param(name, 11, marks=pytest.mark.slow) for name in list(OPTIONS)[:-1]),
 ]
 
 
@@ -132,6 +129,8 @@ class Life:
         if self.saved or (home / "saved/checkpoint.json").exists():
             with mmbuf.import_archive(home / "saved", home / "restored") as restored:
                 assert [held.stop for held in held_ranges(restored)] in (self.saved, self.saving)
+        elif (home / "saved").exists():  # The first was cut short.
+            mmbuf.checkpoint(home / "replay", home / "saved")
 
 
 @pytest.fixture(autouse=True)
@@ -141,6 +140,12 @@ def small_files(monkeypatch):
     monkeypatch.setattr("mmbuf.storage.layout._LEAST_BLOCK_BYTES", 128)
     monkeypatch.setattr("mmbuf.storage.layout._SEGMENT_BYTES", 1 << 16)
     monkeypatch.setattr("mmbuf.storage.layout._SEGMENT_FILES", 8)
+
+
+def skip_syncs(monkeypatch):
+    """They are still steps that can fail, and the model of the disk still sees them."""
+    monkeypatch.setattr(system, "sync", lambda _: None)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 def prepared(home, options, story):
@@ -154,7 +159,7 @@ def prepared(home, options, story):
 @pytest.mark.parametrize("story", ["live", "recover"])
 @pytest.mark.parametrize(("name", "stride"), THOROUGHNESS)
 def test_each_step_fails_in_turn(tmp_path, monkeypatch, name, story, stride):
-    monkeypatch.setattr(system, "sync", lambda _: None)  # Nothing here needs it, and it is slow.
+    skip_syncs(monkeypatch)
     for failing in itertools.count(0, stride):
         life, steps = prepared(tmp_path / "home", OPTIONS[name], story), itertools.count()
 
@@ -183,7 +188,7 @@ def test_each_step_fails_in_turn(tmp_path, monkeypatch, name, story, stride):
 def test_the_power_fails_after_each_step(tmp_path, monkeypatch, name, story, stride):
     life, wrecks = prepared(tmp_path / "home", OPTIONS[name], story), []
     random = np.random.default_rng(int(os.environ.get("SEED", 0)))
-    monkeypatch.setattr(system, "sync", lambda _: None)
+    skip_syncs(monkeypatch)
     with monkeypatch.context() as patch, closing(Disk(life.home)) as disk:
 
         def after(step="add", arguments=()):

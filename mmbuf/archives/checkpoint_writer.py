@@ -66,6 +66,8 @@ def checkpoint(
         _prepare(target)
         stack.enter_context(closing(Locks(target / records.LOCK_NAME, writable=True))).wait(GATE)
         before = _read(target)
+        if before is None:
+            system.sync_path(target)  # The lock file marks what follows as ours.
         _sweep(target, before)
         with ExitStack() as frozen:
             with handle.turn() if handle else nullcontext():

@@ -37,6 +37,7 @@ def staged(target: Path, replace: bool) -> Iterator[Path]:
         if not (is_ours := held.take(locks.GATE)):
             raise BusyError(errno.EWOULDBLOCK, "another handle is writing here", str(workshop))
         _empty(workshop)
+        system.sync_path(workshop)
         yield workshop / "output"
         _check_target(target, replace)
         system.rename(workshop / "output", target, swap=replace and target.exists())

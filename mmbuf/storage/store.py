@@ -141,6 +141,7 @@ class Store:
         with self.locks.held(GATE, shared=not self.writable):
             if new is not None and not holds_buffer(self.folder):
                 folders.warn_of_medium(self.folder, stacklevel=5)
+                system.sync_path(self.folder)  # The lock file marks what follows as ours.
                 State.create(self.folder, new)
                 new.write(self.folder)
                 system.sync_path(self.folder.parent)
