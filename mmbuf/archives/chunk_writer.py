@@ -16,23 +16,25 @@ from .hdf5 import NewFile, stored_dtype
 
 # Deflate looks back only 32 kB, so larger chunks gain little and cost a reader more memory.
 _CHUNK_BYTES = 256 * 1024
-_VIDEO_ROWS, _STRIP_BYTES = 512, 512
+_VIDEO_ROWS, _STRIP_BYTES = 1024, 256
 _COPIES = 3  # of a chunk that is being compressed: as it came, shuffled, and deflated
+
+Tiles = list[tuple[slice, ...]]
 
 
 def is_image(shape: tuple[int, ...], dtype: DType) -> bool:
-    return dtype.itemsize == 1 and len(shape) > 1 and math.prod(shape) >= 2 * _STRIP_BYTES
+    return dtype.itemsize == 1 and len(shape) > 1 and math.prod(shape) >= 1024
 
 
 class ChunkWriter:
     """Writes the `count` datasets of one file, `videos` included, in `allowance` bytes."""
 
     def __init__(self, file: NewFile, count: int, videos: int, allowance: int) -> None:
-        self._file, self._allowance = file, allowance // (4 if videos else 2)
-        self._chunk_bytes = min(_CHUNK_BYTES, self._allowance // count)
-        self._band_bytes = allowance // 2 // max(1, videos)
+        self._file, self._allowance = file, allowance // 2
+        self._chunk_bytes = min(_CHUNK_BYTES, allowance // (8 if videos else 2) // count)
+        self._band_bytes = allowance // (2 + videos)  # Another is being compressed.
         self._pool = ThreadPoolExecutor(system.core_count(), "mmbuf-deflate")
-        self._jobs: deque[tuple[Any, tuple[int, ...], int, Future[bytes]]] = deque()
+        self._jobs: deque[tuple[Column, int, int, Future[list[bytes]]]] = deque()
         self._job_bytes = 0
         self._columns: list[Column] = []
 
@@ -66,22 +68,22 @@ class ChunkWriter:
         """The most that the file would measure if it were finished now."""
         waiting = self._job_bytes + sum(column.waiting_bytes for column in self._columns)
         # The padding of a last chunk deflates to almost nothing; the index takes a node or two.
-        beside = sum(column.band_bytes // 32 + 16 * 1024 for column in self._columns)
+        beside = sum(column.band.nbytes // 32 + 16 * 1024 for column in self._columns)
         return self._file.size + expanded(waiting) + beside
 
-    def submit(self, dataset: Any, corner: tuple[int, ...], chunk: Array) -> None:
-        data = chunk.reshape(-1).view(np.uint8)
-        self.drain(self._allowance // _COPIES - len(data))
-        job = self._pool.submit(codec.encode, data, chunk.dtype.itemsize)
-        self._jobs.append((dataset, corner, len(data), job))
-        self._job_bytes += len(data)
+    def submit(self, column: "Column", row: int, band: Array) -> None:
+        self.drain(self._allowance // _COPIES - band.nbytes)
+        job = self._pool.submit(_encode, band, column.chunk_shape, column.tiles)
+        self._jobs.append((column, row, band.nbytes, job))
+        self._job_bytes += band.nbytes
 
     def drain(self, leave_bytes: int = 0) -> None:
         """Write finished chunks in order, and wait for more until few enough are left."""
         while self._jobs and (self._job_bytes > leave_bytes or self._jobs[0][3].done()):
-            dataset, corner, size, job = self._jobs.popleft()
-            self._file.make_room(expanded(size))
-            dataset.write_direct_chunk(corner, job.result())
+            column, row, size, job = self._jobs.popleft()
+            self._file.make_room(sum(map(len, job.result())))
+            for tile, chunk in zip(column.tiles, job.result(), strict=True):
+                column.dataset.write_direct_chunk((row, *(axis.start for axis in tile)), chunk)
             self._job_bytes -= size
 
     def finish(self) -> None:
@@ -105,47 +107,49 @@ def _strip(shape: tuple[int, ...], most: int) -> tuple[int, ...]:
     return tuple(reversed(sizes))
 
 
+def _encode(band: Array, chunk_shape: tuple[int, ...], tiles: Tiles) -> list[bytes]:
+    """Compress the chunks that share the rows of `band`, padding those at an edge."""
+    encoded = []
+    for tile in tiles:
+        chunk = piece = band[(slice(None), *tile)]
+        if piece.shape != chunk_shape:
+            chunk = np.zeros(chunk_shape, piece.dtype)
+            chunk[tuple(map(slice, piece.shape))] = piece
+        data = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
+        encoded.append(codec.encode(data, chunk.dtype.itemsize))
+    return encoded
+
+
 class Column:
     """One dataset, and the band that is being filled for it: the chunks that share some rows."""
 
     def __init__(self, writer: ChunkWriter, dataset: Any) -> None:
-        self._writer, self._dataset, self._dtype = writer, dataset.id, dataset.dtype
-        self._row_shape, self._chunk_shape = dataset.shape[1:], dataset.chunks
-        self._tiles = tiles_of(dataset)
-        self._band = [self._new_chunk(tile) for tile in self._tiles]
+        self._writer, self.dataset, self.chunk_shape = writer, dataset.id, dataset.chunks
+        self.tiles = tiles_of(dataset)
+        self.band: Array = np.empty((dataset.chunks[0], *dataset.shape[1:]), dataset.dtype)
         self._filled = self.rows = 0
-        self.band_bytes = sum(chunk.nbytes for chunk in self._band)
 
     @property
     def waiting_bytes(self) -> int:
-        return int(self.band_bytes * self._filled // self._chunk_shape[0])
+        return self.band[: self._filled].nbytes
 
     def append(self, array: Array) -> None:
-        if not self._band:
+        if self.band.size == 0:
             self.rows += len(array)
             return
-        array = array.view(self._dtype)
+        array = array.view(self.band.dtype)
         while len(array):
-            count = min(len(array), self._chunk_shape[0] - self._filled)
-            for tile, chunk in zip(self._tiles, self._band, strict=True):
-                piece = array[(slice(count), *tile)]
-                chunk[self._filled :][tuple(map(slice, piece.shape))] = piece
+            count = min(len(array), len(self.band) - self._filled)
+            self.band[self._filled : self._filled + count] = array[:count]
             self._filled, self.rows, array = self._filled + count, self.rows + count, array[count:]
-            if self._filled == self._chunk_shape[0]:
+            if self._filled == len(self.band):
                 self.submit()
 
     def submit(self) -> None:
-        self._dataset.set_extent((self.rows, *self._row_shape))
-        for index, tile in enumerate(self._tiles if self._filled else ()):
-            corner = self.rows - self._filled, *(axis.start for axis in tile)
-            self._band[index][self._filled :].view(np.uint8)[...] = 0
-            self._writer.submit(self._dataset, corner, self._band[index])
-            self._band[index] = self._new_chunk(tile)
-        self._filled = 0
-
-    def _new_chunk(self, tile: tuple[slice, ...]) -> Array:
-        is_full = tuple(axis.stop - axis.start for axis in tile) == self._chunk_shape[1:]
-        return (np.empty if is_full else np.zeros)(self._chunk_shape, self._dtype)
+        self.dataset.set_extent((self.rows, *self.band.shape[1:]))
+        if self._filled:
+            self._writer.submit(self, self.rows - self._filled, self.band[: self._filled])
+            self.band, self._filled = np.empty_like(self.band), 0
 
 
 def expanded(size: int) -> int:
