@@ -99,9 +99,9 @@ def test_a_pair_of_two_dtypes_loses_nothing(write, load):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"actions": np.zeros(24)}, r"actions.*25 rewards.*\(24,\)"),
+        ({"actions": np.zeros(24)}, r"actions.*\(24,\).*25 steps"),
         ({"observations": np.zeros((26, 3))}, r"observations.*\(26, 3\)"),
-        ({"terminals": None}, "neither.*it has actions"),
+        ({"actions": None}, r"no known layout.*rewards \(float32 of shape \(25,\)\).*--rename"),
         ({"terminals": np.full(25, 0.5)}, r"terminated.*0\.5"),
         ({"infos": h5py.SoftLink("/nowhere")}, "leads nowhere"),
     ],

@@ -9,9 +9,10 @@ import itertools
 import math
 import tempfile
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import IO, Any
 
 import h5py
@@ -28,10 +29,13 @@ from .source import Room
 _SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _PIECE_BYTES = 1 << 20
 _COPIES = 3  # of a chunk that is being decoded: as stored, inflated, and unshuffled
+_THREAD_BYTES = 1 << 16  # A smaller chunk inflates in less time than a thread takes to wake.
+
+Pieces = Generator[Array, None, None]
 
 
 class Rows:
-    """The rows of one dataset, to be taken in order."""
+    """The rows of a dataset, or of anything with its name, shape and dtype, taken in order."""
 
     def __init__(self, dataset: Any, pieces: Iterator[Array]) -> None:
         self._name, self._pieces = dataset.name, pieces
@@ -52,43 +56,64 @@ class Rows:
         return rows
 
 
+class ChunkReader:
+    """Shares a room among `datasets`, which are read side by side, and `others` more arrays.
+
+    A dataset is listed once for each place in it that is being read at the same time.
+    """
+
+    def __init__(
+        self, datasets: Sequence[Any], others: int, room: Room, resources: ExitStack
+    ) -> None:
+        self.piece_bytes = min(_PIECE_BYTES, room.reading // 4 // max(1, len(datasets) + others))
+        self.room, self._resources = room, resources
+        chunks = [_chunk_bytes(dataset) for dataset in datasets]
+        largest = max(chunks, default=0)
+        free = room.reading * 3 // 4 - _COPIES * largest
+        if free < 0:
+            raise ArgumentError(
+                f"{datasets[chunks.index(largest)].name} has chunks of {format_size(largest)}; "
+                f"allow at least {(room.total - free * 8 // 3) // 10**6 + 1} MB of memory to "
+                "read them"
+            )
+        self._too_wide: set[int] = set()
+        for band, key in sorted((_band_bytes(dataset), id(dataset)) for dataset in datasets):
+            if band <= free // 2:
+                free -= band
+            else:
+                self._too_wide.add(key)
+        workers = max(1, min(system.core_count(), free // 2 // max(1, _COPIES * largest)))
+        free -= (workers - 1) * _COPIES * largest
+        self._ahead = min(2 * workers, free // max(1, sum(chunks)))
+        self._pool = ThreadPoolExecutor(workers, "mmbuf-inflate")
+        resources.callback(self._pool.shutdown, cancel_futures=True)
+        self._spill: IO[bytes] | None = None
+        self._spill_end = 0
+
+    def pieces(self, dataset: Any, start: int, stop: int) -> Pieces:
+        """Rows `start` to `stop`. A piece is valid only until the next is asked for."""
+        if not _chunk_bytes(dataset):
+            rows = max(1, self.piece_bytes // _row_bytes(dataset))
+            return (dataset[at : min(at + rows, stop)] for at in range(start, stop, rows))
+        chunks = _chunks(dataset, _band_rows(dataset, start, stop), self._pool, self._ahead)
+        bands = _band_rows(dataset, start, stop)
+        if id(dataset) not in self._too_wide:
+            return _bands(dataset, bands, chunks)
+        if self._spill is None:
+            file = tempfile.TemporaryFile(dir=self.room.spill_folder)  # noqa: SIM115
+            self._spill = self._resources.enter_context(file)
+        base, self._spill_end = self._spill_end, self._spill_end + _band_bytes(dataset)
+        return _spilled(dataset, bands, chunks, self.piece_bytes, self._spill, base)
+
+
 @contextmanager
 def read_rows(datasets: Sequence[Any], room: Room) -> Iterator[list[Rows]]:
-    piece_bytes = min(_PIECE_BYTES, room.reading // 4 // len(datasets))
-    chunks = [_chunk_bytes(dataset) for dataset in datasets]
-    bands = [_chunk_bytes(dataset) * len(tiles_of(dataset)) for dataset in datasets]
-    free = room.reading * 3 // 4 - _COPIES * max(chunks)
-    if free < 0:
-        largest = datasets[chunks.index(max(chunks))]
-        raise ArgumentError(
-            f"{largest.name} has chunks of {format_size(max(chunks))}; allow at least "
-            f"{(room.total - free * 8 // 3) // 10**6 + 1} MB of memory to read them"
-        )
-    held: set[int] = set()
-    for index in sorted(range(len(datasets)), key=bands.__getitem__):
-        if bands[index] <= free // 2:
-            held.add(index)
-            free -= bands[index]
-    workers = max(1, min(system.core_count(), free // 2 // max(1, _COPIES * max(chunks))))
-    free -= (workers - 1) * _COPIES * max(chunks)
-    ahead = min(2 * workers, free // max(1, sum(chunks)))
-
     with ExitStack() as stack:
-        pool = ThreadPoolExecutor(workers, "mmbuf-inflate")
-        stack.callback(pool.shutdown, cancel_futures=True)
-        readers, spill, spill_end = [], None, 0
-        for index, dataset in enumerate(datasets):
-            if not chunks[index]:
-                pieces = _slices(dataset, piece_bytes)
-            elif index in held:
-                pieces = _bands(dataset, _chunks(dataset, pool, ahead))
-            else:
-                spill = spill or stack.enter_context(tempfile.TemporaryFile(dir=room.spill_folder))
-                own = _chunks(dataset, pool, ahead)
-                pieces = _spilled(dataset, own, piece_bytes, spill, spill_end)
-                spill_end += bands[index]
-            readers.append(Rows(dataset, stack.enter_context(closing(pieces))))
-        yield readers
+        reader = ChunkReader(datasets, 0, room, stack)
+        yield [
+            Rows(dataset, stack.enter_context(closing(reader.pieces(dataset, 0, len(dataset)))))
+            for dataset in datasets
+        ]
 
 
 def _chunk_bytes(dataset: Any) -> int:
@@ -111,70 +136,85 @@ def tiles_of(dataset: Any) -> list[tuple[slice, ...]]:
     return list(itertools.product(*axes))
 
 
-def _slices(dataset: Any, piece_bytes: int) -> Any:
-    rows = max(1, piece_bytes // _row_bytes(dataset))
-    for start in range(0, len(dataset), rows):
-        yield dataset[start : start + rows]
+def _band_bytes(dataset: Any) -> int:
+    return _chunk_bytes(dataset) * len(tiles_of(dataset))
 
 
-def _chunks(dataset: Any, pool: ThreadPoolExecutor, ahead: int) -> Iterator[Array]:
-    """Each chunk, cut to the dataset's edges: band after band, and tile after tile."""
-    pipeline, shape, dtype, size = filters(dataset), dataset.chunks, dataset.dtype, len(dataset)
+def _band_rows(dataset: Any, start: int, stop: int) -> Iterator[slice]:
+    """The rows from `start` to `stop` in each band."""
+    step = dataset.chunks[0]
+    for row in range(start - start % step, stop if start < stop else 0, step):
+        yield slice(max(row, start), min(row + step, stop))
+
+
+def _chunks(dataset: Any, bands: Iterator[slice], pool: ThreadPoolExecutor, ahead: int) -> Pieces:
+    """Each chunk, cut to the rows wanted and the edges: band after band, and tile after tile."""
+    pipeline, shape, dtype = filters(dataset), dataset.chunks, dataset.dtype
     is_ours = (
         pipeline in ([_SHUFFLE, _DEFLATE], [_DEFLATE], [])
+        and dtype.subdtype is None
+        and not dtype.hasobject
         and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
         and not has_gaps(dataset)
     )
-    settings = _chunk_bytes(dataset), _DEFLATE in pipeline, dtype.itemsize * (_SHUFFLE in pipeline)
+    size = _chunk_bytes(dataset)
+    settings = size, _DEFLATE in pipeline, dtype.itemsize * (_SHUFFLE in pipeline)
 
-    def decode(stored: bytes, box: tuple[slice, ...]) -> Array:
+    def decode(stored: bytes, corner: tuple[int, ...], box: tuple[slice, ...]) -> Array:
         chunk: Array = codec.decode(stored, *settings).view(dtype).reshape(shape)
-        return chunk[tuple(slice(axis.stop - axis.start) for axis in box)]
+        cuts = zip(box, corner, strict=True)
+        return chunk[tuple(slice(axis.start - low, axis.stop - low) for axis, low in cuts)]
 
-    def start(box: tuple[slice, ...]) -> "Future[Array]":
+    def start(box: tuple[slice, ...]) -> Callable[[], Array]:
         if is_ours:
-            skipped, stored = dataset.id.read_direct_chunk(tuple(axis.start for axis in box))
+            corner = (box[0].start - box[0].start % shape[0], *(axis.start for axis in box[1:]))
+            skipped, stored = dataset.id.read_direct_chunk(corner)
+            if not skipped and size < _THREAD_BYTES:
+                return partial(decode, stored, corner, box)
             if not skipped:
-                return pool.submit(decode, stored, box)
-        done: Future[Array] = Future()
-        done.set_result(dataset[box])
-        return done
+                return pool.submit(decode, stored, corner, box).result
+        return partial(dataset.__getitem__, box)
 
-    jobs: deque[Future[Array]] = deque()
+    jobs: deque[Callable[[], Array]] = deque()
     tiles = tiles_of(dataset)
-    for row in range(0, size, shape[0]):
+    for rows in bands:
         for tile in tiles:
-            jobs.append(start((slice(row, min(row + shape[0], size)), *tile)))
+            jobs.append(start((rows, *tile)))
             if len(jobs) > ahead:
-                yield jobs.popleft().result()
+                yield jobs.popleft()()
     while jobs:
-        yield jobs.popleft().result()
+        yield jobs.popleft()()
 
 
-def _bands(dataset: Any, chunks: Iterator[Array]) -> Any:
-    tiles, size, band_rows = tiles_of(dataset), len(dataset), dataset.chunks[0]
+def _bands(dataset: Any, bands: Iterator[slice], chunks: Pieces) -> Pieces:
+    tiles = tiles_of(dataset)
     if len(tiles) == 1:
         yield from chunks
         return
-    band = np.empty((min(band_rows, size), *dataset.shape[1:]), dataset.dtype)
-    for start in range(0, size, band_rows):
-        rows = slice(min(band_rows, size - start))
+    band = np.empty((min(dataset.chunks[0], len(dataset)), *dataset.shape[1:]), dataset.dtype)
+    for rows in bands:
+        filled = band[: rows.stop - rows.start]
         for tile in tiles:
-            band[(rows, *tile)] = next(chunks)
-        yield band[rows]
+            filled[(slice(None), *tile)] = next(chunks)
+        yield filled
 
 
 def _spilled(
-    dataset: Any, chunks: Iterator[Array], piece_bytes: int, file: IO[bytes], base: int
-) -> Any:
+    dataset: Any,
+    bands: Iterator[slice],
+    chunks: Pieces,
+    piece_bytes: int,
+    file: IO[bytes],
+    base: int,
+) -> Pieces:
     """Like `_bands`, through `file` from `base` on, where each piece's tiles lie together."""
-    tiles, size, band_rows = tiles_of(dataset), len(dataset), dataset.chunks[0]
+    tiles = tiles_of(dataset)
     row_bytes, dtype, shape = _row_bytes(dataset), dataset.dtype, dataset.shape[1:]
     widths = [math.prod(axis.stop - axis.start for axis in tile) for tile in tiles]
     before = [0, *itertools.accumulate(widths)]
     piece_rows = max(1, piece_bytes // row_bytes)
-    for start in range(0, size, band_rows):
-        rows = min(band_rows, size - start)
+    for band in bands:
+        rows = band.stop - band.start
         for index in range(len(tiles)):
             chunk = next(chunks)
             for at in range(0, rows, piece_rows):

@@ -1,25 +1,59 @@
 """Telling from its content what a file or folder is, and opening it as a source."""
 
 import errno
-from collections.abc import Iterable
-from contextlib import closing
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
-import h5py
-
-from .. import trees
 from ..arguments import whole_number
 from ..errors import ArgumentError, FormatError, NotFoundError, disk_errors
 from ..sampling.selection import field_names
-from ..schema import Schema
 from ..storage.budget import Budget
 from ..storage.folder import holds_buffer
+from . import hdf5
 from .checkpoint_reader import CheckpointSource
 from .checkpoint_record import is_checkpoint
-from .d4rl import D4rlSource
 from .export_reader import ExportSource, is_export
 from .folders import BufferSource
-from .source import Room, Slabs, Source
+from .readers import (
+    aloha,
+    cpprb,
+    d3rlpy,
+    di_engine,
+    dopamine,
+    episode_files,
+    flat,
+    minari,
+    ogbench,
+    robomimic,
+    sb3,
+    tianshou,
+    torchrl,
+)
+from .readers.common.probe import Probe
+from .readers.common.runs import Archive, Request
+from .readers.common.source import ArchiveSource
+from .selection import checked_renaming, selected
+from .source import Room, Source
+
+# Each returns None for what is not its own. `flat` takes any arrays, so it comes last.
+_READERS: list[Callable[[Probe, Request], Archive | None]] = [
+    minari.read,
+    robomimic.read,
+    tianshou.read,
+    d3rlpy.read,
+    di_engine.read,
+    aloha.read,
+    sb3.read,
+    cpprb.read,
+    ogbench.read,
+    torchrl.read,
+    dopamine.read,
+    episode_files.read,
+    flat.read,
+]
+_MOST_ROOM = 256_000_000
 
 
 def open_source(
@@ -28,49 +62,40 @@ def open_source(
     fields: Iterable[str] | None = None,
     max_episode_steps: int | None = None,
     allow_external: bool = False,
+    rename: Mapping[str, str] | None = None,
 ) -> Source:
     names = None if fields is None else field_names(fields)
+    if max_episode_steps is not None:
+        max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
+    room = Room((budget.total or _MOST_ROOM) - 6_000_000, Path(tempfile.gettempdir()))
+    request = Request(path, room, checked_renaming(rename), max_episode_steps, allow_external)
     with disk_errors(path):
-        source = _open(path, budget, max_episode_steps, allow_external)
+        source = _open(request, budget)
     try:
         budget.require(source.schema)
-        return source if names is None else _Selected(source, names)
+        left = {old: new for old, new in request.rename.items() if old not in request.renamed}
+        return selected(source, left, names)
     except BaseException:
         source.close()
         raise
 
 
-def _open(path: Path, budget: Budget, limit: int | None, allow_external: bool) -> Source:
+def _open(request: Request, budget: Budget) -> Source:
+    path = request.path
     if not path.exists():
         raise NotFoundError(errno.ENOENT, "there is no such file or folder", str(path))
     if holds_buffer(path) or is_checkpoint(path) or is_export(path):
-        if limit is not None:
+        if request.max_episode_steps is not None:
             raise ArgumentError(f"{path} records its episodes, so max_episode_steps does not apply")
         if is_checkpoint(path):
             return CheckpointSource(path, budget)
         return BufferSource(path, budget) if holds_buffer(path) else ExportSource(path)
-    if path.is_file() and h5py.is_hdf5(path):
-        limit = None if limit is None else whole_number("max_episode_steps", limit, 1)
-        return D4rlSource(path, limit, allow_external)
-    raise FormatError(f"{path} is not an mmbuf buffer, an mmbuf export, or a D4RL HDF5 file")
-
-
-class _Selected:
-    """Some of another source's fields."""
-
-    def __init__(self, source: Source, names: Iterable[str]) -> None:
-        self.format, self.lengths, self.capacity = source.format, source.lengths, source.capacity
-        self._source, self.alpha, whole = source, source.alpha, source.schema
-        self.schema = Schema.declare(
-            trees.transform(whole.select(names), lambda _, number: whole.leaves[number][2:])
-        )
-        self.packing = source.packing.within(self.schema)
-        self._numbers = [whole.numbers[leaf.path] for leaf in self.schema.leaves]
-
-    def slabs(self, room: Room) -> Slabs:
-        with closing(self._source.slabs(room)) as slabs:
-            for slab in slabs:
-                yield slab._replace(arrays=[slab.arrays[number] for number in self._numbers])
-
-    def close(self) -> None:
-        self._source.close()
+    with hdf5.read_errors(path):
+        with ExitStack() as resources:
+            probe = Probe(request, resources)
+            archive = next(filter(None, (read(probe, request) for read in _READERS)), None)
+        if archive is not None:
+            return ArchiveSource(archive, request)
+    held = sorted(entry.name for entry in path.iterdir()) if path.is_dir() else []
+    listed = f"; it holds {', '.join(held[:10])}{', ...' * (len(held) > 10)}" if held else ""
+    raise FormatError(f"{path} is not an mmbuf buffer, nor an archive of a known format{listed}")

@@ -3,6 +3,8 @@
 import math
 import os
 import re
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +22,10 @@ from ..storage.npy import damaged
 _METADATA_CACHE_BYTES = 128 * 1024
 # The first version of the format in which all the metadata that an export uses has checksums.
 _CHECKSUMMED = ("v110", "v110")
-_H5PY_ERRORS = (RuntimeError, LookupError, ValueError, TypeError, OverflowError, AttributeError)
+_SIGNS_OF_DAMAGE = (
+    *(RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, AttributeError),
+    *(EOFError, zipfile.BadZipFile, zlib.error),
+)
 
 
 def open_file(path: Path, mode: str) -> Any:
@@ -72,13 +77,13 @@ def stored_dtype(dtype: dtypes.DType) -> dtypes.DType:
 
 @contextmanager
 def read_errors(path: Path) -> Iterator[None]:
-    """h5py reports a damaged file with many built-in errors, and a real fault with an errno."""
+    """h5py and zipfile report damage with many kinds of error, and a real fault with an errno."""
     with disk_errors(path):
         try:
             yield
         except Error:
             raise
-        except (OSError, *_H5PY_ERRORS) as error:
+        except (OSError, *_SIGNS_OF_DAMAGE) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
             raise damaged(path, str(error)) from error
@@ -109,20 +114,28 @@ def has_gaps(dataset: Any) -> bool:
 
 def check_links(file: Any, path: Path, allow_external: bool) -> None:
     """Refuse a file that would have other files read, or that would read zeros for lack of one."""
-    names: list[bytes] = []
-    file.id.links.visit(names.append)
-    for name in names:
-        if not allow_external and file.id.links.get_info(name).type == h5py.h5l.TYPE_EXTERNAL:
+    kinds: dict[bytes, int] = {}
+
+    def note(name: bytes, link: Any) -> None:
+        if link.type != h5py.h5l.TYPE_HARD:
+            kinds[name] = link.type
+
+    file.id.links.visit(note, info=True)
+    for name, kind in kinds.items():
+        if not allow_external and kind == h5py.h5l.TYPE_EXTERNAL:
             raise _external(path, name.decode(errors="replace"))
-    for name in names:
+    for name in kinds:
         if file.get(name) is None:
             raise damaged(path, f"the link {name.decode(errors='replace')} leads nowhere")
 
 
 def check_storage(dataset: Any, allow_external: bool) -> None:
     """The same for a dataset whose bytes are elsewhere, and for a filter that HDF5 lacks."""
+    is_elsewhere = dataset.is_virtual or dataset.external
+    if not is_elsewhere and all(map(h5py.h5z.filter_avail, filters(dataset))):
+        return
     path = Path(dataset.file.filename)
-    if (dataset.is_virtual or dataset.external) and not allow_external:
+    if is_elsewhere and not allow_external:
         raise _external(path, dataset.name)
     for name, offset, size in dataset.external or ():
         if not Path(name).is_file() or Path(name).stat().st_size < offset + min(

@@ -1,0 +1,1 @@
+"""What the readers share. A reader only describes where the rows are; `source.py` reads them."""

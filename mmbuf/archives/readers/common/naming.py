@@ -1,0 +1,160 @@
+"""Telling from their names which arrays are the observations, the actions and so on."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from .... import trees
+from ....errors import FormatError
+from ....schema import END_FLAGS
+from .columns import Column, Tree, each, flags
+from .npy import nested
+from .runs import Request
+
+STANDARD = ("obs", "next_obs", "action", "reward", *END_FLAGS)
+
+# Spellings are in lower case and without separators, the likeliest first.
+_OBSERVATIONS = (
+    ["observations", "observation", "obs", "obses", "ob", "o"],
+    ["states", "state", "s"],
+)
+_NEXT_FORMS = ("next{}", "{}next", "new{}", "{}2", "{}tp1", "{}prime")
+_SPELLINGS = {
+    "action": ["actions", "action", "acts", "act", "acs", "a"],
+    "reward": ["rewards", "reward", "rews", "rew", "r"],
+    "terminated": [
+        *("terminals", "terminated", "terminations", "terminal", "termination", "terminateds"),
+        *("isterminal", "terms"),
+    ],
+    "truncated": [
+        *("timeouts", "truncated", "truncations", "timeout", "truncation", "truncateds"),
+        "truncs",
+    ],
+    "done": ["dones", "done", "d", "donesfloat", "isdone"],
+}
+_NOT_DONE = ["notdones", "notdone"]
+_LISTED = 30
+
+
+def standard_fields(found: Tree, request: Request) -> Tree:
+    """`found` under the standard names. A flag that is only said to be "done" is named `done`."""
+    fields, rest = _renamed(found, request)
+
+    def claim(field: str, spellings: Iterable[str]) -> None:
+        if field not in fields and (name := _spelled(rest, spellings, request)) is not None:
+            fields[field] = rest.pop(name)
+
+    families = [family for family in _OBSERVATIONS if _spelled(rest, family, request) is not None]
+    # Beside both observations and states, "next_states" is not the next observation.
+    stems = families[0] if len(families) > 1 else [s for family in _OBSERVATIONS for s in family]
+    if "obs" not in fields or not families:
+        claim("next_obs", [form.format(stem) for form in _NEXT_FORMS for stem in stems])
+    claim("obs", stems)
+    for field, spellings in _SPELLINGS.items():
+        claim(field, spellings)
+    if "done" not in fields and (name := _spelled(rest, _NOT_DONE, request)) is not None:
+        fields["done"] = each(rest.pop(name), lambda column: flags(np.logical_not, column))
+    request.leave_out(*(name for name in rest if name in fields))
+    ordered = {name: fields[name] for name in STANDARD if name in fields}
+    return ordered | {name: node for name, node in rest.items() if name not in fields}
+
+
+def done_as_terminated(fields: Tree) -> Tree:
+    """For an archive with no other flag that could stop bootstrapping."""
+    if "terminated" in fields:
+        return fields
+    return {"terminated" if name == "done" else name: node for name, node in fields.items()}
+
+
+def plain_actions(fields: Tree) -> Tree:
+    """For a library that gives a discrete action the shape `(1,)`."""
+    action = fields.get("action")
+    is_discrete = isinstance(action, Column) and action.dtype.kind in "iu"
+    return fields | {"action": fields["action"].squeezed()} if is_discrete else fields
+
+
+def per_step(
+    fields: Tree, rows: int, request: Request, longer: Collection[str] = (), episode: str = ""
+) -> Tree:
+    """What has a row for each step. A standard field that has not is an error.
+
+    A field in `longer` may have one more throughout.
+    """
+    kept = {}
+    for name, node in fields.items():
+        columns = [column for _, column in trees.walk(node)]
+        is_longer = name in longer and f"next_{name}" not in fields
+        count = rows + (is_longer and any(column.has_rows(rows + 1) for column in columns))
+        if name == "metadata" or name.startswith("_"):
+            request.leave_out(name)
+            continue
+        for column in columns:
+            if column.has_rows(count):
+                continue
+            if name in STANDARD:
+                raise FormatError(
+                    f"{request.path}: {column} must have a row of fixed size for each of the "
+                    f"{rows:,} steps{f' of {episode}' * bool(episode)}{', or one more' * is_longer}"
+                )
+            request.leave_out(column.name)
+        if (node := _with_rows(node, count)) is not None:
+            kept[name] = node
+    return kept
+
+
+def step_count(fields: Tree) -> int:
+    """By the first field that cannot have one row more."""
+    names = (name for name in ("reward", "action", *END_FLAGS, "next_obs", "obs") if name in fields)
+    columns = (column for name in names for _, column in trees.walk(fields[name]))
+    return next(columns, Column("")).rows
+
+
+def unknown_layout(found: Tree, request: Request) -> FormatError:
+    columns = [str(column) for _, column in trees.walk(found)]
+    more = f" and {len(columns) - _LISTED:,} more" if len(columns) > _LISTED else ""
+    return FormatError(
+        f"{request.path} has no known layout. It holds {', '.join(columns[:_LISTED]) or 'nothing'}"
+        f"{more}. Say which is which with rename, as in "
+        "--rename NAME=obs,NAME=action,NAME=reward,NAME=terminated"
+    )
+
+
+def _renamed(found: Tree, request: Request) -> tuple[Tree, Tree]:
+    """What the user has given a standard name, and the rest."""
+    rest, moved = _with_rows(found, None) or {}, []
+    for old, new in request.rename.items():
+        branch, name = rest, old
+        while name not in branch and type(branch.get(name.partition("/")[0])) is dict:
+            branch, name = branch[name.partition("/")[0]], name.partition("/")[2]
+        if name in branch and new.partition("/")[0] in STANDARD:
+            moved.append((new, branch.pop(name)))
+            request.renamed.add(old)
+    return nested(moved), _with_rows(rest, None) or {}
+
+
+def _spelled(names: Iterable[str], spellings: Iterable[str], request: Request) -> str | None:
+    spelled: dict[str, list[str]] = {}
+    for name in names:
+        if not name.startswith("_"):
+            spelled.setdefault(re.sub(r"[\s_.-]", "", name.lower()), []).append(name)
+    for spelling in spellings:
+        if len(matches := spelled.get(spelling, [])) > 1:
+            raise FormatError(
+                f"{request.path} has both {matches[0]} and {matches[1]}; say which is meant with "
+                f"rename (--rename {matches[0]}=FIELD)"
+            )
+        if matches:
+            return matches[0]
+    return None
+
+
+def _with_rows(node: Any, rows: int | None) -> Any:
+    """A copy without empty branches, nor columns of another length. None if nothing is left."""
+    if not trees.is_branch(node):
+        return node if rows is None or node.has_rows(rows) else None
+    members = {key: _with_rows(child, rows) for key, child in trees.children(node)}
+    kept = {key: member for key, member in members.items() if member is not None}
+    is_whole_tuple = type(node) is tuple and len(kept) == len(node)
+    return (tuple(kept.values()) if is_whole_tuple else kept) or None

@@ -1,0 +1,191 @@
+"""Reading a pickle without running it.
+
+Nothing that the pickle names is imported or called. A class becomes a `Name`, and an object a
+`Made`, which only records what would have been done to it.
+"""
+
+import itertools
+import pickle
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .opcodes import LITERALS, operations
+from .raw import Container
+
+# A pickle remembers every object, in case it comes again. These many of the latest are kept, and
+# of the older ones only those that a look ahead has shown to be wanted.
+_RECENT = 4096
+_MOST_ITEMS = 1024  # that a list keeps; the readers want only arrays, and no long list
+_MOST_ENTRIES = 1 << 17  # in a dict, in a set, on the stack, or wanted from far back
+
+_CONSTANTS = {pickle.NONE: None, pickle.NEWTRUE: True, pickle.NEWFALSE: False}
+_TUPLES = {pickle.EMPTY_TUPLE: 0, pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
+_GETS, _PUTS = (pickle.BINGET, pickle.LONG_BINGET), (pickle.BINPUT, pickle.LONG_BINPUT)
+_IGNORED = (pickle.PROTO, pickle.FRAME, pickle.READONLY_BUFFER)
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    module: str
+    name: str
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Made:
+    """An object, or a list, whose `items` are None if they were too many."""
+
+    maker: Name
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+    items: list[Any] | None = field(default_factory=list)
+    entries: dict[Any, Any] | None = None
+
+
+LIST, _UNKNOWN = Name("builtins", "list"), Name("", "")
+
+
+class _ForgottenError(ValueError):
+    pass
+
+
+class Pickle:
+    def __init__(self, container: Container, start: int = 0) -> None:
+        self._container, self._start = container, start
+        self._last_uses: dict[int, int] | None = None
+
+    def load(self) -> Any:
+        [root] = self._walk(None)
+        return root
+
+    def states(self, class_name: str) -> Iterator[Any]:
+        """The state of each object of a class, as soon as it is whole. None of them is kept."""
+        return self._walk(class_name)
+
+    def _walk(self, watched: str | None) -> Iterator[Any]:
+        done = 0
+        if self._last_uses is None:
+            try:
+                for found in self._run(watched, {}):
+                    done += 1
+                    yield found
+                return
+            except _ForgottenError:
+                self._last_uses = self._look_ahead()
+        yield from itertools.islice(self._run(watched, self._last_uses), done, None)
+
+    def _look_ahead(self) -> dict[int, int]:
+        """For each object that is wanted from far back, the number of the last such operation."""
+        last_uses, newest = {}, -1
+        for number, (code, argument) in enumerate(operations(self._container, self._start)):
+            if code == pickle.MEMOIZE:
+                newest += 1
+            elif code in _PUTS:
+                newest = argument
+            elif code in _GETS and argument <= newest - _RECENT:
+                last_uses[argument] = number
+                _limit(last_uses)
+        return last_uses
+
+    def _run(self, watched: str | None, last_uses: dict[int, int]) -> Generator[Any, None, None]:
+        stack: list[Any] = []
+        marks: list[int] = []
+        memo: dict[int, Any] = {}
+        newest = -1
+        try:
+            for number, (code, argument) in enumerate(operations(self._container, self._start)):
+                if code == pickle.MEMOIZE or code in _PUTS:
+                    newest = newest + 1 if argument is None else argument
+                    memo[newest] = stack[-1]
+                    if newest - _RECENT not in last_uses:
+                        memo.pop(newest - _RECENT, None)
+                elif code in _GETS:
+                    if argument not in memo:
+                        raise _ForgottenError("its pickle refers to an object that it lacks")
+                    stack.append(memo[argument])
+                    if last_uses.get(argument) == number:
+                        del memo[argument]
+                elif code in LITERALS:
+                    stack.append(argument)
+                elif code == pickle.MARK:
+                    marks.append(len(stack))
+                elif code == pickle.BUILD:
+                    state, made = stack.pop(), stack[-1]
+                    if made.maker.name == watched:
+                        yield state
+                    else:
+                        made.state = state
+                else:
+                    _apply(code, argument, stack, marks)
+                if not number % 4096:
+                    _limit(stack, marks, memo)
+            [root] = stack
+        except (IndexError, AttributeError, TypeError) as error:
+            raise ValueError("the operations of its pickle make no sense") from error
+        if watched is None:
+            yield root
+
+
+def _apply(code: bytes, argument: Any, stack: list[Any], marks: list[int]) -> None:
+    if code in _TUPLES:
+        stack.append(tuple(_take(stack, len(stack) - _TUPLES[code])))
+    elif code in _CONSTANTS:
+        stack.append(_CONSTANTS[code])
+    elif code == pickle.TUPLE:
+        stack.append(tuple(_take(stack, marks.pop())))
+    elif code in (pickle.REDUCE, pickle.NEWOBJ, pickle.NEWOBJ_EX):
+        maker, arguments, *_ = _take(stack, len(stack) - 2 - (code == pickle.NEWOBJ_EX))
+        if type(arguments) is not tuple:
+            raise TypeError
+        stack.append(Made(maker if type(maker) is Name else _UNKNOWN, arguments))
+    elif code == pickle.EMPTY_DICT:
+        stack.append({})
+    elif code in (pickle.SETITEM, pickle.SETITEMS):
+        items = _take(stack, len(stack) - 2 if code == pickle.SETITEM else marks.pop())
+        _set_entries(stack[-1], items)
+    elif code == pickle.EMPTY_LIST:
+        stack.append(Made(LIST))
+    elif code in (pickle.APPEND, pickle.APPENDS):
+        items = _take(stack, len(stack) - 1 if code == pickle.APPEND else marks.pop())
+        kept = stack[-1].items
+        is_short = kept is not None and len(kept) + len(items) <= _MOST_ITEMS
+        stack[-1].items = kept + items if is_short else None
+    elif code in (pickle.GLOBAL, pickle.STACK_GLOBAL):
+        module, name = argument or _take(stack, len(stack) - 2)
+        stack.append(Name(module, name) if type(module) is type(name) is str else _UNKNOWN)
+    elif code == pickle.EMPTY_SET:  # A set is kept as a dict of its members.
+        stack.append({})
+    elif code in (pickle.ADDITEMS, pickle.FROZENSET):
+        members = _take(stack, marks.pop())
+        if code == pickle.FROZENSET:
+            stack.append({})
+        _set_entries(stack[-1], [each for member in members for each in (member, member)])
+    elif code == pickle.BINPERSID:
+        stack.append(Made(_UNKNOWN, (stack.pop(),)))
+    elif code in (pickle.POP, pickle.POP_MARK):
+        _take(stack, len(stack) - 1 if code == pickle.POP else marks.pop())
+    elif code not in _IGNORED:
+        raise ValueError(f"its pickle has the opcode {code!r}, which protocols 2 to 5 do not use")
+
+
+def _take(stack: list[Any], start: int) -> list[Any]:
+    if not 0 <= start <= len(stack):
+        raise IndexError
+    items = stack[start:]
+    del stack[start:]
+    return items
+
+
+def _set_entries(target: Any, items: list[Any]) -> None:
+    if type(target) is Made:
+        target.entries = target.entries or {}
+        target = target.entries
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        # Hashing a tuple recurses without a limit, and no reader wants one as a key.
+        target[Made(_UNKNOWN) if type(key) in (tuple, dict) else key] = value
+    _limit(target)
+
+
+def _limit(*collections: Any) -> None:
+    if max(map(len, collections)) > _MOST_ENTRIES:
+        raise ValueError("its pickle holds too many separate objects to be read in bounded memory")

@@ -1,0 +1,159 @@
+"""Reading the runs that a reader describes, as the transitions of a `Source`."""
+
+import warnings
+from contextlib import closing
+
+import numpy as np
+
+from .... import trees
+from ....packing import Packing
+from ....schema import END_FLAGS, Schema
+from ....values import Array, fit
+from ... import hdf5
+from ...chunk_reader import Rows
+from ...regroup import Placed, regrouped
+from ...source import Continuity, Flags, Room, Slab, Slabs, spans
+from .columns import flags, read_columns
+from .runs import Archive, Request, Run
+from .survey import Survey, followed
+
+_LISTED = 20
+
+
+class ArchiveSource:
+    def __init__(self, archive: Archive, request: Request) -> None:
+        self.format, self._archive, self._request = archive.format, archive, request
+        self.capacity: int | None = None
+        self.alpha: float | None = None
+        self.packing = Packing()
+        survey = Survey(archive, request)
+        self.schema, self.lengths = survey.schema, survey.lengths
+        self._is_in_order = survey.is_in_order
+        notes = list(request.notes)
+        if names := list(request.left_out):
+            more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+            notes.insert(
+                0, f"left out, as not data of each step: {', '.join(names[:_LISTED])}{more}"
+            )
+        for note in notes:
+            warnings.warn(f"{request.path}: {note}", stacklevel=2)
+
+    def slabs(self, room: Room) -> Slabs:
+        if self._is_in_order:
+            return self._slabs(room)
+        return regrouped(self._placed(room), self, room)
+
+    def close(self) -> None:
+        """Files are open only while `slabs` reads them."""
+
+    def _placed(self, room: Room) -> Placed:
+        done = [0] * len(self.lengths)
+        with closing(self._slabs(room)) as slabs:
+            for slab in slabs:
+                yield slab, done[slab.stream]
+                done[slab.stream] += len(slab.first)
+
+    def _slabs(self, room: Room) -> Slabs:
+        left = list(self.lengths)
+        unfinished: dict[int, _Episodes] = {}
+        with hdf5.read_errors(self._request.path), closing(self._archive.runs()) as runs:
+            for run in runs:
+                episodes = unfinished.pop(run.stream, None)
+                episodes = episodes or _Episodes(self.schema, self._request.max_episode_steps)
+                with closing(self._read(run, episodes, room)) as slabs:
+                    for slab in slabs:
+                        left[run.stream] -= len(slab.first)
+                        if len(slab.first):
+                            yield slab
+                if run.goes_on:
+                    unfinished[run.stream] = episodes
+            if any(left):
+                raise ValueError("it changed while it was being read")
+
+    def _read(self, run: Run, episodes: "_Episodes", room: Room) -> Slabs:
+        columns = {trees.path_of(keys): column for keys, column in trees.walk(run.fields)}
+        columns = {path: column for path, column in columns.items() if path in self.schema.numbers}
+        marks = {"ends": run.ends, "skipped": run.skipped}
+        marking = {name: flags(np.asarray, each) for name, each in marks.items() if each}
+        names = set(followed(run))
+        longer = {path for path, column in columns.items() if column.rows > run.rows}
+        with read_columns([*columns.values(), *marking.values()], room) as opened:
+            readers = dict(zip(columns, opened, strict=False))
+            markers = dict(zip(marking, opened[len(columns) :], strict=True))
+            ahead: dict[str, Array] = {}
+            left = run.rows
+            for count in spans(left, room.slab_rows(self.schema)):
+                left -= count
+                arrays = {}
+                for path, reader in readers.items():
+                    if path.partition("/")[0] not in names:
+                        arrays[path] = self._take(reader, path, count)
+                        continue
+                    has_more = left > 0 or path in longer
+                    start = ahead[path] if path in ahead else self._take(reader, path, 1)
+                    rows = np.empty((count + 1, *start.shape[1:]), start.dtype)
+                    rows[:1] = start
+                    rows[1 : count + has_more] = self._take(reader, path, count - 1 + has_more)
+                    rows[count] = rows[count - 1 + has_more]
+                    ahead[path] = rows[count:].copy()
+                    arrays[path], arrays[f"next_{path}"] = rows[:count], rows[1:].copy()
+                ends, skipped = (
+                    markers[name].take(count) if name in markers else np.zeros(count, bool)
+                    for name in marks
+                )
+                is_last = left == 0 and not run.goes_on
+                first, ends = episodes.edges(arrays, ends | skipped, is_last, "obs" not in names)
+                lost = ends & ("obs" in names and not run.keeps_finals)
+                if is_last:
+                    lost[-1] = "obs" in names and not longer
+                for path in ahead:
+                    arrays[f"next_{path}"][lost] = arrays[path][lost]
+                kept = ~skipped if skipped.any() else slice(None)
+                leaves = [arrays[leaf.path][kept] for leaf in self.schema.leaves]
+                yield Slab(run.stream, leaves, first[kept], ~lost[kept])
+
+    def _take(self, reader: Rows, path: str, count: int) -> Array:
+        leaf = self.schema.leaves[self.schema.numbers[path]]
+        return fit(reader.take(count).reshape(count, *leaf.shape), leaf.dtype, path)
+
+
+class _Episodes:
+    """Works out where episodes start and end, from one slab to the next."""
+
+    def __init__(self, schema: Schema, limit: int | None) -> None:
+        self._schema, self._limit = schema, limit
+        self._own, self._following = (
+            [schema.leaves[number].path for number in schema.under(name)]
+            for name in ("obs", "next_obs")
+        )
+        self._continuity = Continuity()
+        self._steps = 0  # in the episode that the last slab left open
+
+    def edges(
+        self, arrays: dict[str, Array], ends: Flags, is_last: bool, may_break: bool
+    ) -> tuple[Flags, Flags]:
+        """The first and the last rows of episodes. With a step limit, this adds `truncated`."""
+        count = len(ends)
+        ends = ends | self._flagged(arrays, count)
+        ends[-1] |= is_last
+        first = np.append(self._steps == 0, ends[:-1])
+        if may_break and self._own:
+            pair = ([arrays[path] for path in paths] for paths in (self._own, self._following))
+            first |= ~self._continuity.continues(*pair)
+        rows = np.arange(count)
+        steps = rows + 1 - np.maximum.accumulate(np.where(first, rows, -self._steps))
+        if self._limit is not None:
+            arrays["truncated"] = steps % self._limit == 0
+            ends |= arrays["truncated"]
+            first[1:] |= ends[:-1]
+        self._steps = 0 if ends[-1] else int(steps[-1])
+        return first, ends
+
+    def _flagged(self, arrays: dict[str, Array], count: int) -> Flags:
+        """The rows in which every agent has an end flag set."""
+        ended = np.zeros((count, 1), bool)
+        for name in END_FLAGS:
+            paths = sorted(self._schema.leaves[number].path for number in self._schema.under(name))
+            if found := [arrays[path].reshape(count, -1) for path in paths if path in arrays]:
+                ended = ended | np.hstack(found)
+        return np.asarray(ended.all(axis=1))

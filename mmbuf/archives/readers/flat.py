@@ -1,0 +1,112 @@
+"""An array for each field, with a row for each step: D4RL's files, and home-made ones."""
+
+import numpy as np
+
+from .common import datasets, naming, npy
+from .common.columns import Column, Tree, but_not, flags, scan
+from .common.pickled import class_name, columns_in
+from .common.probe import Probe
+from .common.raw import in_file
+from .common.runs import Archive, Request, Run, Runs, files_in
+
+_D4RL = ("observations", "actions", "rewards", "terminals")
+_EPISODE_ENDS = "episode_terminals"  # d3rlpy's addition
+_CURSORS = ("ptr", "pos", "idx", "index", "cursor", "size", "top")
+
+
+def read(probe: Probe, request: Request) -> Archive | None:
+    path = request.path
+    if probe.hdf5 is not None:
+
+        def runs() -> Runs:
+            with datasets.opened(path, request.allow_external) as file:
+                yield describe(datasets.datasets_in(file, request.allow_external), request)
+
+        return Archive("D4RL" if probe.has(*_D4RL) else "flat HDF5", runs)
+    if probe.npz is not None:
+        format, found = "flat .npz", probe.npz
+    elif probe.pickled is not None:
+        name = class_name(probe.pickled)
+        format, found = "flat pickle", columns_in(probe.pickled, in_file(path))
+        found = found if type(found) is dict else {name: Column(name or "one value")}
+    elif probe.head.startswith(npy.MAGIC):
+        format, found = "flat .npy", npy.array_in(in_file(path), "")
+        found = (
+            found if type(found) is dict else {path.stem: npy.array_in(in_file(path), path.stem)}
+        )
+    elif path.is_dir() and (files := files_in(path, ".npy")):
+        format = "folder of .npy"
+        found = npy.nested((file.stem, npy.array_in(in_file(file), file.stem)) for file in files)
+    else:
+        return None
+    return Archive.of(format, [describe(found, request)])
+
+
+def describe(found: Tree, request: Request) -> Run:
+    """The run that some named arrays make, in the order of their rows."""
+    fields = _standard_fields(found, request)
+    rows = naming.step_count(fields)
+    ends = fields.pop(_EPISODE_ENDS) if isinstance(fields.get(_EPISODE_ENDS), Column) else None
+    if ends is not None and not ends.has_rows(rows):
+        raise ValueError(f"{ends} must have a row for each of {rows:,} steps")
+    fields = _settle_done(naming.per_step(fields, rows, request, ["obs"]), request)
+    _remark(fields, ends is not None, request)
+    return Run(fields, rows, ends=ends)
+
+
+def _standard_fields(found: Tree, request: Request) -> Tree:
+    fields = naming.standard_fields(found, request)
+    if "obs" in fields and ("action" in fields or request.renamed):
+        return fields
+    groups = [node for node in found.values() if type(node) is dict]
+    if len(groups) == 1:  # Everything may be in one group, such as "data".
+        fields = naming.standard_fields(groups[0], request)
+        if "obs" in fields and "action" in fields:
+            request.leave_out(*(name for name, node in found.items() if node is not groups[0]))
+            return fields
+    raise naming.unknown_layout(found, request)
+
+
+def _settle_done(fields: Tree, request: Request) -> Tree:
+    """Beside timeouts, "done" means the other kind of end to some, and either kind to others."""
+    done, truncated = fields.get("done"), fields.get("truncated")
+    if "terminated" not in fields and isinstance(done, Column) and isinstance(truncated, Column):
+        timeouts = alone = 0
+        pair = [flags(np.asarray, done), flags(np.asarray, truncated)]
+        for is_done, is_truncated in scan(pair, request.room):
+            timeouts += int(is_truncated.sum())
+            alone += int((is_truncated & ~is_done).sum())
+        if timeouts and not alone:
+            request.note(
+                f"{done.name} is set at every timeout, so those rows are read as not terminated; "
+                f"if they are, give rename (--rename {done.name}=terminated)"
+            )
+            fields = fields | {"done": but_not(done, truncated)}
+    return naming.done_as_terminated(fields)
+
+
+def _remark(fields: Tree, has_ends: bool, request: Request) -> None:
+    """Say what the names and shapes leave open."""
+    if cursors := [name for name in request.left_out if name.strip("_").lower() in _CURSORS]:
+        request.note(
+            f"every row is read, in the stored order, although {cursors[0]} suggests a ring that "
+            "may be wrapped or part-filled"
+        )
+    missing = [name for name in ("reward", "terminated") if name not in fields]
+    if missing and (others := [name for name in fields if name not in naming.STANDARD]):
+        request.note(
+            f"nothing is named as {' or '.join(missing)}; if one of {', '.join(others)} is that, "
+            f"give rename (--rename {others[0]}={missing[0]})"
+        )
+    flag = fields.get("terminated")
+    if isinstance(flag, Column) and len(flag.squeezed().shape) > 1:
+        request.note(
+            f"{flag} is read as a flag for each agent of one environment, not for each of "
+            "several environments or steps"
+        )
+    knows_limit = has_ends or request.max_episode_steps or "truncated" in fields
+    if not (knows_limit or "next_obs" in fields):
+        request.note(
+            "it has no timeouts and no next_observations, so episodes that hit a step limit are "
+            "joined; if there was one, give max_episode_steps (--max-episode-steps)"
+        )

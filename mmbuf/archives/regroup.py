@@ -1,0 +1,42 @@
+"""Putting rows in order of stream and age, through a temporary file, where they come otherwise."""
+
+import itertools
+import math
+import tempfile
+from collections.abc import Generator
+from contextlib import closing
+
+import numpy as np
+
+from ..schema import Field
+from .source import Room, Slab, Slabs, Source, spans
+
+Placed = Generator[tuple[Slab, int], None, None]  # each slab, and its position in its stream
+
+
+def regrouped(placed: Placed, source: Source, room: Room) -> Slabs:
+    """The slabs of `source`, from pieces that between them have each of its rows."""
+    fields = [Field(leaf.shape, leaf.dtype) for leaf in source.schema.leaves]
+    fields += [Field((), np.dtype(bool))] * 2
+    fields += [] if source.alpha is None else [Field((), np.dtype(np.float32))]
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in fields]
+    starts = [0, *itertools.accumulate(source.lengths)]
+    bases = [0, *itertools.accumulate(size * starts[-1] for size in sizes)]
+    with tempfile.TemporaryFile(dir=room.spill_folder) as file:
+        with closing(placed):
+            for slab, position in placed:
+                row = starts[slab.stream] + position
+                for array, base, size in zip([*slab.arrays, *slab[2:]], bases, sizes, strict=False):
+                    file.seek(base + row * size)
+                    file.write(np.asarray(array).tobytes())
+        row, leaves = 0, len(source.schema.leaves)
+        for stream, length in enumerate(source.lengths):
+            for count in spans(length, room.slab_rows(source.schema)):
+                arrays = []
+                for (shape, dtype), base, size in zip(fields, bases, sizes, strict=False):
+                    file.seek(base + row * size)
+                    data = bytearray(count * size)
+                    file.readinto(data)
+                    arrays.append(np.ndarray((count, *shape), dtype, data))
+                row += count
+                yield Slab(stream, arrays[:leaves], *arrays[leaves:])
