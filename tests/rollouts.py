@@ -73,6 +73,11 @@ def without_finals(rows):
     return marked(rows, lost)
 
 
+def wrapped(rows, is_wrapped=True):
+    """A ring that has wrapped cannot say that its oldest row starts an episode."""
+    return rows | {"_first": np.append(not is_wrapped, rows["_first"][1:])}
+
+
 def without(rows, *names):
     return {name: node for name, node in rows.items() if name not in names}
 

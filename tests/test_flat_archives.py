@@ -109,6 +109,12 @@ def test_states_beside_observations_are_not_taken_for_them(npz):
     assert_same(Read(npz(stored)).rows, expected)
 
 
+def test_a_mapped_observation_is_not_paired_with_another_ones_twin(npz):
+    read = Read(npz(ROWS | {"eye": -ROWS["obs"]}), rename={"eye": "obs"})
+    assert_same(read.rows["next_obs"], -without_finals(ROWS)["next_obs"])
+    assert "left out, as not data of each step: obs, next_obs" in read.notes
+
+
 def test_done_that_counts_timeouts_too(npz):
     done = ROWS["terminated"] | ROWS["truncated"]
     path = npz(without(ROWS, "terminated") | {"dones": done})
@@ -124,7 +130,10 @@ def test_not_done(npz):
 
 
 def test_everything_in_one_group(tmp_path):
-    assert_same(Read(write_hdf5(tmp_path / "x.h5", {"replay": ROWS})).rows, marked(ROWS))
+    path = write_hdf5(tmp_path / "x.h5", {"replay": ROWS})
+    assert_same(Read(path).rows, marked(ROWS))
+    swapped = {"replay/terminated": "truncated", "replay/truncated": "terminated"}
+    assert_same(Read(path, rename=swapped).rows["truncated"], ROWS["terminated"])
 
 
 def test_an_unknown_layout_lists_what_is_there_and_can_be_mapped(write):

@@ -72,7 +72,8 @@ def test_each_matches_its_rollout(case):
             else:
                 assert found[key].dtype == rows.dtype, key
                 np.testing.assert_array_equal(found[key], rows, key)
-        starts = np.append(True, ended[:-1] | (np.diff(found["env"]) != 0))
+        is_oldest = np.diff(found["env"], prepend=-1) != 0
+        starts = np.where(is_oldest, "wrapped" not in case.name, np.roll(ended, 1))
         np.testing.assert_array_equal(found["_first"], starts)
         np.testing.assert_array_equal(found["_has_next"], ~lost)
 

@@ -22,6 +22,7 @@ from rollouts import (
     with_final,
     without,
     without_finals,
+    wrapped,
     write_hdf5,
 )
 
@@ -152,7 +153,7 @@ def test_an_old_tianshou_ring_with_chunks_across_the_cursor(tmp_path):
     meta = in_ring(meta | {"info": {"TimeLimit.truncated": rows["truncated"]}}, 64)
     settings = {"maxsize": 64, "_size": 64, "_index": 100 % 64}
     path = write_hdf5(tmp_path / "x.h5", {"_meta": meta}, settings, compression=1)
-    assert_same(without(Read(path).rows, "info"), marked(cut(rows, 36)))
+    assert_same(without(Read(path).rows, "info"), wrapped(marked(cut(rows, 36))))
 
 
 def test_ogbench(tmp_path):

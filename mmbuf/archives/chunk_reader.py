@@ -29,7 +29,8 @@ from .source import Room
 _SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _PIECE_BYTES = 1 << 20
 _COPIES = 3  # of a chunk that is being decoded: as stored, inflated, and unshuffled
-_THREAD_BYTES = 1 << 16  # A smaller chunk inflates in less time than a thread takes to wake.
+_MOST_AHEAD = 64
+_THREAD_BYTES = 1 << 14  # A smaller chunk inflates in less time than a thread takes to wake.
 
 Pieces = Generator[Array, None, None]
 
@@ -84,7 +85,10 @@ class ChunkReader:
                 self._too_wide.add(key)
         workers = max(1, min(system.core_count(), free // 2 // max(1, _COPIES * largest)))
         free -= (workers - 1) * _COPIES * largest
-        self._ahead = min(2 * workers, free // max(1, sum(chunks)))
+        # The threads inflate the next band while this one is used, as far as there is room. A
+        # chunk that waits is held as stored and as inflated.
+        fitting = free // max(1, sum(chunks))
+        self._ahead = max(min(2 * workers, fitting), min(_MOST_AHEAD, fitting // 2))
         self._pool = ThreadPoolExecutor(workers, "mmbuf-inflate")
         resources.callback(self._pool.shutdown, cancel_futures=True)
         self._spill: IO[bytes] | None = None
@@ -195,7 +199,7 @@ def _bands(dataset: Any, bands: Iterator[slice], chunks: Pieces) -> Pieces:
     for rows in bands:
         filled = band[: rows.stop - rows.start]
         for tile in tiles:
-            filled[(slice(None), *tile)] = next(chunks)
+            _put(filled[(slice(None), *tile)], next(chunks))
         yield filled
 
 
@@ -227,5 +231,13 @@ def _spilled(
             file.seek(base + at * row_bytes)
             for tile in tiles:
                 place = piece[(slice(None), *tile)]
-                place[...] = np.frombuffer(file.read(place.nbytes), dtype).reshape(place.shape)
+                _put(place, np.frombuffer(file.read(place.nbytes), dtype).reshape(place.shape))
             yield piece
+
+
+def _put(place: Array, tile: Array) -> None:
+    """NumPy copies a narrow tile twice as fast if each of its lines is one item."""
+    if place.ndim > 1 and not place.dtype.hasobject:
+        line = np.dtype((np.void, place.shape[-1] * place.itemsize))
+        place, tile = place.view(line), tile.view(line)
+    place[...] = tile

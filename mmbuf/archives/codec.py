@@ -1,14 +1,23 @@
 """HDF5's shuffle and gzip filters, outside HDF5, so that threads can run them side by side."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from ..storage.kernels.jit import kernel
 from ..storage.kernels.tables import Bytes
 
 try:
+    from isal import igzip_lib
     from isal import isal_zlib as zlib
+
+    # Unlike `decompressobj`, this takes its whole output at once, and does not grow it in steps.
+    _inflater: Any = partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_ZLIB)
 except ImportError:
     import zlib  # type: ignore[no-redef, unused-ignore]
+
+    _inflater = zlib.decompressobj
 
 LEVEL = 1
 
@@ -27,7 +36,7 @@ def encode(chunk: Bytes, shuffle_bytes: int) -> bytes:
 def decode(stored: bytes, size: int, deflated: bool, shuffle_bytes: int) -> Bytes:
     """The inverse of `encode`. Raises `ValueError` unless it gives exactly `size` sound bytes."""
     if deflated:
-        inflater = zlib.decompressobj()
+        inflater = _inflater()
         try:
             stored = inflater.decompress(stored, size + 1)
         except zlib.error as error:

@@ -2,12 +2,13 @@
 
 import errno
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from .. import trees
 from ..arguments import whole_number
-from ..errors import ArgumentError, FormatError, NotFoundError, disk_errors
+from ..errors import ArgumentError, FormatError, NotFoundError, SchemaError, disk_errors
 from ..sampling.selection import field_names
 from ..storage.budget import Budget
 from ..storage.folder import holds_buffer
@@ -16,6 +17,8 @@ from .checkpoint_reader import CheckpointSource
 from .checkpoint_record import is_checkpoint
 from .export_reader import ExportSource, is_export
 from .folders import BufferSource
+from .merging import Merged
+from .minari_reader import MinariExportSource, is_minari_export
 from .readers import (
     aloha,
     cpprb,
@@ -37,6 +40,12 @@ from .readers.common.source import ArchiveSource
 from .selection import checked_renaming, selected
 from .source import Room, Source
 
+_OWN_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Path, Budget], Source]]] = [
+    (holds_buffer, BufferSource),
+    (is_checkpoint, CheckpointSource),
+    (is_export, lambda path, _: ExportSource(path)),
+    (is_minari_export, lambda path, _: MinariExportSource(path)),
+]
 # Each returns None for what is not its own. `flat` takes any arrays, so it comes last.
 _READERS: list[Callable[[Probe, Request], Archive | None]] = [
     minari.read,
@@ -56,6 +65,27 @@ _READERS: list[Callable[[Probe, Request], Archive | None]] = [
 _MOST_ROOM = 256_000_000
 
 
+@contextmanager
+def open_sources(
+    paths: Sequence[Path],
+    budget: Budget,
+    fields: Iterable[str] | None,
+    max_episode_steps: int | None,
+    allow_external: bool,
+    rename: Mapping[str, str] | None,
+) -> Iterator[Source]:
+    """One source, or several as one. Then each needs only some of the names in `rename`."""
+    names, unused = None if fields is None else field_names(fields), set(checked_renaming(rename))
+    options = names, max_episode_steps, allow_external, rename, unused if len(paths) > 1 else None
+    with ExitStack() as stack:
+        sources = [
+            stack.enter_context(closing(open_source(path, budget, *options))) for path in paths
+        ]
+        if len(paths) > 1 and unused:
+            raise SchemaError(f"unknown field {min(unused)!r}; none of the sources has it")
+        yield Merged(sources, list(map(str, paths))) if len(paths) > 1 else sources[0]
+
+
 def open_source(
     path: Path,
     budget: Budget,
@@ -63,7 +93,9 @@ def open_source(
     max_episode_steps: int | None = None,
     allow_external: bool = False,
     rename: Mapping[str, str] | None = None,
+    unused: set[str] | None = None,
 ) -> Source:
+    """With `unused`, it may lack names in `rename`, and takes those that it has out of the set."""
     names = None if fields is None else field_names(fields)
     if max_episode_steps is not None:
         max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
@@ -74,6 +106,10 @@ def open_source(
     try:
         budget.require(source.schema)
         left = {old: new for old, new in request.rename.items() if old not in request.renamed}
+        if unused is not None:
+            template = source.schema.template
+            left = {old: new for old, new in left.items() if trees.prune(template, [old])}
+            unused -= {*left, *request.renamed}
         return selected(source, left, names)
     except BaseException:
         source.close()
@@ -84,12 +120,13 @@ def _open(request: Request, budget: Budget) -> Source:
     path = request.path
     if not path.exists():
         raise NotFoundError(errno.ENOENT, "there is no such file or folder", str(path))
-    if holds_buffer(path) or is_checkpoint(path) or is_export(path):
-        if request.max_episode_steps is not None:
-            raise ArgumentError(f"{path} records its episodes, so max_episode_steps does not apply")
-        if is_checkpoint(path):
-            return CheckpointSource(path, budget)
-        return BufferSource(path, budget) if holds_buffer(path) else ExportSource(path)
+    for is_ours, source in _OWN_FORMATS:
+        if is_ours(path):
+            if request.max_episode_steps is not None:
+                raise ArgumentError(
+                    f"{path} records its episodes, so max_episode_steps does not apply"
+                )
+            return source(path, budget)
     with hdf5.read_errors(path):
         with ExitStack() as resources:
             probe = Probe(request, resources)

@@ -30,11 +30,22 @@ _SIGNS_OF_DAMAGE = (
 
 def open_file(path: Path, mode: str) -> Any:
     file = h5py.File(path, mode, rdcc_nbytes=0, libver=_CHECKSUMMED if mode == "w" else None)
+    _set_cache(file, _METADATA_CACHE_BYTES)
+    return file
+
+
+def cache_names(group: Any) -> None:
+    """An old-style group has all its names in one heap, which each lookup would read again."""
+    facts = h5py.h5o.get_info(group.id)
+    if facts.hdr.version == 1:
+        _set_cache(group.file, _METADATA_CACHE_BYTES + min(facts.meta_size.obj.heap_size, 1 << 24))
+
+
+def _set_cache(file: Any, size: int) -> None:
     config = file.id.get_mdc_config()
     config.set_initial_size = True
-    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
+    config.initial_size = config.min_size = config.max_size = size
     file.id.set_mdc_config(config)
-    return file
 
 
 class NewFile:

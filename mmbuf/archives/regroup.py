@@ -22,11 +22,13 @@ def regrouped(placed: Placed, source: Source, room: Room) -> Slabs:
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in fields]
     starts = [0, *itertools.accumulate(source.lengths)]
     bases = [0, *itertools.accumulate(size * starts[-1] for size in sizes)]
+    room.require_disk(bases[-1], "the temporary file for reordering rows")
     with tempfile.TemporaryFile(dir=room.spill_folder) as file:
         with closing(placed):
             for slab, position in placed:
                 row = starts[slab.stream] + position
-                for array, base, size in zip([*slab.arrays, *slab[2:]], bases, sizes, strict=False):
+                given = [*slab.arrays, slab.first, slab.has_next, slab.priorities]
+                for array, base, size in zip(given, bases, sizes, strict=False):
                     file.seek(base + row * size)
                     file.write(np.asarray(array).tobytes())
         row, leaves = 0, len(source.schema.leaves)

@@ -1,5 +1,7 @@
 """The one protocol that joins every reader to every writer, and the memory that they share."""
 
+import errno
+import shutil
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arguments import format_size
+from ..errors import DiskError
 from ..packing import Packing
 from ..schema import Schema
 from ..storage.budget import dataset_bytes
@@ -71,6 +75,13 @@ class Room:
 
     def slab_rows(self, schema: Schema) -> int:
         return max(1, self.slab_bytes // (schema.row_bytes + 32))
+
+    def require_disk(self, size: int, what: object) -> None:
+        """Refuse at once what would fill the disk only after hours."""
+        free = shutil.disk_usage(self.spill_folder).free
+        if size > free:
+            why = f"needs at least {format_size(size)}, and the disk has {format_size(free)} free"
+            raise DiskError(errno.ENOSPC, f"it {why}", str(what))
 
     @property
     def writing(self) -> int:

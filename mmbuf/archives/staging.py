@@ -15,7 +15,7 @@ from ..storage.folder import holds_buffer, make_folder
 _LOCK = "mmbuf-partial.lock"
 _OUR_NAMES = re.compile(
     r"part-\d+\.h5|mmbuf\.json(\.draft)?|(state|blocks|owners|updates)\.npy|segments|writer\.lock"
-    r"|(steps|frames\d+|episodes|priorities)-\d+\.npy"
+    r"|(steps|frames\d+|episodes|priorities)-\d+\.npy|data|main_data\.hdf5|metadata\.json"
 )
 
 

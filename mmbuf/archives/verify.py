@@ -15,6 +15,7 @@ from . import hdf5
 from .checkpoint_reader import Checkpoint
 from .checkpoint_record import is_checkpoint
 from .export_reader import ExportSource, is_export
+from .minari_reader import MinariExportSource, is_minari_export
 from .source import Progress, Room, spans
 
 
@@ -30,6 +31,11 @@ def faults(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> I
                 yield from _of_checkpoint(path, room_bytes, progress)
             elif is_export(path):
                 yield from _of_export(path, room_bytes, progress)
+            elif is_minari_export(path):
+                source, done = MinariExportSource(path), 0
+                room = Room.within(room_bytes, source.schema, Path(tempfile.gettempdir()))
+                for slab in source.slabs(room):
+                    progress(done := done + len(slab.first), sum(source.lengths))
             else:
                 raise ArgumentError(f"{path} is not an mmbuf buffer, export or checkpoint")
     except FormatError as error:

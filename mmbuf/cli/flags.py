@@ -1,4 +1,4 @@
-"""The command line's spelling of `frame_stack` and `store_as`."""
+"""The command line's spelling of `frame_stack`, `store_as` and `rename`."""
 
 from typing import Any
 
@@ -24,3 +24,12 @@ def _number_or_word(text: str) -> Any:
         return float(text)
     except ValueError:
         return text
+
+
+def renaming(given: list[str] | None) -> dict[str, str]:
+    """What `--rename OLD=NEW,OLD=NEW` says, given once or more."""
+    pairs = [pair.rpartition("=") for text in given or () for pair in text.split(",")]
+    for old, sign, new in pairs:
+        if not (old.strip() and new.strip()):
+            raise ArgumentError(f"--rename takes OLD=NEW, not {old + sign + new!r}")
+    return {old.strip(): new.strip() for old, _, new in pairs}

@@ -1,27 +1,79 @@
 """`mmbuf info`."""
 
+import tempfile
+import warnings
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from .. import dtypes
 from ..archives.detect import open_source
 from ..archives.folders import BufferSource
+from ..archives.source import Room, Source
 from ..arguments import format_size
 from ..buffer import open
 from ..errors import NotEnoughDataError
 from ..handle import absolute
 from ..storage import system
 from ..storage.budget import Budget
+from . import plot
+from .episodes import Episodes
+from .progress import progress_bar
+
+_EPISODE_FACTS = ("episodes", "episode_length", "episode_return")
 
 
-def describe(path: str, allow_external: bool = False) -> dict[str, Any]:
-    """What `--json` prints."""
-    location = absolute(path)
+def inspect(path: str, memory: str, picture: str | None, **options: Any) -> dict[str, Any]:
+    """What `--json` prints. This reads an archive through; a buffer, only for a `picture`."""
+    location, budget = absolute(path), Budget.parse(memory)
+    figure = None if picture is None else plot.new_figure(Path(picture))
     try:
-        with closing(open_source(location, Budget(None), allow_external=allow_external)) as source:
-            kind, capacity, lengths = source.format, source.capacity, source.lengths
-            alpha, leaves, packing = source.alpha, source.schema.leaves, source.packing
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            source = open_source(location, budget, **options)
     except NotEnoughDataError:
+        if figure is not None:
+            raise
+        facts = describe(path) | {"episodes": 0, "episode_length": None, "episode_return": None}
+        return facts | {"notes": []}
+    notes = [str(each.message) for each in caught if each.category is UserWarning]
+    with closing(source):
+        facts = _facts(path, source)
+        facts["notes"] = [note.removeprefix(f"{location}: ") for note in notes]
+        if isinstance(source, BufferSource) and figure is None:
+            with open(location, memory=budget.total) as buffer:
+                stats = buffer.stats()
+            return facts | {name: stats[name] for name in _EPISODE_FACTS}
+        with progress_bar("reading") as progress:
+            room = Room((budget.total or 0) - 6_000_000, Path(tempfile.gettempdir()))
+            episodes = Episodes(source, room, progress)
+    if lost := episodes.without_successor:
+        facts["notes"].append(f"{lost:,} transitions have no next observation")
+    if figure is not None:
+        title = f"{facts['format']}, {facts['transitions']:,} transitions"
+        if location.name.isascii():  # Matplotlib's own font lacks Chinese, for one.
+            title = f"{location.name}: {title}"
+        plot.draw(figure, episodes, title, facts["streams"])
+        figure.savefig(picture, dpi=110)
+    return facts | episodes.facts()
+
+
+def describe(path: str) -> dict[str, Any]:
+    """The facts that need no rows to be read."""
+    try:
+        with closing(open_source(absolute(path), Budget(None))) as source:
+            return _facts(path, source)
+    except NotEnoughDataError:
+        return _facts(path, None)
+
+
+def _facts(path: str, source: Source | None) -> dict[str, Any]:
+    """A buffer with no schema yet is not a source."""
+    location = absolute(path)
+    if source is not None:
+        kind, capacity, lengths = source.format, source.capacity, source.lengths
+        alpha, leaves, packing = source.alpha, source.schema.leaves, source.packing
+    else:
         with open(location) as empty:
             kind, capacity, lengths = BufferSource.format, empty.capacity, [0] * empty.streams
             alpha, leaves, packing = empty.alpha, [], empty._handle.store.manifest.packing
@@ -72,13 +124,27 @@ def render(facts: dict[str, Any]) -> str:
         )
     if facts["compress"]:
         lines.append(f"compress  {facts['compress']}")
+    lines += _episode_lines(facts)
     lines.append("fields" if facts["fields"] else "fields    none yet")
     width = max(map(len, facts["fields"]), default=0)
     for path, field in facts["fields"].items():
         lines.append(
             f"  {path:{width}}  {field['dtype']:8} {tuple(field['shape'])}{_form(facts, path)}"
         )
+    if facts["notes"]:
+        lines += ["in a conversion", *(f"  {note}" for note in facts["notes"])]
     return "\n".join(lines)
+
+
+def _episode_lines(facts: dict[str, Any]) -> list[str]:
+    lengths, returns = facts["episode_length"], facts["episode_return"]
+    if not lengths:
+        return ["episodes  none complete"]
+    spread = "of {min:,} to {max:,} steps, mean {mean:,.1f}".format(**lengths)
+    lines = [f"episodes  {facts['episodes']:,}, {spread}"]
+    if returns:
+        lines.append("returns   {min:,.6g} to {max:,.6g}, mean {mean:,.6g}".format(**returns))
+    return lines
 
 
 def _form(facts: dict[str, Any], path: str) -> str:

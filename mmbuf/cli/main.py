@@ -14,11 +14,11 @@ from typing import Any, NoReturn
 from .. import __version__, convert
 from ..archives import verify
 from ..archives.conversions import locate
-from ..archives.export_writer import LAYOUTS
+from ..archives.targets import LAYOUTS
 from ..errors import Error, ExistsError, FormatError
 from ..packing import CODECS
 from . import demo, info
-from .flags import by_field
+from .flags import by_field, renaming
 from .progress import progress_bar, stop_on
 
 _MOST_FAULTS = 100
@@ -39,16 +39,18 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(action=action)
         return added
 
-    show = command("info", "describe a buffer, an export or a D4RL file", _info)
+    show = command("info", "describe a buffer or an archive", _info)
     show.add_argument("path")
     show.add_argument("--json", action="store_true", help="print JSON")
+    show.add_argument("--plot", metavar="FILE", help="draw the episodes and some frames")
 
     copy = command("convert", "copy a buffer or an archive to HDF5, or to a buffer", _convert)
-    copy.add_argument("source", help="a buffer, an export or a D4RL file")
+    copy.add_argument("source", nargs="+", help="a buffer or an archive; several are merged")
     copy.add_argument("target", help="HDF5 if it ends in .h5 or .hdf5; otherwise a buffer")
     copy.add_argument("--layout", choices=list(LAYOUTS), help="of the HDF5 (default: flat)")
     copy.add_argument("--part-size", metavar="SIZE", help="write a folder of files of this size")
-    copy.add_argument("--capacity", type=int, metavar="N", help="of the new buffer")
+    copy.add_argument("--capacity", type=int, metavar="N", help="keep the newest N rows")
+    copy.add_argument("--streams", type=int, metavar="N", help="deal the episodes out to N streams")
     copy.add_argument("--alpha", type=float, help="make the new buffer a prioritized one")
     copy.add_argument(
         "--frame-stack",
@@ -64,12 +66,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     copy.add_argument("--compress", choices=[*CODECS, "none"], help="the new buffer's frames")
     copy.add_argument("--fields", metavar="A,B", help="keep only these fields")
-    copy.add_argument("--memory", default="auto", metavar="SIZE", help="such as 256MB")
-    copy.add_argument(
-        "--max-episode-steps", type=int, metavar="N", help="for a D4RL file without timeouts"
-    )
     copy.add_argument("--force", action="store_true", help="replace the target if it exists")
     for each in (show, copy):
+        each.add_argument(
+            "--rename", action="append", metavar="OLD=NEW,...", help="name or rename fields"
+        )
+        each.add_argument("--memory", default="auto", metavar="SIZE", help="such as 256MB")
+        each.add_argument(
+            "--max-episode-steps", type=int, metavar="N", help="for an archive without timeouts"
+        )
         each.add_argument(
             "--allow-external", action="store_true", help="let an HDF5 file refer to other files"
         )
@@ -86,7 +91,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _info(options: argparse.Namespace) -> None:
-    facts = info.describe(options.path, options.allow_external)
+    facts = info.inspect(
+        options.path,
+        options.memory,
+        options.plot,
+        max_episode_steps=options.max_episode_steps,
+        allow_external=options.allow_external,
+        rename=renaming(options.rename),
+    )
     print(json.dumps(facts, indent=2) if options.json else info.render(facts))
 
 
@@ -100,11 +112,13 @@ def _convert(options: argparse.Namespace) -> None:
             layout=options.layout,
             part_size=options.part_size,
             capacity=options.capacity,
+            streams=options.streams,
             alpha=options.alpha,
             frame_stack=by_field("--frame-stack", options.frame_stack),
             store_as=by_field("--store-as", options.store_as),
             compress=options.compress != "none" and options.compress,
             fields=options.fields and [name.strip() for name in options.fields.split(",")],
+            rename=renaming(options.rename),
             memory=options.memory,
             max_episode_steps=options.max_episode_steps,
             allow_external=options.allow_external,

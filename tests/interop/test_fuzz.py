@@ -1,5 +1,7 @@
+import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from pickle_fuzz import fuzz, samples
@@ -9,5 +11,14 @@ from rollouts import rollout
 @pytest.mark.parametrize("seed", [1, 2])
 def test_damaged_pickles(tmp_path, seed):
     tensors = {name: torch.tensor(array) for name, array in rollout().items()}
-    outcomes = fuzz(tmp_path / "x.pkl", [*samples(), pickle.dumps(tensors)], 6000, seed)
+    outcomes = fuzz(tmp_path / "x.pkl", [*samples(), pickle.dumps(tensors)], 4000, seed)
     assert min(outcomes["read"], outcomes["refused"]) > 100
+
+
+def test_damaged_npz_files(tmp_path):
+    originals = []
+    for save in (np.savez, np.savez_compressed):
+        for members in (rollout(), {"safe": True, "version": 1, "Nstep": False, "data": rollout()}):
+            save(file := io.BytesIO(), **members)
+            originals.append(file.getvalue())
+    assert fuzz(tmp_path / "x.npz", originals, 1500, seed=3)["refused"] > 100

@@ -16,8 +16,8 @@ from rollouts import (
     marked,
     rollout,
     with_final,
-    without,
     without_finals,
+    wrapped,
 )
 
 from mmbuf import errors, trees
@@ -45,8 +45,8 @@ def with_dict_observations(rows):
     }
 
 
-def assert_streams(read, expected, *extras):
-    assert_same(tuple(without(rows, *extras) for rows in read.streams), tuple(expected))
+def assert_streams(read, expected, slots=30):
+    assert_same(tuple(read.streams), tuple(wrapped(rows, slots < 30) for rows in expected))
 
 
 @RINGS
@@ -78,7 +78,7 @@ def test_stable_baselines3(tmp_path, slots, kind):
             | {"terminated": ends(rows), "truncated": rows["action"] < 0}
             for rows in newest(slots - 1)
         ]
-    assert_streams(Read(tmp_path / "buffer.pkl"), expected)
+    assert_streams(Read(tmp_path / "buffer.pkl"), expected, slots - (kind == "optimized"))
 
 
 @RINGS
@@ -107,7 +107,7 @@ def test_tianshou(tmp_path, slots, count, kind):
         mark(rows) | {"reward": rows["reward"].astype(float)} for rows in newest(slots, envs)
     ]
     read = Read(tmp_path / "buffer")
-    assert_streams(read, expected)
+    assert_streams(read, expected, slots)
     assert "info/note" in read.notes
 
 
@@ -134,7 +134,7 @@ def test_torchrl(tmp_path, slots, count, storage):
         buffer.extend(batch if count > 1 else batch[0])
     buffer.dumps(tmp_path)
     expected = [marked(rows) | {"a/b": rows["reward"]} for rows in newest(slots)[:count]]
-    assert_streams(Read(tmp_path), expected)
+    assert_streams(Read(tmp_path), expected, slots)
 
 
 @pytest.mark.parametrize("added", [3, 4, 6, 8])
@@ -166,7 +166,7 @@ def test_cpprb(tmp_path, slots, next_of):
         buffer.add(**dict(zip(names, own.values(), strict=True)))
         buffer.on_episode_end()
     buffer.save_transitions(str(tmp_path / "x.npz"))
-    assert_streams(Read(tmp_path / "x.npz"), [marked(*newest(slots, [rows]))])
+    assert_streams(Read(tmp_path / "x.npz"), [marked(*newest(slots, [rows]))], slots)
     if next_of:
         buffer.save_transitions(str(tmp_path / "x.npz"), safe=False)
         with pytest.raises(errors.FormatError, match="safe=True"):

@@ -34,6 +34,7 @@ def read(probe: Probe, request: Request) -> Archive | None:
             "wrapped, the order of its rows is unknown"
         )
     run.fields = ring(run.fields, run.rows, oldest or 0, run.rows)
+    run.is_wrapped = bool(oldest)
     return Archive.of("cpprb", [run])
 
 

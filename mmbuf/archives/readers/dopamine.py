@@ -49,7 +49,9 @@ def read(probe: Probe, request: Request) -> Archive | None:
         else:
             groups.append([part])
     request.note("its observations are single frames, as stored, and not stacks")
-    return Archive.of("Dopamine", [_run(group, request) for group in groups])
+    runs = [_run(group, request) for group in groups]
+    runs[0].is_wrapped = groups[0][0].added > groups[0][0].fields["reward"].rows
+    return Archive.of("Dopamine", runs)
 
 
 def _part(files: dict[str, Path], suffix: int, added_before: int | None, request: Request) -> _Part:

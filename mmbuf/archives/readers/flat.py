@@ -49,7 +49,8 @@ def describe(found: Tree, request: Request) -> Run:
     ends = fields.pop(_EPISODE_ENDS) if isinstance(fields.get(_EPISODE_ENDS), Column) else None
     if ends is not None and not ends.has_rows(rows):
         raise ValueError(f"{ends} must have a row for each of {rows:,} steps")
-    fields = _settle_done(naming.per_step(fields, rows, request, ["obs"]), request)
+    fields = naming.per_step(fields, rows, request, ["obs"], naming.counted(fields).name)
+    fields = _settle_done(fields, request)
     _remark(fields, ends is not None, request)
     return Run(fields, rows, ends=ends)
 

@@ -3,6 +3,7 @@
 import h5py
 import numpy as np
 
+from ..hdf5 import cache_names
 from .common import datasets, naming
 from .common.columns import Column, Marks, each, flags
 from .common.encoded import decoded
@@ -22,6 +23,7 @@ def read(probe: Probe, request: Request) -> Archive | None:
 def _episodes(request: Request) -> Runs:
     with datasets.opened(request.path, request.allow_external) as file:
         data = file["data"]
+        cache_names(data)
         names = datasets.numbered(data, "demo_")
         request.leave_out(*(name for name in file if name != "data"))
         request.leave_out(*(f"data/{name}" for name in sorted(set(data) - set(names))))

@@ -41,7 +41,7 @@ def read(probe: Probe, request: Request) -> Archive | None:
                 ordered["obs"] = ring(own["obs"], slots, oldest, rows + 1)
             if "truncated" in ordered:
                 ordered["terminated"] = but_not(ordered["terminated"], ordered["truncated"])
-            yield Run(_without_added_axes(ordered, state), rows, env)
+            yield Run(_without_added_axes(ordered, state), rows, env, is_wrapped=oldest > 0)
 
     return Archive("Stable-Baselines3", runs)
 

@@ -49,7 +49,7 @@ def read(probe: Probe, request: Request) -> Archive | None:
             own = ring(own, slots, oldest, rows)
             is_split = "terminated" in own and isinstance(own.get("done"), Column)
             ends = own.pop("done") if is_split and len(own["done"].squeezed().shape) == 1 else None
-            yield Run(naming.done_as_terminated(own), rows, env, ends)
+            yield Run(naming.done_as_terminated(own), rows, env, ends, is_wrapped=oldest > 0)
 
     return Archive("TorchRL", runs)
 

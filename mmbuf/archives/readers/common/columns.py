@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ...source import Flags, Room, spans
 Tree = dict[str, Any]  # of columns, in dicts and tuples
 
 BOOL, OBJECT = np.dtype(bool), np.dtype(object)
+_is_storable = lru_cache(64)(dtypes.is_storable)
 
 
 class Column:
@@ -38,7 +40,7 @@ class Column:
 
     def has_rows(self, *counts: int) -> bool:
         """Whether it has one of these numbers of rows, and they are of a fixed size."""
-        return bool(self.shape) and self.rows in counts and dtypes.is_storable(self.dtype)
+        return bool(self.shape) and self.rows in counts and _is_storable(self.dtype)
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         """Rows `start` to `stop`. A piece is valid only until the next is asked for."""

@@ -37,6 +37,7 @@ class Dataset(Column):
 @contextmanager
 def opened(path: Path, allow_external: bool) -> Iterator[Any]:
     with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
+        hdf5.cache_names(file)
         hdf5.check_links(file, path, allow_external)
         yield file
 

@@ -56,9 +56,9 @@ def standard_fields(found: Tree, request: Request) -> Tree:
         claim(field, spellings)
     if "done" not in fields and (name := _spelled(rest, _NOT_DONE, request)) is not None:
         fields["done"] = each(rest.pop(name), lambda column: flags(np.logical_not, column))
-    request.leave_out(*(name for name in rest if name in fields))
+    request.leave_out(*(name for name in rest if name in STANDARD))
     ordered = {name: fields[name] for name in STANDARD if name in fields}
-    return ordered | {name: node for name, node in rest.items() if name not in fields}
+    return ordered | {name: node for name, node in rest.items() if name not in STANDARD}
 
 
 def done_as_terminated(fields: Tree) -> Tree:
@@ -76,7 +76,7 @@ def plain_actions(fields: Tree) -> Tree:
 
 
 def per_step(
-    fields: Tree, rows: int, request: Request, longer: Collection[str] = (), episode: str = ""
+    fields: Tree, rows: int, request: Request, longer: Collection[str] = (), owner: str = ""
 ) -> Tree:
     """What has a row for each step. A standard field that has not is an error.
 
@@ -96,7 +96,7 @@ def per_step(
             if name in STANDARD:
                 raise FormatError(
                     f"{request.path}: {column} must have a row of fixed size for each of the "
-                    f"{rows:,} steps{f' of {episode}' * bool(episode)}{', or one more' * is_longer}"
+                    f"{rows:,} steps{f' of {owner}' * bool(owner)}{', or one more' * is_longer}"
                 )
             request.leave_out(column.name)
         if (node := _with_rows(node, count)) is not None:
@@ -105,10 +105,14 @@ def per_step(
 
 
 def step_count(fields: Tree) -> int:
-    """By the first field that cannot have one row more."""
+    return counted(fields).rows
+
+
+def counted(fields: Tree) -> Column:
+    """The column that gives the number of steps: if possible, one that cannot have a row more."""
     names = (name for name in ("reward", "action", *END_FLAGS, "next_obs", "obs") if name in fields)
     columns = (column for name in names for _, column in trees.walk(fields[name]))
-    return next(columns, Column("")).rows
+    return next(columns, Column(""))
 
 
 def unknown_layout(found: Tree, request: Request) -> FormatError:
@@ -124,8 +128,15 @@ def unknown_layout(found: Tree, request: Request) -> FormatError:
 def _renamed(found: Tree, request: Request) -> tuple[Tree, Tree]:
     """What the user has given a standard name, and the rest."""
     rest, moved = _with_rows(found, None) or {}, []
-    for old, new in request.rename.items():
-        branch, name = rest, old
+    twins = {
+        f"next_{old}": f"next_{new}"
+        for old, new in request.rename.items()
+        if new.partition("/")[0] == "obs" and f"next_{new}" not in request.rename.values()
+    }
+    for old, new in (twins | dict(request.rename)).items():
+        # Messages name a column by its whole path, which may start above this tree.
+        named = (key for key, node in rest.items() if getattr(node, "name", None) == old)
+        branch, name = rest, next(named, old)
         while name not in branch and type(branch.get(name.partition("/")[0])) is dict:
             branch, name = branch[name.partition("/")[0]], name.partition("/")[2]
         if name in branch and new.partition("/")[0] in STANDARD:

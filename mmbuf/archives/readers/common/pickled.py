@@ -116,7 +116,8 @@ def _tree(
     """`left` runs out if objects that refer to each other would make the tree vast."""
     if next(left, None) is None:
         raise ValueError("its pickle has too many members")
-    members = entries(node) if depth < MAX_DEPTH // 2 else None
+    members = dict(enumerate(node)) if type(node) is tuple and node else entries(node)
+    members = members if depth < MAX_DEPTH // 2 else None
     if members is None or len(members) > MAX_LEAVES:
         return leaf(node, path)
     return {

@@ -103,6 +103,7 @@ class ArchiveSource:
                 )
                 is_last = left == 0 and not run.goes_on
                 first, ends = episodes.edges(arrays, ends | skipped, is_last, "obs" not in names)
+                first[0] &= not (run.is_wrapped and left + count == run.rows)
                 lost = ends & ("obs" in names and not run.keeps_finals)
                 if is_last:
                     lost[-1] = "obs" in names and not longer

@@ -22,7 +22,7 @@ class Survey:
         self._request = request
         self._fields: dict[str, Field] = {}
         self._template: dict[str, str] | None = None
-        self._jpeg_bytes = 0
+        self._rows = self._jpeg_bytes = 0
         lengths: dict[int, int] = {}
         self.is_in_order, latest = True, 0
         with closing(archive.runs()) as runs:
@@ -55,6 +55,7 @@ class Survey:
             self._fields = {path: _field(path, column) for path, column in columns.items()}
         for path in [*self._fields, *(path for path in columns if path not in self._fields)]:
             self._merge(path, columns.get(path))
+        self._rows += run.rows
         for keys, column in trees.walk(run.fields):
             for part in column.parts():
                 self._inspect(part, keys[0] in ("obs", "next_obs", "action"))
@@ -70,7 +71,7 @@ class Survey:
         if path.partition("/")[0] in STANDARD:
             raise FormatError(
                 f"{self._request.path}: {path} is {known or 'missing'} at first, and "
-                f"{found or 'missing'} later on"
+                f"{found or 'missing'} after {self._rows:,} rows"
             )
         self._fields.pop(path, None)
         self._request.leave_out(path)

@@ -1,0 +1,106 @@
+"""Several sources as one, and the newest rows of one."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+
+from .. import trees
+from ..errors import SchemaError
+from ..packing import Packing
+from ..schema import Field, Schema
+from ..values import fit
+from .readers.common.survey import common_dtype
+from .source import Room, Slab, Slabs, Source
+
+
+class Merged:
+    """Sources of one stream each are joined into one. Otherwise each stream stays its own."""
+
+    format = "merged"
+
+    def __init__(self, sources: Sequence[Source], names: Sequence[str]) -> None:
+        self._sources, self.schema = sources, _common_schema(sources, names)
+        self.lengths = [length for source in sources for length in source.lengths]
+        # The source that each stream is from, and so its age: earlier sources are older.
+        self.origins = [number for number, source in enumerate(sources) for _ in source.lengths]
+        self._is_joined = len(self.lengths) == len(sources)
+        if self._is_joined:
+            self.lengths, self.origins = [sum(self.lengths)], [0]
+        self.capacity: int | None = None
+        # One source's `store_as` must not narrow another's values.
+        is_alike = all(
+            (s.packing, s.schema.tree) == (sources[0].packing, self.schema.tree) for s in sources
+        )
+        self.packing = sources[0].packing if is_alike else Packing()
+        self.alpha = next((source.alpha for source in sources if source.alpha is not None), None)
+
+    def slabs(self, room: Room) -> Slabs:
+        streams_before, has_rows = 0, False
+        for source in self._sources:
+            numbers = [source.schema.numbers[leaf.path] for leaf in self.schema.leaves]
+            is_seam = self._is_joined and has_rows
+            with closing(source.slabs(room)) as slabs:
+                for slab in slabs:
+                    arrays = [
+                        fit(slab.arrays[number], leaf.dtype, leaf.path)
+                        for number, leaf in zip(numbers, self.schema.leaves, strict=True)
+                    ]
+                    slab = slab._replace(stream=streams_before + slab.stream, arrays=arrays)
+                    if self.alpha is not None and slab.priorities is None:
+                        slab = slab._replace(priorities=np.ones(len(slab.first), np.float32))
+                    yield starting_episode(slab) if is_seam else slab
+                    is_seam, has_rows = False, True
+            streams_before += 0 if self._is_joined else len(source.lengths)
+
+    def close(self) -> None:
+        """Whoever opened the sources closes them."""
+
+
+def _common_schema(sources: Sequence[Source], names: Sequence[str]) -> Schema:
+    first = sources[0].schema
+    fields = {leaf.path: Field(leaf.shape, leaf.dtype) for leaf in first.leaves}
+    for source, name in zip(sources, names, strict=True):
+        if apart := sorted(set(fields) ^ set(source.schema.numbers)):
+            raise SchemaError(
+                f"only one of {names[0]} and {name} has {', '.join(apart)}; choose the fields to "
+                "keep with fields (--fields), or match them with rename (--rename)"
+            )
+        for leaf in source.schema.leaves:
+            known = fields[leaf.path]
+            dtype = common_dtype(known.dtype, leaf.dtype)
+            if dtype is None or leaf.shape != known.shape:
+                raise SchemaError(
+                    f"field {leaf.path!r} is {known} in {names[0]}, and "
+                    f"{Field(leaf.shape, leaf.dtype)} in {name}"
+                )
+            fields[leaf.path] = Field(known.shape, dtype)
+    return Schema.declare(trees.transform(first.tree, lambda keys, _: fields[trees.path_of(keys)]))
+
+
+class Newest:
+    """The last `rows` rows of each of another source's streams."""
+
+    def __init__(self, source: Source, rows: int) -> None:
+        self._source, self.format, self.schema = source, source.format, source.schema
+        self.capacity, self.alpha, self.packing = source.capacity, source.alpha, source.packing
+        self.lengths = [min(length, rows) for length in source.lengths]
+
+    def slabs(self, room: Room) -> Slabs:
+        excess = [
+            all_ - kept for all_, kept in zip(self._source.lengths, self.lengths, strict=True)
+        ]
+        with closing(self._source.slabs(room)) as slabs:
+            for slab in slabs:
+                dropped = min(excess[slab.stream], len(slab.first))
+                excess[slab.stream] -= dropped
+                if dropped < len(slab.first):
+                    yield slab.part(dropped, len(slab.first))
+
+    def close(self) -> None:
+        """Whoever opened the source closes it."""
+
+
+def starting_episode(slab: Slab) -> Slab:
+    """For rows that are put after others which they did not follow."""
+    return slab._replace(first=np.append(True, slab.first[1:]))

@@ -1,0 +1,94 @@
+"""Reading back an export in the `minari` layout, with its streams, marks and settings."""
+
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ..schema import Schema
+from ..storage.manifest import Manifest, parse_description, read_packing
+from . import hdf5
+from .export_writer import KIND
+from .minari_layout import PRIORITY, MinariLayout
+from .minari_writer import ATTRIBUTE
+from .readers.common import datasets
+from .readers.common.columns import read_columns
+from .readers.minari import main_file
+from .source import Room, Slab, Slabs, spans
+
+
+def is_minari_export(path: Path) -> bool:
+    """Once Minari has added episodes to it, it is an ordinary data set of Minari's."""
+    return _describe(path) is not None
+
+
+class MinariExportSource:
+    format = "mmbuf export (minari)"
+
+    def __init__(self, folder: Path) -> None:
+        self._path, description = main_file(folder) or folder, _describe(folder) or {}
+        with hdf5.read_errors(self._path):
+            self.schema = Schema.from_json(description["schema"])
+            self.packing = read_packing(description).resolved(self.schema)
+            self.capacity: int | None = description["capacity"]
+            self.alpha: float | None = description["alpha"]
+            self.lengths: list[int] = description["stream_lengths"]
+            Manifest(self.capacity or len(self.lengths), len(self.lengths), self.alpha)
+        self._layout = MinariLayout(self.schema, self.alpha is not None)
+
+    def slabs(self, room: Room) -> Slabs:
+        left = list(self.lengths)
+        with datasets.opened(self._path, allow_external=False) as file:
+            for number in range(len(file)):
+                for slab in self._episode(file[f"episode_{number}"], room):
+                    left[slab.stream] -= len(slab.first)
+                    yield slab
+            if any(left):
+                raise ValueError("its episodes are not those that its description gives")
+
+    def close(self) -> None:
+        """The file is open only while `slabs` reads it."""
+
+    def _episode(self, group: Any, room: Room) -> Slabs:
+        layout, leaves = self._layout, self.schema.leaves
+        stream, is_first, has_next, is_cut_off = group.attrs["mmbuf"].tolist()
+        rows, observed = int(group.attrs["total_steps"]), {layout.names[n] for n in layout.own}
+        columns = {name: datasets.Dataset(group[name], name, False) for name in layout.datasets}
+        for name, column in columns.items():
+            shape, dtype = layout.datasets[name]
+            expected = (rows + (name in observed), *shape), hdf5.stored_dtype(dtype)
+            if (column.shape, column.dtype) != expected or hdf5.has_gaps(column.h5):
+                raise ValueError(f"{group.name}/{name} is not as its description gives")
+        with read_columns(list(columns.values()), room) as opened:
+            readers = dict(zip(columns, opened, strict=True))
+            ahead = {name: readers[name].take(1) for name in observed}
+            done = 0
+            for count in spans(rows, room.slab_rows(self.schema)):
+                taken = {name: reader.take(count) for name, reader in readers.items()}
+                first, going_on = np.zeros(count, bool), np.ones(count, bool)
+                first[0], done = is_first and not done, done + count
+                if done == rows:
+                    going_on[-1] = has_next
+                    taken["truncations"][-1] &= not is_cut_off
+                arrays = []
+                for number, (name, leaf) in enumerate(zip(layout.names, leaves, strict=True)):
+                    array = taken[name]
+                    if number in layout.own:
+                        array = np.concatenate([ahead[name], array[:-1]], dtype=array.dtype)
+                    if name in layout.texts:
+                        array = np.char.decode(array, "utf-8").astype(leaf.dtype)
+                    arrays.append(array.view(leaf.dtype))
+                ahead = {name: taken[name][-1:].copy() for name in observed}
+                yield Slab(stream, arrays, first, going_on, taken.get(PRIORITY))
+
+
+def _describe(folder: Path) -> dict[str, Any] | None:
+    path = main_file(folder)
+    if path is None or not h5py.is_hdf5(path):
+        return None
+    with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
+        if ATTRIBUTE not in file.attrs:
+            return None
+        description = parse_description(file.attrs[ATTRIBUTE], KIND, path)
+        return description if description["episodes"] == len(file) else None

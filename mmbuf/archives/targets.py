@@ -1,0 +1,152 @@
+"""Streaming a source into a target: reshaped as asked, and whole or not at all."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..arguments import parse_size, real_number, whole_number
+from ..errors import ArgumentError, disk_errors
+from ..packing import Packing
+from ..storage.budget import Budget
+from ..storage.manifest import Manifest
+from . import export_writer
+from .checkpoint_reader import Checkpoint
+from .checkpoint_record import is_checkpoint
+from .dealing import Dealt
+from .export_writer import Contents, write_export
+from .folders import BufferSource, write_buffer
+from .merging import Merged, Newest
+from .minari_writer import write_minari
+from .source import Progress, Room, Slab, Source
+from .staging import staged
+
+LAYOUTS = (*export_writer.LAYOUTS, "minari")
+_MOST_DEFLATION = 1032  # as far as the format can shrink anything
+
+
+@dataclass
+class Target:
+    """The caller's options, checked before any source is opened. With no `layout`, a buffer."""
+
+    path: Path
+    layout: str | None = None
+    part_size: int | str | None = None
+    capacity: int | None = None
+    streams: int | None = None
+    alpha: float | None = None
+    packing: Packing = field(default_factory=Packing)
+    replace: bool = False
+    progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        layout = self.layout
+        if layout is not None and layout not in LAYOUTS:
+            raise ArgumentError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
+        if layout not in (None, "compact") and any(self.packing):
+            raise ArgumentError(
+                "frame_stack, store_as and compress need a buffer as the target, or the compact "
+                "layout"
+            )
+        if layout is not None and self.alpha is not None:
+            raise ArgumentError("alpha applies only where the target is a buffer")
+        if layout == "minari" and self.part_size is not None:
+            raise ArgumentError("a Minari data set is one file, so part_size does not apply")
+        self._part_bytes = (
+            None if self.part_size is None else parse_size("part_size", self.part_size)
+        )
+        if self.capacity is not None:
+            self.capacity = whole_number("capacity", self.capacity, 1)
+        if self.streams is not None:
+            self.streams = whole_number("streams", self.streams, 1)
+        if self.alpha is not None:
+            self.alpha = real_number("alpha", self.alpha)
+
+    def write(
+        self, source: Source, origins: Sequence[Path], budget: Budget, room_bytes: int
+    ) -> None:
+        streams = self.streams or len(source.lengths)
+        alpha = source.alpha if self.alpha is None else self.alpha
+        packing = self.packing.over(source.packing).resolved(source.schema)
+        asked = Manifest(self.capacity or streams, streams, alpha)
+        most_rows = asked.stream_rows if self.capacity else None
+        with disk_errors(self.path):
+            if self.path.exists() and any(map(self.path.samefile, origins)):
+                raise ArgumentError(f"{self.path} is both the source and the target")
+            with staged(self.path, self.replace) as path:
+                room = Room.within(room_bytes, source.schema, path.parent)
+                room.require_disk(self._least_bytes(source, packing, most_rows), self.path)
+                source = self._reshaped(source, streams, most_rows, room)
+                fitting = streams * max(1, *source.lengths)
+                capacity = self.capacity or (source.capacity and max(source.capacity, fitting))
+                contents = Contents(source.schema, packing, source.lengths, capacity, alpha)
+                if isinstance(source, BufferSource):
+                    is_alike = packing[:2] == source.packing[:2]
+                    source.is_indexed = self.layout == "compact" and is_alike
+                with closing(source.slabs(room)) as read:
+                    slabs = _reported(read, sum(source.lengths), self.progress)
+                    if self.layout is None:
+                        manifest = Manifest(capacity or fitting, streams, alpha, packing)
+                        write_buffer(slabs, source.schema, path, manifest, budget)
+                    elif self.layout == "minari":
+                        write_minari(slabs, contents, path, self.path.name, room)
+                    else:
+                        write_export(slabs, contents, path, self.layout, self._part_bytes, room)
+
+    def restores(self, origin: Path) -> bool:
+        """Whether `origin` is a checkpoint of just the buffer that is asked for."""
+        if self.layout is not None or not is_checkpoint(origin):
+            return False
+        with disk_errors(origin), closing(Checkpoint(origin)) as saved:
+            has_streams = self.streams in (None, saved.record.settings.streams)
+            return has_streams and saved.has(self.capacity, self.alpha, self.packing)
+
+    def restore(self, checkpoint: Path, budget: Budget, room_bytes: int) -> None:
+        with (
+            disk_errors(self.path),
+            closing(Checkpoint(checkpoint)) as saved,
+            staged(self.path, self.replace) as path,
+        ):
+            room = Room.within(room_bytes, saved.record.schema, path.parent)
+            saved.restore(path, budget, room, self.progress)
+
+    def _least_bytes(self, source: Source, packing: Packing, most_rows: int | None) -> int:
+        """What the target takes if every frame that might be shared is, and compresses fully."""
+        schema, rows = source.schema, sum(source.lengths)
+        if most_rows is not None and self.streams:
+            rows = min(rows, most_rows * self.streams)
+        elif most_rows is not None:
+            rows = sum(min(length, most_rows) for length in source.lengths)
+        forms = (form for form in packing.forms(schema) if schema.own(form.leaf) is form.leaf)
+        size = rows * sum(form.frame_bytes for form in forms)
+        if self.layout is not None:
+            return size // _MOST_DEFLATION
+        return 0 if packing.compress else size
+
+    def _reshaped(self, source: Source, streams: int, most_rows: int | None, room: Room) -> Source:
+        lengths = source.lengths
+        dropped = 0 if most_rows is None else sum(max(0, each - most_rows) for each in lengths)
+        is_wasteful = dropped and min(lengths) < (most_rows or 0)  # Another stream has room.
+        if streams != len(lengths) or (is_wasteful and self.streams):
+            origins = source.origins if isinstance(source, Merged) else None
+            dealt = Dealt(source, streams, most_rows, origins, room, self.progress)
+            dealt.may_interleave = self.layout is None
+            return dealt
+        if is_wasteful:
+            warnings.warn(
+                f"each of {streams} streams keeps {most_rows:,} transitions, so {dropped:,} are "
+                f"dropped; capacity={streams * max(lengths):,} keeps all, and streams={streams} "
+                "deals the episodes out evenly",
+                stacklevel=4,
+            )
+        return Newest(source, most_rows) if dropped and most_rows else source
+
+
+def _reported(slabs: Iterable[Slab], total: int, progress: Progress | None) -> Iterator[Slab]:
+    done = 0
+    for slab in slabs:
+        yield slab
+        done += len(slab.first)
+        if progress is not None:
+            progress(done, total)
