@@ -61,19 +61,6 @@ class Packing(NamedTuple):
             self.compress or False,
         )
 
-    def within(self, schema: Schema) -> "Packing":
-        """Resolved options, for a schema that has some of the fields."""
-
-        def kept(by_path: dict[str, Any] | None) -> dict[str, Any]:
-            return {
-                path: value
-                for own, value in (by_path or {}).items()
-                for path in (own, f"next_{own}")
-                if path in schema.numbers
-            }
-
-        return Packing(kept(self.frame_stack), kept(self.store_as), self.compress).resolved(schema)
-
     def forms(self, schema: Schema) -> list[Form]:
         """One for each leaf."""
         stacks, codes, _ = self.resolved(schema)

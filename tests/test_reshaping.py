@@ -127,6 +127,16 @@ def test_renaming_and_selecting(old, tmp_path):
     assert_same(rows, expected | {"bonus": {"main": OLD["reward"]}})
 
 
+def test_packing_follows_a_renamed_field_and_narrows_no_other_source(old, folder, tmp_path):
+    with mmbuf.ReplayBuffer(folder, 50, store_as="float16") as buffer:
+        buffer.extend(NEW)
+    with mmbuf.import_archive(folder, tmp_path / "a", rename={"obs": "eye"}) as renamed:
+        renamed.extend(without(OLD, "obs", "next_obs"), eye=OLD["obs"], next_eye=OLD["next_obs"])
+        assert_same(renamed.read(21)["eye"], OLD["obs"].astype("f2").astype("f4"))
+    with mmbuf.import_archive([folder, old], tmp_path / "b") as merged:
+        assert_same(merged.read(21)["obs"], OLD["obs"])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
