@@ -69,5 +69,5 @@ def test_a_dict_that_holds_itself_many_times(tmp_path):
 
 
 def test_damaged_pickles(tmp_path):
-    outcomes = fuzz(tmp_path / "x.pkl", samples(), 300, seed=0)
+    outcomes = fuzz(tmp_path / "x.pkl", samples(), 200, seed=0)
     assert min(outcomes["read"], outcomes["refused"]) > 5

@@ -156,6 +156,18 @@ def test_an_old_tianshou_ring_with_chunks_across_the_cursor(tmp_path):
     assert_same(without(Read(path).rows, "info"), wrapped(marked(cut(rows, 36))))
 
 
+def test_stable_baselines3_with_two_environments(tmp_path):
+    envs = [ROWS, rollout((20, 22), 100)]
+    names = ["observations", "actions", "rewards", "next_observations", "dones", "timeouts"]
+    state = {"buffer_size": 30, "n_envs": 2, "pos": 12, "full": True}
+    for name, field in zip(names, ROWS, strict=True):
+        stored = [ends(rows) if name == "dones" else rows[field] for rows in envs]
+        state[name] = in_ring(np.stack(stored, axis=1), 30)
+    (tmp_path / "x.pkl").write_bytes(pickle.dumps(state))
+    expected = tuple(wrapped(marked(cut(rows, 12))) for rows in envs)
+    assert_same(tuple(Read(tmp_path / "x.pkl").streams), expected)
+
+
 def test_ogbench(tmp_path):
     parts = episodes(ROWS)
     np.savez(
