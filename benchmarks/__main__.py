@@ -14,6 +14,7 @@ NAMES = (
     "windows",
     "overlap",
     "atari",
+    "archives",
     "memory",
 )
 

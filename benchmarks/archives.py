@@ -81,7 +81,7 @@ def _compare_reading(path: Path) -> None:
             for name in file:
                 file[name][:]
 
-    report(alternate({"mmbuf": with_mmbuf, "h5py": with_h5py}, 3), "s", {"h5py": 2})
+    report(alternate({"mmbuf": with_mmbuf, "h5py": with_h5py}, 7), "s", {"h5py": 2})
 
 
 def _write_d4rl(path: Path, rows: int) -> None:

@@ -10,7 +10,6 @@ import h5py
 import numpy as np
 import pytest
 from helpers import assert_same
-from PIL import Image
 from rollouts import (
     Read,
     cut,
@@ -69,7 +68,8 @@ def test_demonstrations_that_disagree(tmp_path):
 
 
 def jpeg(frame):
-    Image.fromarray(frame).save(encoded := io.BytesIO(), "JPEG", quality=95)
+    image = pytest.importorskip("PIL.Image").fromarray(frame)
+    image.save(encoded := io.BytesIO(), "JPEG", quality=95)
     return np.frombuffer(encoded.getvalue(), np.uint8)
 
 
