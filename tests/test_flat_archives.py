@@ -124,6 +124,12 @@ def test_done_that_counts_timeouts_too(npz):
     assert_same(Read(path, rename={"dones": "terminated"}).rows["terminated"], done)
 
 
+def test_a_discount_beside_end_flags_does_not_make_it_an_episode_file(tmp_path):
+    rows = ROWS | {"discount": 1.0 - ROWS["terminated"]}
+    np.savez(tmp_path / "run-1.npz", observation=ROWS["obs"], **without(rows, "obs"))
+    assert_same(Read(tmp_path / "run-1.npz").rows, marked(rows))
+
+
 def test_not_done(npz):
     stored = without(ROWS, "terminated") | {"not_done": 1.0 - ROWS["terminated"][:, None]}
     assert_same(Read(npz(stored)).rows, marked(ROWS))

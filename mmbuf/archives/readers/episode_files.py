@@ -12,6 +12,7 @@ import numpy as np
 
 from ... import trees
 from ...errors import FormatError
+from ...schema import END_FLAGS
 from ..hdf5 import read_errors
 from .common import naming, npy
 from .common.columns import Column, Joined, Marks, Tree, but_not, each, flags, values
@@ -23,8 +24,9 @@ _DREAMER_FLAGS = ("is_first", "is_last", "is_terminal")
 _NOT_OBSERVED = re.compile(
     r"discount|reset|logprob|(step)?id|consec|deter|stoch|dyn|enc|dec|log(_.*)?"
 )
-_EPISODE_NAME = re.compile(r"\d+T\d+-\w+-\d+|\w+-\d+")
-_CHUNK_NAME = re.compile(r"[^-]+-(\w+)-(\w+)-(\d+)")
+_EPISODE_NAME = re.compile(r"\d+T\d+-\w+-\d+")
+_DRQ_NAME = re.compile(r"\w+_\d+_\d+")
+_CHUNK_NAME = re.compile(r"\d+T\w+-\w+-\w+-\d+")
 
 
 class _Chunk(NamedTuple):
@@ -37,7 +39,8 @@ def read(probe: Probe, request: Request) -> Archive | None:
     paths = files_in(request.path, ".npz") if request.path.is_dir() else [request.path]
     if not paths or not head(paths[0]).startswith(b"PK"):
         return None
-    keys = set(npy.members(paths[0]))
+    found = npy.members(paths[0]) if probe.npz is None else probe.npz
+    keys = set(found)
     is_named = all(_EPISODE_NAME.fullmatch(path.stem) for path in paths)
     is_dreamer = "reward" in keys and ("is_first" in keys or (is_named and "discount" in keys))
     if probe.npz is not None and keys & set(request.rename):
@@ -52,29 +55,34 @@ def read(probe: Probe, request: Request) -> Archive | None:
             "reward belongs to: TIME-UUID-LENGTH.npz, or TIME-UUID-SUCCESSOR-LENGTH.npz. To read "
             "a file row by row, give rename (--rename NAME=obs)"
         )
-    others = {name: Column(name) for name in keys - _DRQ_KEYS}
-    if keys >= _DRQ_KEYS and not set(naming.standard_fields(others, request)) & {
-        *naming.STANDARD[1:]
-    }:
-        if all(re.fullmatch(r"\w+_\d+_\d+", path.stem) for path in paths):
-            paths.sort(key=lambda path: int(path.stem.split("_")[-2]))  # Clocks can go back.
-        return Archive("DrQ-v2", lambda: (_drq_episode(path, request) for path in paths))
-    return None
+    if not keys >= _DRQ_KEYS:
+        return None
+    others = {name: node for name, node in found.items() if name not in _DRQ_KEYS}
+    if naming.standard_fields(others, request).keys() & {"next_obs", *END_FLAGS}:
+        return None
+    if all(_DRQ_NAME.fullmatch(path.stem) for path in paths):
+        paths.sort(key=lambda path: int(path.stem.split("_")[-2]))  # Clocks can go back.
+    else:
+        request.note(
+            "read as DrQ-v2, where row 0 has a dummy action and reward; to read a file row by row, "
+            "give rename (--rename observation=obs)"
+        )
+    return Archive("DrQ-v2", lambda: (_drq_episode(path, request) for path in paths))
 
 
-def _members(path: Path, request: Request) -> Tree:
+def _members(path: Path, request: Request, observation: str | None = None) -> Tree:
     """Those with as many rows as `reward`."""
     with read_errors(path):
         found = npy.members(path)
         if "reward" not in found or "action" not in found or not found["reward"].rows:
             raise ValueError("it has no rewards or no actions")
-        if "observation" in found:
-            found = {"obs": found.pop("observation"), **found}
+        if observation is not None:
+            found = {"obs": found.pop(observation), **found}
         return naming.per_step(found, found["reward"].rows, request, (), path.name)
 
 
 def _drq_episode(path: Path, request: Request) -> Run:
-    fields = _members(path, request)
+    fields = _members(path, request, "observation")
     rows = fields["reward"].rows - 1
     for name in ("action", "reward", "discount"):
         fields[name] = fields[name].cut(1, rows + 1)

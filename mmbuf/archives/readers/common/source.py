@@ -7,7 +7,7 @@ import numpy as np
 
 from .... import trees
 from ....packing import Packing
-from ....schema import END_FLAGS, Schema
+from ....schema import END_FLAGS, Leaf, Schema
 from ....values import Array, fit
 from ... import hdf5
 from ...chunk_reader import Rows
@@ -76,46 +76,58 @@ class ArchiveSource:
         marks = {"ends": run.ends, "skipped": run.skipped}
         marking = {name: flags(np.asarray, each) for name, each in marks.items() if each}
         names = set(followed(run))
-        longer = {path for path, column in columns.items() if column.rows > run.rows}
         with read_columns([*columns.values(), *marking.values()], room) as opened:
-            readers = dict(zip(columns, opened, strict=False))
+            leaves = {
+                path: _LeafRows(self.schema.leaves[self.schema.numbers[path]], rows, column.rows)
+                for (path, column), rows in zip(columns.items(), opened, strict=False)
+            }
             markers = dict(zip(marking, opened[len(columns) :], strict=True))
-            ahead: dict[str, Array] = {}
-            left = run.rows
-            for count in spans(left, room.slab_rows(self.schema)):
-                left -= count
+            twinned = [path for path in leaves if path.partition("/")[0] in names]
+            has_final = any(columns[path].rows > run.rows for path in twinned)
+            done = 0
+            for count in spans(run.rows, room.slab_rows(self.schema)):
                 arrays = {}
-                for path, reader in readers.items():
-                    if path.partition("/")[0] not in names:
-                        arrays[path] = self._take(reader, path, count)
-                        continue
-                    has_more = left > 0 or path in longer
-                    start = ahead[path] if path in ahead else self._take(reader, path, 1)
-                    rows = np.empty((count + 1, *start.shape[1:]), start.dtype)
-                    rows[:1] = start
-                    rows[1 : count + has_more] = self._take(reader, path, count - 1 + has_more)
-                    rows[count] = rows[count - 1 + has_more]
-                    ahead[path] = rows[count:].copy()
-                    arrays[path], arrays[f"next_{path}"] = rows[:count], rows[1:].copy()
+                for path, leaf in leaves.items():
+                    if path in twinned:
+                        arrays[path], arrays[f"next_{path}"] = leaf.take_with_following(count)
+                    else:
+                        arrays[path] = leaf.take(count)
                 ends, skipped = (
                     markers[name].take(count) if name in markers else np.zeros(count, bool)
                     for name in marks
                 )
-                is_last = left == 0 and not run.goes_on
+                is_last = done + count == run.rows and not run.goes_on
                 first, ends = episodes.edges(arrays, ends | skipped, is_last, "obs" not in names)
-                first[0] &= not (run.is_wrapped and left + count == run.rows)
+                first[0] &= done > 0 or not run.is_wrapped
                 lost = ends & ("obs" in names and not run.keeps_finals)
                 if is_last:
-                    lost[-1] = "obs" in names and not longer
-                for path in ahead:
+                    lost[-1] = "obs" in names and not has_final
+                for path in twinned:
                     arrays[f"next_{path}"][lost] = arrays[path][lost]
-                kept = ~skipped if skipped.any() else slice(None)
-                leaves = [arrays[leaf.path][kept] for leaf in self.schema.leaves]
-                yield Slab(run.stream, leaves, first[kept], ~lost[kept])
+                done, kept = done + count, ~skipped if skipped.any() else slice(None)
+                ordered = [arrays[leaf.path][kept] for leaf in self.schema.leaves]
+                yield Slab(run.stream, ordered, first[kept], ~lost[kept])
 
-    def _take(self, reader: Rows, path: str, count: int) -> Array:
-        leaf = self.schema.leaves[self.schema.numbers[path]]
-        return fit(reader.take(count).reshape(count, *leaf.shape), leaf.dtype, path)
+
+class _LeafRows:
+    """The `count` rows of a column, in the shape and dtype of its leaf."""
+
+    def __init__(self, leaf: Leaf, rows: Rows, count: int) -> None:
+        self._leaf, self._rows, self._left = leaf, rows, count
+        self._ahead: Array | None = None
+
+    def take(self, count: int) -> Array:
+        self._left -= count
+        leaf = self._leaf
+        return fit(self._rows.take(count).reshape(count, *leaf.shape), leaf.dtype, leaf.path)
+
+    def take_with_following(self, count: int) -> tuple[Array, Array]:
+        """Some rows, and the one after each. After the column's last comes that one again."""
+        start = self.take(1) if self._ahead is None else self._ahead
+        parts = [start, self.take(min(count, self._left))]
+        rows = np.concatenate(parts, dtype=self._leaf.dtype)
+        self._ahead = rows[-1:].copy()
+        return rows[:count], rows[np.minimum(np.arange(1, count + 1), len(rows) - 1)]
 
 
 class _Episodes:
