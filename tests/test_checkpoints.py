@@ -86,6 +86,7 @@ def test_a_restored_buffer_goes_on_as_the_original(folder, tmp_path, saved, opti
     assert faults_in(saved) == faults_in(saved.with_name("restored")) == []
 
 
+@pytest.mark.slow
 def test_only_new_rows_are_written_and_evicted_parts_go(folder, saved, options):
     with mmbuf.ReplayBuffer(folder, 6000, streams=2, **options) as buffer:
         end, sizes = 0, []

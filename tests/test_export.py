@@ -96,6 +96,7 @@ def test_parts_do_not_end_episodes(noisy, target):
         assert not file["episode_terminals"][:].any()
 
 
+@pytest.mark.slow
 def test_without_isal(noisy, target, tmp_path):
     code = """
         import zlib

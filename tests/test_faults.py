@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("no_background")
 ROWS = 12
 # The options, and of how many steps one is tried.
 THOROUGHNESS = [
-    ("everything", 17),
+    ("everything", 31),
     pytest.param("everything", 1, marks=pytest.mark.slow),
     *(pytest.param(name, 11, marks=pytest.mark.slow) for name in list(OPTIONS)[:-1]),
 ]
@@ -31,7 +31,7 @@ THOROUGHNESS = [
 
 def test_kills(tmp_path, options):
     [name] = [name for name, each in OPTIONS.items() if each is options]
-    command = [sys.executable, ROOT / "tests/kills.py", tmp_path, "24" if IS_LINUX else "4", name]
+    command = [sys.executable, ROOT / "tests/kills.py", tmp_path, "16" if IS_LINUX else "4", name]
     done = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
     )

@@ -292,6 +292,7 @@ def test_convert_applies_and_removes_them(folder, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("shape", [(4, 85, 83), (70, 50, 12)])
+@pytest.mark.slow
 def test_video_exports_in_parts(folder, tmp_path, shape):
     axis = 0 if shape[0] == 4 else 2
     added = video(700, shape, axis=axis, episode=60)

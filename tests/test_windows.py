@@ -114,6 +114,7 @@ def test_where_no_window_fits(wrapped):
 
 
 @pytest.mark.parametrize("alpha", [None, 1])
+@pytest.mark.slow
 def test_the_few_windows_among_many_short_episodes_are_found(folder, alpha):
     numbers = np.arange(150_000)
     ends = (numbers % 50_000 > 10) & (numbers % 2 == 1)  # Three episodes of 12, and the rest of 2.
