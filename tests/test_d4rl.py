@@ -91,6 +91,7 @@ def test_episode_terminals_end_episodes(write, load):
     assert np.flatnonzero(batch["_first"]).tolist() == [0, 4, 10]
 
 
+@pytest.mark.filterwarnings("ignore:.*an episode of its own")
 def test_a_pair_of_two_dtypes_loses_nothing(write, load):
     precise = np.full((25, 3), 0.1)
     assert_same(load(write(next_observations=precise))["next_obs"], precise)

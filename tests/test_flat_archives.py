@@ -213,3 +213,50 @@ def test_an_hdf5_array_type(tmp_path):
     with h5py.File(path := write_hdf5(tmp_path / "x.h5", without(ROWS, "obs")), "r+") as file:
         file.create_dataset("obs", (15,), np.dtype(("f4", (3,))), chunks=(4,))[:] = ROWS["obs"]
     assert_same(Read(path).rows, marked(ROWS))
+
+
+def test_a_rename_may_take_a_name_that_another_leaves(npz):
+    path = npz(
+        ROWS
+        | {
+            "shaped": ROWS["reward"] + 9,
+            "images": ROWS["obs"] * 2,
+            "images_next": ROWS["next_obs"] * 2,
+        }
+    )
+    rows = Read(
+        path, rename={"reward": "raw", "shaped": "reward", "obs": "state", "images": "obs"}
+    ).rows
+    moved = {"raw": ROWS["reward"], "state": ROWS["obs"], "next_state": ROWS["next_obs"]}
+    taken = {"reward": ROWS["reward"] + 9, "obs": ROWS["obs"] * 2, "next_obs": ROWS["next_obs"] * 2}
+    assert_same(rows, marked(ROWS | moved | taken))
+
+
+def test_not_done_is_inverted_under_any_name(npz):
+    path = npz(without(ROWS, "terminated") | {"not_done": ~ROWS["terminated"]})
+    assert_same(Read(path, rename={"not_done": "terminated"}).rows, marked(ROWS))
+
+
+@pytest.mark.parametrize("style", ["JAXRL", "Gym"])
+def test_timeouts_that_a_file_shows_do_not_terminate(npz, style):
+    done = ROWS["terminated"] | ROWS["truncated"]
+    ends = {"dones": done, "infos/TimeLimit.truncated": ROWS["truncated"]}
+    if style == "JAXRL":
+        ends = {"dones_float": done * 1.0, "masks": 1.0 - ROWS["terminated"]}
+    rows = Read(npz(without(ROWS, "terminated", "truncated") | ends)).rows
+    assert_same(without(rows, "masks", "infos"), marked(ROWS))
+
+
+def test_what_would_pass_unseen_is_said(npz, tmp_path):
+    assert "ptr suggests a ring" in Read(write_hdf5(tmp_path / "x.h5", ROWS, {"ptr": 3})).notes
+    with pytest.warns(UserWarning, match="episode of its own"):
+        Read(npz(ROWS | {"next_obs": ROWS["next_obs"] + 0.5}))
+
+
+@pytest.mark.parametrize("name", ["x.pkl", "x/obs.npy"])
+def test_appended_data_is_not_dropped(tmp_path, name):
+    write_folder(tmp_path / "x", ROWS)
+    (tmp_path / "x.pkl").write_bytes(pickle.dumps(ROWS))
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes() * 2)
+    with pytest.raises(errors.FormatError, match="several"):
+        Read(tmp_path / name.split("/")[0])

@@ -68,6 +68,7 @@ def test_a_dict_that_holds_itself_many_times(tmp_path):
         Read(tmp_path / "x.pkl")
 
 
+@pytest.mark.filterwarnings("ignore:.*an episode of its own")
 def test_damaged_pickles(tmp_path):
     outcomes = fuzz(tmp_path / "x.pkl", samples(), 200, seed=0)
     assert min(outcomes["read"], outcomes["refused"]) > 5

@@ -320,3 +320,37 @@ def test_an_episode_in_another_file_is_not_followed(tmp_path):
         file["data/demo_0"] = h5py.ExternalLink(tmp_path / "other.h5", "demo")
     with pytest.raises(errors.FormatError, match="allow_external"):
         Read(tmp_path / "x.h5")
+
+
+def test_torchrl_without_next_observations_or_terminated(tmp_path):
+    def dump(folder, tree):
+        folder.mkdir(parents=True)
+        meta = {"shape": [len(rows["obs"]) + 1]}
+        for key, node in tree.items():
+            if isinstance(node, dict):
+                dump(folder / key, node)
+                meta[key] = {"type": "TensorDict"}
+            else:
+                padded = np.concatenate([node, node[:1]])
+                padded.tofile(folder / f"{key}.memmap")
+                meta[key] = {"shape": padded.shape, "dtype": f"torch.{node.dtype}"}
+        (folder / "meta.json").write_text(json.dumps(meta))
+
+    rows = rollout()
+    count, done = np.arange(len(rows["obs"])), rows["terminated"] | rows["truncated"]
+    after = {
+        "step_count": count + 1,
+        "reward": rows["reward"],
+        "done": done,
+        "truncated": rows["truncated"],
+    }
+    tree = {
+        "observation": rows["obs"],
+        "action": rows["action"],
+        "step_count": count,
+        "next": after,
+    }
+    dump(tmp_path / "storage", tree)
+    held = {"is_pytree": False, "len": len(count)}
+    (tmp_path / "storage/storage_metadata.json").write_text(json.dumps(held))
+    assert_same(without(Read(tmp_path).rows, "step_count", "next"), without_finals(rows))

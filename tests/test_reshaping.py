@@ -8,7 +8,7 @@ import sys
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, steps
 from rollouts import Read, cut, episodes, join, marked, rollout, without, write_hdf5
 
 import mmbuf
@@ -239,3 +239,19 @@ def test_info_counts_episodes_as_a_buffer_does(folder, tmp_path, capsys):
     assert stats["episodes"] == 9
     for name in ("episodes", "episode_length", "episode_return"):
         assert facts[name] == stats[name]
+
+
+def test_a_later_source_displaces_an_earlier_one(tmp_path):
+    for name, start in (("old", 0), ("new", 100)):
+        with mmbuf.ReplayBuffer(tmp_path / name, 40, streams=2) as buffer:
+            for stream in range(2):
+                buffer.extend(steps(start + 20 * stream, start + 20 * stream + 20), stream=stream)
+    sources = [tmp_path / "old", tmp_path / "new"]
+    with mmbuf.import_archive(sources, tmp_path / "both", capacity=40, streams=4) as both:
+        assert sorted(both.sample(40, replace=False)["action"]) == list(range(100, 140))
+
+
+def test_a_target_that_holds_the_source_is_refused(filled, tmp_path):
+    mmbuf.export_hdf5(filled, tmp_path / "parts", part_size="1MB")
+    with pytest.raises(errors.ArgumentError, match="holds the source"):
+        mmbuf.convert(tmp_path / "parts/part-00000.h5", tmp_path / "parts", overwrite=True)

@@ -74,6 +74,9 @@ class Target:
         with disk_errors(self.path):
             if self.path.exists() and any(map(self.path.samefile, origins)):
                 raise ArgumentError(f"{self.path} is both the source and the target")
+            for origin in origins:
+                if origin.resolve().is_relative_to(self.path.resolve()):
+                    raise ArgumentError(f"the target {self.path} holds the source {origin}")
             with staged(self.path, self.replace) as path:
                 room = Room.within(room_bytes, source.schema, path.parent)
                 room.require_disk(self._least_bytes(source, packing, most_rows), self.path)
@@ -128,12 +131,13 @@ class Target:
         lengths = source.lengths
         dropped = 0 if most_rows is None else sum(max(0, each - most_rows) for each in lengths)
         is_wasteful = dropped and min(lengths) < (most_rows or 0)  # Another stream has room.
-        if streams != len(lengths) or (is_wasteful and self.streams):
+        is_uneven = dropped and isinstance(source, Merged)  # An earlier source is older.
+        if streams != len(lengths) or ((is_wasteful or is_uneven) and self.streams):
             origins = source.origins if isinstance(source, Merged) else None
             dealt = Dealt(source, streams, most_rows, origins, room, self.progress)
             dealt.may_interleave = self.layout is None
             return dealt
-        if is_wasteful:
+        if is_wasteful or (is_uneven and streams > 1):
             warnings.warn(
                 f"each of {streams} streams keeps {most_rows:,} transitions, so {dropped:,} are "
                 f"dropped; capacity={streams * max(lengths):,} keeps all, and streams={streams} "

@@ -46,7 +46,7 @@ def with_dict_observations(rows):
 
 
 def assert_streams(read, expected, slots=30):
-    assert_same(tuple(read.streams), tuple(wrapped(rows, slots < 30) for rows in expected))
+    assert_same(tuple(read.streams), tuple(wrapped(rows, slots <= 30) for rows in expected))
 
 
 @RINGS

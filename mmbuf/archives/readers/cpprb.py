@@ -65,7 +65,12 @@ def _oldest(run: Run, request: Request) -> int | None:
             return None
         has_ended, row = bool(ended[-1]), row + rows
     # In a ring that has wrapped, the first slot comes right after the last.
-    may_have_wrapped = has_ended or continuity.continues(opening, opening)[0]
-    if not may_have_wrapped:
+    has_wrapped = continuity.continues(opening, opening)[0]
+    if not (has_wrapped or has_ended):
         return 0
+    if breaks and not has_wrapped:
+        request.note(
+            f"cpprb saves no cursor, so the one break, at row {breaks[0]:,}, is taken for it; if "
+            "the buffer had not wrapped, the rows before that one belong first"
+        )
     return breaks[0] if breaks else None

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ... import trees
 from .common import datasets, naming, npy
 from .common.columns import Column, Tree, but_not, flags, scan
 from .common.pickled import class_name, columns_in
@@ -20,6 +21,7 @@ def read(probe: Probe, request: Request) -> Archive | None:
 
         def runs() -> Runs:
             with datasets.opened(path, request.allow_external) as file:
+                request.leave_out(*(n for n in file.attrs if n.strip("_").lower() in _CURSORS))
                 yield describe(datasets.datasets_in(file, request.allow_external), request)
 
         return Archive("D4RL" if probe.has(*_D4RL) else "flat HDF5", runs)
@@ -50,7 +52,7 @@ def describe(found: Tree, request: Request) -> Run:
     if ends is not None and not ends.has_rows(rows):
         raise ValueError(f"{ends} must have a row for each of {rows:,} steps")
     fields = naming.per_step(fields, rows, request, ["obs"], naming.counted(fields).name)
-    fields = _settle_done(fields, request)
+    fields = _settle_done(_with_timeouts(fields), request)
     _remark(fields, ends is not None, request)
     return Run(fields, rows, ends=ends)
 
@@ -66,6 +68,19 @@ def _standard_fields(found: Tree, request: Request) -> Tree:
             request.leave_out(*(name for name, node in found.items() if node is not groups[0]))
             return fields
     raise naming.unknown_layout(found, request)
+
+
+def _with_timeouts(fields: Tree) -> Tree:
+    """Find the timeouts among the ends, where Gym's note of one or JAXRL's `masks` shows them."""
+    done, masks = fields.get("done"), fields.get("masks")
+    if "truncated" in fields or "terminated" in fields or not isinstance(done, Column):
+        return fields
+    for keys, column in trees.walk(fields):
+        if keys[-1] == "TimeLimit.truncated":
+            return fields | {"truncated": column}
+    if isinstance(masks, Column) and done.name.endswith("dones_float"):
+        return fields | {"truncated": flags(np.logical_and, done, masks)}
+    return fields
 
 
 def _settle_done(fields: Tree, request: Request) -> Tree:

@@ -27,7 +27,8 @@ def read(probe: Probe, request: Request) -> Archive | None:
         return None
     slots, envs, cursor = (number(state[name]) for name in ("buffer_size", "n_envs", "pos"))
     fields = _fields(state, slots, envs, request)
-    oldest, rows = (cursor % max(1, slots), slots) if number(state["full"]) else (0, cursor)
+    is_full = bool(number(state["full"]))
+    oldest, rows = (cursor % max(1, slots), slots) if is_full else (0, cursor)
     shares_frames = "next_obs" not in fields
     if shares_frames and rows == slots > 0:  # The newest next observation has taken one slot.
         oldest, rows = (oldest + 1) % slots, rows - 1
@@ -41,7 +42,7 @@ def read(probe: Probe, request: Request) -> Archive | None:
                 ordered["obs"] = ring(own["obs"], slots, oldest, rows + 1)
             if "truncated" in ordered:
                 ordered["terminated"] = but_not(ordered["terminated"], ordered["truncated"])
-            yield Run(_without_added_axes(ordered, state), rows, env, is_wrapped=oldest > 0)
+            yield Run(_without_added_axes(ordered, state), rows, env, is_wrapped=is_full)
 
     return Archive("Stable-Baselines3", runs)
 

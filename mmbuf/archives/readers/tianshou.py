@@ -72,9 +72,9 @@ def _runs(
         cursor = whole(settings["_insertion_idx" if "_insertion_idx" in settings else "_index"])
         rings = [(capacity, cursor if rows == capacity else 0, rows, 0)]
     for stream, place in enumerate(rings):
-        _, oldest, rows, _ = place
+        slots, _, rows, _ = place
         own_ends = ends and ring(ends, *place)
-        yield Run(ring(fields, *place), rows, stream, own_ends, is_wrapped=oldest > 0)
+        yield Run(ring(fields, *place), rows, stream, own_ends, is_wrapped=rows == slots)
 
 
 def _fields(meta: Tree, capacity: int, request: Request) -> tuple[Tree, Column | None]:

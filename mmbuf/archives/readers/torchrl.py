@@ -9,7 +9,7 @@ from ... import dtypes, trees
 from ...errors import FormatError
 from ...schema import MAX_DEPTH, STEP_FIELDS
 from .common import naming
-from .common.columns import Column, Tree, each, ring
+from .common.columns import Column, Tree, but_not, each, ring
 from .common.probe import Probe
 from .common.raw import Raw, in_file
 from .common.runs import Archive, Request, Run, Runs
@@ -47,9 +47,11 @@ def read(probe: Probe, request: Request) -> Archive | None:
         for env in range(envs):
             own = each(fields, lambda column: column.lane(env)) if len(shape) > 1 else fields  # noqa: B023
             own = ring(own, slots, oldest, rows)
+            if "terminated" not in own and {"done", "truncated"} <= own.keys():
+                own["terminated"] = but_not(own["done"], own["truncated"])
             is_split = "terminated" in own and isinstance(own.get("done"), Column)
             ends = own.pop("done") if is_split and len(own["done"].squeezed().shape) == 1 else None
-            yield Run(naming.done_as_terminated(own), rows, env, ends, is_wrapped=oldest > 0)
+            yield Run(naming.done_as_terminated(own), rows, env, ends, is_wrapped=is_full)
 
     return Archive("TorchRL", runs)
 
@@ -68,8 +70,12 @@ def _fields(found: Tree, request: Request) -> Tree:
         [trees.path_of(keys) for keys, _ in trees.walk(tree)] for tree in (found, following)
     )
     mirrored = [path for path in own if path in after and path != "action"]
-    fields = {}
-    for name, tree in (("obs", found), ("next_obs", following)):
+    fields, sides = {}, [("obs", found), ("next_obs", following)]
+    # To save memory, the next observation may have been left out, and a step counter kept.
+    seen = [path for path in own if path.partition("/")[0] in ("observation", "pixels")]
+    if seen and not set(seen) & set(mirrored):
+        mirrored, sides = seen, sides[:1]
+    for name, tree in sides:
         if node := trees.prune(tree, mirrored):
             fields[name] = next(iter(node.values())) if len(node) == 1 else node
     others = trees.prune(found, [path for path in own if path not in mirrored]) or {}

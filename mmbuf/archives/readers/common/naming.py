@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .... import trees
-from ....errors import FormatError
+from ....errors import FormatError, SchemaError
 from ....schema import END_FLAGS
 from .columns import Column, Tree, each, flags
 from .npy import nested
@@ -57,8 +57,10 @@ def standard_fields(found: Tree, request: Request) -> Tree:
     if "done" not in fields and (name := _spelled(rest, _NOT_DONE, request)) is not None:
         fields["done"] = each(rest.pop(name), lambda column: flags(np.logical_not, column))
     request.leave_out(*(name for name in rest if name in STANDARD))
+    if both := sorted(fields.keys() & rest.keys() - set(STANDARD)):
+        raise SchemaError(f"rename would give two fields the name {both[0]!r}")
     ordered = {name: fields[name] for name in STANDARD if name in fields}
-    return ordered | {name: node for name, node in rest.items() if name not in STANDARD}
+    return ordered | {name: node for name, node in (fields | rest).items() if name not in STANDARD}
 
 
 def done_as_terminated(fields: Tree) -> Tree:
@@ -126,30 +128,52 @@ def unknown_layout(found: Tree, request: Request) -> FormatError:
 
 
 def _renamed(found: Tree, request: Request) -> tuple[Tree, Tree]:
-    """What the user has given a standard name, and the rest."""
+    """What the user has given a standard name or has moved out of its way, and the rest."""
     rest, moved = _with_rows(found, None) or {}, []
-    twins = {
-        f"next_{old}": f"next_{new}"
+    targets = set(request.rename.values())
+    early = {
+        old: new
         for old, new in request.rename.items()
-        if new.partition("/")[0] == "obs" and f"next_{new}" not in request.rename.values()
+        if new.partition("/")[0] in STANDARD or old in targets
     }
-    for old, new in (twins | dict(request.rename)).items():
+    twins = {
+        _twin(old, rest, request): f"next_{new}"
+        for old, new in early.items()
+        if "obs" in (old, new.partition("/")[0]) and f"next_{new}" not in targets
+    }
+    twins = {old: new for old, new in twins.items() if old not in request.rename}
+    for old, new in (twins | early).items():
         # Messages name a column by its whole path, which may start above this tree.
         named = (key for key, node in rest.items() if getattr(node, "name", None) == old)
         branch, name = rest, next(named, old)
         while name not in branch and type(branch.get(name.partition("/")[0])) is dict:
             branch, name = branch[name.partition("/")[0]], name.partition("/")[2]
-        if name in branch and new.partition("/")[0] in STANDARD:
-            moved.append((new, branch.pop(name)))
+        if name in branch:
+            node = branch.pop(name)
+            if new in END_FLAGS and _plain(name) in _NOT_DONE:
+                node = each(node, lambda column: flags(np.logical_not, column))
+            moved.append((new, node))
             request.renamed.add(old)
     return nested(moved), _with_rows(rest, None) or {}
+
+
+def _twin(old: str, names: Collection[str], request: Request) -> str:
+    """The name of the array that follows `old`, however it is spelled."""
+    stems = next((family for family in _OBSERVATIONS if _plain(old) in family), [_plain(old)])
+    forms = (form.format(stem) for stem in [_plain(old), *stems] for form in _NEXT_FORMS)
+    exact = f"next_{old}"
+    return exact if exact in names else _spelled(names, forms, request) or exact
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_.-]", "", name.lower())
 
 
 def _spelled(names: Iterable[str], spellings: Iterable[str], request: Request) -> str | None:
     spelled: dict[str, list[str]] = {}
     for name in names:
         if not name.startswith("_"):
-            spelled.setdefault(re.sub(r"[\s_.-]", "", name.lower()), []).append(name)
+            spelled.setdefault(_plain(name), []).append(name)
     for spelling in spellings:
         if len(matches := spelled.get(spelling, [])) > 1:
             raise FormatError(

@@ -1,5 +1,6 @@
 """`.npy` arrays, alone or in an `.npz`. NumPy itself would load a whole member of the latter."""
 
+import math
 import tokenize
 import warnings
 import zipfile
@@ -33,6 +34,11 @@ def array_in(container: Container, name: str) -> Any:
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
             raise ValueError(f"{container.name} has no sound .npy header: {error}") from error
         offset = file.tell()
+        end = offset + math.prod(shape) * dtype.itemsize
+        if not dtype.hasobject and end < (container.size or 0):
+            file.seek(end)
+            if file.read(len(MAGIC)) == MAGIC:
+                raise FormatError(f"{container.name} has several arrays; save each to its own file")
     if not dtype.hasobject:
         return Raw(name, shape, dtype, container, offset, is_fortran)
     if shape:

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ....errors import FormatError
 from .raw import Container
 
 _HELD_BYTES = 1024  # A larger payload stays in the file.
@@ -68,7 +69,8 @@ def operations(container: Container, start: int) -> Iterator[tuple[bytes, Any]]:
                 yield code, None
             else:
                 raise EOFError("its pickle is cut off")
-        read(1)  # Only at its end does a compressed stream check its checksum.
+        if read(1) == pickle.PROTO:  # Only at its end does a compressed stream check its checksum.
+            raise FormatError(f"{container.name} has several pickles; save each to its own file")
 
 
 def _exactly(read: Any, size: int) -> bytes:

@@ -148,7 +148,9 @@ def _apply(code: bytes, argument: Any, stack: list[Any], marks: list[int]) -> No
     elif code in (pickle.APPEND, pickle.APPENDS):
         items = _take(stack, len(stack) - 1 if code == pickle.APPEND else marks.pop())
         kept = stack[-1].items
-        is_short = kept is not None and len(kept) + len(items) <= _MOST_ITEMS
+        # Lists of lists could fill the memory. Only `np.save` has one object in a list.
+        most = 1 if any(type(item) in (Made, dict, tuple) for item in items) else _MOST_ITEMS
+        is_short = kept is not None and len(kept) + len(items) <= most
         stack[-1].items = kept + items if is_short else None
     elif code in (pickle.GLOBAL, pickle.STACK_GLOBAL):
         module, name = argument or _take(stack, len(stack) - 2)

@@ -28,6 +28,7 @@ class ArchiveSource:
         self.packing = Packing()
         survey = Survey(archive, request)
         self.schema, self.lengths = survey.schema, survey.lengths
+        self._may_warn = True
         self._is_in_order = survey.is_in_order
         notes = list(request.notes)
         if names := list(request.left_out):
@@ -65,6 +66,13 @@ class ArchiveSource:
                         left[run.stream] -= len(slab.first)
                         if len(slab.first):
                             yield slab
+                if self._may_warn and 2 * episodes.breaks > max(run.rows, 10) and not run.goes_on:
+                    self._may_warn = False
+                    warnings.warn(
+                        f"{self._request.path}: most rows do not start from the next observation "
+                        "of the row before, so each is an episode of its own",
+                        stacklevel=2,
+                    )
                 if run.goes_on:
                     unfinished[run.stream] = episodes
             if any(left):
@@ -140,6 +148,7 @@ class _Episodes:
             for name in ("obs", "next_obs")
         )
         self._continuity = Continuity()
+        self.breaks = 0  # that no flag explains
         self._steps = 0  # in the episode that the last slab left open
 
     def edges(
@@ -152,7 +161,9 @@ class _Episodes:
         first = np.append(self._steps == 0, ends[:-1])
         if may_break and self._own:
             pair = ([arrays[path] for path in paths] for paths in (self._own, self._following))
-            first |= ~self._continuity.continues(*pair)
+            is_break = ~self._continuity.continues(*pair) & ~first
+            self.breaks += int(is_break.sum())
+            first |= is_break
         rows = np.arange(count)
         steps = rows + 1 - np.maximum.accumulate(np.where(first, rows, -self._steps))
         if self._limit is not None:
