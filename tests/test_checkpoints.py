@@ -156,6 +156,7 @@ def test_an_empty_buffer(folder, saved):
             with restore(saved) as copy:
                 assert (len(copy), copy.streams, copy.schema) == (0, 2, buffer.schema)
             assert faults_in(saved) == []
+            assert main(["info", str(saved)]) == 0
             buffer.extend(numbered(0, 3))
             buffer.clear()
 
@@ -173,7 +174,7 @@ def test_a_checkpoint_converts_like_any_archive(folder, tmp_path, saved, capsys)
             assert_same(marked(copy.read(stream=1)), marked(buffer.read(-10, stream=1)))
     assert main(["info", str(saved), "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
-    assert (facts["format"], facts["transitions"]) == ("mmbuf checkpoint", 60)
+    assert (facts["format"], facts["transitions"], facts["info"]) == ("mmbuf checkpoint", 60, [7])
 
 
 def test_bad_arguments_touch_nothing(filled, tmp_path, saved):

@@ -1,5 +1,6 @@
 """`mmbuf info`."""
 
+import json
 import tempfile
 import warnings
 from contextlib import closing
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import dtypes
+from ..archives.checkpoint_reader import CheckpointSource
+from ..archives.checkpoint_record import Record, is_checkpoint
 from ..archives.detect import open_source
 from ..archives.folders import BufferSource
 from ..archives.source import Room, Source
@@ -16,6 +19,7 @@ from ..errors import NotEnoughDataError
 from ..handle import absolute
 from ..storage import system
 from ..storage.budget import Budget
+from ..storage.manifest import Manifest
 from . import plot
 from .episodes import Episodes
 from .progress import progress_bar
@@ -68,19 +72,22 @@ def describe(path: str) -> dict[str, Any]:
 
 
 def _facts(path: str, source: Source | None) -> dict[str, Any]:
-    """A buffer with no schema yet is not a source."""
+    """A buffer or checkpoint with no schema yet is not a source."""
     location = absolute(path)
+    record = Record.read(location) if is_checkpoint(location) else None
     if source is not None:
         kind, capacity, lengths = source.format, source.capacity, source.lengths
         alpha, leaves, packing = source.alpha, source.schema.leaves, source.packing
     else:
-        with open(location) as empty:
-            kind, capacity, lengths = BufferSource.format, empty.capacity, [0] * empty.streams
-            alpha, leaves, packing = empty.alpha, [], empty._handle.store.manifest.packing
+        empty = record.settings if record else Manifest.read(location)
+        kind = (CheckpointSource if record else BufferSource).format
+        capacity, lengths = empty.capacity, [0] * empty.streams
+        alpha, leaves, packing = empty.alpha, [], empty.packing
     disk_bytes = system.disk_usage(location)
     return {
         "path": path,
         "format": kind,
+        **({"generation": record.generation, "info": record.info} if record else {}),
         "transitions": sum(lengths),
         "capacity": capacity,
         "alpha": alpha,
@@ -108,6 +115,10 @@ def render(facts: dict[str, Any]) -> str:
     lengths, row_bytes = facts["stream_lengths"], facts["transition_bytes"]
     spread = f", of {min(lengths):,} to {max(lengths):,} transitions" if len(lengths) > 1 else ""
     lines = [summary(facts)]
+    if "generation" in facts:
+        lines.append(
+            f"saved     generation {facts['generation']:,}, info {json.dumps(facts['info'])}"
+        )
     if facts["capacity"] is not None:
         lines.append(f"capacity  {facts['capacity']:,}")
     if facts["alpha"] is not None:
