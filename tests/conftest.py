@@ -3,6 +3,10 @@ from helpers import OPTIONS, steps
 from hypothesis import HealthCheck, settings
 
 import mmbuf
+from mmbuf.schema import Schema
+from mmbuf.storage.files import Files
+from mmbuf.storage.manifest import Manifest
+from mmbuf.storage.state import State
 
 settings.register_profile(
     "seeded",
@@ -12,6 +16,24 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _share_the_compiling(tmp_path_factory, worker_id):
+    """With no cache, one worker starts on the kernels that read, and the other on the rest."""
+    folder = tmp_path_factory.mktemp("warm")
+    if worker_id == "gw0":
+        manifest = Manifest(1, 1).with_schema(Schema.declare({"x": int}))
+        State.create(folder, manifest)
+        Files.create(folder, manifest.layout)
+        manifest.write(folder)
+        mmbuf.open(folder).close()
+    else:
+        with mmbuf.ReplayBuffer(folder, 1, alpha=1, schema={"x": int}) as buffer:
+            buffer.update_priorities([], [])
+            for replace in (True, False):
+                with pytest.raises(mmbuf.errors.NotEnoughDataError):
+                    buffer.sample(1, replace=replace)
 
 
 @pytest.fixture

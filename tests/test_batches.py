@@ -54,6 +54,7 @@ def test_every_order_of_an_epoch_is_as_likely(buffer):
 
 
 @pytest.mark.parametrize("epochs", [None, 50])
+@pytest.mark.slow
 def test_adding_while_batches_are_read(folder, epochs):
     with mmbuf.ReplayBuffer(folder, 100, alpha=0.5) as buffer:
         batches = buffer.batches(16, epochs=epochs)
@@ -81,6 +82,7 @@ def test_add_does_not_wait_for_a_read_in_the_background(filled, monkeypatch):
     adder.join()
 
 
+@pytest.mark.slow
 def test_errors_reach_the_caller(filled):
     with pytest.raises(errors.NotEnoughDataError):
         next(filled.batches(4, length=11))
@@ -107,6 +109,7 @@ def test_leaving_the_loop_stops_the_thread(filled):
     assert not background_threads()
 
 
+@pytest.mark.slow
 def test_a_program_may_end_in_the_middle(closed):
     code = """
         batches = mmbuf.open(sys.argv[1], "r+").batches(50_000)

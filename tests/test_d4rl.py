@@ -46,6 +46,7 @@ def load(folder):
         {"chunks": (999, 100), "compression": "lzf", "fletcher32": True},
     ],
 )
+@pytest.mark.slow
 def test_any_chunking(write, load, options):
     frames = np.arange(6001 * 300, dtype=">f4").reshape(6001, 300)
     batch = load(

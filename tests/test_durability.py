@@ -222,6 +222,7 @@ FULL_DISK = """
 
 
 @pytest.mark.skipif(not IS_LINUX, reason="it mounts a small file system")
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, options):
     private = ["unshare", "-m"] if os.geteuid() == 0 else ["unshare", "-rm"]
     (tmp_path / "disk").mkdir()

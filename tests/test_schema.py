@@ -228,6 +228,7 @@ def test_a_bad_declaration_is_refused(folder, field):
         mmbuf.ReplayBuffer(folder, 5, schema={"x": field})
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_its_bits_without_ml_dtypes(folder):
     with mmbuf.ReplayBuffer(folder, 5) as buffer:
         buffer.add(x=ml_dtypes.bfloat16(1.5))

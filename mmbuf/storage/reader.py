@@ -1,8 +1,8 @@
 """Reading transitions by id."""
 
 import math
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -108,12 +108,12 @@ class Reader:
         self.files, self.layout = files, files.layout
         self._tools = Tools(self.layout, files.disk)
         self.disk = self._tools.disk
-        fixed = (
-            self.disk,
-            np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64),
-        )
+
+    @cached_property
+    def _gather(self) -> Callable[..., tuple[int, int]]:
+        work = np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
         others = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0
-        self._gather = partial(bound(gather, *fixed, *others), *fixed)
+        return partial(bound(gather, self.disk, work, *others), self.disk, work)
 
     def attempt(self, ids: Int64s, columns: Columns, checks: int) -> tuple[int, int, list[Array]]:
         """Gather `ids`, setting their eras. Returns a status, the row it concerns, and arrays.
