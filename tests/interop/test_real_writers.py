@@ -45,7 +45,7 @@ def with_dict_observations(rows):
     }
 
 
-def assert_streams(read, expected, slots=30):
+def assert_streams(read, expected, slots=31):
     assert_same(tuple(read.streams), tuple(wrapped(rows, slots <= 30) for rows in expected))
 
 
@@ -166,7 +166,8 @@ def test_cpprb(tmp_path, slots, next_of):
         buffer.add(**dict(zip(names, own.values(), strict=True)))
         buffer.on_episode_end()
     buffer.save_transitions(str(tmp_path / "x.npz"))
-    assert_streams(Read(tmp_path / "x.npz"), [marked(*newest(slots, [rows]))], slots)
+    # Its file does not say whether the ring is full.
+    assert_streams(Read(tmp_path / "x.npz"), [marked(*newest(slots, [rows]))], slots + 1)
     if next_of:
         buffer.save_transitions(str(tmp_path / "x.npz"), safe=False)
         with pytest.raises(errors.FormatError, match="safe=True"):
