@@ -130,17 +130,12 @@ class Reader:
                 return status, row, []
             known = self.files.known_blocks
 
-    def read(self, ids: Int64s, columns: Columns) -> list[Array]:
-        """Gather `ids`, setting their eras, and verify them if the columns are whole rows."""
-        status, row, arrays = self.attempt(ids, columns, columns.checks)
+    def read(self, ids: Int64s, columns: Columns, verify: bool = False) -> list[Array]:
+        """Gather `ids`, setting their eras, and verify them if asked or if they are whole rows."""
+        status, row, arrays = self.attempt(ids, columns, VERIFY if verify else columns.checks)
         if status != OK:
             raise self.fault(status, int(ids[row]))
         return arrays
-
-    def verify(self, ids: Int64s) -> None:
-        status, row, _ = self.attempt(ids, Columns(self.layout, []), VERIFY)
-        if status != OK:
-            raise self.fault(status, int(ids[row]))
 
     def fault(self, status: int, row_id: int) -> Error:
         subject = f"transition {row_id & POSITION_MASK} of stream {row_id >> STREAM_SHIFT}"

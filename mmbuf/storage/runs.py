@@ -58,7 +58,7 @@ def read_run(
         frames[number] = Frames(records, (stops - own.frames, stops - log.depth))
     stored = np.ascontiguousarray(steps[:, :FLAGS_AT]).view("<i4").ravel()
     if (totals >> 32 != stored).any():
-        reader.verify(ids)  # which names the fault
+        reader.read(ids, Columns(layout, []), verify=True)  # which names the fault
         if is_retry:
             raise reader.fault(CORRUPT, int(ids[0]))
         return read_run(reader, ids, columns, most_bytes, True)  # A segment may have grown.

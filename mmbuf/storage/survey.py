@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .files import TABLE_NAME, Files
-from .kernels.gather import VERIFY
-from .kernels.tables import EPISODE_FLOOR, FLOOR, OK, STREAM_SHIFT, Int64s
+from .kernels.tables import EPISODE_FLOOR, FLOOR, STREAM_SHIFT, Int64s
 from .links import links_of
 from .npy import damaged
 from .reader import Columns, Reader
@@ -66,10 +65,8 @@ def record_numbers(
     layout = reader.layout
     numbers = np.repeat(positions[:, np.newaxis] + past, len(layout.logs), axis=1)
     ids = streams << STREAM_SHIFT | positions
-    status, row, arrays = reader.attempt(ids, Columns(layout, [], steps=True), VERIFY)
-    if status != OK:
-        raise reader.fault(status, int(ids[row]))
+    [steps] = reader.read(ids, Columns(layout, [], steps=True), verify=True)
     for number in range(1, layout.episode_log):
-        links = links_of(layout, number, arrays[0])
+        links = links_of(layout, number, steps)
         numbers[:, number] = links.firsts + past * links.records
     return numbers
