@@ -78,7 +78,7 @@ def test_a_terminal_shows_progress_and_an_interrupt_leaves_nothing(folder, name,
         from mmbuf.storage.reader import Reader
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & ignores it.
         Room.slab_rows, read = lambda *_: 1, Reader.read  # Slow enough to be caught in the act.
-        Reader.read = lambda *arguments: time.sleep(0.01) or read(*arguments)
+        Reader.read = lambda *given, **named: time.sleep(0.01) or read(*given, **named)
         run()
     """
     screen, terminal = pty.openpty()
