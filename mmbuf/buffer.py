@@ -2,30 +2,27 @@
 
 import copy
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from . import lookup
 from .arguments import PathArgument, real_number, whole_number
-from .errors import ArgumentError, FormatError, MissingRowError, NotEnoughDataError
+from .errors import ArgumentError, FormatError
 from .handle import Handle, absolute, checked_seed, create_or_resume
 from .packing import Packing
 from .prefetch import Beta, ahead, beta_schedule, read_batches
-from .sampling.assembly import Assembler, reshaped
 from .sampling.choice import Window
 from .sampling.episodes import episode_stats
 from .sampling.priorities import Priorities
 from .sampling.sampler import MOST_ROWS, Request
-from .sampling.selection import MARKS, Batch, Selection, field_names
+from .sampling.selection import MARKS, Batch, field_names
 from .schema import Schema
 from .steps import integers, merged, pop_marks, priority_updates, row_count, stream_list
 from .storage import system
 from .storage.budget import Budget
-from .storage.kernels.tables import POSITION_MASK, STREAM_SHIFT, Int64s
-from .storage.locks import leased
-from .storage.reader import ids_of
+from .storage.kernels.tables import Int64s
 from .storage.stage import checked_arrays
 from .storage.state import IGNORED_UPDATES
 from .storage.store import Store
@@ -96,9 +93,8 @@ class ReplayBuffer:
             return None if layout is None else copy.deepcopy(layout.schema.tree)
 
     def __len__(self) -> int:
-        with self._handle.turn():
-            oldest, ends = self._handle.store.state.bounds()
-            return int((ends - oldest).sum())
+        oldest, ends = self.bounds()
+        return int((ends - oldest).sum())
 
     def add(
         self, step: Mapping[str, Any] | None = None, /, *, stream: int = 0, **fields: Any
@@ -254,38 +250,34 @@ class ReplayBuffer:
         fields: Iterable[str] | None = None,
     ) -> Batch:
         """A stream's transitions, oldest first. `start` and `stop` work as in a slice."""
-        if stream is None and self._streams > 1:
-            raise ArgumentError(f"the buffer has {self._streams} streams; say which with stream=")
-        stream = self._stream(0 if stream is None else stream)
+        stream = self._stream(self._named(stream))
         start = whole_number("start", start, None)
         stop = None if stop is None else whole_number("stop", stop, None)
         with self._handle.turn():
-            assembler, selection = self._selection(fields)
-            with ExitStack() as stack:
-                while True:
-                    oldest, ends = self._handle.store.state.bounds()
-                    positions = range(oldest[stream], ends[stream])[start:stop]
-                    ids = ids_of(stream, positions.start, positions.stop)
-                    with suppress(MissingRowError):
-                        return selection.batch(ids, assembler.reader.read(ids, selection.columns))
-                    stack.close()  # A writer overtook it, and might every time.
-                    stack.enter_context(leased(self.path))
+            return lookup.by_slice(self._handle, stream, slice(start, stop), fields)
 
     def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
         """The transitions with these ids. The shape of `ids` leads that of each array."""
         asked = integers("ids", ids)
-        wanted = asked.ravel()
         with self._handle.turn():
-            oldest, ends = self._handle.store.state.bounds()
-            streams, positions = wanted >> STREAM_SHIFT, wanted & POSITION_MASK
-            is_known = (wanted >= 0) & (streams < self._streams)
-            streams[~is_known] = 0
-            _require(wanted, is_known & (positions < ends[streams]), "was never stored")
-            _require(wanted, positions >= oldest[streams], "has been evicted")
-            (assembler, selection), found = self._selection(fields), wanted.copy()
-            arrays = assembler.reader.read(found, selection.columns)
-        _require(wanted, found == wanted, "was never stored, or was lost in a crash")
-        return reshaped(selection.batch(found, arrays), asked.shape)
+            return lookup.by_id(self._handle, asked, fields)
+
+    def take(
+        self, serials: Any, *, stream: Any = None, fields: Iterable[str] | None = None
+    ) -> Batch:
+        """The transitions that a sampler of your own chose, read as `sample` reads them.
+
+        A row's serial number counts the rows that were added to its stream before it. `stream`
+        is a number, or an array that broadcasts with `serials`.
+        """
+        serials, streams = integers("serials", serials), integers("stream", self._named(stream))
+        with self._handle.turn():
+            return lookup.by_serial(self._handle, serials, streams, fields)
+
+    def bounds(self) -> tuple[Int64s, Int64s]:
+        """For each stream, the serial numbers of its oldest row and of the next to be added."""
+        with self._handle.turn():
+            return self._handle.store.state.bounds()
 
     def stats(self) -> dict[str, Any]:
         """Counts and sizes, in plain numbers. It reads the episode log, but few steps."""
@@ -372,14 +364,10 @@ class ReplayBuffer:
         assert priorities is not None
         return priorities
 
-    def _selection(self, fields: Iterable[str] | None) -> tuple[Assembler, Selection]:
-        """For `read` and `get`, whose batches have all the marks unless `fields` is given."""
-        if self._handle.store.layout is None:
-            raise NotEnoughDataError("the buffer is empty, and has no schema yet")
-        assembler = self._handle.sampler().assembler
-        if fields is None:
-            return assembler, assembler.selection(None, ("_first", "_has_next", "_priority"))
-        return assembler, assembler.selection(field_names(fields))
+    def _named(self, stream: Any) -> Any:
+        if stream is None and self._streams > 1:
+            raise ArgumentError(f"the buffer has {self._streams} streams; say which with stream=")
+        return 0 if stream is None else stream
 
     def _stream(self, stream: Any) -> int:
         return whole_number("stream", stream, 0, self._streams - 1)
@@ -413,8 +401,3 @@ def _reopen(path: str, writable: bool, memory: int | None, lineage: str) -> Repl
     buffer = ReplayBuffer.__new__(ReplayBuffer)
     buffer._adopt(store, None, is_copy=True)
     return buffer
-
-
-def _require(ids: Int64s, is_fine: Array, fault: str) -> None:
-    if not is_fine.all():
-        raise MissingRowError(f"the transition with id {ids[np.argmin(is_fine)]} {fault}")

@@ -18,6 +18,7 @@ __all__ = [
     "NotFoundError",
     "ReadOnlyError",
     "SchemaError",
+    "UnsupportedError",
 ]
 
 
@@ -49,6 +50,10 @@ class FormatError(Error, ValueError):
 
 class ClosedError(Error, ValueError):
     """The buffer was used after `close()`."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """An adapter was given an option, or asked for a call, that it does not support."""
 
 
 class DiskError(Error, OSError):

@@ -40,6 +40,37 @@ def test_read_slices_like_a_list(filled, bounds):
     assert filled.read(*bounds)["action"].tolist() == list(range(50, 150))[slice(*bounds)]
 
 
+def test_take_reads_by_serial_number_and_stream(folder):
+    with mmbuf.ReplayBuffer(folder, 200, streams=2) as buffer:
+        assert np.array_equal(buffer.bounds(), [[0, 0], [0, 0]])
+        ids = buffer.extend(steps(0, 150)), buffer.extend(steps(1000, 1030), stream=1)
+        assert np.array_equal(buffer.bounds(), [[50, 0], [150, 30]])
+        batch = buffer.take([[50, 149], [0, 29]], stream=[[0], [1]])
+        assert batch["action"].tolist() == [[50, 149], [1000, 1029]]
+        assert batch["_id"].tolist() == [[*ids[0][[50, 149]]], [*ids[1][[0, 29]]]]
+        assert batch.keys() == buffer.sample(1).keys()
+        assert_same(plain(buffer.take(np.arange(5, 9), stream=1)), steps(1005, 1009))
+        assert buffer.take(60, stream=0, fields=["obs", "_first"]).keys() == {
+            "obs",
+            "_first",
+            "_id",
+        }
+        assert buffer.take([], stream=1)["obs"].shape == (0, 3)
+        buffer.clear(0)
+        assert np.array_equal(buffer.bounds(), [[150, 0], [150, 30]])
+        for stream in (None, 2, -1, [0, 1, 1]):
+            with pytest.raises(errors.ArgumentError, match="stream"):
+                buffer.take([0, 1], stream=stream)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "why"), [(49, "evicted"), (150, "never"), (-1, "never"), (60 + (1 << 40), "never")]
+)
+def test_take_names_a_row_that_is_not_held(filled, wrong, why):
+    with pytest.raises(errors.MissingRowError, match=f"{wrong} of stream 0 .*{why}"):
+        filled.take([60, wrong])
+
+
 def test_get_keeps_the_shape_and_order_of_ids(filled):
     ids = np.array([[149, 50], [77, 77]])
     batch = filled.get(ids)
@@ -270,7 +301,9 @@ def test_a_buffer_may_be_collected_while_another_opens(folder, monkeypatch):
 def test_every_error_is_also_a_built_in():
     for name in set(errors.__all__) - {"Error"}:
         assert issubclass(getattr(errors, name), mmbuf.Error)
-        assert issubclass(getattr(errors, name), ValueError | OSError | LookupError)
+        assert issubclass(
+            getattr(errors, name), ValueError | OSError | NotImplementedError | LookupError
+        )
 
 
 def test_importing_brings_no_framework():

@@ -64,7 +64,7 @@ class State:
         """Each stream's oldest position, and the one past its newest."""
         is_hidden = self.view[:, ERA] == self.hidden[:, 0]
         ends = np.where(is_hidden, self.hidden[:, 1], self.view[:, COMMITTED])
-        return np.clip(self.view[:, FLOOR], ends - self.stream_rows, ends), ends
+        return np.minimum(np.maximum(self.view[:, FLOOR], ends - self.stream_rows), ends), ends
 
     def _check(self, path: Path) -> None:
         # In this order, because each only grows under a live writer.
