@@ -107,14 +107,14 @@ class ReplayBuffer:
         marks = None if MARKS.isdisjoint(fields) else pop_marks(fields, (), self._alpha)
         with self._handle.turn():
             writer = self._handle.store.writer or self._first_writer(fields, None)
-            values, flags, priority = writer.schema.flatten(fields), 0, 0
+            flags = priority = 0
             if marks is not None:
                 flags = marks.flags.item()
             if marks is not None and marks.priorities is not None:
                 priority = marks.priorities.item()
             elif self._alpha is not None:
                 priority = self._priorities().default(np.array([stream]))
-            return writer.add(values, flags, priority, stream)
+            return writer.add(fields, flags, priority, stream)
 
     def add_batch(
         self,
@@ -335,12 +335,11 @@ class ReplayBuffer:
             if store.require_writable() is None and rows == 0:
                 return np.empty(0, np.int64)
             writer = store.writer or self._first_writer(fields, rows)
-            arrays = checked_arrays(writer.forms, writer.schema.flatten(fields), rows)
             if priorities is None:
-                adding = np.atleast_1d(streams)
-                default = 0 if self._alpha is None else self._priorities().default(adding)
-                priorities = np.broadcast_to(np.int64(default), rows)
-            return writer.add_rows(arrays, flags, priorities, streams)
+                priorities = np.zeros(rows, np.int64)
+                if self._alpha is not None:
+                    priorities[:] = self._priorities().default(np.atleast_1d(streams))
+            return writer.add_fields(fields, flags, priorities, streams)
 
     def _first_writer(self, fields: dict[str, Any], rows: int | None) -> Writer:
         """Take the schema from the first transitions, provided that they then fit it."""

@@ -27,6 +27,10 @@ def merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
 
 def row_count(fields: Mapping[str, Any]) -> int:
     """The length of the first axis of the first array."""
+    for key, value in fields.items():  # The usual case, quickly.
+        if type(value) is np.ndarray and value.ndim and key not in MARKS:
+            return len(value)
+        break
     pending: list[tuple[trees.Keys, Any]] = [((key,), fields[key]) for key in fields]
     pending = [(keys, value) for keys, value in reversed(pending) if keys[0] not in MARKS]
     while pending:
@@ -53,6 +57,8 @@ class Marks(NamedTuple):
 
 def pop_marks(fields: dict[str, Any], lead: tuple[int, ...], alpha: float | None) -> Marks:
     """Take the library's keys out of `fields`."""
+    if MARKS.isdisjoint(fields):
+        return Marks(np.zeros(lead, np.uint8), None)
     is_copy = fields.pop("_id", None) is not None
     first, has_next, priority = (
         _mark(name, fields.pop(name), lead, dtype) if name in fields else None

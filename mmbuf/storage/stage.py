@@ -1,15 +1,16 @@
 """Checking the user's values, and laying them out as records for the append kernel."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import dtypes
 from ..forms import Form
-from ..schema import END_FLAGS, Leaf
+from ..schema import END_FLAGS
 from ..values import Array, fit
+from .intake import Intake
+from .kernels.intake import ONE
 from .kernels.tables import END_FLAG, FLAGS_AT, Records
 from .layout import Layout, Spot
 
@@ -59,35 +60,23 @@ class Stage:
             for number, form in enumerate(self._forms)
         ]
         self._rewards = [(self._forms[n], self._columns[n]) for n in layout.schema.under("reward")]
-        kinds = [(each.ndim, each.dtype.kind) for _, each in self._rewards]
-        self._lone_reward = self._rewards[0][1] if kinds == [(1, "f")] else None
-        self._first_row: list[tuple[Form, Array, dtypes.DType, Any, Any]] = []
-        for form, each in zip(self._forms, self._columns, strict=True):
-            is_direct = form.narrowing is None and each.shape[1:] == form.leaf.shape
-            shape, ranges = (
-                (form.leaf.shape, _scalar_ranges(form.leaf)) if is_direct else (None, {})
-            )
-            self._first_row.append((form, each[0, ...], form.leaf.dtype, shape, ranges))
+        self._schema, self._intake = layout.schema, Intake(layout, self._columns, self.rewards)
 
-    def put_one(self, values: Sequence[Any]) -> None:
-        """Check and stage one transition. The two shortcuts make `add` several times faster."""
-        for value, (form, view, dtype, shape, ranges) in zip(values, self._first_row, strict=False):
-            kind = type(value)
-            if kind is np.ndarray:
-                if value.dtype == dtype and value.shape == shape:
-                    view[...] = value
-                    continue
-            elif kind in ranges:
-                limits = ranges[kind]
-                if limits is None or limits[0] <= value <= limits[1]:
-                    view[()] = value
-                    continue
-            leaf = form.leaf
-            view[...] = form.encode(fit(leaf.array(value), dtype, leaf.path)).reshape(view.shape)
-        if self._lone_reward is not None:
-            self.rewards[0] = self._lone_reward.item(0)
-        else:
-            self._sum_rewards(1)
+    def put(self, fields: dict[str, Any], rows: int = ONE) -> None:
+        """Check and stage one transition, or as many as there is room for."""
+        left = self._intake.take_in(id(fields), rows)
+        if left:
+            self._put_left(fields, rows, self._intake.leaves_left(left))
+        if not self._intake.sums_rewards:
+            self._sum_rewards(abs(rows))
+
+    def _put_left(self, fields: dict[str, Any], rows: int, numbers: Iterable[int]) -> None:
+        values, lead = self._schema.flatten(fields), () if rows == ONE else (rows,)
+        for number in numbers:
+            form, place = self._forms[number], self._columns[number][: abs(rows)]
+            place[...] = _stored(form, form.leaf.array(values[number], lead)).reshape(place.shape)
+            if self._intake.sums_rewards and form.leaf.name == "reward":
+                self._sum_rewards(abs(rows))
 
     def put_many(self, arrays: Sequence[Array], start: int, stop: int) -> None:
         """Stage a range of the rows of arrays that `checked_arrays` returned."""
@@ -126,24 +115,6 @@ def checked_arrays(forms: Sequence[Form], values: Sequence[Any], rows: int) -> l
         for start in range(0, rows, piece):
             _stored(form, array[start : start + piece])
     return arrays
-
-
-def _scalar_ranges(leaf: Leaf) -> dict[type, tuple[float, float] | None]:
-    """For types of scalar, the values that are sure to fit `leaf`; None where all do."""
-    dtype = leaf.dtype
-    if leaf.shape or dtype.kind not in "biuf" or dtypes.is_small_float(dtype.name):
-        return {}
-    ranges: dict[type, tuple[float, float] | None] = {bool: None, np.bool_: None}
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
-        largest = min(float(info.max), sys.float_info.max) if dtype.itemsize <= 8 else 0.0
-        ranges[float] = ranges[np.float64] = (-largest, largest)
-        ranges[int] = (-(2 ** min(info.nmant, 52)), 2 ** min(info.nmant, 52))
-    elif dtype.kind != "b":
-        ranges[int] = (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if dtype.isnative:
-        ranges[dtype.type] = None
-    return ranges
 
 
 def end_flag_table(layout: Layout) -> Records:

@@ -45,7 +45,7 @@ from .layout import waiting_allowance
 from .links import ShiftWatch, links_of
 from .locks import GATE, STREAMS, Locks
 from .reader import Columns, Reader
-from .stage import Stage, end_flag_table
+from .stage import Stage, checked_arrays, end_flag_table
 from .state import UNSEALED
 from .survey import Survey, survey
 
@@ -84,48 +84,48 @@ class Writer:
             np.zeros(stage.rows, np.int64),
         )
         self._kernel = bound(append, self._disk, self._pen, 0, 0, 0)
+        # One element of a memoryview takes a third of the time that one of an array does.
+        arrays = self._is_claimed, stage.flags, self._pen.streams, self._pen.ids
+        self._views = tuple(array.data for array in arrays)
 
-    def add(self, values: Sequence[Any], flags: int, priority: int, stream: int) -> int:
+    def add(self, fields: dict[str, Any], flags: int, priority: int, stream: int) -> int:
         """Check and append one transition, and return its id."""
-        stage, pen = self._stage, self._pen
-        stage.put_one(values)
-        if not self._is_claimed[stream]:
+        self._stage.put(fields)
+        is_claimed, own_flags, streams, ids = self._views
+        if not is_claimed[stream]:
             self.claim(np.array([stream]))
-        stage.flags[0], pen.streams[0] = flags, stream
-        stage.priorities[0] = priority
-        status, _ = self._kernel(self._disk, pen, 0, 1, 1)
-        if status != OK:
+        own_flags[0], streams[0] = flags, stream
+        if priority:
+            self._stage.priorities[0] = priority
+        if self._kernel(self._disk, self._pen, 0, 1, 1)[0] != OK:
             self._append(1, 1)
         if self._watch.is_watching:
-            self._watch.see(stage.steps[:1], stacklevel=3)
-        row_id: int = pen.ids.item(0)
-        return row_id
+            self._watch.see(self._stage.steps[:1], stacklevel=3)
+        return ids[0]
+
+    def add_fields(
+        self, fields: dict[str, Any], flags: Bytes, priorities: Int64s, streams: int | Int64s
+    ) -> Int64s:
+        """Check all the rows, and then do as `add_rows` does."""
+        if not 0 < len(flags) <= self._stage.rows:
+            arrays = checked_arrays(self.forms, self.schema.flatten(fields), len(flags))
+            return self.add_rows(arrays, flags, priorities, streams)
+        self._stage.put(fields, len(flags))
+        self._require_claims(streams)
+        return self._add_staged(flags, priorities, streams).copy()
 
     def add_rows(
         self, arrays: Sequence[Array], flags: Bytes, priorities: Int64s, streams: int | Int64s
     ) -> Int64s:
         """Append checked arrays to one stream, or a row to each of several. Returns the ids."""
-        stage, pen = self._stage, self._pen
         ids = np.empty(len(flags), np.int64)
-        if len(ids) and not self._is_claimed[streams].all():
-            self.claim(np.atleast_1d(streams))
-        for start in range(0, len(ids), stage.rows):
-            stop = min(start + stage.rows, len(ids))
-            count = stop - start
-            stage.put_many(arrays, start, stop)
-            stage.flags[:count], stage.priorities[:count] = (
-                flags[start:stop],
-                priorities[start:stop],
-            )
-            if isinstance(streams, int):
-                pen.streams[0] = streams
-                self._append(1, count, start)
-            else:
-                pen.streams[:count] = streams[start:stop]
-                self._append(count, 1, start)
-            ids[start:stop] = pen.ids[:count]
-            if self._watch.is_watching:
-                self._watch.see(stage.steps[:count], stacklevel=4)
+        if len(ids):
+            self._require_claims(streams)
+        for start in range(0, len(ids), self._stage.rows):
+            rows = slice(start, min(start + self._stage.rows, len(ids)))
+            self._stage.put_many(arrays, rows.start, rows.stop)
+            own = streams if isinstance(streams, int) else streams[rows]
+            ids[rows] = self._add_staged(flags[rows], priorities[rows], own, start)
         return ids
 
     def claim(self, streams: Int64s) -> None:
@@ -169,6 +169,26 @@ class Writer:
         self.flusher.flush(everything=True)
         self._state.seal(np.flatnonzero(self._is_claimed))
         self._disclaim(np.flatnonzero(self._is_claimed))
+
+    def _require_claims(self, streams: int | Int64s) -> None:
+        if np.count_nonzero(~self._is_claimed[streams]):
+            self.claim(np.atleast_1d(streams))
+
+    def _add_staged(
+        self, flags: Bytes, priorities: Int64s, streams: int | Int64s, stored: int = 0
+    ) -> Int64s:
+        """Returns the ids, in memory that the next call reuses."""
+        stage, pen, count = self._stage, self._pen, len(flags)
+        stage.flags[:count], stage.priorities[:count] = flags, priorities
+        if isinstance(streams, int):
+            pen.streams[0] = streams
+            self._append(1, count, stored)
+        else:
+            pen.streams[:count] = streams
+            self._append(count, 1, stored)
+        if self._watch.is_watching:
+            self._watch.see(stage.steps[:count], stacklevel=5)
+        return pen.ids[:count]
 
     def _disclaim(self, streams: Int64s) -> None:
         self._is_claimed[streams] = False

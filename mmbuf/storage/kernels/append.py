@@ -5,7 +5,7 @@ from typing import Any
 from . import checksum
 from .frames import frame_count, load_link
 from .jit import helper, kernel
-from .machine import load8, load64, start_of, store8, store32, store64, store_float64, store_release
+from .machine import load8, load64, start_of, store8, store32, store64, store_float, store_release
 from .pen import (
     HEAD,
     LAST_LINK,
@@ -122,7 +122,7 @@ def _mark_episodes(
         if flags & FIRST:
             record = staged(logs, pen, disk.episode_log, first_row + started)
             store64(record, (pen.ids[row] & MARK_MASK) << 1 | (follows == UNDRAWABLE_ROW))
-            store_float64(record + 8, total)
+            store_float(record + 8, total, 8)
             total, started = 0.0, started + 1
         total += pen.rewards[row]
         follows = what_follows(flags)

@@ -24,13 +24,18 @@ _DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, _SOURCES)))
 _compiled: dict[Any, Any] = {}
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, **changes: Any) -> Function:
     """Compile a function that Python calls, and cache it on disk where that is possible."""
     function.__qualname__ += f"_{_DIGEST:08x}"
     try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        return cast(Function, numba.njit(cache=True, **_OPTIONS | changes)(function))
     except RuntimeError:  # Neither the package nor the home folder is writable.
-        return cast(Function, numba.njit(**_OPTIONS)(function))
+        return cast(Function, numba.njit(**_OPTIONS | changes)(function))
+
+
+def kernel_with_gil(function: Function) -> Function:
+    """Like `kernel`, for one that reads Python objects."""
+    return kernel(function, nogil=False)
 
 
 def bound(function: Function, *example: Any) -> Function:

@@ -173,8 +173,19 @@ def start_of(array: Any) -> int:
 
 
 @helper
-def store_float64(address: int, value: float) -> None:
-    store64(address, np.float64(value).view(np.int64))
+def load_float(address: int, size: int) -> float:
+    """A float32 or a float64, by its size."""
+    if size == 4:
+        return float(np.int32(load32(address)).view(np.float32))
+    return float(np.int64(load64(address)).view(np.float64))
+
+
+@helper
+def store_float(address: int, value: float, size: int) -> None:
+    if size == 4:
+        store32(address, np.int64(np.float32(value).view(np.int32)))
+    else:
+        store64(address, np.float64(value).view(np.int64))
 
 
 @helper
