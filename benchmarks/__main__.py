@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 NAMES = (
-    "cached",
+    "compare",
     "cold",
     "export",
     "priorities",
@@ -16,6 +16,10 @@ NAMES = (
     "atari",
     "archives",
     "memory",
+    "growth",
+    "startup",
+    "large",
+    "millions",
 )
 
 

@@ -15,10 +15,11 @@ import numpy as np
 import mmbuf
 from mmbuf.archives.detect import open_source
 from mmbuf.archives.source import Room
+from mmbuf.cli.bench.cache import make_cold
 from mmbuf.cli.meter import PeakMemory
 from mmbuf.storage.budget import Budget
 
-from .measure import alternate, make_cold, report, require_disk, verdict
+from .measure import alternate, report, require_disk, verdict
 from .workloads import slabs
 
 BUDGET = 128_000_000

@@ -1,15 +1,11 @@
 """Timing contenders in turn, making files cold, and reporting ratios."""
 
-import ctypes
-import mmap
 import os
 import shutil
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-
-import psutil
 
 Call = Callable[[], object]
 
@@ -34,11 +30,11 @@ def report(seconds: dict[str, list[float]], unit: str, targets: dict[str, float]
     scale = {"µs": 1e6, "ms": 1e3, "s": 1}[unit]
     for name, times in seconds.items():
         middle = statistics.median(times)
-        line = f"  {name:26}{middle * scale:9.2f} {unit}"
+        line = f"  {name:26}{middle * scale:9,.2f} {unit}"
         line += f"  ({min(times) * scale:.2f} to {max(times) * scale:.2f})"
         if not name.startswith("mmbuf"):
             ratio = middle / statistics.median(seconds["mmbuf"])
-            line += f"  mmbuf is {ratio:.1f}x as fast"
+            line += f"  mmbuf is {ratio:.3g}x as fast"
             if name in targets:
                 line += f"; target {targets[name]}x {verdict(ratio >= targets[name])}"
         print(line, flush=True)
@@ -53,27 +49,6 @@ def settle(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fdatasync(file)
-
-
-def make_cold(folder: Path) -> None:
-    """Drop a folder's files from the page cache. Mapped pages stay there unless unmapped first."""
-    madvise = ctypes.CDLL(None).madvise
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        if str(folder) in line:
-            start, stop = (int(address, 16) for address in line.split()[0].split("-"))
-            madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
-            os.fdatasync(file)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def disk_bytes_read(folder: Path, call: Call) -> int:
-    """What one call fetches from the disk when nothing is cached."""
-    make_cold(folder)
-    before = psutil.Process().io_counters().read_bytes
-    call()
-    return psutil.Process().io_counters().read_bytes - before
 
 
 def require_disk(folder: Path, size: float) -> None:

@@ -3,7 +3,9 @@
 import statistics
 from pathlib import Path
 
-from .measure import alternate, disk_bytes_read, make_cold, verdict
+from mmbuf.cli.bench.cache import disk_bytes_read, make_cold
+
+from .measure import alternate, verdict
 from .workloads import wide_buffer
 
 

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from .measure import make_cold, verdict
+from mmbuf.cli.bench.cache import make_cold
+
+from .measure import verdict
 from .workloads import wide_buffer
 
 _STEPS = 20

@@ -17,7 +17,7 @@ def play(game: str, seed: int = 0) -> Iterator[dict[str, Any]]:
         import ale_py
         from ale_py import roms
     except ImportError:
-        raise Error("the demo needs ale-py: install it, or mmbuf's extra named demo") from None
+        raise Error("Atari frames need ale-py: install it, or mmbuf's extra named demo") from None
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     console = ale_py.ALEInterface()
     console.setInt("random_seed", seed)

@@ -18,6 +18,8 @@ from ..archives.targets import LAYOUTS
 from ..errors import Error, ExistsError, FormatError
 from ..packing import CODECS
 from . import demo, info
+from .bench import command as bench
+from .bench.workloads import PRESETS
 from .flags import by_field, renaming
 from .progress import progress_bar, stop_on
 
@@ -52,19 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("--capacity", type=int, metavar="N", help="keep the newest N rows")
     copy.add_argument("--streams", type=int, metavar="N", help="deal the episodes out to N streams")
     copy.add_argument("--alpha", type=float, help="make the new buffer a prioritized one")
-    copy.add_argument(
-        "--frame-stack",
-        action="append",
-        metavar="[FIELD=]DEPTH[:AXIS]",
-        help="store each frame once",
-    )
-    copy.add_argument(
-        "--store-as",
-        action="append",
-        metavar="[FIELD=]DTYPE[:LOW:HIGH]",
-        help="keep floats as float16, or as uint8 or uint16 over a range (lossy)",
-    )
-    copy.add_argument("--compress", choices=[*CODECS, "none"], help="the new buffer's frames")
+    _add_packing(copy)
     copy.add_argument("--fields", metavar="A,B", help="keep only these fields")
     copy.add_argument("--force", action="store_true", help="replace the target if it exists")
     for each in (show, copy):
@@ -87,7 +77,51 @@ def _parser() -> argparse.ArgumentParser:
     tour.add_argument("--folder", default=".", help="where to work (default: here)")
     tour.add_argument("--memory", default="32MB", metavar="SIZE", help="default: 32MB")
     tour.add_argument("--steps", type=int, metavar="N", help="default: 10 times the memory's worth")
+
+    race = command("bench", "measure speed and memory on a disk of your choice", _bench)
+    race.add_argument("folder", nargs="?", default=".", help="where to work (default: here)")
+    shapes = race.add_mutually_exclusive_group()
+    shapes.add_argument("--workload", choices=list(PRESETS), help="default: wide")
+    shapes.add_argument(
+        "--obs",
+        action="append",
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="your own observation, such as 3x64x64:uint8",
+    )
+    race.add_argument("--batch", type=int, metavar="N", help="default: 256, or 32 for atari")
+    race.add_argument(
+        "--size", metavar="SIZE", help="of the data as added (default: 2GB, or a million rows)"
+    )
+    race.add_argument("--memory", default="256MB", metavar="SIZE", help="or none; default: 256MB")
+    race.add_argument("--seconds", type=float, default=3, help="to repeat a call for (default: 3)")
+    _add_packing(race)
+    race.add_argument("--json", action="store_true", help="print JSON")
+    race.add_argument("--plot", metavar="FILE", help="draw the results")
     return parser
+
+
+def _add_packing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--frame-stack",
+        action="append",
+        metavar="[FIELD=]DEPTH[:AXIS]",
+        help="store each frame once",
+    )
+    parser.add_argument(
+        "--store-as",
+        action="append",
+        metavar="[FIELD=]DTYPE[:LOW:HIGH]",
+        help="keep floats as float16, or as uint8 or uint16 over a range (lossy)",
+    )
+    parser.add_argument("--compress", choices=[*CODECS, "none"], help="the new buffer's frames")
+
+
+def _packing(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "frame_stack": by_field("--frame-stack", options.frame_stack),
+        "store_as": by_field("--store-as", options.store_as),
+        "compress": options.compress != "none" and options.compress,
+    }
 
 
 def _info(options: argparse.Namespace) -> None:
@@ -114,9 +148,7 @@ def _convert(options: argparse.Namespace) -> None:
             capacity=options.capacity,
             streams=options.streams,
             alpha=options.alpha,
-            frame_stack=by_field("--frame-stack", options.frame_stack),
-            store_as=by_field("--store-as", options.store_as),
-            compress=options.compress != "none" and options.compress,
+            **_packing(options),
             fields=options.fields and [name.strip() for name in options.fields.split(",")],
             rename=renaming(options.rename),
             memory=options.memory,
@@ -143,6 +175,10 @@ def _verify(options: argparse.Namespace) -> None:
 
 def _demo(options: argparse.Namespace) -> None:
     demo.run(Path(options.folder), options.memory, options.steps)
+
+
+def _bench(options: argparse.Namespace) -> None:
+    bench.run(options, _packing(options))
 
 
 def _say(kind: str, message: object) -> None:

@@ -1,0 +1,31 @@
+"""What the disk itself can do, by fio, with direct I/O and a deep queue."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+
+def _fio(file: Path, size: int, **options: Any) -> Any:
+    if shutil.which("fio") is None:
+        raise SystemExit("this benchmark needs fio")
+    options |= {"name": "disk", "size": size, "direct": 1, "ioengine": "libaio"}
+    command = ["fio", f"--filename={file.name}", "--output-format=json"]
+    command += [f"--{name}={value}" for name, value in options.items()]
+    output = subprocess.run(command, cwd=file.parent, capture_output=True, check=True).stdout
+    return json.loads(output)["jobs"][0]
+
+
+def write_sequentially(file: Path, size: int) -> float:
+    """Bytes a second, to a new file."""
+    job = _fio(file, size, rw="write", bs="1M", iodepth=16, end_fsync=1, refill_buffers=0)
+    return job["write"]["io_bytes"] / job["job_runtime"] * 1e3
+
+
+def read_at_random(file: Path, read_bytes: int) -> float:
+    """Reads a second, each of as many whole pages as `read_bytes` touch on average."""
+    pages = round(read_bytes / 4096 + 1)
+    options = {"rw": "randread", "bs": pages * 4096, "blockalign": 4096, "iodepth": 128}
+    options |= {"runtime": "300ms", "time_based": 1, "randrepeat": 0, "norandommap": 1}
+    return float(_fio(file, file.stat().st_size, **options)["read"]["iops"])

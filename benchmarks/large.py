@@ -1,0 +1,92 @@
+"""A wide buffer of 1.5 times the machine's memory: filling it, and sampling beside a writer"""
+
+import itertools
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import mmbuf
+from mmbuf.cli.bench.workloads import PRESETS, Tape
+from mmbuf.cli.meter import PeakMemory
+
+from . import disk
+from .measure import require_disk, verdict
+from .workloads import WIDE_BYTES
+
+_MEMORY, _SECONDS, _ADDS_A_SECOND = "256MB", 180, 2000
+
+
+def run(folder: Path, scale: float) -> None:
+    size, seconds = 1.5 * psutil.virtual_memory().total * scale, _SECONDS * scale
+    require_disk(folder, 1.3 * size)
+    tape, rows = Tape(PRESETS["wide"].obs), int(size / WIDE_BYTES) + 1
+    with mmbuf.ReplayBuffer(folder / "warm-up", 1) as buffer:
+        buffer.add(tape.at(0))
+        buffer.sample(1)
+
+    limits, meter = [_disk_limit(folder, size)], PeakMemory()
+    with mmbuf.ReplayBuffer(folder / "replay", rows, memory=_MEMORY) as buffer:
+        start = time.perf_counter()
+        for slab in tape.slabs(rows):
+            buffer.extend(slab)
+        buffer.flush()
+        rate = rows * WIDE_BYTES / (time.perf_counter() - start)
+    print(f"  {rows:,} rows, {size / 1e9:.1f} GB; memory grew by {meter.growth() / 1e6:.0f} MB")
+    limits.append(_disk_limit(folder, size))
+    share = rate / statistics.mean(limits)
+    print(
+        f"  extend wrote {rate / 1e6:.0f} MB/s, and fio {limits[0] / 1e6:.0f} before and "
+        f"{limits[1] / 1e6:.0f} after: {share:.0%}; target 70% {verdict(share >= 0.7)}",
+        flush=True,
+    )
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(_write, folder / "replay", 1).result()
+        writer, times, meter = process.submit(_write, folder / "replay", seconds), [], PeakMemory()
+        with mmbuf.open(folder / "replay", memory=_MEMORY) as buffer:
+            while not writer.done():
+                start = time.perf_counter()
+                batch = buffer.sample(256)
+                times.append(time.perf_counter() - start)
+                if len(times) % 100 == 1:
+                    tape.check(batch)
+                del batch
+        adds, growth = writer.result()
+    _report("sample(256)", times, 256 * len(times) / sum(times), meter.growth())
+    _report("add, meanwhile", adds, len(adds) / seconds, growth)
+
+
+def _disk_limit(folder: Path, size: float) -> float:
+    rate = disk.write_sequentially(folder / "fio", int(size) // 4)
+    (folder / "fio").unlink()
+    return rate
+
+
+def _write(path: Path, seconds: float) -> tuple[np.ndarray, int]:
+    """Add at an actor's pace. Returns the time of each call, and the growth of memory."""
+    tape, times = Tape(PRESETS["wide"].obs), np.ones(int(seconds * _ADDS_A_SECOND))
+    steps, meter = itertools.cycle([tape.at(row) for row in range(tape.rows)]), PeakMemory()
+    with mmbuf.ReplayBuffer(path, memory=_MEMORY) as buffer:
+        began = time.perf_counter()
+        for count, step in zip(range(len(times)), steps, strict=False):
+            if count % 20 == 0:
+                time.sleep(max(0, began + count / _ADDS_A_SECOND - time.perf_counter()))
+            start = time.perf_counter()
+            if start > began + seconds:
+                return times[:count], meter.growth()
+            buffer.add(step)
+            times[count] = time.perf_counter() - start
+    return times, meter.growth()
+
+
+def _report(name: str, times: object, rate: float, growth: int) -> None:
+    middle, slow, slowest = np.percentile(times, [50, 99, 100]) * 1e3
+    print(
+        f"  {name:15}{rate:8,.0f} rows/s; a call {middle:.3g} ms, the slowest 1% from "
+        f"{slow:.3g} ms, the slowest {slowest:.0f} ms; memory grew by {growth / 1e6:.0f} MB"
+    )

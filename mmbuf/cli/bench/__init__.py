@@ -1,0 +1,1 @@
+"""`mmbuf bench`: what a folder's disk does with a workload."""
