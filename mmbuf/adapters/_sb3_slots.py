@@ -1,0 +1,355 @@
+"""The ring of slots that Stable-Baselines3's buffer and CleanRL's copy of it have in common.
+
+Each environment is a stream, and a slot holds one row of each. Nothing here imports either
+framework.
+"""
+
+import copy
+import gc
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from .. import ReplayBuffer, trees
+from ..arguments import PathArgument, whole_number
+from ..errors import (
+    ArgumentError,
+    BusyError,
+    ClosedError,
+    NotEnoughDataError,
+    SchemaError,
+    UnsupportedError,
+)
+from ._backing import open_buffer, remove_with
+from ._sb3_snapshot import Incoming, Outgoing
+from ._sb3_view import View
+
+Array = NDArray[Any]
+
+FLAGS = ("terminated", "truncated")
+FIELDS = ("obs", "action", "reward", "next_obs", *FLAGS)
+_TIMEOUT = "TimeLimit.truncated"
+_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+# What a snapshot leaves out, and `_attach` makes anew.
+_LOCAL = ("_path", "_options", "_buffer", "_origin", "_is_closed", "_schema")
+
+
+class SlotBuffer:
+    """Its counters are read from the buffer each time, so they cannot disagree with it."""
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any,
+        n_envs: int,
+        optimize_memory_usage: bool,
+        handle_timeout_termination: bool,
+        path: PathArgument | None,
+        **options: Any,
+    ) -> None:
+        if path is not None and not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+            raise ArgumentError(f"expected a path, not {path!r}")
+        self.n_envs = whole_number("n_envs", n_envs, 1)
+        self._capacity = max(whole_number("buffer_size", buffer_size, 1), self.n_envs)
+        self.buffer_size = self._capacity // self.n_envs
+        self.observation_space, self.action_space = observation_space, action_space
+        self.device, self.optimize_memory_usage = device, optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
+        self._attach(None if path is None else Path(path).expanduser().absolute(), options)
+        self.obs_shape = self._each(self.observation_space, lambda space, _: _sampled_shape(space))
+        self.action_dim = int(np.prod(action_space.shape))
+
+    def _attach(self, path: Path | None, options: dict[str, Any]) -> None:
+        self._path, self._options, self._is_closed = path, options, False
+        self._buffer: ReplayBuffer | None = None
+        self._origin = 0  # a serial number of stream 0 that falls in slot 0
+        obs = self._each(self.observation_space, lambda space, _: _leaf(space))
+        shape, dtype = _leaf(self.action_space)
+        action = shape, np.dtype(np.float32) if dtype == np.float64 else dtype
+        leaves = obs, action, np.float32, obs, bool, bool
+        self._schema: dict[str, Any] = dict(zip(FIELDS, leaves, strict=True))
+
+    @property
+    def mmbuf(self) -> ReplayBuffer:
+        """The buffer underneath. It opens at first use, since loading a model builds one anew."""
+        if self._buffer is None:
+            if self._is_closed:
+                raise ClosedError("the buffer is closed")
+            options = {"streams": self.n_envs, "schema": self._schema, **self._options}
+            self._buffer = open_buffer(self, self._path, self._capacity, **options)
+            oldest, ends = self._buffer.bounds()
+            held = ends - oldest
+            self._origin = int(ends[0] - held.min()) if held.min() < self.buffer_size else 0
+            if held.max() > held.min() + 1:  # A kill inside `add` leaves a difference of one.
+                warnings.warn(
+                    f"the streams in {self._path} hold from {held.min():,} to {held.max():,} "
+                    "transitions; the oldest of the longer ones will not be sampled",
+                    stacklevel=2,
+                )
+        return self._buffer
+
+    def close(self) -> None:
+        """Flush, and let go of the folder."""
+        self._is_closed = True
+        if self._buffer is not None:
+            self._buffer.close()
+
+    def size(self) -> int:
+        """The slots in use."""
+        return self._state()[0]
+
+    @property
+    def pos(self) -> int:
+        return self._state()[1]
+
+    @pos.setter
+    def pos(self, _: int) -> None:
+        _refuse_counter("pos")
+
+    @property
+    def full(self) -> bool:
+        return self.size() == self.buffer_size
+
+    @full.setter
+    def full(self, _: bool) -> None:
+        _refuse_counter("full")
+
+    def reset(self) -> None:
+        """Drop every transition, from the disk too."""
+        if self._exists():
+            _claiming(self.mmbuf.clear)
+            self._origin = int(self.mmbuf.bounds()[1][0])
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Store one step of each environment."""
+        done, timeouts = self._rows("done", done, ()), self._timeouts(infos)
+        if not self.handle_timeout_termination:
+            timeouts = timeouts & (done != 0)
+        steps = {
+            "obs": self._observations("obs", obs),
+            "action": self._rows("action", action, self.action_space.shape),
+            "reward": self._rows("reward", reward, ()),
+            "next_obs": self._observations("next_obs", next_obs),
+            "terminated": done * ~timeouts,
+            "truncated": timeouts,
+        }
+        _claiming(lambda: self.mmbuf.add_batch(steps))
+
+    def _observations(self, name: str, obs: Any) -> Any:
+        def rows(space: Any, key: str | None) -> Array:
+            if key is not None and not (isinstance(obs, Mapping) and key in obs):
+                raise SchemaError(f"missing field '{name}/{key}'")
+            array = np.asarray(obs if key is None else obs[key])
+            if space.shape == ():
+                return self._rows(name, array, ())
+            # Any other reshaping would let an image with its channels last pass for a stack.
+            return array[np.newaxis] if array.shape == space.shape else array
+
+        return self._each(self.observation_space, rows)
+
+    def _rows(self, name: str, value: Any, shape: tuple[int, ...]) -> Array:
+        try:
+            return np.asarray(value).reshape(self.n_envs, *shape)
+        except ValueError as error:
+            raise SchemaError(f"{name} does not fit {self.n_envs} environments: {error}") from None
+
+    def _timeouts(self, infos: Any) -> Array:
+        if infos is None or isinstance(infos, Mapping):  # Gymnasium has an array for each key.
+            found = (infos or {}).get(_TIMEOUT, [False] * self.n_envs)
+        else:
+            found = [info.get(_TIMEOUT, False) for info in infos]
+        if not self.handle_timeout_termination and not np.any(found):
+            return np.zeros(self.n_envs, bool)
+        return self._rows("infos", found, ()).astype(bool)
+
+    def _draw(self, batch_size: int) -> Array:
+        """Slots, from the same calls to NumPy's global generator as the originals make."""
+        batch_size, (size, pos, _) = whole_number("batch_size", batch_size), self._state()
+        if size == 0:
+            raise NotEnoughDataError("cannot sample from an empty buffer")
+        if self.optimize_memory_usage and size == self.buffer_size > 1:
+            return (np.random.randint(1, size, size=batch_size) + pos) % size
+        return np.random.randint(0, size, size=batch_size)
+
+    def _choose(self, slots: Array) -> tuple[Array, Array, Array]:
+        """Draw an environment for each slot. Gives those, the serial numbers, and the newest."""
+        envs = np.random.randint(0, self.n_envs, size=len(slots))
+        _, pos, ends = self._state()
+        newest = ends[envs] - 1
+        return envs, newest - self._ages(np.asarray(slots), pos), newest
+
+    def _take(self, serials: Array, envs: Array, fields: tuple[str, ...]) -> dict[str, Any]:
+        """Rows in the shapes of a sample. With `next_obs` come `dones`."""
+        has_next = "next_obs" in fields
+        batch = self.mmbuf.take(serials, stream=envs, fields=fields + ("_has_next",) * has_next)
+        if has_next:
+            if not (batch["_has_next"] | batch["terminated"]).all():
+                raise UnsupportedError(
+                    f"the buffer in {self._path} has transitions with no next observation; "
+                    "only .mmbuf.sample() can leave those out"
+                )
+            ended = batch["terminated"] if self.handle_timeout_termination else has_ended(batch)
+            batch["dones"] = ended.astype(np.float32)[:, np.newaxis]
+        for name in {"obs", "next_obs"}.intersection(fields):
+            batch[name] = self._shaped(batch[name])
+        if "action" in fields:
+            batch["action"] = batch["action"].reshape(len(serials), self.action_dim)
+        if "reward" in fields:
+            batch["reward"] = batch["reward"][:, np.newaxis]
+        return batch
+
+    def _shaped(self, obs: Any) -> Any:
+        def shaped(space: Any, key: str | None) -> Any:
+            array = obs if key is None else obs[key]
+            return array.reshape(len(array), *_sampled_shape(space))
+
+        return self._each(self.observation_space, shaped)
+
+    @staticmethod
+    def _each(space: Any, change: Callable[[Any, str | None], Any]) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: change(member, key) for key, member in space.spaces.items()}
+        return change(space, None)
+
+    def _exists(self) -> bool:
+        """Whether there is anything to open. Merely looking at a buffer makes no folder."""
+        is_stored = self._buffer is None and self._path and (self._path / "mmbuf.json").is_file()
+        return bool(self._buffer is not None or self._is_closed or is_stored)
+
+    def _state(self) -> tuple[int, int, Array]:
+        """The slots in use, the next one to fill, and each stream's next serial number."""
+        if not self._exists():
+            return 0, 0, np.zeros(self.n_envs, np.int64)
+        oldest, ends = self.mmbuf.bounds()
+        size = int((ends - oldest).min())
+        return size, size if size < self.buffer_size else int(ends[0] - self._origin) % size, ends
+
+    def _ages(self, slots: Array, pos: int) -> Array:
+        """How many steps were added after each slot's. So streams need not be equally long."""
+        ages: Array = (pos - 1 - slots) % self.buffer_size
+        return ages
+
+    @property
+    def observations(self) -> Any:
+        return self._observation_views("obs")
+
+    @property
+    def next_observations(self) -> Any:
+        return self._observation_views("next_obs")
+
+    @property
+    def actions(self) -> View:
+        return self._view(["action"], (self.action_dim,), self._schema["action"][1])
+
+    @property
+    def rewards(self) -> View:
+        return self._view(["reward"], (), np.float32)
+
+    @property
+    def dones(self) -> View:
+        return self._view(list(FLAGS), (), np.float32)
+
+    @property
+    def timeouts(self) -> View:
+        return self._view(["truncated"] if self.handle_timeout_termination else [], (), np.float32)
+
+    def _observation_views(self, name: str) -> Any:
+        def view(space: Any, key: str | None) -> View:
+            path = name if key is None else f"{name}/{key}"
+            return self._view([path], _sampled_shape(space), space.dtype)
+
+        return self._each(self.observation_space, view)
+
+    def _view(self, paths: list[str], shape: tuple[int, ...], dtype: Any) -> View:
+        """Of one field, or of the sum of flags that exclude each other. Unused slots are zeros."""
+
+        def read(slots: Array) -> Array:
+            (size, pos, ends), envs = self._state(), np.arange(self.n_envs)
+            ages, values = self._ages(slots, pos), np.zeros((len(slots), len(envs), *shape), dtype)
+            if paths and (is_used := ages < size).any():
+                batch = self.mmbuf.take(ends - 1 - ages[is_used, None], stream=envs, fields=paths)
+                first, *others = (array for keys, array in trees.walk(batch) if keys != ("_id",))
+                values[is_used] = sum(others, first).reshape(len(first), len(envs), *shape)
+            return values
+
+        return View(self.buffer_size, read)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle is a snapshot: it holds the rows, and names no folder."""
+        return {
+            "rows": Outgoing(self.mmbuf),
+            "pos": self.pos,
+            "memory": self._options["memory"],
+            "attributes": {name: value for name, value in vars(self).items() if name not in _LOCAL},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        rows: Incoming = state["rows"]
+        path, options = None, {"memory": state["memory"]}
+        if isinstance(rows.replaced, SlotBuffer):
+            path, options = rows.replaced._path, rows.replaced._options
+        try:
+            folder = rows.unpack(path, options)
+        finally:
+            rows.discard()
+        vars(self).update(state["attributes"])
+        self._attach(folder, options)
+        ends = self.mmbuf.bounds()[1]
+        if path is None:
+            self._path = None
+            remove_with(self, self.mmbuf)
+        if self.full:
+            self._origin = int(ends[0]) - state["pos"]
+        if path is not None and folder != path:
+            _redirect(rows.model, path, folder)
+
+    def __copy__(self) -> "SlotBuffer":
+        return copy.deepcopy(self)
+
+
+def has_ended(batch: dict[str, Any]) -> Array:
+    ended: Array = batch["terminated"] | batch["truncated"]
+    return ended
+
+
+def _leaf(space: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    if not isinstance(space, _SPACES):
+        raise UnsupportedError(
+            f"the space {space} is not supported; use Box, Discrete, MultiDiscrete or MultiBinary, "
+            "or for observations one Dict of those"
+        )
+    return tuple(space.shape or ()), np.dtype(space.dtype)
+
+
+def _sampled_shape(space: Any) -> tuple[int, ...]:
+    return (1,) if isinstance(space, spaces.Discrete) else tuple(space.shape)
+
+
+def _claiming(write: Callable[[], object]) -> None:
+    """A deleted model lingers in a cycle with its callback, and so does its claim on the folder."""
+    try:
+        write()
+    except BusyError:
+        gc.collect()
+        write()
+
+
+def _redirect(model: Any, path: Path, folder: Path) -> None:
+    """Or else the model, once saved and loaded, would resume the rows that it has left behind."""
+    if "path" in getattr(model, "replay_buffer_kwargs", ()):
+        model.replay_buffer_kwargs = {**model.replay_buffer_kwargs, "path": str(folder)}
+    warnings.warn(
+        f"{path} is taken, and stays as it is; the loaded buffer is in {folder}", stacklevel=5
+    )
+
+
+def _refuse_counter(name: str) -> NoReturn:
+    raise UnsupportedError(f"{name} follows from what is stored; only add() and reset() change it")
