@@ -38,6 +38,7 @@ from .readers.common.probe import Probe
 from .readers.common.runs import Archive, Request
 from .readers.common.source import ArchiveSource
 from .selection import checked_renaming, selected
+from .snapshot_reader import SnapshotSource, is_snapshot
 from .source import Room, Source
 
 _OWN_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Path, Budget], Source]]] = [
@@ -45,6 +46,7 @@ _OWN_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Path, Budget], Source
     (is_checkpoint, CheckpointSource),
     (is_export, lambda path, _: ExportSource(path)),
     (is_minari_export, lambda path, _: MinariExportSource(path)),
+    (is_snapshot, lambda path, _: SnapshotSource(path)),
 ]
 # Each returns None for what is not its own. `flat` takes any arrays, so it comes last.
 _READERS: list[Callable[[Probe, Request], Archive | None]] = [
