@@ -25,7 +25,7 @@ BUDGET = 256_000_000
 _PEER = "in RAM"
 _CONTENDERS = {_PEER: None, "mmbuf": {}, "mmbuf, frame_stack=4": {"frame_stack": 4}}
 _STACK_BYTES = 4 * 84 * 84
-_ROUNDS, _ROUND_STEPS = 21, 100
+_ROUNDS, _ROUND_STEPS = 15, 100
 
 _trainer: "_Trainer"  # in each contender's process
 
@@ -102,7 +102,7 @@ class _Trainer:
             replay_buffer_kwargs=options and {**options, "memory": BUDGET},
             seed=0,
         )
-        self._played = self._play(min(rows, 2000))
+        self._played = self._play(min(rows, 1000))
         self.learn()
         self._meter = PeakMemory()
         self.learn()

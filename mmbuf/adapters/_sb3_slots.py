@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-from gymnasium import spaces
+import torch
 from numpy.typing import NDArray
 
 from .. import ReplayBuffer, trees
@@ -28,6 +28,7 @@ from ..errors import (
 )
 from ._backing import open_buffer, remove_with
 from ._sb3_snapshot import Incoming, Outgoing
+from ._sb3_spaces import each, leaf, sampled_shape
 from ._sb3_view import View
 
 Array = NDArray[Any]
@@ -35,9 +36,8 @@ Array = NDArray[Any]
 FLAGS = ("terminated", "truncated")
 FIELDS = ("obs", "action", "reward", "next_obs", *FLAGS)
 _TIMEOUT = "TimeLimit.truncated"
-_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 # What a snapshot leaves out, and `_attach` makes anew.
-_LOCAL = ("_path", "_options", "_buffer", "_origin", "_is_closed", "_schema")
+_LOCAL = ("_path", "_options", "_buffer", "_origin", "_is_closed", "_schema", "_lead")
 
 
 class SlotBuffer:
@@ -64,15 +64,17 @@ class SlotBuffer:
         self.device, self.optimize_memory_usage = device, optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self._attach(None if path is None else Path(path).expanduser().absolute(), options)
-        self.obs_shape = self._each(self.observation_space, lambda space, _: _sampled_shape(space))
+        self.obs_shape = each(self.observation_space, lambda space, _: sampled_shape(space))
         self.action_dim = int(np.prod(action_space.shape))
 
     def _attach(self, path: Path | None, options: dict[str, Any]) -> None:
         self._path, self._options, self._is_closed = path, options, False
         self._buffer: ReplayBuffer | None = None
         self._origin = 0  # a serial number of stream 0 that falls in slot 0
-        obs = self._each(self.observation_space, lambda space, _: _leaf(space))
-        shape, dtype = _leaf(self.action_space)
+        # A lone environment's steps lose their first axis, since `add` is quicker than `add_batch`.
+        self._lead = (self.n_envs,) * (self.n_envs > 1)
+        obs = each(self.observation_space, lambda space, _: leaf(space))
+        shape, dtype = leaf(self.action_space)
         action = shape, np.dtype(np.float32) if dtype == np.float64 else dtype
         leaves = obs, action, np.float32, obs, bool, bool
         self._schema: dict[str, Any] = dict(zip(FIELDS, leaves, strict=True))
@@ -141,7 +143,7 @@ class SlotBuffer:
             "terminated": done * ~timeouts,
             "truncated": timeouts,
         }
-        _claiming(lambda: self.mmbuf.add_batch(steps))
+        _claiming(self.mmbuf.add_batch if self._lead else self.mmbuf.add, steps)
 
     def _observations(self, name: str, obs: Any) -> Any:
         def rows(space: Any, key: str | None) -> Array:
@@ -151,13 +153,13 @@ class SlotBuffer:
             if space.shape == ():
                 return self._rows(name, array, ())
             # Any other reshaping would let an image with its channels last pass for a stack.
-            return array[np.newaxis] if array.shape == space.shape else array
+            return array[0] if array.shape == (1, *space.shape) else array
 
-        return self._each(self.observation_space, rows)
+        return each(self.observation_space, rows)
 
     def _rows(self, name: str, value: Any, shape: tuple[int, ...]) -> Array:
         try:
-            return np.asarray(value).reshape(self.n_envs, *shape)
+            return np.asarray(value).reshape(self._lead + shape)
         except ValueError as error:
             raise SchemaError(f"{name} does not fit {self.n_envs} environments: {error}") from None
 
@@ -167,7 +169,7 @@ class SlotBuffer:
         else:
             found = [info.get(_TIMEOUT, False) for info in infos]
         if not self.handle_timeout_termination and not np.any(found):
-            return np.zeros(self.n_envs, bool)
+            return np.zeros(self._lead, bool)
         return self._rows("infos", found, ()).astype(bool)
 
     def _draw(self, batch_size: int) -> Array:
@@ -206,18 +208,21 @@ class SlotBuffer:
             batch["reward"] = batch["reward"][:, np.newaxis]
         return batch
 
+    def _tensors(self, arrays: Any) -> Any:
+        """All but images are copied to torch's alignment, on which its rounding may depend."""
+
+        def tensor(_: trees.Keys, array: Array) -> Any:
+            make = torch.as_tensor if array.dtype == np.uint8 else torch.tensor
+            return make(array, device=self.device)
+
+        return trees.transform(arrays, tensor)
+
     def _shaped(self, obs: Any) -> Any:
         def shaped(space: Any, key: str | None) -> Any:
             array = obs if key is None else obs[key]
-            return array.reshape(len(array), *_sampled_shape(space))
+            return array.reshape(len(array), *sampled_shape(space))
 
-        return self._each(self.observation_space, shaped)
-
-    @staticmethod
-    def _each(space: Any, change: Callable[[Any, str | None], Any]) -> Any:
-        if isinstance(space, spaces.Dict):
-            return {key: change(member, key) for key, member in space.spaces.items()}
-        return change(space, None)
+        return each(self.observation_space, shaped)
 
     def _exists(self) -> bool:
         """Whether there is anything to open. Merely looking at a buffer makes no folder."""
@@ -264,9 +269,9 @@ class SlotBuffer:
     def _observation_views(self, name: str) -> Any:
         def view(space: Any, key: str | None) -> View:
             path = name if key is None else f"{name}/{key}"
-            return self._view([path], _sampled_shape(space), space.dtype)
+            return self._view([path], sampled_shape(space), space.dtype)
 
-        return self._each(self.observation_space, view)
+        return each(self.observation_space, view)
 
     def _view(self, paths: list[str], shape: tuple[int, ...], dtype: Any) -> View:
         """Of one field, or of the sum of flags that exclude each other. Unused slots are zeros."""
@@ -320,26 +325,13 @@ def has_ended(batch: dict[str, Any]) -> Array:
     return ended
 
 
-def _leaf(space: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    if not isinstance(space, _SPACES):
-        raise UnsupportedError(
-            f"the space {space} is not supported; use Box, Discrete, MultiDiscrete or MultiBinary, "
-            "or for observations one Dict of those"
-        )
-    return tuple(space.shape or ()), np.dtype(space.dtype)
-
-
-def _sampled_shape(space: Any) -> tuple[int, ...]:
-    return (1,) if isinstance(space, spaces.Discrete) else tuple(space.shape)
-
-
-def _claiming(write: Callable[[], object]) -> None:
+def _claiming(write: Callable[..., object], *arguments: Any) -> None:
     """A deleted model lingers in a cycle with its callback, and so does its claim on the folder."""
     try:
-        write()
+        write(*arguments)
     except BusyError:
         gc.collect()
-        write()
+        write(*arguments)
 
 
 def _redirect(model: Any, path: Path, folder: Path) -> None:

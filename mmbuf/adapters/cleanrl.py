@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import trees
 from ..arguments import PathArgument
 from ._sb3_slots import FIELDS, SlotBuffer
 
@@ -66,5 +65,4 @@ class ReplayBuffer(SlotBuffer):
         envs, serials, _ = self._choose(self._draw(batch_size))
         batch = self._take(serials, envs, FIELDS)
         arrays = tuple(batch[name] for name in ("obs", "action", "next_obs", "dones", "reward"))
-        tensors = trees.transform(arrays, lambda _, array: torch.tensor(array, device=self.device))
-        return ReplayBufferSamples(*tensors)
+        return ReplayBufferSamples(*self._tensors(arrays))

@@ -8,7 +8,6 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
 
-from .. import trees
 from ..arguments import PathArgument, real_number, whole_number
 from ._sb3_slots import FIELDS, FLAGS, Array, SlotBuffer, has_ended
 from ._sb3_view import View
@@ -78,7 +77,7 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
             **({"discounts": batch["discounts"]} if self.n_steps > 1 else {}),
         }
         kind = DictReplayBufferSamples if isinstance(batch["obs"], dict) else ReplayBufferSamples
-        return kind(**trees.transform(values, lambda _, array: self.to_torch(array)))
+        return kind(**self._tensors(values))
 
     def _take_n_steps(self, serials: Array, envs: Array, newest: Array, env: Any) -> dict[str, Any]:
         """Not mmbuf's own n-step: each reward is normalized first, and the sum is in float32."""

@@ -152,6 +152,14 @@ def test_a_step_that_does_not_fit_stores_nothing(fault):
     assert len(ours.mmbuf) == 2
 
 
+@pytest.mark.parametrize("shape", [(1, 3, 2), (2, 2, 3), (6,)])
+def test_a_lone_observation_is_not_reshaped_to_fit(shape):
+    ours = ReplayBuffer(5, spaces.Box(0, 1, (2, 3)), spaces.Discrete(2))
+    ours.add(np.zeros((1, 2, 3)), np.zeros((2, 3)), [0], [0], [False], [{}])
+    with pytest.raises(errors.SchemaError, match="obs"):
+        ours.add(np.zeros(shape), np.zeros((2, 3)), [0], [0], [False], [{}])
+
+
 def test_a_second_learn_under_optimize_memory_usage_keeps_the_last_step():
     model = model_of(optimize_memory_usage=True).learn(9)
     buffer = model.replay_buffer
