@@ -1,0 +1,223 @@
+"""Actor-Sharer-Learner's `shared_data`. Each process adds and samples through a handle of its own.
+
+Only the small values that coordinate the processes go through a manager.
+"""
+
+import collections
+import os
+import pickle
+import threading
+from multiprocessing.managers import BaseManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..arguments import PathArgument, whole_number
+from ..errors import ClosedError, SchemaError, UnsupportedError
+from ._backing import open_buffer
+
+__all__ = ["SharedData"]
+
+_COLUMNS = {"action": "int64", "reward": "float32", "terminated": "bool", "consistent": "bool"}
+
+
+class SharedData:
+    """The replay buffer and the notice board of an actor, a learner and their evaluators.
+
+    Make it in the main process, keep it there until the others end, and pass it to each of them.
+    `opt` has `buffersize`, `train_envs`, `batch_size`, `B_dvc` and `L_dvc`.
+    """
+
+    def __init__(
+        self,
+        opt: Any,
+        *,
+        path: PathArgument | None = None,
+        memory: int | str | None = "auto",
+        obs_shape: tuple[int, ...] = (4, 84, 84),
+        frame_stack: int | None = 4,
+        compress: str | None = None,
+    ) -> None:
+        if torch.device(opt.B_dvc).type != "cpu":
+            raise UnsupportedError(
+                f"the buffer is on disk, not on {opt.B_dvc}: set B_dvc to cpu; "
+                "batches still arrive on L_dvc"
+            )
+        envs = whole_number("train_envs", opt.train_envs, 1)
+        capacity = whole_number("buffersize", opt.buffersize, envs)
+        self._batch_size = whole_number("batch_size", opt.batch_size, 1)
+        self._device, self._obs_shape = torch.device(opt.L_dvc), tuple(obs_shape)
+        obs = self._obs_shape, "uint8"
+        self.mmbuf = open_buffer(
+            self,
+            path,
+            capacity,
+            streams=envs,
+            memory=memory,
+            schema={"obs": obs, "next_obs": obs, **_COLUMNS},
+            frame_stack=frame_stack,
+            compress=compress,
+        )
+        self._waiting: dict[str, Any] | None = None
+        self._adder = os.getpid()
+        manager: Any = _Manager()
+        manager.start()
+        self._manager, self._creator, self._proxy = manager, os.getpid(), manager.Board()
+
+    def add(self, s: Any, a: Any, r: Any, dw: Any, ct: Any) -> None:
+        """One step of every environment. It is stored when the next call brings its successor."""
+        self._require_open()
+        envs = self.mmbuf.streams
+        step: dict[str, Any] = {
+            "obs": _copied("s", s, (envs, *self._obs_shape), "uint8"),
+            "action": _copied("a", a, (envs,), "int64"),
+            "reward": _copied("r", r, (envs,), "float32"),
+            "terminated": _copied("dw", dw, (envs,), "bool"),
+            "consistent": _copied("ct", ct, (envs,), "bool"),
+        }
+        # A forked child may have other environments than those of the step that it inherits.
+        if self._waiting is not None and self._adder == os.getpid():
+            self.mmbuf.add_batch(self._waiting, next_obs=step["obs"])
+            step["_first"] = ~self._waiting["consistent"]
+        self._waiting, self._adder = step, os.getpid()
+
+    def sample(self) -> tuple[torch.Tensor, ...]:
+        """`s, a, r, s_next, dw, ct` on `L_dvc`, each with `batch_size` rows."""
+        batch = self.mmbuf.sample(self._batch_size)
+        a, r, dw, ct = (batch[name][:, np.newaxis] for name in _COLUMNS)
+        arrays = batch["obs"], a, r, batch["next_obs"], dw, ct
+        return tuple(torch.from_numpy(array).to(self._device) for array in arrays)
+
+    def get_total_steps(self) -> Any:
+        return self._get("total_steps")
+
+    def set_total_steps(self, total_steps: int) -> None:
+        self._set("total_steps", total_steps)
+
+    def get_net_param(self) -> Any:
+        return self._get("net_param")
+
+    def set_net_param(self, net_param: Any) -> None:
+        self._set("net_param", net_param)
+
+    def get_should_download(self) -> Any:
+        return self._get("should_download")
+
+    def set_should_download(self, bol: bool) -> None:
+        self._set("should_download", bol)
+
+    def get_t(self) -> list[float]:
+        """The actor's time for a step, and the learner's."""
+        return [pickle.loads(each) for each in self._board.get("time 0", "time 1")]
+
+    def set_t(self, time: float, idx: int) -> None:
+        self._set(f"time {whole_number('idx', idx, 0, 1)}", time)
+
+    def add_eval_model(self, params: Any, global_steps: int, walltime: float) -> None:
+        model = {"model": params, "steps": global_steps, "time": walltime}
+        self._board.put("models", pickle.dumps(model))
+
+    def get_eval_model(self) -> Any:
+        """Take the oldest model that waits, as a dict of `model`, `steps` and `time`, or None."""
+        return next(map(pickle.loads, self._board.take("models", 1)), None)
+
+    def add_curvepoint(self, curvepoint: Any) -> None:
+        self._board.put("curve", pickle.dumps(curvepoint))
+
+    def get_curve(self) -> list[Any]:
+        """Take the points that were added since the last call."""
+        return [pickle.loads(each) for each in self._board.take("curve", None)]
+
+    def close(self) -> None:
+        """Close this process's handle. In the process that made it, also stop the manager."""
+        self._waiting = self._proxy = None
+        try:
+            self.mmbuf.close()
+        finally:
+            if self._manager is not None and self._creator == os.getpid():
+                self._manager.shutdown()
+
+    def __enter__(self) -> "SharedData":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_manager": None, "_waiting": None}
+
+    @property
+    def _board(self) -> Any:
+        self._require_open()
+        return self._proxy
+
+    def _get(self, name: str) -> Any:
+        return pickle.loads(self._board.get(name)[0])
+
+    def _set(self, name: str, value: Any) -> None:
+        self._board.set(name, pickle.dumps(value))
+
+    def _require_open(self) -> None:
+        if self._proxy is None:
+            raise ClosedError(f"the shared data in {self.mmbuf.path} is closed")
+
+
+class _Board:
+    """Lives in the manager, which has a thread for each caller.
+
+    Values are plain pickles. Sent as they are, tensors would share memory with their sender, and
+    take a file descriptor each for as long as they wait.
+    """
+
+    def __init__(self) -> None:
+        values = {"total_steps": 0, "net_param": None, "should_download": False}
+        values |= {"time 0": 0, "time 1": 0}
+        self._values = {name: pickle.dumps(value) for name, value in values.items()}
+        self._queues: dict[str, collections.deque[bytes]] = collections.defaultdict(
+            collections.deque
+        )
+        self._lock = threading.Lock()
+
+    def get(self, *names: str) -> list[bytes]:
+        return [self._values[name] for name in names]
+
+    def set(self, name: str, value: bytes) -> None:
+        self._values[name] = value
+
+    def put(self, name: str, value: bytes) -> None:
+        with self._lock:
+            self._queues[name].append(value)
+
+    def take(self, name: str, most: int | None) -> list[bytes]:
+        with self._lock:
+            queue = self._queues[name]
+            return [queue.popleft() for _ in range(len(queue))[:most]]
+
+
+class _Manager(BaseManager):
+    """A subclass, so that the registry of `BaseManager` stays the user's."""
+
+
+_Manager.register("Board", _Board)
+
+
+def _copied(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    """Checked now: a step that the buffer refused only at the next call would block every call."""
+    try:
+        given = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError) as error:
+        raise SchemaError(f"{name} cannot be read as an array: {error}") from error
+    if given.shape != shape or given.dtype.kind not in "biuf":
+        raise SchemaError(
+            f"{name} must be numbers of shape {shape}, not {given.dtype} of shape {given.shape}"
+        )
+    with np.errstate(all="ignore"):
+        copy = given.astype(dtype, order="C")
+    if given.dtype != copy.dtype:
+        may_round = copy.dtype.kind == "f"
+        kept = np.isfinite(copy) == np.isfinite(given) if may_round else copy == given
+        if not kept.all():
+            raise SchemaError(f"{name} is {dtype}, which cannot hold {given[~kept][0]}")
+    return copy
