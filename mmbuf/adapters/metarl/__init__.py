@@ -1,0 +1,6 @@
+"""Meta-RL: an episode store for MAML, and PEARL's replay buffer. Each task is a stream."""
+
+from ._maml import Episodes, EpisodeStore, Receipt
+from ._pearl import MultiTaskReplayBuffer
+
+__all__ = ["EpisodeStore", "Episodes", "MultiTaskReplayBuffer", "Receipt"]
