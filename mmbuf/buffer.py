@@ -279,6 +279,10 @@ class ReplayBuffer:
         with self._handle.turn():
             return self._handle.store.state.bounds()
 
+    def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
+        """The serial number and the stream of each id, held or not. Both are -1 for padding."""
+        return lookup.places(integers("ids", ids))
+
     def stats(self) -> dict[str, Any]:
         """Counts and sizes, in plain numbers. It reads the episode log, but few steps."""
         with self._handle.turn():

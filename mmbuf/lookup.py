@@ -72,6 +72,10 @@ def by_serial(
     return batch if ids.ndim == 1 else reshaped(batch, ids.shape)
 
 
+def places(ids: Int64s) -> tuple[Int64s, Int64s]:
+    return np.where(ids < 0, -1, ids & POSITION_MASK), np.where(ids < 0, -1, ids >> STREAM_SHIFT)
+
+
 def _selection(
     handle: Handle, fields: Iterable[str] | None, marks: tuple[str, ...]
 ) -> tuple[Assembler, Selection]:

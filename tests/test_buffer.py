@@ -71,6 +71,13 @@ def test_take_names_a_row_that_is_not_held(filled, wrong, why):
         filled.take([60, wrong])
 
 
+def test_locate_gives_the_serial_numbers_and_streams_of_ids(folder):
+    with mmbuf.ReplayBuffer(folder, 200, streams=2) as buffer:
+        ids = buffer.extend(steps(0, 150)), buffer.extend(steps(1000, 1030), stream=1)
+        serials, streams = buffer.locate([[ids[0][3], ids[0][149]], [ids[1][29], -1]])
+    assert (serials.tolist(), streams.tolist()) == ([[3, 149], [29, -1]], [[0, 0], [1, -1]])
+
+
 def test_get_keeps_the_shape_and_order_of_ids(filled):
     ids = np.array([[149, 50], [77, 77]])
     batch = filled.get(ids)
