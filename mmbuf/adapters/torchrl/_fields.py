@@ -1,0 +1,209 @@
+"""Which field of a transition holds each entry of a TensorDict.
+
+The names alone say where a field came from, so a buffer, an export or a checkpoint needs no
+other record to give the same TensorDicts back. docs/adapters/torchrl.md has the table.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+
+from ... import trees
+from ...errors import SchemaError, UnsupportedError
+
+Key = tuple[str, ...]
+Shape = tuple[int, ...]
+
+_OUTCOMES = ("reward", "terminated", "truncated", "done")
+_OBSERVED = ("observation", "pixels")
+_GROUPS = ("obs", "extra", "root", "next", "shapes")
+# Without an `obs`, the core would take one of the last four for the observation.
+_RESERVED = (*_OUTCOMES, *_GROUPS, "observation", "observations", "state", "states")
+
+
+class Entries(NamedTuple):
+    """A TensorDict taken apart. The root's key is `()`."""
+
+    tensors: dict[Key, Any]
+    batch_sizes: dict[Key, Shape]  # past the storage's own axes
+
+    @classmethod
+    def of(cls, data: Any, lead_axes: int) -> "Entries":
+        entries = cls({}, {})
+        entries._collect(data, (), lead_axes)
+        return entries
+
+    def _collect(self, node: Any, key: Key, lead_axes: int) -> None:
+        is_ragged = isinstance(node, LazyStackedTensorDict) and node._has_exclusive_keys
+        if key and isinstance(node, torch.Tensor) and not node.is_nested:
+            self.tensors[key] = node
+        elif isinstance(node, TensorDictBase) and not is_ragged:
+            self.batch_sizes[key] = tuple(node.batch_size[lead_axes:])
+            for name in node.keys():  # noqa: SIM118, since iterating gives rows
+                try:
+                    child = node.get(name)
+                except RuntimeError:  # Its members' shapes differ.
+                    raise _unsupported((*key, name), node) from None
+                self._collect(child, (*key, name), lead_axes)
+        else:
+            raise _unsupported(key, node)
+
+
+def _unsupported(key: Key, node: Any) -> UnsupportedError:
+    remedy = "exclude it or pad it" if key else "put it in one"
+    return UnsupportedError(
+        f"only TensorDicts of tensors, alike in every row, can be stored, and "
+        f"{key or 'the data'} is a {type(node).__name__}; {remedy}"
+    )
+
+
+class Fields:
+    """The two-way mapping for one schema."""
+
+    def __init__(self, paths: Mapping[Key, trees.Keys], shapes: dict[Key, Shape]) -> None:
+        self._paths, self._shapes = paths, shapes
+        # As in D4RL, an outcome is stored without TorchRL's last axis of one.
+        self._squeezed = {k for k, path in paths.items() if _is_outcome(path) and k not in shapes}
+
+    @classmethod
+    def stored(cls, schema: dict[str, Any]) -> "Fields":
+        paths, shapes = {}, {}
+        for path, (shape, _) in trees.walk(schema):
+            if path[0] == "shapes":
+                shapes[tuple(map(str, path[1:-1]))] = shape[:-1]
+            else:
+                paths[_key(path)] = path
+        return cls(paths, shapes)
+
+    @classmethod
+    def planned(cls, entries: Entries, lead_axes: int) -> "Fields":
+        """The mapping for a new buffer that is to hold such entries."""
+        tensors = entries.tensors
+        paths, shapes = _paths(tensors), {}
+        for key, size in entries.batch_sizes.items():
+            is_empty = not any(each[: len(key)] == key for each in tensors)
+            if size or is_empty:
+                shapes[key] = size
+        for key, path in paths.items():
+            shape = tuple(tensors[key].shape[lead_axes:])
+            if _is_outcome(path) and shape[-1:] != (1,):
+                shapes[key] = shape
+        return cls(paths, shapes)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._paths
+
+    def names(self, keys: Iterable[Key]) -> list[str]:
+        """What `fields=` calls those of `keys` that are stored."""
+        return [trees.path_of(self._paths[key]) for key in keys if key in self._paths]
+
+    def to_steps(self, tensors: Mapping[Key, Any], lead: Shape) -> dict[str, Any]:
+        if tensors.keys() != self._paths.keys():
+            new, missing = tensors.keys() - self._paths.keys(), self._paths.keys() - tensors.keys()
+            faults = [f"has the new keys {sorted(new)}"] if new else []
+            faults += [f"lacks the keys {sorted(missing)}"] if missing else []
+            raise SchemaError(
+                f"the first write fixes the keys, and this one {' and '.join(faults)}; "
+                "select the same keys each time"
+            )
+        steps = {}
+        for key, path in self._paths.items():
+            tensor = tensors[key]
+            if key in self._squeezed:
+                if tensor.shape[len(lead) :][-1:] != (1,):
+                    raise SchemaError(f"{key} needs a last axis of one, as in the first write")
+                tensor = tensor.squeeze(-1)
+            steps[path] = tensor
+        for key, shape in self._shapes.items():
+            steps[_mark(key)] = np.empty((*lead, *shape, 0), bool)
+        return _nested(steps)
+
+    def to_tensordict(self, batch: Mapping[str, Any]) -> Any:
+        """Of a batch that may have only some of the fields."""
+        arrays, lead = dict(trees.walk(batch)), batch["_id"].shape
+        tensors = {key: _tensor(arrays[p]) for key, p in self._paths.items() if p in arrays}
+        for key in self._squeezed & tensors.keys():
+            tensors[key] = tensors[key].unsqueeze(-1)
+        branches: dict[Key, Any] = {k: {} for k in self._shapes if k and k not in self._paths}
+        return self._assembled(_nested({**branches, **tensors}), (), lead)
+
+    def _assembled(self, tree: dict[str, Any], key: Key, lead: Shape) -> Any:
+        members = {
+            name: self._assembled(node, (*key, name), lead) if type(node) is dict else node
+            for name, node in tree.items()
+        }
+        size = torch.Size((*lead, *self._shapes.get(key, ())))
+        # Checking what is right by construction would take longer than reading it.
+        return TensorDict._new_unsafe(members, batch_size=size, device=torch.device("cpu"))
+
+
+def _paths(tensors: Mapping[Key, Any]) -> dict[Key, Key]:
+    own = [key for key in tensors if key[0] != "next"]
+    paired = [key for key in own if key[-1] not in _OUTCOMES and _has_twin(key, tensors)]
+    observed = [key for key in paired if key[0] in _OBSERVED]
+    observed = observed or [key for key in own if key[0] in _OBSERVED]
+    observed = observed or [key for key in paired if not set(key).isdisjoint(_OBSERVED)] or paired
+    paths = {}
+    for key, tensor in tensors.items():
+        is_next = key[0] == "next"
+        base, prefix = (key[1:], "next_") if is_next else (key, "")
+        if base in observed and (base in paired or not is_next):
+            is_plain = observed == [("observation",)]
+            paths[key] = (f"{prefix}obs",) if is_plain else (f"{prefix}obs", *base)
+        elif base in paired:
+            paths[key] = (f"{prefix}extra", *base)
+        elif is_next:
+            # The core would turn a reward of whole numbers into floats.
+            is_lifted = _is_outcome(base) and (base[0] != "reward" or tensor.is_floating_point())
+            paths[key] = base if is_lifted else key
+        else:
+            is_reserved = key[0] in _RESERVED or key[0].startswith(("_", "next_"))
+            paths[key] = ("root", *key) if is_reserved else key
+    return paths
+
+
+def _key(path: trees.Keys) -> Key:
+    """The inverse of `_paths`."""
+    name, *rest = map(str, path)
+    if name.startswith("next_"):
+        return ("next", *_key((name.removeprefix("next_"), *rest)))
+    if name in _OUTCOMES:
+        return ("next", name, *rest)
+    if name in ("obs", "extra", "root") and rest:
+        return tuple(rest)
+    return ("observation",) if name == "obs" else (name, *rest)
+
+
+def _is_outcome(path: trees.Keys) -> bool:
+    return len(path) == 1 and path[0] in _OUTCOMES
+
+
+def _has_twin(key: Key, tensors: Mapping[Key, Any]) -> bool:
+    own, twin = tensors[key], tensors.get(("next", *key))
+    return twin is not None and (twin.shape, twin.dtype) == (own.shape, own.dtype)
+
+
+def _mark(key: Key) -> Key:
+    """The path of an array of no bytes, whose shape records one that the fields do not show."""
+    return ("shapes", *key, ".")
+
+
+def _nested(leaves: Mapping[Any, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for (*parents, name), leaf in leaves.items():
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = leaf
+    return tree
+
+
+def _tensor(array: Any) -> Any:
+    try:
+        return torch.from_numpy(array)
+    except TypeError:  # bfloat16 and the 8-bit floats, which NumPy lacks
+        [name] = array.dtype.names or [array.dtype.name]
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))

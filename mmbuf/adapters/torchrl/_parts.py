@@ -1,0 +1,59 @@
+"""The other parts of a TorchRL replay buffer: which of them fit, and keeping them in step."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torchrl.data.replay_buffers import samplers, writers
+
+from ...errors import UnsupportedError
+
+
+class OwnSampler:
+    """Marks the samplers that draw through mmbuf."""
+
+    alpha: float | None = None
+
+
+def refuse(name: str, options: Iterable[str], remedy: str) -> None:
+    if listed := ", ".join(options):
+        raise UnsupportedError(f"{name} does not support {listed}; {remedy}")
+
+
+def adopt(owner: Any) -> float | None:
+    """Check a replay buffer that is being built, and return the alpha that its sampler needs."""
+    sampler, writer = owner._sampler, owner._writer
+    if not isinstance(writer, writers.RoundRobinWriter | writers.ImmutableDatasetWriter):
+        raise UnsupportedError(
+            f"{type(writer).__name__} would replace stored rows; use the default writer"
+        )
+    if isinstance(sampler, OwnSampler):
+        # It would give every row the default priority, over those that the folder has kept.
+        owner._initialize_prioritized_sampler = _keep_priorities
+        return sampler.alpha
+    name = type(sampler).__name__
+    if isinstance(sampler, samplers.ConsumingSampler):
+        raise UnsupportedError(f"{name} would replace stored rows; use SamplerWithoutReplacement")
+    if isinstance(
+        sampler,
+        samplers.SliceSampler | samplers.StalenessAwareSampler | samplers.PromptGroupSampler,
+    ):
+        raise UnsupportedError(
+            f"TorchRL's {name} would read the whole storage; "
+            "use a sampler from mmbuf.adapters.torchrl"
+        )
+    return None
+
+
+def _keep_priorities() -> None:
+    pass
+
+
+def adds_index(owners: Iterable[Any]) -> bool:
+    """Whether a writer puts each row's slot under "index", which then need not be stored."""
+    return any(isinstance(owner._writer, writers.TensorDictRoundRobinWriter) for owner in owners)
+
+
+def move_writers(owners: Iterable[Any], cursor: int, written: int) -> None:
+    for owner in owners:
+        if isinstance(owner._writer, writers.RoundRobinWriter):
+            owner._writer._cursor, owner._writer._write_count = cursor, written

@@ -1,0 +1,484 @@
+import collections
+import copy
+import multiprocessing
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from helpers import assert_frequencies
+from tensordict import TensorDict, lazy_stack
+from torchrl import data as stock
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
+from torchrl.modules import MLP, QValueActor
+from torchrl.objectives import DQNLoss, SoftUpdate
+
+import mmbuf
+from mmbuf import errors
+from mmbuf.adapters.torchrl import (
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    SliceSampler,
+    Storage,
+)
+from mmbuf.cli.meter import PeakMemory
+
+EPISODE = 7
+
+
+def rollout(start, stop, envs=None):
+    """Steps as a collector gives them, in episodes of seven. "action" tells each one's number."""
+    if envs is not None:
+        return torch.stack([rollout(start + 700 * e, stop + 700 * e) for e in range(envs)])
+    number = torch.arange(start, stop)
+    episode, age = number // EPISODE, (number % EPISODE)[:, None]
+    is_last = age == EPISODE - 1
+
+    def seen(ahead):
+        moment = number + episode + ahead
+        return {
+            "observation": moment[:, None].float().repeat(1, 3),
+            "pixels": (moment[:, None, None] + torch.arange(4)[:, None]).byte().repeat(1, 1, 2),
+            "agents": TensorDict(view=moment[:, None].repeat(1, 2), batch_size=[len(number), 2]),
+            "step_count": age + ahead,
+            "is_init": age + ahead == 0,
+            "done": is_last & bool(ahead),
+            "terminated": is_last & bool(ahead) & (episode % 2 == 0)[:, None],
+            "truncated": is_last & bool(ahead) & (episode % 2 == 1)[:, None],
+        }
+
+    data = TensorDict({**seen(0), "next": seen(1), "action": number}, len(number))
+    data["next", "reward"], data["collector", "traj_ids"] = number[:, None] / 2, episode
+    data["agents", "action"] = number[:, None].repeat(1, 2).bfloat16()
+    data["next", "agents", "reward"] = number[:, None, None].repeat(1, 2, 1).double()
+    return data
+
+
+def assert_same(ours, theirs):
+    assert ours.batch_size == theirs.batch_size
+    assert set(ours.keys()) == set(theirs.keys())
+    for key, value in theirs.items():
+        if isinstance(value, torch.Tensor):
+            assert ours[key].dtype == value.dtype, key
+            assert torch.equal(ours[key], value), key
+        else:
+            assert_same(ours[key], value)
+
+
+def replay(storage, **options):
+    return TensorDictReplayBuffer(storage=storage, **options)
+
+
+def draw(buffer, size=16, seed=0):
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    return buffer.sample(size)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ndim", "envs", "options"),
+    [
+        (TensorDictReplayBuffer, 1, None, {}),
+        (TensorDictReplayBuffer, 1, None, {"frame_stack": {"obs/pixels": 4}, "compress": "lz4"}),
+        (TensorDictReplayBuffer, 2, 3, {}),
+        (stock.ReplayBuffer, 2, 3, {}),
+        (TensorDictReplayBuffer, 1, 3, {}),
+    ],
+    ids=["flat", "packed", "environments", "environments, plain", "whole rollouts"],
+)
+def test_the_same_additions_give_the_same_batches(kind, ndim, envs, options):
+    ours = kind(storage=Storage(20, ndim=ndim, **options))
+    theirs, start = kind(storage=LazyTensorStorage(20, ndim=ndim)), 0
+    for count in (5, 2, 2, 6, 0, 7, 7, None, 4, 7, 7, 7) if envs is None or ndim > 1 else [4] * 9:
+        if count is None:
+            ours.empty()
+            theirs.empty()
+            assert len(ours) == 0
+            continue
+        if not count and ndim > 1 and kind is TensorDictReplayBuffer:
+            continue  # Its `add` fails there with any storage.
+        data, start = rollout(start, start + (count or 1), envs), start + (count or 1)
+        write = "extend" if count else "add"
+        data = data if count else data[..., 0]
+        written = [getattr(each, write)(data.clone()) for each in (ours, theirs)]
+        assert torch.equal(*map(torch.as_tensor, written))
+        assert (len(ours), ours.write_count) == (len(theirs), theirs.write_count)
+        assert ours.storage.shape == theirs.storage.shape
+        assert_same(draw(ours, seed=start), draw(theirs, seed=start))
+    pairs = torch.tensor([[0, 2], [1, 1]])
+    for index in (slice(1, None), slice(0, 3, 2), [2, 0], pairs[0]):
+        assert_same(ours[index], theirs[index])
+    indices = [1, -1, (1,), pairs, torch.arange(ours.storage.shape[0]) % 3 == 0]
+    if ndim > 1:
+        indices += [(2, 1), (slice(None), 1), (pairs, slice(1, 3)), (pairs, pairs[0])]
+    for index in indices:
+        assert_same(ours.storage[index], theirs.storage[index])
+    with pytest.raises(IndexError, match="index 20"):
+        ours[20]
+
+
+def test_a_write_longer_than_the_ring_keeps_its_newest_rows():
+    buffer = replay(Storage(10))
+    buffer.extend(rollout(0, 25))
+    assert buffer[:10]["action"].tolist() == [*range(20, 25), *range(15, 20)]
+
+
+def test_unusual_entries_come_back_from_a_reopened_folder(folder):
+    x = torch.arange(4)
+    entries = {"obs": x, "next_obs": x + 1, "_hidden": x, "reward": x, "state": x, "shapes": x}
+    entries |= {"index": x * 2, "a": {"b": {"c": x}}, "nothing": {}, "wider": x, "root": {"x": x}}
+    entries["next"] = {"reward": x[:, None], "done": x > 2, "wider": x.double(), "next": {"y": x}}
+    data = TensorDict(entries, 4)
+    buffer = stock.ReplayBuffer(storage=Storage(4, path=folder))
+    buffer.extend(lazy_stack(data.unbind(0)))
+    buffer.storage.close()
+    buffer = stock.ReplayBuffer(storage=Storage(4, path=folder))
+    assert_same(buffer[:4], data)
+    buffer.dumps(folder.parent / "saved")
+    buffer.loads(folder.parent / "saved")
+    assert_same(buffer[:4], data)
+
+
+@pytest.mark.parametrize("key", ["pixels", ("agents", "observation"), "latent"])
+def test_what_is_under_next_is_stored_once(key):
+    frames, data = torch.randint(255, (2, 301, 20_000), dtype=torch.uint8), TensorDict({}, [2, 300])
+    data[key], data["next", key] = frames[:, :-1], frames[:, 1:]
+    if key == "latent":
+        data["observation"] = data["next", "observation"] = torch.zeros(2, 300)
+    buffer = replay(Storage(600, ndim=2))
+    for part in data.split(10, 1):
+        buffer.extend(part)
+    assert buffer.storage.mmbuf.stats()["disk_bytes"] < 1.3 * frames.numel()
+
+
+def test_an_export_has_the_usual_fields(tmp_path):
+    buffer, data = replay(Storage(20)), rollout(0, 10).exclude("pixels", ("next", "pixels"))
+    buffer.extend(data)
+    mmbuf.export_hdf5(buffer.storage.mmbuf, tmp_path / "replay.h5")
+    expected = {
+        "observations": data["observation"],
+        "next_observations": data["next", "observation"],
+        "actions": data["action"],
+        "rewards": data["next", "reward"][:, 0],
+        "terminals": data["next", "terminated"][:, 0],
+        "timeouts": data["next", "truncated"][:, 0],
+        "extra/step_count": data["step_count"],
+        "collector/traj_ids": data["collector", "traj_ids"],
+    }
+    with h5py.File(tmp_path / "replay.h5") as file:
+        for name, tensor in expected.items():
+            np.testing.assert_array_equal(file[name][:], tensor.numpy(), strict=True)
+    mmbuf.import_archive(tmp_path / "replay.h5", tmp_path / "copy").close()
+    assert_same(replay(Storage(20, path=tmp_path / "copy"))[:10], buffer[:10])
+
+
+def test_a_stock_sampler_that_needs_only_indices_works():
+    buffers = [
+        replay(storage(20), sampler=stock.SamplerWithoutReplacement())
+        for storage in (Storage, LazyTensorStorage)
+    ]
+    for buffer in buffers:
+        buffer.extend(rollout(0, 15))
+        buffer.extend(rollout(15, 30))
+    assert_same(*map(draw, buffers))
+
+
+@pytest.mark.parametrize("within", [False, True])
+@pytest.mark.parametrize("envs", [None, 2])
+def test_priorities_and_weights_follow_torchrls_rules(envs, within):
+    """Against the formulas: the stock sampler loads only with the torch that it was built for."""
+    sampler = PrioritizedSampler(12, 0.7, 0.5, eps=0.1, max_priority_within_buffer=within)
+    ours = replay(Storage(6 * (envs or 1), ndim=1 + bool(envs)), sampler=sampler)
+    ours.update_priority(early := ours.extend(rollout(0, 4, envs)), 9)
+    data = rollout(4, 8, envs)
+    index = ours.extend(data)
+    ours.update_priority(index, data["action"] % 700 - 3)
+    ours.update_priority(early[len(early) // 2 :], 0.5)
+    ours.update_priority(torch.full_like(index, -1), 50)
+    ours.extend(rollout(8, 10, envs))
+    newest = 4 if within else 9
+    priorities = torch.tensor([0, 0, 0, 0, 1, 2, 3, 4, newest, newest]) + 0.1
+    batch = ours.sample(3000)
+    masses = {
+        700 * e + n: priorities[n].item() ** 0.7 for e in range(envs or 1) for n in range(4, 10)
+    }
+    assert_frequencies(batch["action"].tolist(), masses)
+    weights = (priorities[batch["action"] % 700] / 1.1) ** (0.7 * -0.5)
+    torch.testing.assert_close(batch["priority_weight"], weights)
+
+    batch["td_error"] = torch.where(batch["action"] == 8, 1e9, 0)
+    ours.update_tensordict_priority(batch)
+    assert (ours.sample(20)["action"] == 8).all()
+
+
+@pytest.mark.parametrize("envs", [None, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"slice_len": 4},
+        {"num_slices": 100, "output_layout": "batch_time"},
+        {"slice_len": 4, "strict_length": False, "traj_key": ("collector", "traj_ids")},
+        {"slice_len": 4, "strict_length": False, "output_layout": "batch_time"},
+    ],
+)
+def test_the_slices_are_those_of_the_stock_sampler(envs, options):
+    size, ndim, found = 19 * (envs or 1), 1 + bool(envs), []
+    for storage, sampler in ((Storage, SliceSampler), (LazyTensorStorage, stock.SliceSampler)):
+        buffer = replay(storage(size, ndim=ndim), sampler=sampler(**options))
+        assert not buffer.can_sample(400)
+        for start in (0, 15):
+            buffer.extend(rollout(start, start + 15, envs))
+        assert buffer.can_sample(400)
+        batches = [draw(buffer, 400, seed) for seed in range(4)]
+        if batches[0].ndim == 1:
+            batch = torch.cat(batches)
+            ends = batch["next", "truncated"].flatten().nonzero().flatten() + 1
+            slices = batch.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+        else:
+            slices = torch.cat(batches).unbind(0)
+        found.append({tuple(each["action"].tolist()): each for each in slices})
+        if storage is Storage:
+            drawn = [each["action"][0].item() for each in slices]
+            assert_frequencies(drawn, dict.fromkeys(drawn, 1))
+    assert found[0].keys() == found[1].keys()
+    for steps, theirs in found[1].items():
+        assert_same(found[0][steps], theirs)
+
+
+def test_slices_end_where_only_the_trajectory_id_changes():
+    buffer = replay(Storage(20), sampler=SliceSampler(slice_len=2))
+    for ids in ([0, 0, 1], [2, 2], [2, 3]):
+        buffer.extend(TensorDict({"episode": torch.tensor(ids)}, len(ids)))
+    assert set(buffer.sample(200)["index"].flatten()[::2].tolist()) == {0, 3, 4}
+
+
+def test_slices_are_drawn_by_the_priority_of_their_first_step():
+    sampler = PrioritizedSliceSampler(14, alpha=1, beta=1, eps=0, slice_len=6)
+    buffer = replay(Storage(14), sampler=sampler)
+    buffer.update_priority(buffer.extend(rollout(0, 14)), torch.arange(1.0, 15))
+    batch = buffer.sample(6000)
+    firsts = batch["action"][::6]
+    assert_frequencies(firsts.tolist(), {0: 1, 1: 2, 7: 8, 8: 9})
+    torch.testing.assert_close(batch["priority_weight"], (1 / (firsts + 1)).repeat_interleave(6))
+    batch["td_error"] = (batch["action"] == 1).float()
+    buffer.update_tensordict_priority(batch)
+    assert buffer.sample(12)["action"].tolist() == [1, 2, 3, 4, 5, 6] * 2
+
+
+def prioritized(path, envs=None):
+    storage = Storage(20, path=path, ndim=1 + bool(envs))
+    return replay(storage, sampler=PrioritizedSampler(20, alpha=0.6, beta=0.4))
+
+
+@pytest.mark.parametrize("envs", [None, 3])
+@pytest.mark.parametrize("way", ["resume", "dumps", "dumps, in place", "state_dict"])
+def test_a_saved_buffer_goes_on_as_the_original_would(tmp_path, way, envs):
+    buffers = []
+    for name in ("original", "twin"):
+        torch.manual_seed(0)
+        buffers.append(buffer := prioritized(tmp_path / name, envs))
+        buffer.extend(rollout(0, 3, envs))
+        if way != "resume":
+            buffer.empty()
+        index = buffer.extend(rollout(3, 27, envs))
+        buffer.update_priority(index, torch.arange(len(index)) + 1.0)
+        buffer.sample(4)
+    original, twin = buffers
+    if way == "resume":
+        twin.storage.close()
+        twin = prioritized(tmp_path / "twin", envs)
+    elif way == "state_dict":
+        earlier = twin.state_dict()
+        torch.save(twin.state_dict(), tmp_path / "state.pt")
+        shutil.rmtree(earlier["_storage"]["snapshot"])
+        twin.extend(rollout(100, 130, envs))
+        twin.state_dict()
+        twin.load_state_dict(torch.load(tmp_path / "state.pt"))
+    else:
+        twin.dumps(tmp_path / "saved")
+        twin.extend(rollout(100, 130, envs))
+        twin = twin if way.endswith("place") else prioritized(None, envs)
+        twin.loads(tmp_path / "saved")
+    assert (len(twin), twin.write_count) == (len(original), original.write_count)
+    assert torch.equal(*(each.extend(rollout(27, 29, envs)) for each in (twin, original)))
+    assert_same(twin.sample(64), original.sample(64))
+
+
+def test_snapshots_share_files_and_never_change(folder):
+    buffer, states = replay(Storage(20, path=folder)), []
+    for start in (0, 5, 10):
+        buffer.extend(rollout(start, start + 5))
+        states.append((buffer.state_dict(), buffer[:20]))
+        if start == 5:
+            buffer.load_state_dict(states[0][0])
+    assert max(part.stat().st_nlink for part in folder.parent.glob("*.snapshots/*/rows-*")) > 1
+    for state, rows in states:
+        buffer.load_state_dict(state)
+        assert_same(buffer[:20], rows)
+
+
+def test_a_failed_load_loses_nothing(tmp_path):
+    buffer, other = replay(Storage(20)), replay(Storage(30))
+    buffer.extend(rollout(0, 5))
+    buffer.dumps(tmp_path / "damaged")
+    other.dumps(tmp_path / "larger")
+    theirs = replay(LazyTensorStorage(20))
+    theirs.extend(rollout(0, 5))
+    theirs.dumps(tmp_path / "stock")
+    next((tmp_path / "damaged/storage").glob("rows-*")).write_bytes(b"")
+    for name, error in {
+        "damaged": errors.FormatError,
+        "larger": errors.ArgumentError,
+        "stock": errors.FormatError,
+        "missing": errors.NotFoundError,
+    }.items():
+        with pytest.raises(error):
+            buffer.loads(tmp_path / name)
+    buffer.extend(rollout(5, 8))
+    assert buffer[:8]["action"].tolist() == list(range(8))
+
+
+def test_a_folder_with_other_settings_is_refused(folder):
+    buffer = replay(Storage(20, path=folder, ndim=2))
+    buffer.extend(rollout(0, 5, 2))
+    buffer.storage.close()
+    for size, ndim in ((30, 2), (20, 1)):
+        with pytest.raises(errors.ArgumentError, match="max_size=20 and ndim=2"):
+            Storage(size, path=folder, ndim=ndim)
+    with pytest.raises(errors.ArgumentError, match="alpha"):
+        prioritized(folder, 2)
+
+
+def test_environments_that_a_kill_left_uneven_are_resumed(folder):
+    buffer = prioritized(folder, 2)
+    buffer.extend(rollout(0, 4, 2))
+    buffer.storage.mmbuf.extend(buffer.storage.mmbuf.read(2, stream=0), stream=0)
+    buffer.storage.close()
+    with pytest.warns(UserWarning, match="the 2 oldest"):
+        buffer = prioritized(folder, 2)
+    buffer.extend(rollout(4, 6, 2))
+    assert buffer[:2]["action"].tolist() == [[2, 3, 2, 3, 4, 5], list(range(700, 706))]
+    counts = collections.Counter(map(tuple, buffer.sample(600)["index"].tolist()))
+    assert_frequencies(counts.elements(), {(t, e): 1 for t in range(6) for e in range(2)})
+
+
+def changed(key, value):
+    return rollout(5, 7).set(key, value)
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda b: b[:], errors.UnsupportedError),
+        (lambda b: b["action"], errors.UnsupportedError),
+        (lambda b: b.storage["next", "done"], errors.UnsupportedError),
+        (lambda b: b.__setitem__(0, b[1]), errors.UnsupportedError),
+        (lambda b: b.__setitem__("action", torch.zeros(5)), errors.UnsupportedError),
+        (lambda b: b.set_at_("action", torch.tensor(9), 0), errors.UnsupportedError),
+        (lambda b: b.update_(b[:5]), errors.UnsupportedError),
+        (lambda b: b.storage.set(2, rollout(0, 1)[0]), errors.UnsupportedError),
+        (lambda b: b.state_dict(), errors.UnsupportedError),
+        (lambda b: b.register_save_hook(print), errors.UnsupportedError),
+        (copy.deepcopy, errors.UnsupportedError),
+        (lambda b: b.extend(changed("text", "words")), errors.UnsupportedError),
+        (lambda b: b.extend(lazy_stack([b[0], b[1].exclude("action")])), errors.UnsupportedError),
+        (lambda b: b.extend(changed("late", torch.ones(2))), errors.SchemaError),
+        (lambda b: b.extend(changed("action", torch.ones(2, 3))), errors.SchemaError),
+        (lambda b: b.extend(changed(("next", "reward"), torch.ones(2))), errors.SchemaError),
+        (lambda b: b.extend(rollout(5, 7).exclude("action")), errors.SchemaError),
+    ],
+)
+def test_a_refused_call_changes_nothing(call, error):
+    buffer = replay(Storage(20))
+    buffer.extend(rollout(0, 5))
+    with pytest.raises(error):
+        call(buffer)
+    assert buffer.extend(rollout(5, 8)).tolist() == [5, 6, 7]
+    assert_same(buffer[:8].exclude("index"), rollout(0, 8))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: replay(Storage(9), sampler=stock.SliceSampler(slice_len=2)),
+        lambda: replay(Storage(9), sampler=stock.StalenessAwareSampler()),
+        lambda: replay(Storage(9), consume_after_n_samples=1),
+        lambda: replay(Storage(9), writer=stock.TensorDictMaxValueWriter(rank_key="action")),
+        lambda: replay(Storage(9), checkpointer=stock.FlatStorageCheckpointer()),
+        lambda: replay(LazyTensorStorage(9), sampler=SliceSampler(slice_len=2)).sample(2),
+        lambda: Storage(9, scratch_dir="replay"),
+        lambda: Storage(9, ndim=3),
+        lambda: Storage(9, device="cuda"),
+        lambda: SliceSampler(slice_len=2, span=True),
+        lambda: SliceSampler(slice_len=2, traj_key="life"),
+        lambda: PrioritizedSampler(9, 1, 1, dtype=torch.float64),
+        lambda: setattr(PrioritizedSampler(9, 1, 1), "alpha", 0.5),
+    ],
+)
+def test_what_cannot_work_is_refused_at_once(make):
+    with pytest.raises(errors.UnsupportedError):
+        make()
+
+
+def test_another_process_reads_the_same_rows_and_is_no_second_writer():
+    def work():
+        with pytest.raises(errors.UnsupportedError, match="one process"):
+            buffer.extend(rollout(25, 27))
+        queue.put(buffer[3:7]["action"].tolist())
+
+    buffer, context = replay(Storage(20)), multiprocessing.get_context("fork")
+    buffer.extend(rollout(0, 25))
+    queue, child = context.SimpleQueue(), context.Process(target=work)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert queue.get() == [23, 24, 5, 6]
+    assert buffer.extend(rollout(25, 27)).tolist() == [5, 6]
+
+
+def test_filling_sampling_and_saving_stay_within_the_budget(tmp_path):
+    def use(name, rounds):
+        sampler = PrioritizedSliceSampler(rounds * 20, 0.6, 0.4, slice_len=2)
+        storage = Storage(rounds * 20, path=tmp_path / name, memory="32MB")
+        buffer = replay(storage, sampler=sampler)
+        for number in range(rounds):
+            frames = torch.arange(number * 20, number * 20 + 21).repeat(6250, 1).T
+            buffer.extend(TensorDict({"pixels": frames[:-1], ("next", "pixels"): frames[1:]}, 20))
+            buffer.sample(16)
+        buffer.load_state_dict(buffer.state_dict())
+        assert buffer[-1]["next", "pixels"][0] == rounds * 20
+        storage.close()
+
+    use("warm", 2)
+    meter = PeakMemory()
+    use("large", 150)  # 150 MB, each frame counted once
+    assert meter.growth() < 40_000_000
+
+
+def test_dqn_reaches_the_same_weights_under_a_real_collector():
+    from torchrl.collectors import Collector  # Here, its warnings on import are not errors.
+
+    weights = []
+    for storage in (Storage(60, ndim=2), LazyTensorStorage(60, ndim=2)):
+        torch.manual_seed(0)
+        env = TransformedEnv(SerialEnv(2, lambda: GymEnv("CartPole-v1")), StepCounter(15))
+        env.append_transform(InitTracker()).set_seed(0)
+        policy = QValueActor(MLP(4, 2, num_cells=[16]), spec=env.action_spec_unbatched)
+        loss = DQNLoss(policy, action_space=env.action_spec_unbatched)
+        optimizer, target = torch.optim.Adam(loss.parameters()), SoftUpdate(loss, eps=0.9)
+        before, buffer = next(policy.parameters()).clone(), replay(storage, batch_size=16)
+        collector = Collector(
+            env, policy, frames_per_batch=20, total_frames=160, init_random_frames=40
+        )
+        for data in collector:
+            buffer.extend(data)
+            optimizer.zero_grad()
+            loss(buffer.sample())["loss"].backward()
+            optimizer.step()
+            target.step()
+        collector.shutdown()
+        weights.append(next(policy.parameters()))
+        assert not torch.equal(weights[-1], before)
+    assert torch.equal(*weights)
