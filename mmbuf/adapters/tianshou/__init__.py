@@ -1,0 +1,5 @@
+"""Tianshou's replay buffers, on disk."""
+
+from ._buffers import PrioritizedVectorReplayBuffer, ReplayBuffer, VectorReplayBuffer
+
+__all__ = ["PrioritizedVectorReplayBuffer", "ReplayBuffer", "VectorReplayBuffer"]

@@ -1,0 +1,174 @@
+"""Tianshou's indices, over the streams of an mmbuf buffer."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ... import trees
+from ...arguments import PathArgument
+from ...errors import ArgumentError, disk_errors
+from .._backing import open_buffer
+from ._rows import FIELDS, FLAGS, REQUIRED, Array, Tree, nan_rows
+
+DERIVED = ("rew", *FLAGS, "done")
+_SLAB_BYTES, _SLAB_ROWS = 1_000_000, 8192
+
+
+def slabs(start: int, stop: int, row_bytes: int) -> Iterator[slice]:
+    """Pieces of a range that are small beside any budget."""
+    step = min(max(1, _SLAB_BYTES // max(1, row_bytes)), _SLAB_ROWS)
+    return (slice(at, min(at + step, stop)) for at in range(start, stop, step))
+
+
+class Slots:
+    """Stream `s` is a ring over the `size` indices from `s * size` on. Not thread-safe.
+
+    Tianshou hands whole columns to Numba, so `arrays` mirrors those few in mapped files. They have
+    no names and are rebuilt on opening, so that a crash cannot leave them out of step.
+    """
+
+    def __init__(self, path: PathArgument | None, size: int, count: int, **options: Any) -> None:
+        self.mmbuf = open_buffer(self, path, size * count, streams=count, **options)
+        self.size, self.total = size, size * count
+        self.schema: Tree | None = None
+        self.arrays: dict[str, Array] = {}
+        self.oldest, self.ends, self._origins = np.zeros((3, count), np.int64)
+        self._newest_nans: Array | None = None  # a serial number for each stream, once known
+
+    @property
+    def lengths(self) -> Array:
+        return self.ends - self.oldest
+
+    @property
+    def cursors(self) -> Array:
+        """Where in its ring each stream's next row goes."""
+        return (self.ends - self._origins) % self.size
+
+    def is_behind(self) -> bool:
+        """Whether the buffer has changed other than through `note`."""
+        oldest, ends = self.mmbuf.bounds()
+        return bool((ends != self.ends).any() or (oldest != self.oldest).any())
+
+    def survey(self, cursors: Sequence[int] | None = None) -> None:
+        """Start again from what the buffer holds. A full ring may be turned to any cursor."""
+        self.learn_schema()
+        oldest, ends = self.mmbuf.bounds()
+        for stream in np.flatnonzero(oldest >= self.ends).tolist():  # No known row is left.
+            for array in self.arrays.values():
+                array[self._span(stream)] = 0
+        origins = self._origins if cursors is None else ends - cursors
+        self._origins = np.where(ends - oldest == self.size, origins, oldest)
+        for stream, serials, rows in self.scan(["reward", *FLAGS], oldest, ends):
+            self._mirror(self.indices(stream, serials), rows)
+        self.oldest, self.ends = oldest, ends
+        self._newest_nans = None if self.lengths.any() else np.full(len(ends), -1)
+
+    def learn_schema(self) -> None:
+        if self.schema is not None or (schema := self.mmbuf.schema) is None:
+            return
+        required = [FIELDS.get(key, key) for key in REQUIRED]
+        if not schema.keys() >= set(required) or "done" in schema:
+            raise ArgumentError(
+                f"the buffer in {self.mmbuf.path} has the fields {', '.join(schema)}, but Tianshou "
+                f"needs {', '.join(required)}, and derives done"
+            )
+        self.arrays = {key: self.new_array(schema["terminated"].shape, bool) for key in DERIVED[1:]}
+        self.arrays["rew"] = self.new_array(schema["reward"].shape, float)
+        self.schema = schema
+
+    def new_array(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Zeros for each slot, on the buffer's disk."""
+        size = max(1, self.total * prod(shape) * np.dtype(dtype).itemsize)
+        with disk_errors(self.mmbuf.path), tempfile.TemporaryFile(dir=self.mmbuf.path) as file:
+            file.truncate(size)
+            if hasattr(os, "posix_fallocate"):  # A full disk under a map ends the process.
+                os.posix_fallocate(file.fileno(), 0, size)
+            return np.ndarray((self.total, *shape), dtype, mmap.mmap(file.fileno(), size))
+
+    def note(self, streams: Array, serials: Array, rows: Tree) -> Array:
+        """Take account of rows that have just been added, and return their indices."""
+        self.learn_schema()
+        indices = self.indices(streams, serials)
+        self._mirror(indices, rows)
+        for key in self.arrays.keys() - DERIVED:
+            self.arrays[key][indices] = 0
+        if self._newest_nans is not None and (has_nan := nan_rows(rows)).any():
+            np.maximum.at(self._newest_nans, streams[has_nan], serials[has_nan])
+        np.maximum.at(self.ends, streams, serials + 1)
+        self.oldest = np.maximum(self.oldest, self.ends - self.size)
+        return indices
+
+    def indices(self, streams: Any, serials: Array) -> Array:
+        found: Array = streams * self.size + (serials - self._origins[streams]) % self.size
+        return found
+
+    def read(self, indices: Array, fields: list[str], blank: int = 0) -> Tree:
+        """The rows at checked indices, with `blank` throughout a slot that holds none."""
+        streams, places = np.divmod(indices, self.size)
+        newest = self.ends[streams] - 1
+        serials = newest - (newest - self._origins[streams] - places) % self.size
+        is_held = serials >= self.oldest[streams]
+        if is_held.all():
+            return self.mmbuf.take(serials, stream=streams, fields=fields)
+
+        def spread(_: trees.Keys, held: Array) -> Array:
+            array = np.full(indices.shape + held.shape[1:], blank, held.dtype)
+            array[is_held] = held
+            return array
+
+        rows = self.mmbuf.take(serials[is_held], stream=streams[is_held], fields=fields)
+        return dict(trees.transform(rows, spread))
+
+    def scan(
+        self, fields: list[str], oldest: Array, ends: Array
+    ) -> Iterator[tuple[int, Array, Tree]]:
+        """Some fields of all rows, a slab at a time, with their stream and serial numbers."""
+        leaves = trees.walk(trees.prune(self.schema or {}, fields) or {})
+        row_bytes = sum(prod(field.shape) * field.dtype.itemsize for _, field in leaves)
+        for stream in range(len(ends)):
+            for slab in slabs(oldest[stream], ends[stream], row_bytes):
+                serials = np.arange(slab.start, slab.stop)
+                yield stream, serials, self.mmbuf.take(serials, stream=stream, fields=fields)
+
+    def has_nan(self) -> bool:
+        """Rows are checked as they are added. Those that were there before are read once."""
+        if self._newest_nans is None:
+            leaves = trees.walk(self.schema)
+            floats = [trees.path_of(keys) for keys, field in leaves if field.dtype.kind in "fc"]
+            newest = np.full(len(self.ends), -1)
+            for stream, serials, rows in self.scan(floats, self.oldest, self.ends):
+                newest[stream] = serials[nan_rows(rows)].max(initial=newest[stream])
+            self._newest_nans = newest
+        return bool((self._newest_nans >= self.oldest).any()) or any(
+            nan_rows({key: self.arrays[key][self._span(stream)]}).any()
+            for key in self.arrays.keys() - DERIVED
+            for stream in range(len(self.ends))
+        )
+
+    def open_episode(self, stream: int) -> tuple[Any, int]:
+        """The return and length of a stream's unfinished episode, as far as it is held."""
+        if not self.lengths[stream]:
+            return 0.0, 0
+        span, cursor = self._span(stream), self.cursors[stream]
+        rewards, done = self.arrays["rew"][span], self.arrays["done"][span]
+        newest_first = np.append(np.roll(done, -cursor)[::-1], True)
+        length = int(newest_first.argmax())
+        start = cursor - length
+        wrapped = rewards[len(rewards) + min(start, 0) :]
+        return (rewards[max(start, 0) : cursor].sum(0) + wrapped.sum(0) if length else 0.0), length
+
+    def _span(self, stream: int) -> slice:
+        """The slots that hold the stream's rows."""
+        start = stream * self.size
+        return slice(start, start + self.ends[stream] - self.oldest[stream])
+
+    def _mirror(self, indices: Array, rows: Tree) -> None:
+        terminated, truncated = (rows[flag] for flag in FLAGS)
+        values = rows["reward"], terminated, truncated, np.logical_or(terminated, truncated)
+        for key, value in zip(DERIVED, values, strict=True):
+            self.arrays[key][indices] = value

@@ -1,0 +1,253 @@
+"""`save_hdf5`, `load_hdf5` and pickles: self-contained copies, made in bounded memory.
+
+A snapshot is a compact export with one more group. Its attribute `state` has Tianshou's options
+and counters as JSON, and its datasets are the keys from `set_array_at_key`.
+"""
+
+import errno
+import json
+import os
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+
+from ... import export_hdf5, import_archive, trees
+from ...arguments import PathArgument
+from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors
+from .._backing import remove_with, temporary_folder
+from ._base import DiskBuffer, stock_options
+from ._rows import Tree
+from ._slots import DERIVED
+
+_GROUP, _VERSION = "mmbuf/tianshou", 1
+# Pickle's memo would keep every `bytes` alive, but keeps no integer. A larger one would have more
+# digits than Python lets the text protocols write.
+_PIECE_BYTES = 1024
+
+
+class SavableBuffer(DiskBuffer):
+    _SETTINGS: tuple[str, ...]  # those of the constructor's arguments that tell the classes apart
+
+    def save_hdf5(self, path: PathArgument, compression: str | None = None) -> None:
+        """Write a compressed snapshot. It replaces a file at `path` only once it is whole."""
+        if compression not in (None, "gzip"):
+            raise UnsupportedError(f"snapshots always use gzip; leave out {compression=}")
+        self._catch_up()
+        target = Path(path).expanduser().resolve()
+        with (
+            disk_errors(target),
+            tempfile.TemporaryDirectory(".partial", f"{target.name}.", target.parent) as workshop,
+        ):
+            draft = Path(workshop, target.name)
+            if len(self):
+                export_hdf5(self.mmbuf, draft, layout="compact")
+            with h5py.File(draft, "a") as file:
+                group = file.create_group(_GROUP)
+                group.attrs["state"] = json.dumps(self._state(), default=lambda a: a.tolist())
+                for number, key in enumerate(self._own_keys()):
+                    group[str(number)] = self._slots.arrays[key]
+            with draft.open("r+b") as written:
+                os.fsync(written.fileno())
+            draft.replace(target)
+
+    @classmethod
+    def load_hdf5(
+        cls,
+        path: PathArgument,
+        device: str | None = None,
+        *,
+        folder: PathArgument | None = None,
+        memory: int | str | None = "auto",
+        frame_stack: Any = None,
+        store_as: Any = None,
+        compress: str | None = None,
+    ) -> Self:
+        """Copy a snapshot, or a file of the stock class, into a new or a temporary `folder`."""
+        if str(device) not in ("None", "cpu"):
+            raise UnsupportedError(f"batches hold arrays, never tensors; leave out {device=}")
+        options: Tree = {"memory": memory, "compress": compress}
+        options |= {"frame_stack": frame_stack, "store_as": store_as}
+        source = Path(path).expanduser()
+        with disk_errors(source), h5py.File(source, "r") as file:
+            is_own = _GROUP in file
+            state = _own_state(file) if is_own else _stock_state(file)
+            if state["settings"].keys() != set(cls._SETTINGS):
+                raise ArgumentError(
+                    f"{path} holds another kind of buffer than {cls.__name__}: one with "
+                    f"{', '.join(state['settings'])}"
+                )
+            with _new_folder(folder) as home:
+                if is_own and state["rows"]:
+                    _import(source, home, options)
+                loaded = cls(**state["settings"], **state["options"], path=home, **options)
+                try:
+                    if is_own:
+                        loaded._restore(state, file[_GROUP])
+                    else:
+                        loaded._copy_stock(state, file["_meta"])
+                except BaseException:
+                    loaded.close()
+                    raise
+        loaded._is_temporary = folder is None
+        if folder is None:
+            remove_with(loaded._slots, loaded.mmbuf)
+        return loaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds every step, and loads into a temporary folder."""
+        parcel = _Parcel()
+        self.save_hdf5(parcel.path)
+        return _unpickle, (type(self), parcel, self._storage)
+
+    def _settings(self) -> Tree:
+        raise NotImplementedError
+
+    def _own_keys(self) -> list[str]:
+        return [key for key in self._slots.arrays if key not in DERIVED and len(self)]
+
+    def _state(self) -> Tree:
+        options = self.stack_num, not self._save_obs_next, self._save_only_last_obs
+        return {
+            "version": _VERSION,
+            "rows": len(self),
+            "settings": self._settings(),
+            "options": stock_options(*options, self._sample_avail, self._random_seed),
+            "cursors": self._slots.cursors,
+            "episodes": [(r._ep_return, r._ep_len, r._ep_start_idx) for r in self._rings],
+            "random": [each._random_state.get_state() for each in (self, *self._rings)],
+            "keys": self._own_keys(),
+        }
+
+    def _restore(self, state: Tree, group: Any) -> None:
+        self._follow(state["cursors"])
+        for ring, (total, length, start) in zip(self._rings, state["episodes"], strict=True):
+            ring._ep_return = np.array(total) if isinstance(total, list) else total
+            ring._ep_len, ring._ep_start_idx = length, start
+        for each, random in zip((self, *self._rings), state["random"], strict=True):
+            each._random_state.set_state(tuple(random))
+        for number, key in enumerate(state["keys"]):
+            dataset = group[str(number)]
+            self._slots.arrays[key] = self._slots.new_array(dataset.shape[1:], dataset.dtype)
+            dataset.read_direct(self._slots.arrays[key])
+        self._show_columns()
+
+    def _copy_stock(self, state: Tree, meta: Any) -> None:
+        read, size = partial(_read_rows, _datasets(meta, self.maxsize)), self._slots.size
+        for stream, (cursor, rows) in enumerate(zip(state["cursors"], state["rows"], strict=True)):
+            start = stream * size
+            self._extend(stream, range(start + cursor, start + rows), read)
+            self._extend(stream, range(start, start + cursor), read)
+        self._follow(state["cursors"])
+
+
+def _own_state(file: Any) -> Tree:
+    state: Tree = json.loads(file[_GROUP].attrs["state"])
+    if state["version"] > _VERSION:
+        raise FormatError(f"{file.filename} was saved by a newer mmbuf")
+    return state
+
+
+def _stock_state(file: Any) -> Tree:
+    """Its sub-buffers and priorities are pickles as large as the buffer, so they are not read."""
+    attrs = {name: np.asarray(value).tolist() for name, value in file.attrs.items()}
+    if "_meta" not in file or not {"maxsize", "_insertion_idx"} <= attrs.keys():
+        raise FormatError(
+            f"{file.filename} is not from save_hdf5 of Tianshou 2; try mmbuf.import_archive"
+        )
+    if "horizon" in attrs or "cached_buffer_num" in attrs:
+        raise UnsupportedError(f"{file.filename} holds a HER or cached buffer; load it in Tianshou")
+    settings, rows, cursors = (
+        {"size": attrs["maxsize"]},
+        [attrs["_size"]],
+        [attrs["_insertion_idx"]],
+    )
+    if "buffer_num" in attrs:
+        settings = {"total_size": attrs["maxsize"], "buffer_num": attrs["buffer_num"]}
+        rows, size = file["_lengths"][:], attrs["maxsize"] // attrs["buffer_num"]
+        cursors = np.where(rows, (file["last_index"][:] + 1) % size, 0).tolist()
+    if "_alpha" in attrs:
+        settings |= {name: attrs[f"_{name}"] for name in ("alpha", "beta", "weight_norm")}
+        warnings.warn(f"the priorities in {file.filename} are left out", stacklevel=3)
+    options = attrs["stack_num"], not attrs["_save_obs_next"], attrs["_save_only_last_obs"]
+    return {
+        "settings": settings,
+        "options": stock_options(*options, attrs["_sample_avail"], 42),
+        "rows": rows,
+        "cursors": cursors,
+    }
+
+
+def _datasets(node: Any, slots: int) -> Any:
+    """What Tianshou pickled stands as objects, which are refused or left out as in `add`."""
+    if isinstance(node, h5py.Group):
+        return {key: _datasets(child, slots) for key, child in node.items()}
+    is_array = node.attrs.get("__data_type__") in ("ndarray", "Tensor")
+    return node if is_array else np.broadcast_to(np.array(None), slots)
+
+
+def _read_rows(datasets: Tree, rows: slice) -> Any:
+    return trees.transform(datasets, lambda _, dataset: dataset[rows])
+
+
+@contextmanager
+def _new_folder(folder: PathArgument | None) -> Iterator[Path]:
+    """An empty folder of our own, which is removed again if the block fails."""
+    home = temporary_folder() if folder is None else Path(folder).expanduser()
+    if folder is not None:
+        try:
+            home.mkdir(parents=True)
+        except FileExistsError:
+            raise ExistsError(errno.EEXIST, "load_hdf5 needs a new folder", str(home)) from None
+    try:
+        yield home
+    except BaseException:
+        shutil.rmtree(home, ignore_errors=True)
+        raise
+
+
+def _import(source: Path, home: Path, options: Tree) -> None:
+    """`import_archive` makes its own folder, which would not have the permissions of `home`."""
+    made = home / "imported"
+    import_archive(source, made, **options).close()
+    for entry in sorted(made.iterdir(), key=lambda entry: entry.suffix == ".json"):
+        entry.rename(home / entry.name)  # The manifest goes last: it says that a buffer is here.
+    made.rmdir()
+
+
+class _Parcel:
+    """A temporary file that pickles as its content, a piece at a time."""
+
+    def __init__(self) -> None:
+        folder = temporary_folder()
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.path = folder / "snapshot.h5"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Parcel, (), None, self._pieces()
+
+    def _pieces(self) -> Iterator[int]:
+        with self.path.open("rb") as file:
+            while piece := file.read(_PIECE_BYTES):
+                yield int.from_bytes(piece + b"\1", "little")  # The 1 keeps the final zeros.
+
+    def extend(self, pieces: Iterable[int]) -> None:
+        with disk_errors(self.path), self.path.open("ab") as file:
+            for piece in pieces:
+                file.write(piece.to_bytes(piece.bit_length() // 8 + 1, "little")[:-1])
+
+    def append(self, piece: int) -> None:
+        self.extend([piece])
+
+
+def _unpickle(kind: type[SavableBuffer], parcel: _Parcel, storage: Tree) -> SavableBuffer:
+    """Pickles name this function and `_Parcel`, so they must stay where and as they are."""
+    return kind.load_hdf5(parcel.path, **storage)

@@ -1,0 +1,486 @@
+"""Tianshou's stock buffers are the reference throughout."""
+
+import copy
+import json
+import pickle
+import warnings
+
+import gymnasium
+import h5py
+import numpy as np
+import pytest
+import tianshou.data as stock
+import torch
+from helpers import IS_LINUX, assert_frequencies, assert_uniform, run_python
+from tianshou.algorithm import DQN, TD3, Algorithm
+from tianshou.algorithm.modelfree.ddpg import ContinuousDeterministicPolicy
+from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+from tianshou.algorithm.optim import AdamOptimizerFactory
+from tianshou.data import Batch, Collector
+from tianshou.data.buffer.buffer_base import MalformedBufferError
+from tianshou.data.collector import EpisodeRolloutHookMCReturn
+from tianshou.env import DummyVectorEnv
+from tianshou.trainer import OffPolicyTrainerParams
+from tianshou.utils.net.common import Net
+from tianshou.utils.net.continuous import ContinuousActorDeterministic, ContinuousCritic
+
+import mmbuf
+from mmbuf import errors
+from mmbuf.adapters import tianshou as ours
+
+KINDS = {
+    "ReplayBuffer": {"size": 11},
+    "VectorReplayBuffer": {"total_size": 22, "buffer_num": 3},
+    "PrioritizedVectorReplayBuffer": {"total_size": 22, "buffer_num": 3, "alpha": 0.6, "beta": 0.4},
+}
+OPTIONS = [
+    {},
+    {"stack_num": 3},
+    {"ignore_obs_next": True},
+    {"stack_num": 4, "ignore_obs_next": True, "save_only_last_obs": True},
+    {"stack_num": 2, "save_only_last_obs": True, "sample_avail": True},
+]
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@pytest.fixture(autouse=True)
+def _uncompiled_reference(monkeypatch):
+    """The stock buffers' loops are the same in plain Python, and take ten seconds to compile."""
+    for module in (stock.buffer.manager, stock.utils.segtree):
+        for name, function in list(vars(module).items()):
+            if hasattr(function, "py_func"):
+                monkeypatch.setattr(module, name, function.py_func)
+
+
+def make(module, kind, **options):
+    return getattr(module, kind)(**KINDS[kind], **options)
+
+
+def random_steps(random, count):
+    def obs():
+        pixels = random.integers(256, size=(count, 4, 3), dtype=np.uint8)
+        return Batch(pixels=pixels, arm=Batch(joints=random.random((count, 4), np.float32)))
+
+    return Batch(
+        obs=obs(),
+        act=random.integers(5, size=count),
+        rew=random.random(count, np.float32),
+        terminated=random.random(count) < 0.2,
+        truncated=random.random(count) < 0.2,
+        obs_next=obs(),
+        info=Batch(lives=random.integers(3, size=count)),
+        policy=Batch(),
+    )
+
+
+def add_to_all(buffers, random, times=1):
+    """The same steps for a random subset of the environments, which give the same results."""
+    count = getattr(buffers[0], "buffer_num", 1)
+    for _ in range(times):
+        ids = random.permutation(count)[: random.integers(1, count + 1)]
+        steps = random_steps(random, len(ids))
+        arguments = (steps[0],) if count == 1 and random.random() < 0.5 else (steps, ids)
+        first, *others = (buffer.add(*arguments) for buffer in buffers)
+        for result in others:
+            np.testing.assert_allclose(result, first, rtol=1e-6)
+
+
+def step(number=0, **changes):
+    fields = {"obs": [number, 0.5], "act": number, "rew": 1, "terminated": 0, "truncated": 0}
+    return Batch(fields | changes)
+
+
+def assert_batches(actual, expected):
+    assert actual.get_keys() == expected.get_keys()
+    for key, value in expected.items():
+        if isinstance(value, Batch):
+            assert_batches(actual[key], value)
+        elif key == "weight":
+            np.testing.assert_allclose(actual[key], value, rtol=1e-5)
+        else:
+            np.testing.assert_array_equal(actual[key], value, strict=True)
+
+
+def assert_alike(actual, expected):
+    assert (len(actual), actual.maxsize) == (len(expected), expected.maxsize)
+    assert actual.options == expected.options
+    indices = expected.sample_indices(0)
+    for name, arguments in {"sample_indices": [0], "prev": [indices], "next": [indices]}.items():
+        assert (getattr(actual, name)(*arguments) == getattr(expected, name)(*arguments)).all()
+    assert actual.unfinished_index().tolist() == expected.unfinished_index().tolist()
+    assert actual.last_index.tolist() == expected.last_index.tolist()
+    for index in (slice(None), indices[::-2], int(indices[0])) if len(indices) else ():
+        assert_batches(actual[index], expected[index])
+
+
+def reprioritize(buffers, random):
+    if hasattr(buffers[0], "update_weight"):
+        indices = random.choice(buffers[0].sample_indices(0), 4)
+        errors = torch.tensor(random.normal(size=4) * 3, dtype=torch.float32)
+        for buffer in buffers:
+            buffer.update_weight(indices, errors)
+
+
+@each_kind
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(options))
+def test_the_same_additions_give_the_same_batches(kind, options):
+    random = np.random.default_rng(len(str(options)))
+    if "alpha" in KINDS[kind]:
+        options = options | {"weight_norm": "stack_num" in options}
+    pair = expected, actual = make(stock, kind, **options), make(ours, kind, **options)
+    assert isinstance(actual, type(expected))
+    assert hasattr(actual, "update_weight") == hasattr(expected, "update_weight")
+    for turn in range(18):
+        add_to_all(pair, random, 3)
+        if len(expected.sample_indices(0)):
+            reprioritize(pair, random)
+        assert_alike(actual, expected)
+        if "alpha" not in KINDS[kind] and "sample_avail" not in options:
+            assert actual.sample(5)[1].tolist() == expected.sample(5)[1].tolist()
+        if turn in (6, 8):
+            for buffer in pair:
+                buffer.reset(keep_statistics=turn == 6)
+            assert len(actual) == len(actual.mmbuf) == 0
+
+
+@each_kind
+def test_n_step_returns_are_the_same(kind):
+    pair, random = [make(module, kind) for module in (stock, ours)], np.random.default_rng(0)
+    add_to_all(pair, random, 40)
+
+    def target(buffer, indices):
+        return torch.tensor(buffer[indices].obs_next.arm.joints)
+
+    expected, actual = (
+        Algorithm.compute_nstep_return(batch, buffer, indices, target, 0.9, 3).returns
+        for buffer in pair
+        for batch, indices in [buffer.sample(0)]
+    )
+    assert torch.equal(actual, expected)
+
+
+def test_columns_read_as_arrays_and_refuse_writes():
+    pair = expected, actual = [make(module, "VectorReplayBuffer") for module in (stock, ours)]
+    add_to_all(pair, np.random.default_rng(0), 7)
+    mask = np.arange(24) % 5 == 0
+    for index in (3, -1, slice(2, None, 3), [[0, 9], [23, 1]], mask, (slice(4), 1, slice(2)), []):
+        np.testing.assert_array_equal(actual.obs.pixels[index], expected.obs.pixels[index])
+    assert ((actual.act + 1) == expected.act + 1).all()
+    assert (actual.buffers[1].act[:] == expected.buffers[1].act).all()
+    assert_batches(actual[2:12], expected[2:12])
+    assert_batches(actual.get([1, 8], "obs", stack_num=2), expected.get([1, 8], "obs", stack_num=2))
+    for index in (24, -25, 0.5):
+        with pytest.raises(IndexError):
+            actual[index]
+    for write in (
+        lambda: actual.act.__setitem__(0, 1),
+        lambda: actual.act.__iadd__(1),
+        lambda: actual._meta.__setitem__("act", expected.act),
+        lambda: setattr(actual.obs, "pixels", expected.obs.pixels),
+        lambda: setattr(actual, "_meta", expected._meta),
+        lambda: actual.set_array_at_key(np.ones(1), "rew", [0]),
+        lambda: actual.set_batch(expected._meta),
+        lambda: actual.update(expected),
+        actual.dropnull,
+    ):
+        with pytest.raises(errors.UnsupportedError):
+            write()
+    with pytest.raises(ValueError, match="read-only"):
+        actual.rew[0] = 1
+    assert_alike(actual, expected)
+
+
+def test_draws_follow_the_priorities():
+    buffer, random = make(ours, "PrioritizedVectorReplayBuffer"), np.random.default_rng(0)
+    add_to_all([buffer], random, 3)
+    buffer.reset()
+    add_to_all([buffer], random, 20)
+    indices = buffer.sample_indices(0)
+    buffer.update_weight(indices, -1.0 * indices - 1)
+    masses = {index: (index + 1) ** 0.6 for index in indices.tolist()}
+    assert_frequencies(buffer.sample_indices(20_000).tolist(), masses)
+
+
+def test_sample_avail_draws_full_stacks_evenly():
+    options = {"stack_num": 3, "sample_avail": True}
+    pair = expected, actual = [
+        make(each, "VectorReplayBuffer", **options) for each in (stock, ours)
+    ]
+    add_to_all(pair, np.random.default_rng(0), 11)
+    assert_uniform(actual.sample_indices(9000).tolist(), expected.sample_indices(0).tolist())
+
+
+@each_kind
+def test_a_folder_resumes(kind, tmp_path):
+    random = np.random.default_rng(1)
+    expected = make(stock, kind)
+    for _ in range(5):
+        actual = make(ours, kind, path=tmp_path / "replay")
+        add_to_all([expected, actual], random, 6)
+        assert_alike(actual, expected)
+        actual.close()
+    with pytest.raises(errors.ArgumentError, match="ignore_obs_next"):
+        make(ours, kind, path=tmp_path / "replay", ignore_obs_next=True)
+    resumed = make(ours, kind, path=tmp_path / "replay")
+    with pytest.warns(UserWarning, match="reset_buffer=False"):
+        resumed.reset()
+    add_to_all([resumed], random, 2)
+    before = resumed[:]
+    resumed.close()
+    assert_batches(make(ours, kind, path=tmp_path / "replay")[:], before)
+
+
+def test_hasnull_follows_the_steps_that_are_held(tmp_path):
+    buffer = ours.ReplayBuffer(3, path=tmp_path / "replay")
+    assert not buffer.hasnull()
+    for turn, has_nan in enumerate([0, 1, 1, 1, 0, 0, 1, 1, 1, 0]):
+        buffer.add(step(obs=[0, np.nan if turn in (1, 6) else 1.0]))
+        if turn > 5:
+            buffer.close()
+            buffer = ours.ReplayBuffer(3, path=tmp_path / "replay")
+        assert buffer.hasnull() == buffer[:].hasnull() == has_nan
+
+
+def test_keys_that_cannot_be_stored_are_named_once():
+    buffer = ours.ReplayBuffer(9)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        buffer.add(step(info={"lives": 3, "name": "a"}, extra=torch.ones(2)))
+        for _ in range(2):
+            buffer.add(step(info={"name": "b", "episode": {"r": 1.0}}))
+            buffer.add(step(info={"lives": 1.5}))
+    named = [str(each.message).split()[0] for each in caught]
+    assert named == ["info/name", "info/episode/r", "info/lives"]
+    assert {each.filename for each in caught} == {__file__}
+    assert buffer[:].info.to_dict().keys() == {"lives"}
+    assert buffer[:].info.lives.tolist() == [3, 0, 1, 0, 1]
+    assert buffer[:2].extra.tolist() == [[1, 1], [0, 0]]
+
+
+def test_bad_input_is_named_and_changes_nothing():
+    for options, error in [
+        ({"horizon": 3}, errors.UnsupportedError),
+        ({"stack_num": 0}, errors.ArgumentError),
+        ({"frame_stack": 4, "save_only_last_obs": True}, errors.ArgumentError),
+    ]:
+        with pytest.raises(error, match=next(iter(options))):
+            ours.VectorReplayBuffer(8, 2, **options)
+    buffer = ours.ReplayBuffer(4)
+    with pytest.raises(errors.NotEnoughDataError):
+        buffer.sample(1)
+    buffer.add(step(1))
+    for arguments, error in [
+        ([step(obs="text")], errors.UnsupportedError),
+        ([step(obs=[1, 2, 3])], errors.SchemaError),
+        ([step(act=0.5)], errors.SchemaError),
+        ([step(terminated=[0, 1])], errors.SchemaError),
+        ([Batch(obs=[1, 2])], errors.SchemaError),
+        ([Batch.stack([step()]), [1]], errors.ArgumentError),
+    ]:
+        with pytest.raises(error):
+            buffer.add(*arguments)
+    assert [each.item() for each in buffer.add(step(2, terminated=1))] == [1, 2, 2, 0]
+
+
+def test_rows_added_underneath_are_noticed():
+    buffer = ours.ReplayBuffer(4)
+    buffer.add(step(1))
+    buffer.mmbuf.add(obs=[2, 0], action=2, reward=5, terminated=False, truncated=True)
+    assert buffer.add(step(3))[0] == 2
+    assert buffer[:].act.tolist() == [1, 2, 3]
+    assert buffer.done.tolist() == [False, True, False, False]
+
+
+@each_kind
+@pytest.mark.parametrize("way", ["hdf5", "stock", "pickle", "deepcopy"])
+def test_a_copy_carries_on_as_the_original_would(kind, way, tmp_path):
+    random, file = np.random.default_rng(2), tmp_path / "buffer.h5"
+    pair = expected, original = [make(module, kind, stack_num=2) for module in (stock, ours)]
+    add_to_all(pair, random, 17)
+    if way != "stock":
+        reprioritize(pair, random)
+    if way in ("hdf5", "stock"):
+        (original if way == "hdf5" else expected).save_hdf5(file)
+        actual = type(original).load_hdf5(file)
+    else:
+        actual = (
+            pickle.loads(pickle.dumps(original)) if way == "pickle" else copy.deepcopy(original)
+        )
+    original.reset()
+    assert_alike(actual, expected)
+    add_to_all([expected, actual], random, 6)
+    assert_alike(actual, expected)
+
+
+def test_snapshots_keep_options_and_harm_nothing(tmp_path):
+    file, buffer = tmp_path / "buffer.h5", ours.ReplayBuffer(5, store_as="float16")
+    empty = pickle.loads(pickle.dumps(buffer, protocol=0))
+    for each in (buffer, empty):
+        each.add(step(obs=[0.1, 0.2]))
+        each.add(step(obs=[0.3, 0.4]))
+    assert empty[0].obs[0] == np.float16(0.1)
+    buffer.sample(7)
+    buffer.save_hdf5(file)
+    loaded = ours.ReplayBuffer.load_hdf5(file, folder=tmp_path / "copy")
+    assert loaded.sample_indices(20).tolist() == buffer.sample_indices(20).tolist()
+    with pytest.raises(errors.ExistsError):
+        ours.ReplayBuffer.load_hdf5(file, folder=tmp_path / "copy")
+    with pytest.raises(errors.ArgumentError, match="another kind"):
+        ours.VectorReplayBuffer.load_hdf5(file)
+    with pytest.raises(errors.ArgumentError, match="memory"):
+        ours.ReplayBuffer.load_hdf5(file, folder=tmp_path / "failed", memory=1)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["buffer.h5", "copy"]
+    assert_alike(loaded, buffer)
+    with mmbuf.import_archive(file, tmp_path / "imported") as imported:
+        assert len(imported) == 2
+
+
+def test_temporary_folders_go_with_their_buffers():
+    buffer = make(ours, "PrioritizedVectorReplayBuffer")
+    add_to_all([buffer], np.random.default_rng(0))
+    other = copy.copy(buffer)
+    folders = buffer.mmbuf.path, other.mmbuf.path
+    del buffer, other
+    assert not any(folder.exists() for folder in folders)
+
+
+def test_update_and_from_data():
+    random = np.random.default_rng(3)
+    source = make(stock, "VectorReplayBuffer")
+    add_to_all([source], random, 20)
+    pair = expected, actual = stock.ReplayBuffer(30), ours.ReplayBuffer(30)
+    for origins in ([source, source], pair):
+        assert actual.update(origins[1]).tolist() == expected.update(origins[0]).tolist()
+        assert_alike(actual, expected)
+    obs, flags = np.arange(8.0), np.arange(7)
+    data = obs[:-1], flags, obs[1:], flags == 2, flags == 4, flags % 2 == 0, obs[1:]
+    loaded = ours.ReplayBuffer.from_data(*data)
+    assert loaded[:].obs_next.tolist() == obs[1:].tolist()
+    assert loaded.truncated.nonzero()[0].tolist() == [0, 4, 6]
+
+
+def environments(name, count=2):
+    envs = DummyVectorEnv([lambda: gymnasium.make(name, max_episode_steps=15)] * count)
+    envs.seed(0)
+    return envs
+
+
+def dqn():
+    net = Net(state_shape=4, action_shape=2, hidden_sizes=[8])
+    space = gymnasium.spaces.Discrete(2)
+    policy = DiscreteQLearningPolicy(model=net, action_space=space, eps_training=0.3)
+    return DQN(policy=policy, optim=AdamOptimizerFactory(), n_step_return_horizon=3)
+
+
+def td3():
+    def critic():
+        net = Net(state_shape=3, action_shape=1, hidden_sizes=[8], concat=True)
+        return ContinuousCritic(preprocess_net=net)
+
+    net, optim = Net(state_shape=3, hidden_sizes=[8]), AdamOptimizerFactory()
+    policy = ContinuousDeterministicPolicy(
+        actor=ContinuousActorDeterministic(preprocess_net=net, action_shape=1),
+        action_space=gymnasium.spaces.Box(-2, 2, (1,)),
+        exploration_noise="default",
+    )
+    return TD3(policy=policy, policy_optim=optim, critic=critic(), critic_optim=optim)
+
+
+def train(build, envs, buffer):
+    np.random.seed(0)
+    torch.manual_seed(0)
+    algorithm = build()
+    collector = Collector(algorithm, envs, buffer, exploration_noise=True)
+    result = algorithm.run_training(
+        OffPolicyTrainerParams(
+            training_collector=collector,
+            max_epochs=1,
+            epoch_num_steps=200,
+            collection_step_num_env_steps=10,
+            update_step_num_gradient_steps_per_sample=0.2,
+            batch_size=16,
+            show_progress=False,
+            verbose=False,
+        )
+    )
+    assert result.update_step > 0
+    return torch.cat([weights.ravel() for weights in algorithm.parameters()])
+
+
+@pytest.mark.parametrize(("build", "name"), [(dqn, "CartPole-v1"), (td3, "Pendulum-v1")])
+def test_training_ends_in_the_same_weights(build, name):
+    expected, actual = (
+        train(build, environments(name), module.VectorReplayBuffer(74, 2))
+        for module in (stock, ours)
+    )
+    assert torch.equal(actual, expected)
+
+
+def test_prioritized_training_exports_canonical_fields(tmp_path):
+    buffer = ours.PrioritizedVectorReplayBuffer(400, 2, alpha=0.6, beta=0.4)
+    assert train(dqn, environments("CartPole-v1"), buffer).isfinite().all()
+    assert len(set(buffer.weight[buffer.sample_indices(0)])) > 50
+    names = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "info"}
+    assert buffer.mmbuf.schema.keys() == names
+    for layout in ("flat", "compact"):
+        mmbuf.export_hdf5(buffer.mmbuf, tmp_path / layout, layout=layout)
+    with h5py.File(tmp_path / "flat") as flat, h5py.File(tmp_path / "compact") as compact:
+        assert (flat["next_observations"][:] == buffer[:].obs_next).all()
+        assert len(compact["frames/obs"]) <= len(buffer) + buffer.done.sum() + 2
+
+
+def test_the_trainer_hears_of_a_nan():
+    def broken():
+        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda _: np.nan)
+
+    with pytest.raises(MalformedBufferError):
+        train(dqn, DummyVectorEnv([broken]), ours.ReplayBuffer(100))
+
+
+def test_episode_hooks_set_keys_of_their_own():
+    pair = expected, actual = [module.VectorReplayBuffer(70, 2) for module in (stock, ours)]
+    for buffer in pair:
+        torch.manual_seed(0)
+        hook = EpisodeRolloutHookMCReturn(0.9)
+        collector = Collector(dqn(), environments("CartPole-v1"), buffer, on_episode_done_hook=hook)
+        collector.collect(n_episode=9, reset_before_collect=True)
+    assert_alike(actual, expected)
+    assert_alike(copy.deepcopy(actual), expected)
+    assert not actual.hasnull()
+    actual.set_array_at_key(np.ones(1), "partial", [0])
+    assert actual.hasnull()
+
+
+MEMORY = """
+    import json, pickle
+    from tianshou.data import Batch
+    from mmbuf.adapters.tianshou import ReplayBuffer
+    from mmbuf.cli.meter import PeakMemory
+
+    def stages(home, rows):
+        buffer = ReplayBuffer(rows, path=home / "replay", memory="32MB")
+        for number in range(rows):
+            obs = np.random.default_rng(number).random(12_500)
+            buffer.add(Batch(obs=obs, act=0, rew=0, terminated=False, truncated=False))
+        buffer.close()
+        buffer = ReplayBuffer(rows, path=home / "replay", memory="32MB")
+        assert not buffer.hasnull()
+        yield "fill"
+        with open(home / "pickle", "wb") as file:
+            pickle.dump(buffer, file)
+        buffer.close()
+        yield "save"
+        with open(home / "pickle", "rb") as file:
+            assert (pickle.load(file)[rows - 1].obs == obs).all()
+        yield "load"
+
+    list(stages(Path(sys.argv[1], "small"), 20))
+    meter = PeakMemory()
+    print(json.dumps({name: meter.growth() for name in stages(Path(sys.argv[1], "large"), 700)}))
+"""
+
+
+@pytest.mark.skipif(not IS_LINUX, reason="needs the kernel's high-water mark")
+def test_checking_saving_and_loading_stay_within_the_budget(tmp_path):
+    growth = json.loads(run_python(MEMORY, tmp_path))
+    assert max(growth.values()) < 32_000_000, growth
