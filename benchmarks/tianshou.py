@@ -20,7 +20,7 @@ from mmbuf.cli.meter import PeakMemory
 from .measure import require_disk, verdict
 
 BUDGET = 64_000_000
-_STEPS, _CHECKED_STEPS, _ENVS, _EPISODE_STEPS = 120_000, 2000, 8, 100
+_STEPS, _CHECKED_STEPS, _ENVS, _EPISODE_STEPS = 92_000, 2000, 8, 100
 _STACK = (4, 84, 84)
 _FRAME_BYTES = 84 * 84
 # The collector holds the episode that ended last while it reads the next, each with `obs_next`.

@@ -166,6 +166,7 @@ def test_columns_read_as_arrays_and_refuse_writes():
     for index in (3, -1, slice(2, None, 3), [[0, 9], [23, 1]], mask, (slice(4), 1, slice(2)), []):
         np.testing.assert_array_equal(actual.obs.pixels[index], expected.obs.pixels[index])
     assert ((actual.act + 1) == expected.act + 1).all()
+    assert actual.act.sum() == expected.act.sum()
     assert (actual.buffers[1].act[:] == expected.buffers[1].act).all()
     assert_batches(actual[2:12], expected[2:12])
     assert_batches(actual.get([1, 8], "obs", stack_num=2), expected.get([1, 8], "obs", stack_num=2))
@@ -187,6 +188,8 @@ def test_columns_read_as_arrays_and_refuse_writes():
             write()
     with pytest.raises(ValueError, match="read-only"):
         actual.rew[0] = 1
+    with pytest.raises(ValueError, match="read-only"):
+        actual.act.fill(1)
     assert_alike(actual, expected)
 
 
@@ -325,6 +328,8 @@ def test_snapshots_keep_options_and_harm_nothing(tmp_path):
     assert loaded.sample_indices(20).tolist() == buffer.sample_indices(20).tolist()
     with pytest.raises(errors.ExistsError):
         ours.ReplayBuffer.load_hdf5(file, folder=tmp_path / "copy")
+    with pytest.raises(errors.FormatError):
+        ours.ReplayBuffer.load_hdf5(__file__)
     with pytest.raises(errors.ArgumentError, match="another kind"):
         ours.VectorReplayBuffer.load_hdf5(file)
     with pytest.raises(errors.ArgumentError, match="memory"):

@@ -166,7 +166,7 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
         return indices, returns, lengths, starts + numbers * self._slots.size
 
     def _extend(self, stream: int, span: range, read: Callable[[slice], Any]) -> None:
-        """Append the steps that `read` gives for each piece of `span`, just as they are."""
+        """Append the steps that `read` gives for each piece of `span`."""
         if not span:
             return
         first = trees.walk(tree_of(read(slice(span.start, span.start + 1))))
@@ -175,6 +175,8 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             if not self._save_obs_next:
                 steps.pop("obs_next", None)
             rows = self._intake.rows(steps, count, self._slots.schema)
+            # Data sets may end an episode by `done` alone, and here that is derived.
+            rows["truncated"] |= np.logical_and(steps["done"], ~rows["terminated"])
             with self._writing():
                 ids = self.mmbuf.extend(rows | self._marks(count), stream=stream)
                 self._slots.note(*self.mmbuf.locate(ids), rows)

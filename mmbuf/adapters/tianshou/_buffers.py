@@ -1,6 +1,7 @@
 """The three buffers."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, UnsupportedError
 from ._base import stock_options
 from ._columns import Column, checked_indices
-from ._rows import Array, Intake, Tree
+from ._rows import Array, Intake, Tree, rows_of
 from ._snapshots import SavableBuffer
 
 _LEAST_PRIORITY = np.finfo(np.float32).eps.item()  # which Tianshou adds to each
@@ -64,20 +65,15 @@ class ReplayBuffer(SavableBuffer):
 
         A step that is `done` but not `terminated` is stored as truncated.
         """
-        data = {"obs": obs, "act": act, "rew": rew, "terminated": terminated, "obs_next": obs_next}
-        if any(len(each) != len(obs) for each in (*data.values(), truncated, done)):
+        data = {"obs": obs, "act": act, "rew": rew, "obs_next": obs_next}
+        data |= {"terminated": terminated, "truncated": truncated, "done": done}
+        if any(len(each) != len(obs) for each in data.values()):
             raise ArgumentError("all datasets must have the same length")
-
-        def read(rows: slice) -> Tree:
-            steps = {key: each[rows] for key, each in data.items()}
-            is_cut = np.logical_and(done[rows], np.logical_not(steps["terminated"]))
-            return steps | {"truncated": np.logical_or(truncated[rows], is_cut)}
-
         made = cls(len(obs), **options)
         if len(made):
             made.close()
             raise ArgumentError(f"{made.mmbuf.path} holds steps; from_data needs a new folder")
-        made._extend(0, range(len(obs)), read)
+        made._extend(0, range(len(obs)), partial(rows_of, data))
         made._follow()
         return made
 

@@ -58,6 +58,18 @@ class Column(NDArrayOperatorsMixin):
 
     __setitem__ = refuse_rewrite
 
+    def __getattr__(self, name: str) -> Any:
+        """The methods of an array, on a copy that is read-only so that no write seems to work."""
+        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
+            raise AttributeError(f"a column on disk has no {name!r}; index it first")
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            array = self[:]
+            array.flags.writeable = False
+            return getattr(array, name)(*arguments, **options)
+
+        return call
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
 

@@ -25,6 +25,8 @@ _STRICT_FIELDS = {FIELDS.get(key, key) for key in _STRICT}
 
 def tree_of(batch: Any) -> Any:
     """Plain dicts of arrays, less the empty batches with which Tianshou reserves a key."""
+    if type(batch) is np.ndarray:
+        return batch
     if not isinstance(batch, Batch | Mapping):
         return np.asarray(to_numpy(batch))
     members = ((key, tree_of(value)) for key, value in batch.items())
@@ -38,6 +40,10 @@ def batch_of(node: Any, kind: Any = Batch) -> Any:
     batch = kind()
     batch.__dict__.update({key: batch_of(child, kind) for key, child in node.items()})
     return batch
+
+
+def rows_of(datasets: Tree, rows: slice) -> Any:
+    return trees.transform(datasets, lambda _, dataset: dataset[rows])
 
 
 def nan_rows(tree: Tree) -> Array:

@@ -20,12 +20,12 @@ from typing import Any, Self
 import h5py
 import numpy as np
 
-from ... import export_hdf5, import_archive, trees
+from ... import export_hdf5, import_archive
 from ...arguments import PathArgument
 from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors
 from .._backing import remove_with, temporary_folder
 from ._base import DiskBuffer, stock_options
-from ._rows import Tree
+from ._rows import Tree, rows_of
 from ._slots import DERIVED
 
 _GROUP, _VERSION = "mmbuf/tianshou", 1
@@ -77,6 +77,8 @@ class SavableBuffer(DiskBuffer):
         options: Tree = {"memory": memory, "compress": compress}
         options |= {"frame_stack": frame_stack, "store_as": store_as}
         source = Path(path).expanduser()
+        if source.exists() and not h5py.is_hdf5(source):
+            raise FormatError(f"{source} is not an HDF5 file")
         with disk_errors(source), h5py.File(source, "r") as file:
             is_own = _GROUP in file
             state = _own_state(file) if is_own else _stock_state(file)
@@ -141,7 +143,7 @@ class SavableBuffer(DiskBuffer):
         self._show_columns()
 
     def _copy_stock(self, state: Tree, meta: Any) -> None:
-        read, size = partial(_read_rows, _datasets(meta, self.maxsize)), self._slots.size
+        read, size = partial(rows_of, _datasets(meta, self.maxsize)), self._slots.size
         for stream, (cursor, rows) in enumerate(zip(state["cursors"], state["rows"], strict=True)):
             start = stream * size
             self._extend(stream, range(start + cursor, start + rows), read)
@@ -192,10 +194,6 @@ def _datasets(node: Any, slots: int) -> Any:
         return {key: _datasets(child, slots) for key, child in node.items()}
     is_array = node.attrs.get("__data_type__") in ("ndarray", "Tensor")
     return node if is_array else np.broadcast_to(np.array(None), slots)
-
-
-def _read_rows(datasets: Tree, rows: slice) -> Any:
-    return trees.transform(datasets, lambda _, dataset: dataset[rows])
 
 
 @contextmanager
