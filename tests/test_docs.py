@@ -1,29 +1,17 @@
 import inspect
-import re
 
 import pytest
-from helpers import ROOT, run_python
+from examples import run_examples, with_examples
+from helpers import ROOT
 
 import mmbuf
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = with_examples([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))],
-    ids=lambda page: page.name,
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for code in EXAMPLE.findall(page.read_text("utf-8")):
-        if "__main__" in code:  # It starts processes, which must be able to import it.
-            (tmp_path / "example.py").write_text(code)
-            run_python("import runpy; runpy.run_path('example.py', run_name='__main__')")
-        else:
-            exec(code, names)
+    run_examples(page, tmp_path, monkeypatch)
     assert list(tmp_path.iterdir())
 
 

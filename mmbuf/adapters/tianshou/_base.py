@@ -155,7 +155,7 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
         rows = self._intake.rows(steps, len(streams), self._slots.schema)
         with self._writing():
             ids = self.mmbuf.add_batch(rows | self._marks(len(streams)), streams=streams)
-            numbers, serials = self.mmbuf.locate(ids)
+            serials, numbers = self.mmbuf.locate(ids)
             indices = self._slots.note(numbers, serials, rows)
             done, rings = self._slots.arrays["done"][indices], self._rings
             results = [
@@ -179,7 +179,8 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             rows["truncated"] |= np.logical_and(steps["done"], ~rows["terminated"])
             with self._writing():
                 ids = self.mmbuf.extend(rows | self._marks(count), stream=stream)
-                self._slots.note(*self.mmbuf.locate(ids), rows)
+                serials, streams = self.mmbuf.locate(ids)
+                self._slots.note(streams, serials, rows)
                 self._move_cursor(stream)
 
     @contextmanager

@@ -244,7 +244,8 @@ class PrioritizedVectorReplayBuffer(
 
     def _draw(self, count: int) -> Array:
         ids = self.mmbuf.sample(count, fields=["_id"])["_id"]
-        return self._slots.indices(*self.mmbuf.locate(ids))
+        serials, streams = self.mmbuf.locate(ids)
+        return self._slots.indices(streams, serials)
 
     def _follow(self, cursors: Sequence[int] | None = None) -> None:
         super()._follow(cursors)
