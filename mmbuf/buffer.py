@@ -302,11 +302,19 @@ class ReplayBuffer:
                 "memory_bytes": store.budget.total,
             }
 
-    def clear(self, stream: int | None = None) -> None:
-        """Drop the transitions of one stream or of all, and give their disk space back."""
+    def clear(self, stream: int | None = None, *, before: int | None = None) -> None:
+        """Drop the transitions of one stream or of all, and give their disk space back.
+
+        With `before`, only a stream's rows of lower serial numbers go. It waits for a sync.
+        """
+        if before is not None:
+            stream, before = self._named(stream), whole_number("before", before)
         cleared = np.arange(self._streams) if stream is None else np.array([self._stream(stream)])
         with self._handle.turn():
-            if writer := self._handle.store.require_writable():
+            writer = self._handle.store.require_writable()
+            if writer and before is not None:
+                writer.clear_before(cleared.item(), before)
+            elif writer:
                 writer.clear(cleared)
 
     def flush(self) -> None:

@@ -1,5 +1,6 @@
 import gc
 import shutil
+import sys
 import threading
 
 import numpy as np
@@ -150,6 +151,23 @@ def test_reading_one_buffer_extends_another(filled, tmp_path):
     with mmbuf.ReplayBuffer(tmp_path / "other", 100) as other:
         other.extend(filled.read())
         assert_same(marked(other.read()), marked(filled.read()))
+
+
+def test_clear_before_drops_only_the_oldest_rows_and_frees_them(folder):
+    with mmbuf.ReplayBuffer(folder, 10**4, streams=2) as buffer, mmbuf.open(folder) as reader:
+        for stream, count in enumerate((2000, 10)):
+            buffer.extend(steps(0, count, 1000), stream=stream)
+        full = buffer.stats()["disk_bytes"]
+        for before in (1905, 7):
+            buffer.clear(0, before=before)
+        assert_same(plain(reader.read(stream=0)), steps(1905, 2000, 1000))
+        assert reader.stats()["stream_lengths"] == [95, 10]
+        assert sys.platform != "linux" or buffer.stats()["disk_bytes"] < full / 4
+        for stream, before in ((None, 1), (0, -1), (0, 0.5)):
+            with pytest.raises(errors.ArgumentError):
+                buffer.clear(stream, before=before)
+        buffer.clear(1, before=10**30)
+        assert reader.stats()["stream_lengths"] == [95, 0]
 
 
 def test_clear_frees_rows_and_never_reuses_ids(folder):

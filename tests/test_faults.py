@@ -45,7 +45,7 @@ class Life:
     def __init__(self, home, options, after_add=lambda: None):
         self.home, self.options, self.after_add = home, options, after_add
         self.returned, self.flushed, self.issued = [0, 0], [0, 0], set()
-        self.may_be_cleared, self.saved, self.saving = 0, None, None
+        self.may_be_cleared, self.saved, self.saving = (0, 0), None, None
         self.buffer = None
 
     def open(self):
@@ -77,9 +77,13 @@ class Life:
         for stream in (1, 1, 0, 1):
             self.add(stream, 7)
         self.checkpoint()
-        self.may_be_cleared = self.returned[0]
+        self.may_be_cleared = (self.returned[0], 0)
         self.buffer.clear(0)
         self.add(0, 5)
+        self.add(1, 3)
+        self.may_be_cleared = (self.may_be_cleared[0], self.returned[1] - 2)
+        self.buffer.clear(1, before=self.may_be_cleared[1])
+        self.add(1, 5)
         self.close()
 
     def crash(self):
@@ -120,7 +124,7 @@ class Life:
             assert held_ranges(buffer) == seen
             for stream, end in enumerate(np.load(home / "replay/state.npy")[1:, 0].tolist()):
                 assert end >= least_ends[stream]
-                cleared = self.may_be_cleared * (stream == 0)
+                cleared = self.may_be_cleared[stream]
                 assert len(seen[stream]) in (min(end, ROWS), min(end - cleared, ROWS))
                 ids = buffer.extend(numbered(end, end + 11, stream, buffer.alpha), stream=stream)
                 assert not self.issued & set(ids.tolist())

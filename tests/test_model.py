@@ -152,6 +152,12 @@ class Model(RuleBasedStateMachine):
         self.buffer.clear(stream % len(self.held))
         self.held[stream % len(self.held)] = []
 
+    @rule(stream=STREAMS, kept=st.integers(0, 35))
+    def clear_before(self, stream, kept):
+        stream %= len(self.held)
+        self.buffer.clear(stream, before=max(0, self.buffer.bounds()[1][stream] - kept))
+        self.held[stream] = self.held[stream][-kept:] if kept else []
+
     @rule()
     def flush(self):
         self.buffer.flush()

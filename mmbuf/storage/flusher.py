@@ -10,7 +10,15 @@ from ..errors import Error
 from .blocks import Blocks
 from .episodes import first_episodes
 from .files import Files
-from .kernels.tables import COMMITTED, DURABLE, DURABLE_EPISODES, EPISODE_FLOOR, EPISODES, FLOOR
+from .kernels.tables import (
+    COMMITTED,
+    DURABLE,
+    DURABLE_EPISODES,
+    EPISODE_FLOOR,
+    EPISODES,
+    FLOOR,
+    Int64s,
+)
 from .locks import Locks
 from .reader import Reader
 from .survey import record_numbers
@@ -60,16 +68,21 @@ class Flusher:
             if self._flushes == done:
                 self.flush()
 
-    def flush(self, everything: bool = False, patient: bool = False) -> None:
+    def flush(
+        self, everything: bool = False, patient: bool = False, least: Int64s | None = None
+    ) -> None:
         """With `everything`, other handles' rows and all priorities become durable too.
 
-        Under a lease nothing is freed, unless `patient` says to wait for it to end.
+        Under a lease nothing is freed, unless `patient` says to wait for it to end. `least`
+        has a position for every stream, short of its end, to raise its floor to.
         """
         with self.turn:
             files, reader, streams = self._files, self._reader, np.flatnonzero(self._is_claimed)
             counters, ends = files.state.counters, files.state.view[streams, COMMITTED]
             heads = counters[streams, EPISODES]  # read later, so it counts all of those rows
             floors = np.maximum(counters[streams, FLOOR], ends - files.layout.stream_rows)
+            if least is not None:
+                floors = np.maximum(floors, least[streams])
             moved = floors > self._blocks.tails[streams, 0]
             is_dirty = (counters[streams, DURABLE] != ends).any()
             if not (everything or is_dirty or moved.any()):

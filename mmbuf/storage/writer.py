@@ -163,6 +163,17 @@ class Writer:
             finally:  # Unsealed, they are repaired by whoever claims them next.
                 self._disclaim(streams)
 
+    def clear_before(self, stream: int, position: int) -> None:
+        """Drop a stream's rows before a position, in the way that evicted ones are freed."""
+        streams, least = np.array([stream]), np.zeros(self._layout.streams, np.int64)
+        self.claim(streams)
+        if position >= self._state.view[stream, COMMITTED]:
+            self.clear(streams)
+            return
+        least[stream] = position
+        with disk_errors(self._files.folder):
+            self.flusher.flush(patient=True, least=least)
+
     def finish(self) -> None:
         """Flush, and mark the claimed streams as closed in good order."""
         self.flusher.stop()
