@@ -1,0 +1,103 @@
+"""A transition and its meta as arrays, and back again in the types that they came in."""
+
+from collections.abc import Iterator, Mapping
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+import treetensor.torch as ttorch
+from ding.data.buffer import BufferedData
+from easydict import EasyDict  # type: ignore[import-not-found]
+from treevalue import TreeValue  # type: ignore[import-not-found]
+from treevalue.tree.common import TreeStorage  # type: ignore[import-not-found]
+
+from ... import trees
+from ...errors import SchemaError, UnsupportedError
+
+# The field beside the transition's own. It has `meta`, `kinds`, `number` and `run`.
+OWN = "ding"
+
+
+class _Kind(IntEnum):
+    """A row stores one for each of its nodes, so these numbers must not change."""
+
+    DICT, TREE, EASY_DICT, TUPLE, LIST, TENSOR, ARRAY, SCALAR, PYTHON, NONE = range(10)
+
+
+def encode(data: Any, meta: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(data, Mapping | TreeValue):
+        raise UnsupportedError(
+            f"an item must be one transition, as a dict or a treetensor, not a "
+            f"{type(data).__name__}; push an episode's steps one by one"
+        )
+    kinds: list[int] = []
+    fields: dict[str, Any] = _plain(data, kinds)
+    if OWN in fields:
+        raise SchemaError(f"a transition may not have a field named {OWN!r}")
+    fields[OWN] = {"meta": _plain(meta, kinds), "kinds": np.array(kinds, np.uint8)}
+    return fields
+
+
+def decode(batch: dict[str, Any]) -> list[Any]:
+    """The rows of a batch as `BufferedData`."""
+    own = batch[OWN]
+    fields = _sorted({key: batch[key] for key in batch if key != OWN and key[:1] != "_"})
+    meta, items = _sorted(own["meta"]), []
+    for row, (row_id, listed) in enumerate(
+        zip(batch["_id"].tolist(), own["kinds"].tolist(), strict=True)
+    ):
+        kinds = iter(listed)
+        data = _typed(fields, row, kinds)
+        items.append(BufferedData(data, str(row_id), _typed(meta, row, kinds)))
+    return items
+
+
+def picked(batch: dict[str, Any], rows: int | slice) -> Any:
+    return trees.transform(batch, lambda _, array: array[rows, ...])
+
+
+def _plain(node: Any, kinds: list[int]) -> Any:
+    if isinstance(node, torch.Tensor):
+        kinds.append(_Kind.TENSOR)
+        if node.dtype == torch.bfloat16:
+            raise UnsupportedError("bfloat16 tensors are not supported; push float32 or float16")
+        return node.detach().cpu().numpy()
+    if isinstance(node, Mapping | TreeValue):
+        kind = _Kind.EASY_DICT if isinstance(node, EasyDict) else _Kind.DICT
+        kinds.append(_Kind.TREE if isinstance(node, ttorch.Tensor) else kind)
+        return {key: _plain(node[key], kinds) for key in sorted(node.keys(), key=str)}
+    if isinstance(node, tuple | list):
+        kinds.append(_Kind.LIST if isinstance(node, list) else _Kind.TUPLE)
+        return tuple([_plain(child, kinds) for child in node])
+    if node is None:
+        kinds.append(_Kind.NONE)
+        return np.empty(0, bool)
+    kind = _Kind.SCALAR if isinstance(node, np.generic) else _Kind.PYTHON
+    kinds.append(_Kind.ARRAY if isinstance(node, np.ndarray) else kind)
+    return np.asarray(node)
+
+
+def _sorted(node: Any) -> Any:
+    """In the order of the kinds."""
+    if isinstance(node, dict):
+        return {key: _sorted(node[key]) for key in sorted(node, key=str)}
+    return tuple(map(_sorted, node)) if isinstance(node, tuple) else node
+
+
+def _typed(node: Any, row: int, kinds: Iterator[int]) -> Any:
+    kind = next(kinds)
+    if kind == _Kind.TENSOR:
+        return torch.from_numpy(node[row, ...])
+    if isinstance(node, tuple):
+        members = [_typed(child, row, kinds) for child in node]
+        return members if kind == _Kind.LIST else tuple(members)
+    if isinstance(node, dict):
+        # Made from a dict, a treetensor formats each tensor as text, which takes milliseconds.
+        tree = ttorch.Tensor(TreeStorage({})) if kind == _Kind.TREE else {}
+        for key, child in node.items():
+            tree[key] = _typed(child, row, kinds)
+        return EasyDict(tree) if kind == _Kind.EASY_DICT else tree
+    if kind == _Kind.PYTHON:
+        return node[row].tolist()
+    return None if kind == _Kind.NONE else node[row] if kind == _Kind.SCALAR else node[row, ...]

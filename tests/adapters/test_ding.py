@@ -1,0 +1,395 @@
+"""Under the real DI-engine, which needs an environment of its own: see requirements-ding.txt."""
+
+import gc
+import random
+import warnings
+from types import SimpleNamespace
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from helpers import assert_frequencies
+
+import mmbuf
+from mmbuf import errors
+from mmbuf.cli.meter import PeakMemory
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # Importing DI-engine warns of what it depends on.
+    import ding
+
+    ding.enable_numba = False  # Its trees would take seconds to compile.
+    import gym
+    import treetensor.torch as ttorch
+    from ding.data import DequeBuffer
+    from ding.data.buffer import middleware
+    from ding.envs import BaseEnvManagerV2, DingEnvWrapper
+    from ding.framework import middleware as steps
+    from ding.framework import task
+    from ding.framework.context import OnlineRLContext
+    from ding.model import DQN, DRQN
+    from ding.policy import DQNPolicy, R2D2Policy
+    from ding.utils import deep_merge_dicts, set_pkg_seed
+    from easydict import EasyDict
+
+    from mmbuf.adapters.ding import Buffer, PriorityExperienceReplay, SampleError
+
+ENVS = 4
+
+
+def train(make_buffer, rounds, *, recurrent=False, home="", saver=False, **settings):
+    """The pipeline of DI-engine's examples. Returns the buffer, its batches and the weights."""
+    policy_class, model_class = (R2D2Policy, DRQN) if recurrent else (DQNPolicy, DQN)
+    own = {
+        "learn": {"batch_size": 8, "update_per_collect": 2},
+        "collect": {"n_sample": 8, "unroll_len": 6 if recurrent else 1, "env_num": ENVS},
+        **({"nstep": 2, "burnin_step": 1, "learn_unroll_len": 5} if recurrent else {}),
+        "eval": {"env_num": 1},
+        "priority": False,
+        "priority_IS_weight": False,
+        **settings,
+    }
+    cfg = EasyDict(seed=0, exp_name=str(home))
+    cfg.policy = deep_merge_dicts(policy_class.default_config(), EasyDict(own))
+    set_pkg_seed(0, use_cuda=False)
+    buffer, batches = make_buffer(), []
+    model = model_class(obs_shape=4, action_shape=2, encoder_hidden_size_list=[8, 8])
+    policy = policy_class(cfg.policy, model=model)
+    envs = BaseEnvManagerV2(
+        [lambda: DingEnvWrapper(gym.make("CartPole-v1"))] * ENVS, BaseEnvManagerV2.default_config()
+    )
+    with task.start(async_mode=False, ctx=OnlineRLContext()):
+        task.use(steps.eps_greedy_handler(cfg))
+        task.use(steps.StepCollector(cfg, policy.collect_mode, envs))
+        if recurrent:
+            task.use(steps.nstep_reward_enhancer(cfg))
+        task.use(steps.data_pusher(cfg, buffer, group_by_env=recurrent))
+        if saver:
+            task.use(steps.buffer_saver(cfg, buffer, every_envstep=16, replace=True))
+        task.use(steps.OffPolicyLearner(cfg, policy.learn_mode, buffer))
+        task.use(lambda ctx: batches.append(ctx.train_data))
+        task.run(max_step=rounds)
+        assert task.ctx.train_iter == 2 * rounds
+    return buffer, batches, torch.cat([each.ravel() for each in model.parameters()])
+
+
+def interleaved(count, envs=ENVS, width=3, run=1):
+    """As a collector gives them: `run` steps of each environment in turn, in ragged episodes."""
+    chance = np.random.default_rng(0)
+    episodes, ages = list(range(envs)), [0] * envs
+    views = list(chance.random((envs, width), np.float32))
+    for number in range(count):
+        env = number // run % envs
+        following, done = chance.random(width, np.float32), bool(chance.random() < 0.03)
+        yield {
+            "obs": views[env],
+            "next_obs": following,
+            "number": number,
+            "age": ages[env],
+            "done": done,
+            "env_data_id": np.array([episodes[env]]),
+        }
+        views[env], ages[env] = following, ages[env] + 1
+        if done:
+            views[env] = chance.random(width, np.float32)
+            episodes[env], ages[env] = max(episodes) + 1, 0
+
+
+def fill(buffer, count, **options):
+    return [
+        buffer.push(step, {"env": step["env_data_id"].item()}).index
+        for step in interleaved(count, **options)
+    ]
+
+
+def numbers(items):
+    return [item.data["number"] for item in items]
+
+
+def assert_alike(found, wanted):
+    assert type(found) is type(wanted)
+    if hasattr(wanted, "keys"):
+        assert sorted(found.keys()) == sorted(wanted.keys())
+        for key, value in wanted.items():
+            assert_alike(found[key], value)
+    elif isinstance(wanted, list | tuple):
+        for pair in zip(found, wanted, strict=True):
+            assert_alike(*pair)
+    else:
+        assert getattr(found, "dtype", None) == getattr(wanted, "dtype", None)
+        assert np.array_equal(found, wanted)
+
+
+def fetch(buffer, unroll_len=1):
+    cfg = EasyDict(policy={"collect": {"unroll_len": unroll_len}, "learn": {"batch_size": 4}})
+    ctx = SimpleNamespace()
+    next(steps.offpolicy_data_fetcher(cfg, buffer)(ctx), None)
+    return ctx.train_data
+
+
+def test_dqn_learns_the_same_weights_as_with_the_deque():
+    *_, batches, weights = train(lambda: DequeBuffer(40), 12)
+    with pytest.warns(UserWarning, match="stored twice"):
+        buffer, own_batches, own_weights = train(lambda: Buffer(40, streams=1), 12)
+    assert buffer.count() == 40
+    assert_alike(own_batches, batches)
+    assert torch.equal(own_weights, weights)
+
+
+def test_dqn_writes_priorities_back():
+    def prioritized():
+        buffer = Buffer(1000)
+        return buffer.use(middleware.PriorityExperienceReplay(buffer, IS_weight=True))
+
+    runs = [train(prioritized, 8, priority=True, priority_IS_weight=True) for _ in range(2)]
+    buffer, batches, weights = runs[0]
+    assert len({item.meta["priority"] for item in buffer}) > 20
+    assert len({step.priority_IS.item() for step in batches[-1]}) > 1
+    assert torch.equal(runs[1][2], weights)
+
+
+@pytest.mark.parametrize("size", [100_000, 128])
+def test_r2d2_unrolls_consecutive_steps(size):
+    _, batches, _ = train(
+        lambda: Buffer(size, streams=None if size > 128 else 4), 3, recurrent=True
+    )
+    for window in batches[-1]:
+        assert len(window) == 6
+        assert len({step.env_data_id.item() for step in window}) == 1
+        position, speed = torch.stack([step.obs[:2] for step in window]).T
+        assert torch.allclose(position[1:], position[:-1] + 0.02 * speed[:-1], atol=1e-6)
+        assert window[0].prev_state.h.shape == (1, 1, 8)
+
+
+def test_a_new_run_loads_what_the_saver_saved(tmp_path):
+    old, *_ = train(lambda: Buffer(1000), 5, home=tmp_path, saver=True)
+    saved = [item.data for item in old]
+
+    def loaded():
+        buffer = Buffer(2000)
+        buffer.load_data(str(tmp_path / "replaybuffer/data_latest.hkl"))
+        return buffer
+
+    new, *_ = train(loaded, 2)
+    assert (len(saved), new.count()) == (40, 56)
+    assert_alike([item.data for item in new][:40], saved)
+
+
+@pytest.mark.parametrize(("envs", "run"), [(1, 1), (7, 3)])
+def test_interleaved_observations_are_stored_once_and_the_oldest_go(envs, run):
+    buffer, pushed = Buffer(2048), list(interleaved(3000, envs, 2500, run))
+    for step in pushed:
+        buffer.push(step)
+    buffer.mmbuf.flush()
+    assert buffer.mmbuf.stats()["disk_bytes"] < 1.25 * 2048 * 10_000
+    held = numbers(buffer)
+    assert held == sorted(held)
+    assert len(held) == 2048
+    assert set(range(3000 - (2048 if envs == 1 else 1400), 3000)) <= set(held)
+    for item in buffer.sample(200):
+        assert_alike(item.data, pushed[item.data["number"]])
+    for position in (0, 1, 300, 2047, -5):
+        assert buffer[position].data["number"] == held[position]
+    assert sorted(numbers(buffer.sample(90, sample_range=slice(10, 100)))) == held[10:100]
+
+
+def test_an_episode_that_never_ends_does_not_keep_its_stream():
+    buffer = Buffer(256)
+    buffer.push(next(interleaved(1)), {"env": -1})
+    fill(buffer, 800, envs=1)
+    assert (buffer.count(), {item.meta["env"] for item in buffer} & {-1}) == (256, set())
+
+
+@pytest.mark.parametrize("kind", [dict, EasyDict, ttorch.as_tensor])
+def test_items_come_back_in_their_types_even_after_resuming(folder, kind):
+    data = {"obs": {"b": torch.ones(2, 3), "a": torch.tensor(7)}, "done": False, "reward": 0.1}
+    if kind is not ttorch.as_tensor:
+        data |= {"state": [np.arange(3), None], "gamma": np.float32(0.5), "name": "ab"}
+    data, meta = kind(data), {"env": 3, "tag": "x"}
+    buffer = Buffer(10, path=folder)
+    index = buffer.push(data, meta).index
+    buffer.close()
+    buffer = Buffer(10, path=folder)
+    first, second = buffer.sample(indices=[index, index])
+    first.data["obs"]["b"] += 1
+    for item in (second, buffer.get(0), buffer.get_by_index(index)):
+        assert_alike([item.data, item.index, item.meta], [data, index, meta])
+
+
+@pytest.mark.parametrize(
+    ("size", "options"), [(6400, {}), (6400, {"sliced": True}), (500, {}), (6400, {"streams": 2})]
+)
+def test_windows_stay_within_an_episode_of_one_run(folder, size, options):
+    warnings.filterwarnings("ignore", "more than 2 episodes")
+    for _ in range(2):  # The second run uses the same episode ids.
+        buffer = Buffer(size, path=folder, **options)
+        fill(buffer, 200)
+        windows = buffer.sample(100, groupby="env", unroll_len=10, replace=True)
+        buffer.close()
+    assert len({window[0].index for window in windows}) > 20
+    for window in windows:
+        assert len({item.meta["env"] for item in window}) == 1
+        assert np.diff([item.data["age"] for item in window]).tolist() == [1] * 9
+
+
+def test_too_few_streams_warn_once():
+    with pytest.warns(UserWarning, match="pass streams=") as caught:
+        fill(Buffer(1000, streams=2), 100)
+    assert len(caught) == 1
+
+
+def test_whole_groups_are_those_of_the_deque():
+    buffers = [Buffer(1024), DequeBuffer(1024)]
+    for buffer in buffers:
+        fill(buffer, 350)
+    count = len({item.meta["env"] for item in buffers[1]})
+    own, wanted = (sorted(map(numbers, each.sample(count, groupby="env"))) for each in buffers)
+    assert own == wanted
+    with pytest.raises(errors.NotEnoughDataError):
+        buffers[0].sample(count + 1, groupby="env")
+
+
+@pytest.mark.parametrize("kind", [middleware.PriorityExperienceReplay, PriorityExperienceReplay])
+def test_priorities_and_weights_are_those_of_the_middleware(kind):
+    weights = []
+    for buffer, maker in ((DequeBuffer(6), middleware.PriorityExperienceReplay), (Buffer(6), kind)):
+        settings = maker(buffer, priority_power_factor=0.7, IS_weight_anneal_train_iter=3)
+        buffer.use(settings)
+        for number in range(7):
+            buffer.push({"number": number, "priority": number + 0.5})
+        item = buffer.get(1)
+        buffer.update(item.index, None, item.meta | {"priority": 9.0})
+        buffer.push({"number": 7})
+        buffer.sample(2)
+        drawn = buffer.sample(600)
+        weights.append({item.data["number"]: item.data["priority_IS"].item() for item in drawn})
+    assert weights[1] == pytest.approx(weights[0], rel=1e-5)
+    priorities = np.array([9.00001, 3.5, 4.5, 5.5, 6.5, 9.00001])
+    assert [item.meta["priority"] for item in buffer] == pytest.approx(priorities, rel=1e-5)
+    assert_frequencies(numbers(drawn), dict(enumerate(priorities**0.7, 2)))
+    assert (settings.sum_tree, settings.min_tree, settings.buffer_idx) == (None, None, {})
+
+
+def test_only_a_lack_of_data_makes_the_fetcher_skip():
+    buffer = Buffer(100)
+    assert (fetch(buffer), fetch(buffer, 2), buffer.sample(1, ignore_insufficient=True)) == (
+        (None, None, [])
+    )
+    for step in interleaved(9, envs=1):
+        buffer.push(step)
+    assert len(fetch(buffer)) == 4
+    with pytest.raises(SampleError, match="group_by_env"):
+        fetch(buffer, 2)
+    with pytest.raises(errors.UnsupportedError, match="groupby"):
+        fetch(buffer.view().use(PriorityExperienceReplay(buffer)), 2)
+    with pytest.raises(SampleError, match="never"):
+        fetch(Buffer(3))
+    buffer.close()
+    with pytest.raises(SampleError, match="closed"):
+        fetch(buffer)
+
+
+def test_what_would_change_a_stored_row_is_refused():
+    buffer = Buffer(4)
+    evicted, *_, index = fill(buffer, 5, envs=1)
+    item = buffer.get_by_index(index)
+    for call in (
+        lambda: buffer.delete(index),
+        lambda: buffer.update(index, item.data),
+        lambda: buffer.update(index, meta={"env": 99}),
+        lambda: buffer.update(index, meta=item.meta | {"priority": 2}),
+        lambda: buffer.use(middleware.use_time_check(buffer, 2)),
+        lambda: buffer.use(middleware.staleness_check(buffer, 2)),
+        lambda: buffer.push([item.data]),
+    ):
+        with pytest.raises(errors.UnsupportedError):
+            call()
+    with pytest.raises(errors.SchemaError):
+        buffer.push(item.data | {"obs": np.ones(9)}, item.meta)
+    with pytest.raises(KeyError):
+        buffer.sample(indices=[evicted])
+    assert (buffer.update(index, meta=item.meta), buffer.update(evicted)) == (True, False)
+    assert numbers(buffer) == [1, 2, 3, 4]
+
+
+def test_a_view_shares_rows_and_the_temporary_folder_but_no_middleware():
+    buffer = Buffer(20).use(middleware.clone_object())
+    view = buffer.view().use(middleware.sample_range_view(buffer, start=-5))
+    fill(buffer, 30, envs=1)
+    assert len(buffer.sample(20)) == 20
+    folder = buffer.mmbuf.path
+    del buffer
+    gc.collect()
+    assert sorted(numbers(view.sample(5))) == [25, 26, 27, 28, 29]
+    view.clear()
+    assert len(view) == 0
+    del view
+    gc.collect()
+    assert not folder.exists()
+
+
+def test_loading_keeps_the_order_and_the_priorities(tmp_path):
+    old, new, target = Buffer(256), Buffer(50, path=tmp_path / "new"), tmp_path / "a/b.hkl"
+    for buffer in (old, new):
+        buffer.use(middleware.PriorityExperienceReplay(buffer))
+    old.save_data(str(target))
+    new.load_data(target)
+    for step in interleaved(120, envs=1):
+        new.push(step)
+        old.push(step | {"priority": 1 + step["number"]})
+    old.save_data(str(target))
+    new.load_data(target)
+    assert numbers(new) == list(range(70, 120))
+    assert [item.meta["priority"] for item in new] == pytest.approx(range(71, 121), rel=1e-5)
+    assert new.push(step).meta["priority"] == pytest.approx(120, rel=1e-5)
+    new.save_data(target)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "new"]
+
+
+def test_a_save_that_does_not_fit_loses_nothing(tmp_path):
+    buffer, other = Buffer(10), Buffer(10)
+    fill(buffer, 10, envs=1)
+    other.push({"x": 1})
+    other.save_data(tmp_path / "other")
+    with mmbuf.ReplayBuffer(tmp_path / "foreign", 10, alpha=1) as foreign:
+        foreign.add(x=1)
+        mmbuf.export_hdf5(foreign, tmp_path / "foreign.h5")
+    DequeBuffer(1).save_data(str(tmp_path / "pickle.hkl"))
+    for name in ("other", "foreign.h5", "pickle.hkl", "missing"):
+        with pytest.raises(mmbuf.Error):
+            buffer.load_data(tmp_path / name)
+    assert numbers(buffer) == list(range(10))
+    buffer.save_data(tmp_path / "pickle.hkl")
+    assert (tmp_path / "pickle.hkl").is_dir()
+    with pytest.raises(errors.FormatError, match="did not write"):
+        Buffer(10, path=tmp_path / "foreign")
+
+
+def test_memory_follows_neither_the_capacity_nor_the_data(tmp_path):
+    def live(home, count):
+        buffer = Buffer(10**8, path=home / "replay", memory="32MB", part_size="4MB")
+        buffer.use(PriorityExperienceReplay(buffer))
+        for step in interleaved(count, width=10_000):
+            buffer.push(step | {name: np.round(step[name] * 9) for name in ("obs", "next_obs")})
+        for item in buffer.sample(32):
+            buffer.update(item.index, None, item.meta | {"priority": random.random()})
+        saver = steps.buffer_saver(EasyDict(exp_name=str(home)), buffer)
+        saver(SimpleNamespace(env_step=count))
+        yield
+        buffer.load_data(home / f"replaybuffer/data_envstep_{count}.hkl")
+        assert buffer.count() == count
+        buffer.close()
+        yield
+
+    with pytest.warns(UserWarning, match="when full"):
+        list(live(tmp_path / "small", 50))  # so that every kernel is loaded
+    meter = PeakMemory()
+    with pytest.warns(UserWarning, match="when full"):
+        saving, loading = (meter.growth() for _ in live(tmp_path / "large", 2000))
+    assert (saving < 32e6, loading < 64e6) == (True, True)
+    parts = sorted(tmp_path.glob("large/replaybuffer/*/part-*.h5"))
+    assert len(parts) > 1
+    assert max(part.stat().st_size for part in parts) <= 4e6
+    with h5py.File(parts[0]) as file:
+        assert file["frames/obs"].compression == "gzip"
