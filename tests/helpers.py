@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+import mmbuf
 from mmbuf import trees
 from mmbuf.archives import verify
 from mmbuf.archives.conversions import locate
@@ -148,7 +149,7 @@ def snapshot(folder):
 def start_python(code, *arguments, prefix=(), **options):
     """Run code in a new process, with `mmbuf`, `np`, `sys` and these helpers at hand."""
     head = "import sys, numpy as np, mmbuf\nfrom helpers import *\n"
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    paths = os.pathsep.join([str(Path(mmbuf.__file__).parent.parent), str(ROOT / "tests")])
     return subprocess.Popen(
         [*prefix, sys.executable, "-c", head + textwrap.dedent(code), *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": paths},

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import treetensor.torch as ttorch
 from ding.data.buffer import BufferedData
-from easydict import EasyDict  # type: ignore[import-not-found]
-from treevalue import TreeValue  # type: ignore[import-not-found]
-from treevalue.tree.common import TreeStorage  # type: ignore[import-not-found]
+from easydict import EasyDict
+from treevalue import TreeValue
+from treevalue.tree.common import TreeStorage
 
 from ... import trees
 from ...errors import SchemaError, UnsupportedError
