@@ -1,5 +1,6 @@
 """A true rollout to put in archives, and reading archives back to compare with it."""
 
+import gzip
 import warnings
 from contextlib import closing
 
@@ -119,3 +120,11 @@ class Read:
     def rows(self):
         [rows] = self.streams
         return rows
+
+
+def save_dopamine(folder, suffix, rows, **others):
+    names = {"observation": "obs", "action": "action", "reward": "reward", "terminal": "terminated"}
+    stores = {f"$store$_{name}": rows[field] for name, field in names.items()}
+    for name, array in (stores | others).items():
+        with gzip.open(folder / f"{name}_ckpt.{suffix}.gz", "wb", 0) as file:
+            np.save(file, array)

@@ -18,6 +18,7 @@ from rollouts import (
     join,
     marked,
     rollout,
+    save_dopamine,
     with_final,
     without,
     without_finals,
@@ -238,17 +239,8 @@ def dopamine_checkpoint(folder, suffix, added, slots, padding=3):
         for own in episodes(ROWS)
     ]
     ring = in_ring(cut(join(parts), 0, added), slots)
-    stores = {
-        "observation": "obs",
-        "action": "action",
-        "reward": "reward",
-        "terminal": "terminated",
-    }
-    arrays = {f"$store$_{name}": ring[field] for name, field in stores.items()}
-    arrays |= {"add_count": np.array(added), "invalid_range": (added - 1 + np.arange(5)) % slots}
-    for name, array in arrays.items():
-        with gzip.open(folder / f"{name}_ckpt.{suffix}.gz", "wb") as file:
-            np.save(file, array)
+    invalid = (added - 1 + np.arange(5)) % slots
+    save_dopamine(folder, suffix, ring, add_count=np.array(added), invalid_range=invalid)
     with gzip.open(folder / f"episode_end_indices_ckpt.{suffix}.gz", "wb") as file:
         pickle.dump(set(np.flatnonzero(ends(ring))), file)
 

@@ -1,6 +1,5 @@
 """Every reader stays within the smallest budget, on archives several times that size."""
 
-import gzip
 import json
 import pickle
 import shutil
@@ -9,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 from helpers import run_python
-from rollouts import cut, episodes, rollout, with_final, write_hdf5
+from rollouts import cut, episodes, rollout, save_dopamine, with_final, write_hdf5
 from test_readers import BufferedData, arrivals, padded_jpegs
 
 MEASURE = """
@@ -88,16 +87,7 @@ def dreamer(path, rows):
 
 def dopamine(path, rows):
     path.mkdir()
-    stores = {
-        "observation": "obs",
-        "action": "action",
-        "reward": "reward",
-        "terminal": "terminated",
-    }
-    arrays = {f"$store$_{name}": rows[field] for name, field in stores.items()}
-    for name, array in (arrays | {"add_count": np.array(len(rows["obs"]) + 9)}).items():
-        with gzip.open(path / f"{name}_ckpt.0.gz", "wb", 0) as file:
-            np.save(file, array)
+    save_dopamine(path, 0, rows, add_count=np.array(len(rows["obs"]) + 9))
 
 
 def torchrl(path, rows):
