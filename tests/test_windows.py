@@ -200,7 +200,7 @@ def test_a_row_evicted_after_it_was_chosen_keeps_its_steps(folder, monkeypatch):
 
 
 def test_a_list_that_a_writer_overtook_is_made_again(folder, monkeypatch):
-    masses = Chooser._masses
+    masses = Chooser.masses
 
     def lapped(*given):
         monkeypatch.undo()
@@ -211,7 +211,7 @@ def test_a_list_that_a_writer_overtook_is_made_again(folder, monkeypatch):
     with mmbuf.ReplayBuffer(folder, 2, alpha=1) as writer, mmbuf.open(folder) as reader:
         writer.extend(action=[0, 1], _priority=[1e12, 1])
         monkeypatch.setattr(Chooser, "_choose_by_chance", lambda *_: NOTHING)
-        monkeypatch.setattr(Chooser, "_masses", lapped)
+        monkeypatch.setattr(Chooser, "masses", lapped)
         assert reader.sample(2, replace=False)["action"].tolist() == [2, 3]
 
 

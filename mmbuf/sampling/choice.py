@@ -80,13 +80,17 @@ class Chooser:
         draw_ranks(self._random, total, _NO_SET if replace else empty_set(n), ranks)
         return ranks
 
+    def counts(self, starts: Int64s, window: Window) -> Int64s:
+        """How many rows the window from each of `starts` would have."""
+        if not window.cross_episodes:
+            return episodes.reaches(self._files, starts, window.length)
+        streams, positions = starts >> STREAM_SHIFT, starts & POSITION_MASK
+        counts: Int64s = self._files.state.bounds()[1][streams] - positions
+        return counts.clip(max=window.length)
+
     def fitting(self, starts: Int64s, masses: Floats, window: Window) -> Choice:
         """Those of `starts` whose windows fit."""
-        if window.cross_episodes:
-            streams, positions = starts >> STREAM_SHIFT, starts & POSITION_MASK
-            counts = np.minimum(self._files.state.bounds()[1][streams] - positions, window.length)
-        else:
-            counts = episodes.reaches(self._files, starts, window.length)
+        counts = self.counts(starts, window)
         fits = counts >= window.least_rows
         choice = Choice(starts, counts, masses)
         return choice if fits.all() else choice.only(fits)
@@ -107,7 +111,7 @@ class Chooser:
 
     def fits_any(self, window: Window, stream: int) -> bool:
         """Whether some window fits, whatever its priority."""
-        return next(self._listed(window, stream), None) is not None
+        return next(self.listed(window, stream), None) is not None
 
     def _choose_by_chance(self, n: int, window: Window, replace: bool, stream: int) -> Choice:
         """Reject candidates until there are `n`, or listing the windows would cost less."""
@@ -122,7 +126,7 @@ class Chooser:
                 break
             if tried >= 4 * n:
                 if patience is None:
-                    patience = self._patience(found > 0 or self.fits_any(window, stream), stream)
+                    patience = self.patience(found > 0 or self.fits_any(window, stream), stream)
                 if tried >= patience:
                     break
             size = min(2 * (n - found) * tried // (found + 1) + 16, CANDIDATES, 4 * tried + 16)
@@ -137,7 +141,7 @@ class Chooser:
             return Choice(drawn[0], np.ones(len(drawn[0]), np.int64), drawn[1])
         return None if drawn is None else self.fitting(*drawn, window)
 
-    def _patience(self, fits_any: bool, stream: int) -> int:
+    def patience(self, fits_any: bool, stream: int) -> int:
         """How many candidates cost about as much as listing every window that fits."""
         held = episodes.held_episodes(self._files, stream)
         if self._priorities is None:
@@ -151,8 +155,8 @@ class Chooser:
         random = np.random.default_rng(self.ranks(1, 1 << 62))
         wanted = n - len(chosen.starts)
         rest, keys, total = NOTHING, np.empty(0), 0.0
-        for listed in self._listed(window, stream):
-            listed = listed._replace(masses=self._masses(listed.starts))
+        for listed in self.listed(window, stream):
+            listed = listed._replace(masses=self.masses(listed.starts))
             if not (listed := listed.only(listed.masses > 0)).starts.size:
                 continue
             if replace:  # Each place goes to this part of the list by its share of the mass.
@@ -172,7 +176,7 @@ class Chooser:
             rest = rest.only(random.permutation(len(rest.starts)))
         return chosen.joined(rest)
 
-    def _listed(self, window: Window, stream: int) -> Iterator[Choice]:
+    def listed(self, window: Window, stream: int) -> Iterator[Choice]:
         """Every window that fits, some at a time."""
         held = episodes.held_episodes(self._files, stream)
         ranges: Iterable[tuple[Int64s, Int64s]] = (
@@ -189,7 +193,7 @@ class Chooser:
                 if (listed := self.fitting(starts, np.ones(len(starts)), window)).starts.size:
                     yield listed
 
-    def _masses(self, ids: Int64s) -> Floats:
+    def masses(self, ids: Int64s) -> Floats:
         if self._priorities is None:
             return np.ones(len(ids))
         columns = Columns(self._reader.layout, [], priorities=True)

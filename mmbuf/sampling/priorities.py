@@ -99,6 +99,16 @@ class Priorities:
             if self._succeeded(status):
                 return (ids, masses) if replace else (ids[ids >= 0], masses[ids >= 0])
 
+    def total(self, stream: int) -> float:
+        """The mass that the last draw was from."""
+        return self._tree.totals.item(1 if stream < 0 else self._first_root + stream)
+
+    def extremes(self) -> tuple[float, float]:
+        """The least positive mass, or infinity, and the greatest priority."""
+        while not self._succeeded(self._call(kernels.catch_up, np.empty(0, np.int64))):
+            pass
+        return self._extremes.item(1, 0), self._extremes.item(1, 1)
+
     def weights(self, masses: Floats, beta: float) -> NDArray[np.float32]:
         """The importance weights of the last draw."""
         least = self._extremes.item(1, 0)  # Another handle may just have stored a lesser one.

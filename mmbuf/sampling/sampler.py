@@ -54,7 +54,7 @@ class Sampler:
     """Not thread-safe."""
 
     def __init__(self, reader: Reader, random: Int64s, alpha: float | None) -> None:
-        self.reader, self.assembler, self._random = reader, Assembler(reader), random
+        self.reader, self.assembler, self.random = reader, Assembler(reader), random
         self.priorities = None if alpha is None else Priorities(reader, alpha)
         self.chooser = Chooser(reader, random, self.priorities)
 
@@ -65,7 +65,7 @@ class Sampler:
         selection = self.assembler.selection(fields)
         if self.priorities is None:
             ids = self.chooser.uniform(n, replace, stream)
-        elif replace and (drawn := self.priorities.draw(n, stream, self._random)):
+        elif replace and (drawn := self.priorities.draw(n, stream, self.random)):
             ids, masses = drawn
         else:
             return None
@@ -89,10 +89,12 @@ class Sampler:
             choice = choose_episodes(
                 self.reader.files, self.chooser, request.n, request.replace, request.stream
             )
-            window = Window(int(choice.counts.max(initial=0)), pad=True)
-            plan = self.plan(request._replace(window=window), choice)
-            if (batch := self.assembler.assemble(plan._replace(marks=("_has_next",)))) is not None:
+            if (batch := self.assembler.assemble(self.plan_episodes(request, choice))) is not None:
                 return batch
+
+    def plan_episodes(self, request: Request, choice: Choice) -> Plan:
+        window = Window(int(choice.counts.max(initial=0)), pad=True)
+        return self.plan(request._replace(window=window), choice)._replace(marks=("_has_next",))
 
     def draw(self, request: Request, beta: float) -> Plan:
         window = request.window or Window()
