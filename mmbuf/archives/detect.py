@@ -38,12 +38,14 @@ from .readers.common.probe import Probe
 from .readers.common.runs import Archive, Request
 from .readers.common.source import ArchiveSource
 from .selection import checked_renaming, selected
+from .shards import ShardsSource, is_sharded
 from .snapshot_reader import SnapshotSource, is_snapshot
 from .source import Room, Source
 
 _OWN_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Path, Budget], Source]]] = [
     (holds_buffer, BufferSource),
     (is_checkpoint, CheckpointSource),
+    (is_sharded, lambda path, budget: ShardsSource(path, lambda part: open_source(part, budget))),
     (is_export, lambda path, _: ExportSource(path)),
     (is_minari_export, lambda path, _: MinariExportSource(path)),
     (is_snapshot, lambda path, _: SnapshotSource(path)),

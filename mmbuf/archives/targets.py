@@ -19,6 +19,7 @@ from .export_writer import Contents, write_export
 from .folders import BufferSource, write_buffer
 from .merging import Merged, Newest
 from .minari_writer import write_minari
+from .shards import ShardsSource
 from .source import Progress, Room, Slab, Source
 from .staging import staged
 
@@ -87,6 +88,8 @@ class Target:
                 if isinstance(source, BufferSource):
                     is_alike = packing[:2] == source.packing[:2]
                     source.is_indexed = self.layout == "compact" and is_alike
+                elif isinstance(source, ShardsSource):
+                    source.may_interleave = self.layout is None
                 with closing(source.slabs(room)) as read:
                     slabs = _reported(read, sum(source.lengths), self.progress)
                     if self.layout is None:

@@ -16,6 +16,7 @@ from .checkpoint_reader import Checkpoint
 from .checkpoint_record import is_checkpoint
 from .export_reader import ExportSource, is_export
 from .minari_reader import MinariExportSource, is_minari_export
+from .shards import is_sharded, read_shards
 from .source import Progress, Room, spans
 
 
@@ -29,6 +30,9 @@ def faults(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> I
                 yield from _of_buffer(path, budget, room_bytes, progress)
             elif is_checkpoint(path):
                 yield from _of_checkpoint(path, room_bytes, progress)
+            elif is_sharded(path):
+                for part in read_shards(path)[1]:
+                    yield from faults(part, budget, room_bytes, progress)
             elif is_export(path):
                 yield from _of_export(path, room_bytes, progress)
             elif is_minari_export(path):

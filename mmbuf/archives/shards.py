@@ -1,0 +1,94 @@
+"""A folder of archives, one for each shard of a buffer, read as one archive."""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from ..errors import FormatError
+from ..storage.manifest import PARSE_ERRORS, VERSION, Manifest, checksum, parse_description
+from ..storage.npy import damaged
+from ..storage.system import write_durably
+from .regroup import Placed, regrouped
+from .source import Room, Slabs, Source
+
+NAME, KIND = "shards.json", "mmbuf shards"
+
+
+def is_sharded(path: Path) -> bool:
+    return (path / NAME).is_file()
+
+
+def write_shards(folder: Path, draft: Path, description: dict[str, Any]) -> None:
+    """Name the parts, in one durable step."""
+    content = {"format": KIND, "version": VERSION, **description}
+    text = json.dumps(content | {"checksum": checksum(content)}, indent=1) + "\n"
+    write_durably(folder / NAME, draft, text.encode())
+
+
+def describe_shards(folder: Path) -> dict[str, Any]:
+    content = parse_description((folder / NAME).read_bytes(), KIND, folder / NAME)
+    try:
+        settings, names = Manifest(content["capacity"], content["streams"]), content["parts"]
+        if not 0 < len(names) <= settings.streams:
+            raise ValueError("its counts do not add up")
+        if any(name != Path(name).name or not name.startswith("shard-") for name in names):
+            raise ValueError("it names a file that is not a shard's")
+    except (*PARSE_ERRORS, AttributeError) as error:
+        raise damaged(folder / NAME, str(error)) from error
+    return content
+
+
+def read_shards(folder: Path) -> tuple[Manifest, list[Path]]:
+    """The settings of the whole, and the parts, all of which are there."""
+    content = describe_shards(folder)
+    if missing := [name for name in content["parts"] if not (folder / name).exists()]:
+        raise FormatError(
+            f"{folder} lacks {', '.join(missing)}; copy every shard's part into this folder"
+        )
+    settings = Manifest(content["capacity"], content["streams"])
+    return settings, [folder / name for name in content["parts"]]
+
+
+class ShardsSource:
+    """Of `n` parts, part `k` has the streams `k`, `k + n`, `k + 2n` and so on."""
+
+    def __init__(self, folder: Path, open_part: Callable[[Path], Source]) -> None:
+        settings, paths = read_shards(folder)
+        self.lengths = [0] * settings.streams
+        self.capacity: int | None = settings.capacity
+        self.may_interleave = False  # whether the target takes streams in any order
+        with ExitStack() as stack:
+            self._parts = [stack.enter_context(closing(open_part(path))) for path in paths]
+            first = self._parts[0]
+            self.format = f"{first.format}, sharded"
+            self.schema, self.alpha, self.packing = first.schema, first.alpha, first.packing
+            for number, part in enumerate(self._parts):
+                streams = slice(number, None, len(paths))
+                found = part.schema.to_json(), part.alpha, part.packing, len(part.lengths)
+                wanted = self.schema.to_json(), self.alpha, self.packing, len(self.lengths[streams])
+                if found != wanted:
+                    raise damaged(paths[number], "it is not this shard of this archive")
+                self.lengths[streams] = part.lengths
+            self._resources = stack.pop_all()
+
+    def slabs(self, room: Room) -> Slabs:
+        # One part is read at a time, so that memory does not grow with their number.
+        if self.may_interleave or len(self._parts) in (1, len(self.lengths)):
+            with closing(self._placed(room)) as placed:
+                yield from (slab for slab, _ in placed)
+        else:
+            yield from regrouped(self._placed(room), self, room)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _placed(self, room: Room) -> Placed:
+        done = [0] * len(self.lengths)
+        for number, part in enumerate(self._parts):
+            with closing(part.slabs(room)) as slabs:
+                for slab in slabs:
+                    stream = number + slab.stream * len(self._parts)
+                    yield slab._replace(stream=stream), done[stream]
+                    done[stream] += len(slab.first)

@@ -1,0 +1,72 @@
+"""A folder with an archive for each shard, built by hand as the format says."""
+
+import json
+import shutil
+import zlib
+
+import pytest
+from helpers import assert_same, faults_in, marked, numbered
+
+import mmbuf
+from mmbuf.errors import FormatError
+
+LENGTHS = [30, 0, 12, 25, 7]
+
+
+def describe(folder, parts):
+    content = {"format": "mmbuf shards", "version": 1, "capacity": 203, "streams": 5}
+    content["parts"] = parts
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    (folder / "shards.json").write_text(
+        json.dumps(content | {"checksum": zlib.crc32(text.encode())})
+    )
+
+
+def fill(folder, streams):
+    buffer = mmbuf.ReplayBuffer(folder, 40 * len(streams), streams=len(streams), alpha=0.5)
+    for own, stream in enumerate(streams):
+        buffer.extend(numbered(0, LENGTHS[stream], stream, 0.5), stream=own)
+    return buffer
+
+
+@pytest.fixture
+def saved(tmp_path):
+    folder = tmp_path / "saved"
+    folder.mkdir()
+    with fill(tmp_path / "even", [0, 2, 4]) as even, fill(tmp_path / "odd", [1, 3]) as odd:
+        mmbuf.checkpoint(even, folder / "shard-0")
+        mmbuf.export_hdf5(odd, folder / "shard-1.h5")
+    describe(folder, ["shard-0", "shard-1.h5"])
+    return folder
+
+
+def test_the_streams_come_in_their_order(saved, tmp_path):
+    assert faults_in(saved) == []
+    mmbuf.convert(saved, tmp_path / "joined.h5")
+    with fill(tmp_path / "whole", range(5)) as whole:
+        for source in (saved, tmp_path / "joined.h5"):
+            with mmbuf.import_archive(source, tmp_path / f"of-{source.stem}") as copy:
+                assert (copy.capacity, copy.streams, copy.alpha) == (203, 5, 0.5)
+                for stream in range(5):
+                    assert_same(marked(copy.read(stream=stream)), marked(whole.read(stream=stream)))
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        (["shard-0", "shard-9.h5"], "lacks shard-9.h5"),
+        (["shard-1.h5", "shard-0"], "not this shard"),
+        (["shard-0", "../odd"], "not a shard's"),
+        ([], "do not add up"),
+    ],
+)
+def test_a_wrong_part_is_an_error(saved, tmp_path, parts, message):
+    describe(saved, parts)
+    with pytest.raises(FormatError, match=message):
+        mmbuf.import_archive(saved, tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()
+
+
+def test_verify_finds_a_missing_part(saved):
+    shutil.rmtree(saved / "shard-0")
+    assert "lacks shard-0" in faults_in(saved)[0]
