@@ -1,0 +1,384 @@
+"""`ShardedBuffer`: the front door."""
+
+import copy
+import itertools
+import json
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import ray
+
+from ...arguments import PathArgument, real_number, whole_number
+from ...errors import ArgumentError, MissingRowError, UnsupportedError
+from ...prefetch import Beta, ahead, beta_schedule
+from ...sampling.assembly import reshaped
+from ...sampling.choice import Window
+from ...sampling.sampler import Request
+from ...sampling.selection import field_names
+from ...steps import integers, merged, priority_updates, row_count, stream_list
+from ...tensors import tensor_maker
+from . import _whole
+from ._batches import Batch, joined, rows_of
+from ._draws import Draws, overlapped
+from ._folders import Cluster, portable
+from ._intake import Intake, agreed_intake, check_priorities
+from ._opening import close_shards, open_shards
+from ._plan import Int64s, streams_in
+
+
+class ShardedBuffer:
+    """A `ReplayBuffer` whose streams are dealt in turn to `shards` Ray actors.
+
+    Each keeps an ordinary buffer under `path` on its own node, which is created or resumed, within
+    a `memory` of its own. New shards go to the nodes that have `resource`. A shard that is silent
+    for `timeout` seconds raises `ShardLostError`, or with `on_lost="skip"` is left out of draws.
+    Threads may share the handle, and it may be passed to any tasks and actors.
+    """
+
+    def __init__(
+        self,
+        path: PathArgument,
+        capacity: int | None = None,
+        *,
+        shards: int | None = None,
+        streams: int | None = None,
+        memory: int | str | None = "auto",
+        schema: Any = None,
+        seed: int | None = None,
+        alpha: float | None = None,
+        frame_stack: int | Mapping[str, Any] | None = None,
+        store_as: Any = None,
+        compress: str | None = None,
+        resource: str = "CPU",
+        timeout: float = 120,
+        on_lost: Literal["raise", "skip"] = "raise",
+    ) -> None:
+        settings = {"capacity": capacity, "shards": shards, "streams": streams, "alpha": alpha}
+        options = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
+        options |= {"memory": memory, "schema": schema}
+        seed = None if seed is None else whole_number("seed", seed)
+        patience = _checked_patience(timeout, on_lost)
+        self._links = open_shards(portable(path), settings, options, seed, resource, *patience)
+        self._plan, self._draws = self._links.plan, Draws(self._links)
+        self._intake: Intake | None = None
+        self._random, self._is_owner = np.random.default_rng(seed), True
+
+    @classmethod
+    def restore(
+        cls,
+        archive: PathArgument,
+        path: PathArgument,
+        *,
+        memory: int | str | None = "auto",
+        resource: str = "CPU",
+        timeout: float = 120,
+        on_lost: Literal["raise", "skip"] = "raise",
+    ) -> "ShardedBuffer":
+        """A new buffer from a sharded checkpoint or export, each shard where its part is."""
+        timeout = _checked_patience(timeout, on_lost)[0]
+        Cluster(portable(path), resource, timeout).restore(portable(archive), memory)
+        return cls(path, memory=memory, resource=resource, timeout=timeout, on_lost=on_lost)
+
+    @property
+    def path(self) -> str:
+        """The folder that has a node's shards."""
+        return self._links.path
+
+    @property
+    def capacity(self) -> int:
+        return self._plan.capacity
+
+    @property
+    def shards(self) -> int:
+        return self._plan.shards
+
+    @property
+    def streams(self) -> int:
+        return self._plan.streams
+
+    @property
+    def alpha(self) -> float | None:
+        return self._plan.alpha
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """The fields as nested (shape, dtype) pairs, or None before the first transition."""
+        answers = self._links.every("settle", None, skip=self._links.skips)
+        return next((schema for schema, _ in answers.values() if schema is not None), None)
+
+    def options(
+        self, *, timeout: float | None = None, on_lost: Literal["raise", "skip"] | None = None
+    ) -> "ShardedBuffer":
+        """Another handle on the same shards, which treats a lost one differently."""
+        other = copy.copy(self)
+        links = other._links
+        links.timeout, links.skips = _checked_patience(
+            links.timeout if timeout is None else timeout,
+            ("skip" if links.skips else "raise") if on_lost is None else on_lost,
+        )
+        return other
+
+    def __len__(self) -> int:
+        answers = self._links.every("bounds", skip=self._links.skips)
+        return sum(int((ends - oldest).sum()) for oldest, ends in answers.values())
+
+    def add(
+        self, step: Mapping[str, Any] | None = None, /, *, stream: int = 0, **fields: Any
+    ) -> int:
+        """Store one transition, and return its id once the shard has it."""
+        fields = merged(() if step is None else step, fields)
+        return int(self._write(fields, np.array([self._stream(stream)]), ())[0])
+
+    def add_batch(
+        self,
+        steps: Mapping[str, Any] | None = None,
+        /,
+        *,
+        streams: Sequence[int] | Int64s | None = None,
+        **fields: Any,
+    ) -> Int64s:
+        """Store one transition for each stream, or for each listed one, and return the ids."""
+        numbers = stream_list(range(self.streams) if streams is None else streams, self.streams)
+        return self._write(merged(() if steps is None else steps, fields), numbers, numbers.shape)
+
+    def extend(
+        self, steps: Mapping[str, Any] | None = None, /, *, stream: int = 0, **fields: Any
+    ) -> Int64s:
+        """Store consecutive transitions of one stream in one call, and return their ids."""
+        fields = merged(() if steps is None else steps, fields)
+        numbers = np.full(row_count(fields), self._stream(stream))
+        return self._write(fields, numbers, numbers.shape)
+
+    def sample(
+        self,
+        n: int,
+        *,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        beta: float = 0.4,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draw `n` transitions from the whole buffer, uniformly or by priority."""
+        request = Request.checked(n, None, n_step, gamma, replace, self._or_all(stream), fields)
+        return self._draws.draw(request, real_number("beta", beta))
+
+    def sample_sequences(
+        self,
+        n: int,
+        length: int,
+        *,
+        pad: bool = False,
+        cross_episodes: bool = False,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        beta: float = 0.4,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draw `n` windows of consecutive steps, uniformly or by the priority of the first."""
+        window = Window(length, pad, cross_episodes)
+        request = Request.checked(n, window, n_step, gamma, replace, self._or_all(stream), fields)
+        return self._draws.draw(request, real_number("beta", beta))
+
+    def sample_episodes(
+        self,
+        n: int,
+        *,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draw `n` complete episodes uniformly, padded with zeros to the longest, with `_mask`."""
+        request = Request.checked(n, None, None, 1, replace, self._or_all(stream), fields)
+        return self._draws.draw(request, None)
+
+    def batches(
+        self,
+        n: int,
+        *,
+        length: int | None = None,
+        epochs: int | None = None,
+        prefetch: int = 2,
+        device: Any = None,
+        pad: bool = False,
+        cross_episodes: bool = False,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        beta: Beta = 0.4,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Generator[Batch, None, None]:
+        """Iterate over samples, or over sequences of `length`, with `prefetch` on their way."""
+        if length is None and (pad or cross_episodes):
+            raise ArgumentError("pad and cross_episodes need a length")
+        window = None if length is None else Window(length, pad, cross_episodes)
+        n, depth = whole_number("n", n, 1), whole_number("prefetch", prefetch)
+        request = Request.checked(n, window, n_step, gamma, replace, self._or_all(stream), fields)
+        betas, deliver = beta_schedule(beta), dict if device is None else tensor_maker(device)
+        if epochs is not None:
+            passes = range(whole_number("epochs", epochs))
+            batches = (b for _ in passes for b in self._draws.shuffled_pass(request, self._random))
+            return ahead(map(deliver, batches), depth)
+
+        def batch(beta: float) -> Any:
+            return deliver(self._draws.draw(request, beta))
+
+        return overlapped((partial(batch, betas(number)) for number in itertools.count()), depth)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set a priority for each id. Evicted rows, and ids of -1, are ignored."""
+        if self.alpha is None:
+            raise ArgumentError("update_priorities needs a buffer that was created with alpha=")
+        ids, priorities = priority_updates(ids, priorities)
+        ids, priorities = ids[ids != -1], priorities[ids != -1]
+        check_priorities(priorities, self.alpha)
+        routes = self._routes(ids).items()
+        calls = {shard: ("update_priorities", ids[at], priorities[at]) for shard, at in routes}
+        self._links.each(calls, self._links.skips)
+
+    def read(
+        self,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """A stream's transitions, oldest first. `start` and `stop` work as in a slice."""
+        stream = self._stream(self._named(stream))
+        options = {"stream": stream, "fields": None if fields is None else field_names(fields)}
+        return joined([self._links.one(stream % self.shards, "read", start, stop, options)])
+
+    def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
+        """The transitions with these ids. The shape of `ids` leads that of each array."""
+        asked = integers("ids", ids)
+        return self._gather("get", self._routes(asked.ravel()), [asked], fields)
+
+    def take(
+        self, serials: Any, *, stream: Any = None, fields: Iterable[str] | None = None
+    ) -> Batch:
+        """The transitions with these serial numbers. `stream` broadcasts with `serials`."""
+        given = integers("serials", serials), integers("stream", self._named(stream))
+        try:
+            serials, streams = np.broadcast_arrays(*given)
+        except ValueError:
+            raise ArgumentError("the shapes of serials and stream do not match") from None
+        if ((streams < 0) | (streams >= self.streams)).any():
+            raise ArgumentError(f"stream must hold numbers from 0 to {self.streams - 1}")
+        return self._gather("take", self._plan.routes(streams.ravel()), [serials, streams], fields)
+
+    def bounds(self) -> tuple[Int64s, Int64s]:
+        """For each stream, the serial numbers of its oldest row and of the next to be added."""
+        both = np.empty((2, self.streams), np.int64)
+        for shard, answer in self._links.every("bounds").items():
+            both[:, shard :: self.shards] = answer
+        return both[0], both[1]
+
+    def stats(self) -> dict[str, Any]:
+        """Those of `ReplayBuffer` for the whole, and under `shards`, where each one is."""
+        return _whole.stats(self._links)
+
+    def clear(self, stream: int | None = None) -> None:
+        """Drop the transitions of one stream or of all, and give their disk space back."""
+        if stream is None:
+            self._links.every("clear", None)
+        else:
+            self._links.one(self._stream(stream) % self.shards, "clear", self._stream(stream))
+
+    def export_hdf5(
+        self, folder: PathArgument, *, layout: str = "flat", part_size: int | str | None = None
+    ) -> None:
+        """Have every shard export to `folder` at once. `import_archive` reads the parts as one."""
+        if layout == "minari":
+            raise UnsupportedError("a Minari data set has no parts; export, and then mmbuf.convert")
+        self._save("export", folder, {"layout": layout, "part_size": part_size})
+
+    def checkpoint(self, folder: PathArgument, *, info: Any = None) -> None:
+        """Have every shard save what the checkpoint in `folder` lacks, which stays whole until the
+        new one is. `import_archive` reads the parts as one."""
+        try:
+            info = json.loads(json.dumps(info, default=lambda number: number.tolist()))
+        except (TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise ArgumentError(f"info must be JSON: {error}") from error
+        self._save("checkpoint", folder, {"info": info})
+
+    def flush(self) -> None:
+        """Wait until every transition would survive a power loss."""
+        self._links.every("flush", skip=self._links.skips)
+
+    def close(self) -> None:
+        """The handle that opened the buffer flushes and ends the shards. Any other only lets go."""
+        if self._is_owner and self._links.actors is not None and ray.is_initialized():
+            close_shards(self._links, self._links.skips)
+        self._links.actors = None
+
+    def __enter__(self) -> "ShardedBuffer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _links=copy.copy(state["_links"]), _is_owner=False)
+        self._draws, self._random = Draws(self._links), np.random.default_rng()
+
+    def __repr__(self) -> str:
+        counts = f"{self.capacity}, shards={self.shards}, streams={self.streams}"
+        return f"ShardedBuffer({self.path!r}, {counts})"
+
+    def _write(self, fields: dict[str, Any], streams: Int64s, lead: tuple[int, ...]) -> Int64s:
+        ids, routes = np.empty(len(streams), np.int64), self._plan.routes(streams)
+        if not routes:
+            return ids
+        self._intake = self._intake or agreed_intake(self._links, min(routes), fields, lead)
+        rows, caller = self._intake.rows(fields, lead), self._links.caller
+        parts = {s: rows_of(rows, at) if len(routes) > 1 else rows for s, at in routes.items()}
+        with caller.writing:  # A shard keeps the receipt of only one write from each process.
+            call = "write", caller.name, next(caller.numbers)
+            calls = {shard: (*call, streams[at], parts[shard]) for shard, at in routes.items()}
+            for shard, stored in self._links.each(calls).items():
+                ids[routes[shard]] = stored
+        return ids
+
+    def _gather(
+        self, call: str, routes: dict[int, Int64s], keys: list[Int64s], fields: Iterable[str] | None
+    ) -> Batch:
+        routes, names = routes or {0: np.arange(0)}, None if fields is None else field_names(fields)
+        calls = {s: (call, *(each.ravel()[at] for each in keys), names) for s, at in routes.items()}
+        parts = self._links.each(calls)
+        return reshaped(joined(list(parts.values()), list(routes.values())), keys[0].shape)
+
+    def _save(self, kind: str, folder: PathArgument, options: dict[str, Any]) -> None:
+        self._links.every("settle", self.schema)  # so that an empty shard has one too
+        _whole.save(self._links, kind, portable(folder), options)
+
+    def _routes(self, ids: Int64s) -> dict[int, Int64s]:
+        streams = streams_in(ids)
+        if len(unknown := ids[(streams < 0) | (streams >= self.streams)]):
+            raise MissingRowError(f"the transition with id {unknown[0]} was never stored")
+        return self._plan.routes(streams)
+
+    def _named(self, stream: Any) -> Any:
+        if stream is None and self.streams > 1:
+            raise ArgumentError(f"the buffer has {self.streams} streams; say which with stream=")
+        return 0 if stream is None else stream
+
+    def _stream(self, stream: Any) -> int:
+        return whole_number("stream", stream, 0, self.streams - 1)
+
+    def _or_all(self, stream: Any) -> int:
+        return -1 if stream is None else self._stream(stream)
+
+
+def _checked_patience(timeout: Any, on_lost: Any) -> tuple[float, bool]:
+    if on_lost not in ("raise", "skip"):
+        raise ArgumentError(f'on_lost must be "raise" or "skip", not {on_lost!r}')
+    if not real_number("timeout", timeout, 1e9):
+        raise ArgumentError("timeout must be above zero")
+    return float(timeout), on_lost == "skip"

@@ -1,0 +1,126 @@
+"""Calling shards: all at once, within a timeout, and without letting calls pile up."""
+
+import itertools
+import threading
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import ray
+from ray import exceptions
+
+from ...errors import ClosedError, Error
+from ._plan import Plan
+from ._shard import ShardLostError
+
+Calls = Mapping[int, tuple[Any, ...]]  # for each shard, a method's name and its arguments
+
+_GONE = (
+    exceptions.RayActorError,
+    exceptions.ActorUnschedulableError,
+    exceptions.NodeDiedError,
+    exceptions.ObjectLostError,
+)
+
+
+class Caller:
+    """What this process has asked of one open buffer.
+
+    Each task unpickles a handle of its own. They share this, so that neither the shards' receipts
+    nor the unanswered calls grow with the number of tasks.
+    """
+
+    def __init__(self) -> None:
+        self.name, self.numbers, self.writing = (
+            uuid.uuid4().hex,
+            itertools.count(),
+            threading.Lock(),
+        )
+        self.overdue: dict[Any, int] = {}  # the shard of each answer that was given up on
+
+
+_callers: dict[str, Caller] = {}
+
+
+class Links:
+    """The actors, of which None is one that was never found. It pickles."""
+
+    def __init__(
+        self, path: str, plan: Plan, session: str, actors: list[Any], timeout: float, skips: bool
+    ) -> None:
+        self.path, self.plan, self._session = path, plan, session
+        self.actors: list[Any] | None = actors
+        self.timeout, self.skips = timeout, skips
+
+    @property
+    def caller(self) -> Caller:
+        return _callers.get(self._session) or _callers.setdefault(self._session, Caller())
+
+    def one(self, shard: int, *call: Any) -> Any:
+        return self.each({shard: call})[shard]
+
+    def every(self, *call: Any, skip: bool = False) -> dict[int, Any]:
+        if not (answers := self.each(dict.fromkeys(range(self.plan.shards), call), skip)):
+            raise ShardLostError(f"every shard of {self.path} is lost")
+        return answers
+
+    def each(self, calls: Calls, skip: bool = False) -> dict[int, Any]:
+        """The answers, once all are in. With `skip`, those of lost shards are left out."""
+        answers = self.attempt(calls, patient=not skip)
+        for answer in answers.values():
+            if isinstance(answer, Error) and not (skip and isinstance(answer, ShardLostError)):
+                raise answer
+        return {shard: each for shard, each in answers.items() if not isinstance(each, Error)}
+
+    def attempt(self, calls: Calls, patient: bool) -> dict[int, Any]:
+        """An answer or an error from each. A shard that owes an answer is sent nothing more."""
+        if (actors := self.actors) is None or not ray.is_initialized():  # Ray would start itself.
+            raise self._closed()
+        answers: dict[int, Any] = {}
+        behind, asked = self._behind(calls, self.timeout * patient), {}
+        try:
+            for shard, call in calls.items():
+                if actors[shard] is None:
+                    answers[shard] = self.lost(shard, "no live node had its folder")
+                elif shard in behind:
+                    answers[shard] = self.lost(shard, "it has yet to answer an earlier call")
+                else:
+                    asked[actors[shard].call.remote(*call)] = shard
+            for ready in _ready(asked, self.timeout):
+                shard = asked.pop(ready)
+                answers[shard] = self._answer(shard, ready)
+        finally:
+            self.caller.overdue.update(asked)
+        for shard in asked.values():
+            answers[shard] = self.lost(shard, f"it did not answer within {self.timeout:g} s")
+        return dict(sorted(answers.items()))
+
+    def lost(self, shard: int, why: str) -> ShardLostError:
+        remedy = "" if self.skips else '; with on_lost="skip", draws go on from the other shards'
+        return ShardLostError(f"shard {shard} of {self.path} is lost: {why}{remedy}")
+
+    def _behind(self, shards: Calls, timeout: float) -> set[int]:
+        overdue = self.caller.overdue
+        owed = {answer: shard for answer, shard in overdue.copy().items() if shard in shards}
+        for ready in _ready(owed, timeout):
+            del owed[ready]
+            overdue.pop(ready, None)
+        return set(owed.values())
+
+    def _answer(self, shard: int, ready: Any) -> Any:
+        try:
+            return ray.get(ready)
+        except _GONE as error:
+            if "ray.kill" in str(error):  # which only closing does
+                return self._closed()
+            lost = self.lost(shard, "its node is gone, or the process that opened the buffer")
+            lost.__cause__ = error
+            return lost
+
+    def _closed(self) -> ClosedError:
+        return ClosedError(f"the buffer in {self.path} is closed")
+
+
+def _ready(answers: Iterable[Any], timeout: float) -> list[Any]:
+    wanted = list(answers)
+    return wanted and ray.wait(wanted, num_returns=len(wanted), timeout=timeout)[0]

@@ -1,0 +1,106 @@
+"""Starting an actor for each shard, of a new buffer or of one that is resumed."""
+
+import uuid
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import ray
+
+from ...arguments import real_number, whole_number
+from ...errors import ArgumentError, Error
+from ._folders import STARTING_SECONDS, Cluster, pinned, shard_folder
+from ._links import Links
+from ._plan import Plan
+from ._shard import Shard, ShardLostError
+
+_MOST_STREAMS = 1 << 16
+_Actor = ray.remote(max_restarts=-1, max_task_retries=-1)(Shard)
+
+
+def open_shards(
+    path: str,
+    settings: dict[str, Any],
+    options: dict[str, Any],
+    seed: int | None,
+    resource: str,
+    timeout: float,
+    skips: bool,
+) -> Links:
+    """`settings` are a `Plan`'s, with None for the stored one. `options` go to the shards."""
+    given = {name: _checked(name, value) for name, value in settings.items() if value is not None}
+    cluster = Cluster(path, resource, timeout)
+    if (plan := cluster.plan) is None:
+        plan = _new_plan(path, given)
+        nodes = cluster.create(plan, options)
+    else:
+        for name, value in given.items():
+            if value != getattr(plan, name):
+                raise ArgumentError(
+                    f"the buffer in {path} has {name}={getattr(plan, name)}, not {value}; "
+                    f"leave {name} out to resume it, or use another folder"
+                )
+        nodes = cluster.find(plan)
+    if missing := [shard_folder(path, n).name for n, node in enumerate(nodes) if node is None]:
+        message = f"after {timeout:g} s, no live node has {', '.join(missing)} in {path}"
+        if not skips or not any(nodes):
+            raise ShardLostError(
+                f'{message}; start its node, move its folder to another, or pass on_lost="skip"'
+            )
+        warnings.warn(f"{message}; going on without", stacklevel=3)
+    session = uuid.uuid4().hex
+    actors = [
+        node
+        and _Actor.options(**pinned(node)).remote(
+            path, plan, shard, session, options | {"seed": _seed_of(shard, seed)}
+        )
+        for shard, node in enumerate(nodes)
+    ]
+    links = Links(path, plan, session, actors, max(timeout, STARTING_SECONDS), skips)
+    try:
+        links.every("bounds", skip=skips)
+    except BaseException:
+        with suppress(Error):  # The first error says more.
+            close_shards(links, skip=True)
+        raise
+    links.timeout = timeout
+    return links
+
+
+def close_shards(links: Links, skip: bool) -> None:
+    """Close all that can be closed, and end the actors."""
+    actors = {shard: actor for shard, actor in enumerate(links.actors or ()) if actor is not None}
+    try:
+        links.each(dict.fromkeys(actors, ("close",)), skip)
+    finally:
+        links.actors = None
+        for actor in actors.values():
+            ray.kill(actor)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name == "alpha":
+        return real_number(name, value)
+    return whole_number(name, value, 1, None if name == "capacity" else _MOST_STREAMS)
+
+
+def _new_plan(path: str, given: dict[str, Any]) -> Plan:
+    if not {"capacity", "shards"} <= given.keys():
+        raise ArgumentError(
+            f"no live node has a buffer in {path}; give a capacity and shards to create one"
+        )
+    streams = given.get("streams", given["shards"])
+    plan = Plan(uuid.uuid4().hex, given["capacity"], given["shards"], streams, given.get("alpha"))
+    if not plan.shards <= plan.streams <= plan.capacity:
+        raise ArgumentError(
+            "each shard needs a stream, and each stream a row; not "
+            f"capacity={plan.capacity}, shards={plan.shards}, streams={plan.streams}"
+        )
+    return plan
+
+
+def _seed_of(shard: int, seed: int | None) -> int | None:
+    if seed is None:
+        return None
+    return int(np.random.SeedSequence(seed, spawn_key=[shard]).generate_state(1, np.uint64)[0])
