@@ -13,6 +13,11 @@ from .measure import require_disk, settle, verdict
 from .workloads import WIDE, WIDE_BYTES, nested, slabs
 
 _BATCHES = 100
+_CASES: dict[str, dict[str, Any]] = {
+    "prefetch=2, the default": {},
+    "prefetch=8": {"prefetch": 8},
+    "the reward alone, which leaves the cost of the calls": {"fields": ["reward"]},
+}
 
 
 def run(folder: Path, scale: float) -> None:
@@ -25,7 +30,7 @@ def run(folder: Path, scale: float) -> None:
     rows = max(2000, int(50_000 * scale))
     require_disk(folder, 3.3 * rows * WIDE_BYTES)
     with ExitStack() as stack:
-        ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=300_000_000)
+        ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=500_000_000)
         stack.callback(ray.shutdown)
         buffers: dict[str, Any] = {
             "local": mmbuf.ReplayBuffer(folder / "local", rows, memory="64MB"),
@@ -38,11 +43,11 @@ def run(folder: Path, scale: float) -> None:
                 buffer.extend(nested(slab), stream=number % buffer.streams)
             buffer.flush()
         settle(folder)
-        for title, fields in (("all fields", None), ("the reward alone", ["reward"])):
+        for title, options in _CASES.items():
             seconds: dict[str, list[float]] = {name: [] for name in buffers}
             for _ in range(7):
                 for name, buffer in buffers.items():
-                    seconds[name].append(_seconds_for_each_batch(buffer, fields))
+                    seconds[name].append(_seconds_for_each_batch(buffer, options))
             print(f"  {title}")
             for name, times in seconds.items():
                 middle = statistics.median(times)
@@ -51,13 +56,13 @@ def run(folder: Path, scale: float) -> None:
                 share = statistics.median(seconds["local"]) / middle
                 if name != "local":
                     line += f"  {share:.0%} of the local throughput"
-                if name == "one shard" and fields is None:
+                if name == "one shard" and "fields" not in options:
                     line += f"; target 50% {verdict(share >= 0.5)}"
                 print(line, flush=True)
 
 
-def _seconds_for_each_batch(buffer: Any, fields: list[str] | None) -> float:
-    with closing(buffer.batches(256, fields=fields)) as batches:
+def _seconds_for_each_batch(buffer: Any, options: dict[str, Any]) -> float:
+    with closing(buffer.batches(256, **options)) as batches:
         for _ in range(10):
             next(batches)
         start = time.perf_counter()

@@ -160,6 +160,17 @@ def test_transitions_are_drawn_across_unequal_shards(buffer):
     assert buffer.sample(0)["obs"].shape == (0, 3)
 
 
+@pytest.mark.parametrize("prefetch", [0, 2, 8])
+def test_batches_follow_the_schedule(prioritized, prefetch):
+    drawn, batches = [], prioritized.batches(500, prefetch=prefetch, beta=lambda k: k / 10)
+    for number, batch in enumerate(itertools.islice(batches, 7)):
+        assert batch["obs"].shape == (500, 3)
+        assert np.allclose(batch["_weight"], (64 * priorities(batch["action"])) ** (-number / 20))
+        drawn += batch["action"].tolist()
+        batch["action"][:] = -1
+    assert_frequencies(drawn, masses(prioritized, HELD))
+
+
 def test_without_replacement(buffer):
     drawable = [k for k, mass in masses(buffer, HELD).items() if mass]
     assert sorted(buffer.sample(len(drawable), replace=False)["action"]) == drawable

@@ -1,10 +1,8 @@
 """`ShardedBuffer`: the front door."""
 
 import copy
-import itertools
 import json
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -21,7 +19,7 @@ from ...steps import integers, merged, priority_updates, row_count, stream_list
 from ...tensors import tensor_maker
 from . import _whole
 from ._batches import Batch, joined, rows_of
-from ._draws import Draws, overlapped
+from ._draws import Draws
 from ._folders import Cluster, portable
 from ._intake import Intake, agreed_intake, check_priorities
 from ._opening import close_shards, open_shards
@@ -225,11 +223,7 @@ class ShardedBuffer:
             passes = range(whole_number("epochs", epochs))
             batches = (b for _ in passes for b in self._draws.shuffled_pass(request, self._random))
             return ahead(map(deliver, batches), depth)
-
-        def batch(beta: float) -> Any:
-            return deliver(self._draws.draw(request, beta))
-
-        return overlapped((partial(batch, betas(number)) for number in itertools.count()), depth)
+        return self._draws.endless(request, betas, deliver, depth)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set a priority for each id. Evicted rows, and ids of -1, are ignored."""

@@ -34,10 +34,9 @@ class Plan(NamedTuple):
         return {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}
 
     def local_ids(self, ids: Int64s) -> Int64s:
-        local = streams_in(ids) // self.shards << _STREAM_SHIFT | ids & _WITHIN_STREAM
-        return np.asarray(local)
+        return streams_in(ids) // self.shards << _STREAM_SHIFT | ids & _WITHIN_STREAM
 
-    def global_ids(self, shard: int, ids: Any) -> Int64s:
+    def global_ids(self, shard: int, ids: Any) -> Any:
         """The -1 of padding stays."""
         streams = streams_in(ids) * self.shards + shard
         return np.where(ids < 0, ids, streams << _STREAM_SHIFT | ids & _WITHIN_STREAM)

@@ -70,7 +70,7 @@ class Shard:
             "store_as"
         ]
 
-    def write(self, writer: str, number: int, streams: Int64s, rows: Batch) -> Int64s:
+    def write(self, writer: str, number: int, streams: Int64s, rows: Batch) -> Any:
         buffer, own = self._buffer, streams // self._plan.shards
         greatest = self._greatest_elsewhere
         if greatest and "_priority" not in rows and greatest > buffer.propose(0).greatest_priority:
