@@ -8,7 +8,7 @@ import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import psutil
@@ -24,6 +24,7 @@ from helpers import (
     row,
     start_python,
     steps,
+    video,
 )
 from ray.cluster_utils import Cluster
 
@@ -263,6 +264,27 @@ def test_bad_settings(opened, tmp_path):
     assert len(fill(opened[None])) == len(HELD)
 
 
+def test_odd_fields_and_packing_come_back_as_from_one_buffer(site, tmp_path):
+    rows = video(6, (4, 20, 20)) | {
+        "more": {"pair": (np.arange(6, dtype=">i4"), np.array(list("abcdef"))), 3: np.ones((6, 0))},
+        "record": np.ones(6, [("a", "u1"), ("b", "<f8")]),
+        "narrow": np.linspace(0, 1, 6),
+    }
+    options = {"frame_stack": 4, "compress": "lz4", "store_as": {"narrow": ("uint8", 0, 1)}}
+    with (
+        ShardedBuffer("~/odd", 60, shards=2, streams=6, **options) as buffer,
+        mmbuf.ReplayBuffer(tmp_path / "local", 60, streams=6, **options) as local,
+    ):
+        with pytest.raises(errors.SchemaError, match="narrow"):
+            buffer.add_batch(rows | {"narrow": np.float32([0, 0, 0, 0, 0, 2])})
+        assert (len(buffer), buffer.schema) == (0, None)
+        ids = buffer.add_batch(rows)
+        assert (ids == local.add_batch(rows)).all()
+        assert_same(buffer.get(ids), local.get(ids))
+        batch = buffer.sample(20)
+        assert_same(plain(batch), plain(local.get(batch["_id"])))
+
+
 def test_stats_are_those_of_one_buffer(uniform, tmp_path):
     with mmbuf.ReplayBuffer(tmp_path / "local", 500_000, streams=5) as local:
         expected, found = fill(local).stats(), uniform.stats()
@@ -439,7 +461,10 @@ def test_a_cluster_is_stopped_and_resumed_and_loses_a_node(site):
         assert (old["path"], old["node"] != new["node"]) == (new["path"], True)
     assert_same(contents(buffer), expected)
 
+    process = psutil.Process(pid_of(buffer, 1))
     site.remove(1 if "home-1" in before[1]["path"] else 2)
+    with suppress(psutil.NoSuchProcess):
+        process.kill()  # It would outlive its node by a moment.
     with pytest.raises(ShardLostError, match=r'shard 1 .* is lost.*on_lost="skip"'):
         buffer.options(timeout=2).sample(8)
     rest, kept = buffer.options(on_lost="skip"), [k for k in HELD if k // 100 % 2 == 0]
