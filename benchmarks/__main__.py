@@ -25,15 +25,18 @@ NAMES = (
     "large",
     "millions",
 )
+ON_REQUEST = ("ray",)  # It runs only where there is no network.
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES + ON_REQUEST)}"
+    )
     parser.add_argument("--folder", default=".", help="on the disk to measure")
     parser.add_argument("--scale", type=float, default=1.0, help="of the data, for a quick trial")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(NAMES):
+    if unknown := set(options.names) - {*NAMES, *ON_REQUEST}:
         parser.error(f"no benchmark is called {unknown.pop()}")
     for name in options.names or NAMES:
         benchmark = importlib.import_module(f"benchmarks.{name}")
