@@ -20,11 +20,19 @@ from .sampling.priorities import Priorities
 from .sampling.sampler import MOST_ROWS, Request
 from .sampling.selection import MARKS, Batch, field_names
 from .schema import Schema
-from .steps import integers, merged, pop_marks, priority_updates, row_count, stream_list
+from .steps import (
+    first_schema,
+    integers,
+    merged,
+    optional_window,
+    pop_marks,
+    priority_updates,
+    row_count,
+    stream_list,
+)
 from .storage import system
 from .storage.budget import Budget
 from .storage.kernels.tables import Int64s
-from .storage.stage import checked_arrays
 from .storage.state import IGNORED_UPDATES
 from .storage.store import Store
 from .storage.writer import Writer
@@ -221,9 +229,7 @@ class ReplayBuffer:
 
         It is endless, unless `epochs` asks for shuffled passes. With `device` it yields tensors.
         """
-        if length is None and (pad or cross_episodes):
-            raise ArgumentError("pad and cross_episodes need a length")
-        window = None if length is None else Window(length, pad, cross_episodes)
+        window = optional_window(length, pad, cross_episodes)
         n, stream = whole_number("n", n, 1), self._stream_or_all(stream)
         request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
         epochs = None if epochs is None else whole_number("epochs", epochs)
@@ -250,11 +256,9 @@ class ReplayBuffer:
 
         The `n` earliest of several buffers' proposals are a draw from them all, as from one.
         """
-        if length is None and (pad or cross_episodes):
-            raise ArgumentError("pad and cross_episodes need a length")
         if episodes and (length, n_step) != (None, None):
             raise ArgumentError("whole episodes have no length or n_step to choose")
-        window = None if length is None else Window(length, pad, cross_episodes)
+        window = optional_window(length, pad, cross_episodes)
         stream = self._stream_or_all(stream)
         request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
         with self._handle.turn():
@@ -394,19 +398,10 @@ class ReplayBuffer:
             return writer.add_fields(fields, flags, priorities, streams)
 
     def _first_writer(self, fields: dict[str, Any], rows: int | None) -> Writer:
-        """Take the schema from the first transitions, provided that they then fit it."""
         store = self._handle.store
         if writer := store.require_writable():
             return writer
-        schema = Schema.infer(fields, 0 if rows is None else 1)
-        values = schema.flatten(fields)
-        if rows is None:
-            leaves = zip(schema.leaves, values, strict=True)
-            values = [leaf.array(value)[np.newaxis] for leaf, value in leaves]
-        checked_arrays(
-            store.require_in_place().packing.forms(schema), values, 1 if rows is None else rows
-        )
-        writer = store.settle(schema)
+        writer = store.settle(first_schema(fields, rows, store.require_in_place().packing))
         assert writer is not None
         return writer
 

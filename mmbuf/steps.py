@@ -7,11 +7,14 @@ import numpy as np
 
 from . import dtypes, trees
 from .errors import ArgumentError, SchemaError
+from .packing import Packing
+from .sampling.choice import Window
 from .sampling.priorities import encode
 from .sampling.selection import MARKS
-from .schema import Leaf
+from .schema import Leaf, Schema
 from .storage.kernels.pen import NOT_FIRST
 from .storage.kernels.tables import FIRST, NO_NEXT, Bytes, Int64s
+from .storage.stage import checked_arrays
 from .values import Array, fit, to_array
 
 
@@ -46,6 +49,17 @@ def row_count(fields: Mapping[str, Any]) -> int:
                 raise SchemaError(f"field {path!r} needs a first axis that runs over the rows")
             return int(shape[0])
     raise SchemaError("a transition needs at least one field")
+
+
+def first_schema(fields: dict[str, Any], rows: int | None, packing: Packing) -> Schema:
+    """The schema of a buffer's first transition or `rows`, provided that they then fit it."""
+    schema = Schema.infer(fields, 0 if rows is None else 1)
+    values = schema.flatten(fields)
+    if rows is None:
+        leaves = zip(schema.leaves, values, strict=True)
+        values = [leaf.array(value)[np.newaxis] for leaf, value in leaves]
+    checked_arrays(packing.forms(schema), values, 1 if rows is None else rows)
+    return schema
 
 
 class Marks(NamedTuple):
@@ -104,6 +118,12 @@ def stream_list(streams: Any, count: int) -> Int64s:
     if len(set(numbers.tolist())) < len(numbers):
         raise ArgumentError("streams lists a stream twice; use extend for consecutive steps")
     return numbers
+
+
+def optional_window(length: int | None, pad: bool, cross_episodes: bool) -> Window | None:
+    if length is None and (pad or cross_episodes):
+        raise ArgumentError("pad and cross_episodes need a length")
+    return None if length is None else Window(length, pad, cross_episodes)
 
 
 def priority_updates(ids: Any, priorities: Any) -> tuple[Int64s, Array]:
