@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..arguments import PathArgument, whole_number
-from ..errors import NotEnoughDataError, SchemaError
+from ..errors import NotEnoughDataError, SchemaError, UnsupportedError
 from ._backing import open_buffer
 
 __all__ = ["Buffer"]
@@ -89,6 +90,15 @@ class Buffer:
     def close(self) -> None:
         """Flush, and let go of the folder."""
         self.mmbuf.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A new process gets a handle to the same folder. Anyone else would expect a copy."""
+        if get_spawning_popen() is None:
+            raise UnsupportedError(
+                "a pickle of this buffer would hold none of its steps: give it a path=, "
+                "or call mmbuf.checkpoint(buffer.mmbuf, folder)"
+            )
+        return vars(self)
 
     def _bounds(self) -> tuple[int, int]:
         oldest, end = self.mmbuf.bounds()

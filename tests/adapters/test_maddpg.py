@@ -1,3 +1,4 @@
+import pickle
 import random
 import runpy
 
@@ -108,3 +109,8 @@ def test_the_example_trains_both_agents():
             assert not torch.equal(own, target)
     assert (len(buffer), buffer.position) == (200, 50)
     assert [obs.shape for obs in buffer.sample()[0]] == [(32, 3), (32, 11)]
+
+
+def test_a_pickle_that_would_hold_no_steps_is_refused():
+    with pytest.raises(errors.UnsupportedError, match="checkpoint"):
+        pickle.dumps(Buffer(20, 8))
