@@ -1,7 +1,9 @@
 import collections
 import copy
+import gc
 import multiprocessing
 import shutil
+import tempfile
 
 import h5py
 import numpy as np
@@ -340,6 +342,69 @@ def test_a_failed_load_loses_nothing(tmp_path):
     assert buffer[:8]["action"].tolist() == list(range(8))
 
 
+def test_loading_replaces_no_rows_that_it_should_not(tmp_path, folder):
+    uniform = replay(Storage(20, path=tmp_path / "uniform"))
+    uniform.extend(rollout(0, 5))
+    buffer = prioritized(folder)
+    buffer.extend(rollout(0, 3))
+    buffer.dumps(tmp_path / "saved")
+    buffer.extend(rollout(3, 9))
+    with pytest.raises(errors.ArgumentError, match="alpha=None"):
+        buffer.load_state_dict(uniform.state_dict())
+    second = prioritized(folder)
+    with pytest.raises(errors.BusyError):
+        second.loads(tmp_path / "saved")
+    buffer.storage.close()
+    with pytest.raises(errors.ClosedError):
+        buffer.loads(tmp_path / "saved")
+    assert prioritized(folder)[:20]["action"].tolist() == list(range(9))
+
+
+def test_a_temporary_folder_stays_private_and_is_not_left_by_a_failed_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    buffer = replay(Storage(20))
+    buffer.extend(rollout(0, 5))
+    buffer.dumps(tmp_path / "saved")
+    buffer.loads(tmp_path / "saved")
+    folder = buffer.storage.mmbuf.path
+    assert folder.stat().st_mode & 0o777 == 0o700
+    next((tmp_path / "saved/storage").glob("rows-*")).write_bytes(b"")
+    with pytest.raises(errors.FormatError):
+        replay(Storage(20)).loads(tmp_path / "saved")
+    assert set(tmp_path.glob("mmbuf-*")) <= {folder}
+
+
+def test_a_dropped_buffer_does_not_keep_its_folder(folder):
+    gc.disable()
+    try:
+        for start in (0, 5):
+            buffer = replay(Storage(20, path=folder))
+            buffer.extend(rollout(start, start + 5))
+    finally:
+        gc.enable()
+    assert buffer[:20]["action"].tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("store_as", [None, {"action": "float16"}])
+def test_a_refused_value_leaves_the_environments_in_step(store_as):
+    buffer, data = replay(Storage(40, ndim=2, store_as=store_as)), rollout(0, 10, 2)
+    data["action"] = data["action"].float() if store_as else data["action"].short()
+    buffer.extend(data[:, :5])
+    data["action"] = data["action"].float()
+    data["action"][1, 7] = 1e6
+    with pytest.raises(errors.SchemaError):
+        buffer.extend(data[:, 5:])
+    assert buffer[:20]["action"].tolist() == [list(range(7)), list(range(700, 707))]
+
+
+def test_options_at_torchrls_defaults_are_accepted():
+    storage = Storage(20, scratch_dir=None, device=None, compilable=False)
+    options = {"dtype": torch.float, "compile": False, "use_gpu": False, "span": False}
+    buffer = replay(storage, sampler=PrioritizedSliceSampler(20, 1, 1, slice_len=7, **options))
+    buffer.extend(rollout(0, 9))
+    assert buffer.sample(7)["action"].tolist() == list(range(7))
+
+
 def test_a_folder_with_other_settings_is_refused(folder):
     buffer = replay(Storage(20, path=folder, ndim=2))
     buffer.extend(rollout(0, 5, 2))
@@ -422,14 +487,17 @@ def test_what_cannot_work_is_refused_at_once(make):
         make()
 
 
-def test_another_process_reads_the_same_rows_and_is_no_second_writer():
+def test_another_process_reads_the_same_rows_and_is_no_second_writer(tmp_path):
     def work():
         with pytest.raises(errors.UnsupportedError, match="one process"):
             buffer.extend(rollout(25, 27))
+        with pytest.raises(errors.UnsupportedError, match="temporary"):
+            buffer.loads(tmp_path / "saved")
         queue.put(buffer[3:7]["action"].tolist())
 
     buffer, context = replay(Storage(20)), multiprocessing.get_context("fork")
     buffer.extend(rollout(0, 25))
+    buffer.dumps(tmp_path / "saved")
     queue, child = context.SimpleQueue(), context.Process(target=work)
     child.start()
     child.join()

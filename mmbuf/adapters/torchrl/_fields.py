@@ -65,18 +65,21 @@ class Fields:
 
     def __init__(self, paths: Mapping[Key, trees.Keys], shapes: dict[Key, Shape]) -> None:
         self._paths, self._shapes = paths, shapes
+        self._dtypes: dict[Key, Any] = {}  # once the first write has fixed them
         # As in D4RL, an outcome is stored without TorchRL's last axis of one.
         self._squeezed = {k for k, path in paths.items() if _is_outcome(path) and k not in shapes}
 
     @classmethod
     def stored(cls, schema: dict[str, Any]) -> "Fields":
-        paths, shapes = {}, {}
-        for path, (shape, _) in trees.walk(schema):
+        paths, shapes, dtypes = {}, {}, {}
+        for path, (shape, dtype) in trees.walk(schema):
             if path[0] == "shapes":
                 shapes[tuple(map(str, path[1:-1]))] = shape[:-1]
             else:
-                paths[_key(path)] = path
-        return cls(paths, shapes)
+                paths[_key(path)], dtypes[_key(path)] = path, _tensor(np.empty(0, dtype)).dtype
+        fields = cls(paths, shapes)
+        fields._dtypes = dtypes
+        return fields
 
     @classmethod
     def planned(cls, entries: Entries, lead_axes: int) -> "Fields":
@@ -93,8 +96,9 @@ class Fields:
                 shapes[key] = shape
         return cls(paths, shapes)
 
-    def __contains__(self, key: Key) -> bool:
-        return key in self._paths
+    def converts(self, tensors: Mapping[Key, Any]) -> bool:
+        """Whether any has another dtype than its field, so that its values may be refused."""
+        return any(tensors[key].dtype != dtype for key, dtype in self._dtypes.items())
 
     def names(self, keys: Iterable[Key]) -> list[str]:
         """What `fields=` calls those of `keys` that are stored."""

@@ -1,11 +1,13 @@
 """The other parts of a TorchRL replay buffer: which of them fit, and keeping them in step."""
 
-from collections.abc import Iterable
+import gc
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torchrl.data.replay_buffers import samplers, writers
 
-from ...errors import UnsupportedError
+from ...errors import BusyError, UnsupportedError
 
 
 class OwnSampler:
@@ -14,9 +16,23 @@ class OwnSampler:
     alpha: float | None = None
 
 
-def refuse(name: str, options: Iterable[str], remedy: str) -> None:
-    if listed := ", ".join(options):
-        raise UnsupportedError(f"{name} does not support {listed}; {remedy}")
+def refuse(part: Any, options: Mapping[str, Any], originals: Iterable[Any], remedy: str) -> None:
+    """An option at TorchRL's default asks for nothing, and configurations pass many such."""
+    known = [
+        each for kind in originals for each in inspect.signature(kind.__init__).parameters.values()
+    ]
+    idle = {p.name for p in known if p.name in options and options[p.name] is p.default}
+    if listed := ", ".join(sorted(options.keys() - idle)):
+        raise UnsupportedError(f"{type(part).__name__} does not support {listed}; {remedy}")
+
+
+def claiming(write: Callable[..., object], *arguments: Any, **options: Any) -> None:
+    """A dropped replay buffer lingers in a cycle with its storage, and so keeps the folder."""
+    try:
+        write(*arguments, **options)
+    except BusyError:
+        gc.collect()
+        write(*arguments, **options)
 
 
 def adopt(owner: Any) -> float | None:

@@ -51,7 +51,7 @@ class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: igno
         max_priority_within_buffer: bool = False,
         **others: Any,
     ) -> None:
-        refuse(type(self).__name__, others, "priorities are float32, and on disk")
+        refuse(self, others, [samplers.PrioritizedSampler], "priorities are float32, and on disk")
         self._max_capacity, self._alpha = max_capacity, real_number("alpha", alpha)
         self._beta, self._eps = real_number("beta", beta), real_number("eps", eps)
         self.reduction, self._max_priority_within_buffer = reduction, max_priority_within_buffer
@@ -144,7 +144,9 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
             key = options.pop(option, None)
             if (key and unravel_key(key)) not in usual:
                 raise UnsupportedError(f"{name} takes {option} only as one of {usual}; rename it")
-        refuse(name, sorted(options.keys() - _SLICE_OPTIONS), "use mmbuf's sample_sequences")
+        others = {option: options.pop(option) for option in options.keys() - _SLICE_OPTIONS}
+        originals = samplers.SliceSampler, samplers.PrioritizedSliceSampler
+        refuse(self, others, originals, "leave that out, or use mmbuf's sample_sequences")
         if (num_slices is None) == (slice_len is None):
             raise ArgumentError("give either num_slices or slice_len")
         count = "num_slices" if slice_len is None else "slice_len"
@@ -189,10 +191,8 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
         def windows(n: int) -> _Drawn:
             beta = 0 if self.alpha is None else self.beta
             batch = buffer.sample_sequences(n, length, pad=pad, beta=beta, fields=["_first"])
-            ids, mask = (
-                batch.pop("_id")[:, 0],
-                batch.setdefault("_mask", np.ones((n, length), bool)),
-            )
+            ids = batch.pop("_id")[:, 0]
+            mask = batch.setdefault("_mask", np.ones((n, length), bool))
             # A slice is short only where it is all that is held of its trajectory.
             serials, streams = buffer.locate(ids)
             is_start = batch.pop("_first")[:, 0] | (serials == buffer.bounds()[0][streams])
@@ -273,6 +273,5 @@ def _rows(storage: Any, sampler: OwnSampler, index: Any, field: str) -> tuple[An
     places = index.cpu().numpy().reshape(-1, storage.ndim)
     is_named = places[:, 0] >= 0
     slots, streams = ring.resolve(tuple(places[is_named].T), storage.ndim)
-    return buffer.take(ring.serials(slots, streams), stream=streams, fields=[field])[
-        field
-    ], is_named
+    batch = buffer.take(ring.serials(slots, streams), stream=streams, fields=[field])
+    return batch[field], is_named

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import ReplayBuffer, checkpoint
-from ...errors import FormatError, NotFoundError, disk_errors
+from ...arguments import PathArgument
+from ...errors import ArgumentError, FormatError, NotFoundError, disk_errors
 
 
 class Saved(NamedTuple):
@@ -16,6 +17,7 @@ class Saved(NamedTuple):
     ndim: int
     streams: int
     written: int  # to each stream, since the storage was last empty
+    alpha: float | None  # of the sampler, if that is mmbuf's and has priorities
 
     @classmethod
     def read(cls, folder: Path) -> "Saved":
@@ -25,6 +27,19 @@ class Saved(NamedTuple):
             return cls(**json.loads((folder / "checkpoint.json").read_bytes())["info"]["torchrl"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise FormatError(f"{folder} was not saved by an mmbuf Storage") from error
+
+    def require(self, path: PathArgument, max_size: int, ndim: int, alpha: float | None) -> None:
+        """Refuse now what the sampler would refuse only once the rows have been replaced."""
+        if (self.max_size, self.ndim) != (max_size, ndim):
+            raise ArgumentError(
+                f"{path} was saved with max_size={self.max_size} and ndim={self.ndim}, "
+                f"not {max_size} and {ndim}"
+            )
+        if alpha not in (None, self.alpha):
+            raise ArgumentError(
+                f"{path} was saved with alpha={self.alpha}, and the sampler has {alpha}; "
+                f"mmbuf.convert(..., alpha={alpha}) makes a folder to give as path="
+            )
 
     def write(self, buffer: ReplayBuffer, folder: Path) -> None:
         checkpoint(buffer, folder, info={"torchrl": self._asdict()})

@@ -1,6 +1,7 @@
 """`Storage`: what a TorchRL replay buffer writes to and reads from."""
 
 import os
+import shutil
 import warnings
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
@@ -47,10 +48,11 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         compress: str | None = None,
         **others: Any,
     ) -> None:
-        _parts.refuse("Storage", others, "leave that out; path= names the folder")
+        originals = storages.LazyTensorStorage, storages.LazyMemmapStorage
+        _parts.refuse(self, others, originals, "leave that out; path= names the folder")
         if ndim not in (1, 2):
             raise UnsupportedError("ndim must be 1 or 2; flatten the environments into one axis")
-        if str(device) != "cpu":
+        if device is not None and str(device) != "cpu":
             raise UnsupportedError("batches come on the CPU; move them with a transform")
         storages.Storage.__init__(self, whole_number("max_size", max_size, 1))
         self.ndim, self.device = ndim, torch.device("cpu")
@@ -118,21 +120,22 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
 
     def loads(self, path: PathArgument) -> None:
         """Replace the rows with those that `dumps` saved. If that fails, they stay."""
+        self._ring()  # which raises once closed: the folder may be another run's by now
+        if self._path is None and os.getpid() != self._creator:
+            raise UnsupportedError("only the process that made a temporary storage can load it")
         saved, previous = Saved.read(Path(path)), self._buffer
-        streams = saved.streams
-        if (saved.ndim, saved.max_size) != (self.ndim, self._rows(streams) * streams):
-            raise ArgumentError(
-                f"{path} was saved with max_size={saved.max_size} and ndim={saved.ndim}, "
-                f"not {self.max_size} and {self.ndim}"
-            )
+        saved.require(path, self._rows(saved.streams) * saved.streams, self.ndim, self._alpha)
         folder = previous.path if previous is not None else self._path or temporary_folder()
         is_ours = previous is not None or (folder.is_dir() and not any(folder.iterdir()))
         self.close()
         try:
-            convert(path, folder, alpha=self._alpha, overwrite=is_ours, **self._options)
+            options = {"alpha": self._alpha, "overwrite": is_ours, **self._options}
+            _parts.claiming(convert, path, folder, **options)
         except BaseException:
             if previous is not None:
                 self._open(folder)
+            elif self._path is None:
+                shutil.rmtree(folder, ignore_errors=True)
             raise
         self._open(folder)
         self._origin = int(self._ring().ends[0]) - saved.written
@@ -215,7 +218,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
 
     def _empty(self) -> None:
         if self._buffer is not None:
-            self._buffer.clear()
+            _parts.claiming(self._buffer.clear)
         self._origin = int(self._ring().ends[0])
         self._bump_mutation_revision()
 
@@ -269,13 +272,14 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         steps = fields.to_steps(tensors, lead)
         steps["_first"] = self._trajectory_starts(tensors, lead, ring)
         if self.ndim == 1:
-            buffer.extend(steps)
-        elif lead[0] < streams:
+            _parts.claiming(buffer.extend, steps)
+        # A value that is refused must not leave some environments ahead of the others.
+        elif lead[0] < streams or self._options["store_as"] or fields.converts(tensors):
             for time in range(lead[0]):
-                buffer.add_batch(_picked(steps, time))
+                _parts.claiming(buffer.add_batch, _picked(steps, time))
         else:
             for stream in range(streams):
-                buffer.extend(_picked(steps, (slice(None), stream)), stream=stream)
+                _parts.claiming(buffer.extend, _picked(steps, np.s_[:, stream]), stream=stream)
 
     def _trajectory_starts(self, tensors: dict[Key, Any], lead: tuple[int, ...], ring: Ring) -> Any:
         """A change of trajectory id need not come with an end flag, or a jump in observations."""
@@ -305,6 +309,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         buffer = ReplayBuffer(folder, **self._options)
         if self._path is None:
             remove_with(self, buffer)
+            folder.chmod(0o700)
         capacity, streams = buffer.capacity, buffer.streams
         if capacity != self._rows(streams) * streams or (streams > 1 and self.ndim == 1):
             buffer.close()
@@ -333,7 +338,8 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
 
     def _saved(self) -> Saved:
         streams, ring = self.mmbuf.streams, self._ring()
-        return Saved(self.max_size, self.ndim, streams, int(ring.ends[0]) - self._origin)
+        written = int(ring.ends[0]) - self._origin
+        return Saved(self.max_size, self.ndim, streams, written, self._alpha)
 
     def _owners(self) -> list[Any]:
         return [owner for owner in self._attached_entities if hasattr(owner, "_writer")]
