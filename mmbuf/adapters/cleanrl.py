@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..arguments import PathArgument
-from ._sb3_slots import FIELDS, SlotBuffer
+from ._slot_buffer.base import FIELDS, SlotBuffer
 
 __all__ = ["ReplayBuffer", "ReplayBufferSamples"]
 

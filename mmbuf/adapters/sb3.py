@@ -9,8 +9,9 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 
 from ..arguments import PathArgument, real_number, whole_number
-from ._sb3_slots import FIELDS, FLAGS, Array, SlotBuffer, has_ended
-from ._sb3_view import View
+from ._callers import model_running
+from ._lazy import LazyArray
+from ._slot_buffer.base import FIELDS, FLAGS, Array, SlotBuffer, has_ended
 
 __all__ = ["ReplayBuffer"]
 
@@ -20,6 +21,7 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
 
     The folder `path` is created or resumed at first use; with none, it is temporary. A pickle is a
     snapshot of the rows. `memory` and the options after it are those of `mmbuf.ReplayBuffer`.
+    `gamma` is by default that of the model that builds it.
     """
 
     def __init__(
@@ -33,13 +35,15 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         path: PathArgument | None = None,
         memory: int | str | None = "auto",
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
         compress: str | None = None,
     ) -> None:
+        if gamma is None:  # The model passes its own only to the stock class.
+            gamma = getattr(model_running("_setup_model"), "gamma", 0.99)
         self.n_steps = whole_number("n_steps", n_steps, 1)
         self.gamma = real_number("gamma", gamma, 1)
         super().__init__(  # It stops short of the original's, which allocates every slot.
@@ -95,18 +99,18 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
         }
 
     @property
-    def dones(self) -> View:
+    def dones(self) -> LazyArray:
         view = super().dones
         return _Dones(view, (self.pos - 1) % len(view)) if self.optimize_memory_usage else view
 
 
-class _Dones(View):
+class _Dones(LazyArray):
     """Under `optimize_memory_usage`, `learn()` cuts the last episode short by writing to `dones`,
     because the original is about to overwrite that step's next observation. Here it is kept, and
     the reset that follows ends the episode by itself."""
 
-    def __init__(self, view: View, newest: int) -> None:
-        super().__init__(len(view), view.__getitem__)
+    def __init__(self, view: LazyArray, newest: int) -> None:
+        super().__init__(view.__getitem__, view.shape, view.dtype)
         self._newest = newest
 
     def __setitem__(self, key: Any, value: Any) -> None:

@@ -1,24 +1,22 @@
-"""Reading the export inside a pickled adapter, without running the pickle.
-
-`docs/adapters/sb3.md` has the format, and `adapters/_sb3_snapshot.py` writes it.
-"""
+"""Reading the export inside a pickled adapter, without running the pickle."""
 
 import itertools
 import pickle
-import tempfile
-import zlib
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+from ..adapters._parcel import Parcel
 from ..errors import FormatError
 from . import hdf5
-from .export_reader import ExportSource
+from .export_reader import ExportSource, is_export
 from .readers.common.opcodes import operations
 from .readers.common.pickled import entries
 from .readers.common.pickles import Made, Name, Pickle
 from .readers.common.raw import in_file
 
-_ROWS, _VERSION = Name("mmbuf.adapters._sb3_snapshot", "Incoming"), 1
+_PARCEL = Name(Parcel.__module__, Parcel.__name__)
+_INTEGERS = (pickle.LONG4, pickle.LONG1, pickle.BININT, pickle.BININT2)
 
 
 def is_snapshot(path: Path) -> bool:
@@ -26,42 +24,31 @@ def is_snapshot(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         head = file.read(1024)
-    return head.startswith(pickle.PROTO) and _ROWS.module.encode() in head
+    return head.startswith(pickle.PROTO) and _PARCEL.module.encode() in head
 
 
 class SnapshotSource(ExportSource):
     def __init__(self, path: Path) -> None:
         with ExitStack() as stack:
-            export = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "rows.h5"
             with hdf5.read_errors(path):
-                _check(path)
-                _extract(path, export)
-            super().__init__(export)
+                parcel = stack.enter_context(closing(Parcel(_version(path))))
+                parcel.extend(_pieces(path))
+            if not is_export(parcel.file()):
+                raise FormatError(f"{path} is a snapshot of an empty buffer")
+            super().__init__(parcel.file())
             self.format, self._resources = "mmbuf snapshot", stack.pop_all()
 
     def close(self) -> None:
         self._resources.close()
 
 
-def _check(path: Path) -> None:
+def _version(path: Path) -> int:
     rows = (entries(Pickle(in_file(path)).load()) or {}).get("rows")
-    if type(rows) is not Made or rows.maker != _ROWS:
+    if type(rows) is not Made or rows.maker != _PARCEL:
         raise FormatError(f"{path} holds a buffer inside another object; pickle it on its own")
-    if rows.arguments[0] > _VERSION:
-        raise FormatError(f"{path} is a snapshot of version {rows.arguments[0]}; upgrade mmbuf")
+    return int(rows.arguments[0])
 
 
-def _extract(path: Path, export: Path) -> None:
-    checksum = 0
+def _pieces(path: Path) -> Iterator[int]:
     steps = itertools.dropwhile(lambda step: step[0] != pickle.REDUCE, operations(in_file(path), 0))
-    with export.open("wb") as file:
-        for code, piece in steps:
-            if code not in (pickle.LONG4, pickle.LONG1, pickle.BININT, pickle.BININT2):
-                continue
-            if piece < 0:
-                break
-            data = piece.to_bytes((piece.bit_length() + 7) // 8, "little")[:-1]
-            checksum = zlib.crc32(data, checksum)
-            file.write(data)
-    if piece != ~checksum:
-        raise ValueError("its rows do not match their checksum")
+    return (piece for code, piece in steps if code in _INTEGERS)

@@ -37,7 +37,7 @@ def test_training_gives_the_same_weights(algorithm, space, n_envs, is_normalized
     for kind in (None, ReplayBuffer):
         own, settings = {"handle_timeout_termination": not is_lean}, {**options, "gamma": 0.9}
         if kind and "n_steps" in options:
-            own |= {"n_steps": settings.pop("n_steps"), "gamma": 0.9}
+            own["n_steps"] = settings.pop("n_steps")
         model = model_of(algorithm, space, n_envs, is_normalized, kind, own, **settings)
         untrained = model.policy.parameters_to_vector()
         model.learn(66).learn(24, reset_num_timesteps=not is_lean)
@@ -72,6 +72,11 @@ def test_batches_counters_and_arrays_match(space, action_space, options):
         for name in ARRAYS:
             read = trees.transform(getattr(ours, name), lambda _, view: np.asarray(view))
             assert_same(read, getattr(theirs, name))
+
+
+def test_gamma_is_the_models_unless_given():
+    for options, gamma in (({}, 0.9), ({"gamma": 0.5}, 0.5)):
+        assert model_of(gamma=0.9, options=options).replay_buffer.gamma == gamma
 
 
 def test_n_steps_with_dict_observations():

@@ -117,7 +117,7 @@ def test_a_bad_snapshot_is_refused_and_leaves_nothing(folder, tmp_path, fault):
     elif fault == "flipped":
         data[data.index(b"\x89HDF") + 500] ^= 1
     else:
-        data[data.index(pickle.BININT1 + b"\1", data.index(b"Incoming")) + 1] = 2
+        data[data.index(pickle.BININT1 + b"\1", data.index(b"Parcel")) + 1] = 2
     (saved := tmp_path / "saved.pkl").write_bytes(data)
     model, words = model_of(options={"path": folder}), {"flipped": "checksum", "newer": "upgrade"}
     with pytest.raises((errors.FormatError, pickle.UnpicklingError), match=words.get(fault)):
@@ -143,7 +143,7 @@ def test_a_snapshot_is_an_archive(folder, tmp_path):
             mmbuf.convert(saved, tmp_path / "other")
 
 
-def test_a_snapshot_of_version_1_stays_readable(tmp_path):
+def test_the_format_is_as_documented(tmp_path):
     """Built as the docs describe it, and not by the code under test."""
     ours, theirs = pair()
     fill([ours, theirs], 13)
@@ -162,7 +162,7 @@ def test_a_snapshot_of_version_1_stays_readable(tmp_path):
     loaded = pickle.loads(
         b"\x80\x02cmmbuf.adapters.sb3\nReplayBuffer\n)\x81}("
         + body("rows")
-        + b"cmmbuf.adapters._sb3_snapshot\nIncoming\nK\x01\x85R("
+        + b"cmmbuf.adapters._parcel\nParcel\nK\x01\x85R("
         + body(*numbers)
         + b"e"
         + body("pos", 3, "memory", "auto", "attributes", attributes)

@@ -340,6 +340,36 @@ def test_snapshots_keep_options_and_harm_nothing(tmp_path):
         assert len(imported) == 2
 
 
+def test_a_pickle_is_checked_and_is_an_archive(tmp_path):
+    buffer, saved = ours.ReplayBuffer(5, path=tmp_path / "replay"), tmp_path / "saved.pkl"
+    saved.write_bytes(pickle.dumps(buffer))
+    with pytest.raises(errors.FormatError, match="empty buffer"):
+        mmbuf.convert(saved, tmp_path / "failed")
+    buffer.add(step(7))
+    data = bytearray(pickle.dumps(buffer))
+    saved.write_bytes(data)
+    with mmbuf.import_archive(saved, tmp_path / "imported") as imported:
+        assert imported.read()["action"].tolist() == [7]
+    data[data.index(b"\x89HDF") + 500] ^= 1
+    with pytest.raises(errors.FormatError, match="checksum"):
+        pickle.loads(data)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["imported", "replay", "saved.pkl"]
+
+
+@each_kind
+def test_a_copy_keeps_what_a_subclass_adds(kind):
+    class Labelled(getattr(ours, kind)):
+        def __init__(self, label):
+            super().__init__(**KINDS[kind])
+            self._label = label
+
+    buffer = Labelled("mine")
+    add_to_all([buffer], np.random.default_rng(0))
+    assert buffer.__getstate__()["attributes"] == {"_label": "mine"}
+    other = copy.copy(buffer)
+    assert (type(other), other._label, len(other)) == (Labelled, "mine", len(buffer))
+
+
 def test_temporary_folders_go_with_their_buffers():
     buffer = make(ours, "PrioritizedVectorReplayBuffer")
     add_to_all([buffer], np.random.default_rng(0))

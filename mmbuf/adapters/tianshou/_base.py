@@ -12,7 +12,8 @@ from tianshou.data import Batch
 from ... import buffer, trees
 from ...arguments import PathArgument, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError
-from ._columns import Columns, checked_indices, columns, refuse_rewrite
+from .._lazy import checked_indices, refuse_rewrite
+from ._columns import Columns, columns
 from ._rows import FIELDS, KEYS, Array, Intake, Tree, batch_of, tree_of
 from ._slots import DERIVED, Slots, slabs
 

@@ -10,8 +10,8 @@ from tianshou.data import to_numpy
 
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, UnsupportedError
+from .._lazy import LazyArray, checked_indices
 from ._base import stock_options
-from ._columns import Column, checked_indices
 from ._rows import Array, Intake, Tree, rows_of
 from ._snapshots import SavableBuffer
 
@@ -227,14 +227,14 @@ class PrioritizedVectorReplayBuffer(
         return batch
 
     @property
-    def weight(self) -> Column:
+    def weight(self) -> LazyArray:
         """Each slot's `priority ** alpha`, to read."""
 
         def read(indices: Array) -> Array:
             priorities = self._slots.read(indices, ["_priority"])["_priority"]
             return np.asarray(priorities.astype(float) ** self._alpha)
 
-        return Column(read, range(self.maxsize), (), float)
+        return LazyArray(read, (self.maxsize,), float)
 
     def _open(self, size: int, path: PathArgument | None, **options: Any) -> None:
         super()._open(size, path, alpha=self._alpha, seed=self._random_seed, **options)

@@ -1,18 +1,17 @@
 """`save_hdf5`, `load_hdf5` and pickles: self-contained copies, made in bounded memory.
 
-A snapshot is a compact export with one more group. Its attribute `state` has Tianshou's options
-and counters as JSON, and its datasets are the keys from `set_array_at_key`.
+`docs/format.md` has the format.
 """
 
+import copy
 import errno
 import json
 import os
 import shutil
 import tempfile
 import warnings
-import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -24,14 +23,20 @@ from ... import export_hdf5, import_archive
 from ...arguments import PathArgument
 from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors
 from .._backing import remove_with, temporary_folder
+from .._parcel import Outgoing
 from ._base import DiskBuffer, stock_options
 from ._rows import Tree, rows_of
 from ._slots import DERIVED
 
 _GROUP, _VERSION = "mmbuf/tianshou", 1
-# Pickle's memo would keep every `bytes` alive, but keeps no integer. A larger one would have more
-# digits than Python lets the text protocols write.
-_PIECE_BYTES = 1024
+# The attributes that loading makes anew. A pickle carries any others, such as a subclass's.
+_REBUILT = {
+    *("options", "maxsize", "stack_num", "last_index", "buffers", "buffer_num", "_meta"),
+    *("_indices", "_save_obs_next", "_save_only_last_obs", "_sample_avail", "_random_state"),
+    *("_size", "_insertion_idx", "_ep_return", "_ep_len", "_ep_start_idx", "_random_seed"),
+    *("_offset", "_extend_offset", "_lengths", "_alpha", "_beta", "_weight_norm", "_max_prio"),
+    *("_slots", "_intake", "_storage", "_is_temporary", "_is_just_resumed"),
+}
 
 
 class SavableBuffer(DiskBuffer):
@@ -104,11 +109,23 @@ class SavableBuffer(DiskBuffer):
             remove_with(loaded._slots, loaded.mmbuf)
         return loaded
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> Tree:
         """A pickle holds every step, and loads into a temporary folder."""
-        parcel = _Parcel()
-        self.save_hdf5(parcel.path)
-        return _unpickle, (type(self), parcel, self._storage)
+        return {
+            "rows": Outgoing(self.save_hdf5, self.mmbuf.path),
+            "options": self._storage,
+            "attributes": {name: vars(self)[name] for name in vars(self) if name not in _REBUILT},
+        }
+
+    def __setstate__(self, state: Tree) -> None:
+        # A subclass's constructor may take other arguments.
+        kind: Any = next(each for each in type(self).__mro__ if "_SETTINGS" in vars(each))
+        with closing(state["rows"]) as parcel:
+            loaded = kind.load_hdf5(parcel.file(), **state["options"])
+        self.__dict__.update(vars(loaded) | state["attributes"])
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     def _settings(self) -> Tree:
         raise NotImplementedError
@@ -219,33 +236,3 @@ def _import(source: Path, home: Path, options: Tree) -> None:
     for entry in sorted(made.iterdir(), key=lambda entry: entry.suffix == ".json"):
         entry.rename(home / entry.name)  # The manifest goes last: it says that a buffer is here.
     made.rmdir()
-
-
-class _Parcel:
-    """A temporary file that pickles as its content, a piece at a time."""
-
-    def __init__(self) -> None:
-        folder = temporary_folder()
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        self.path = folder / "snapshot.h5"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Parcel, (), None, self._pieces()
-
-    def _pieces(self) -> Iterator[int]:
-        with self.path.open("rb") as file:
-            while piece := file.read(_PIECE_BYTES):
-                yield int.from_bytes(piece + b"\1", "little")  # The 1 keeps the final zeros.
-
-    def extend(self, pieces: Iterable[int]) -> None:
-        with disk_errors(self.path), self.path.open("ab") as file:
-            for piece in pieces:
-                file.write(piece.to_bytes(piece.bit_length() // 8 + 1, "little")[:-1])
-
-    def append(self, piece: int) -> None:
-        self.extend([piece])
-
-
-def _unpickle(kind: type[SavableBuffer], parcel: _Parcel, storage: Tree) -> SavableBuffer:
-    """Pickles name this function and `_Parcel`, so they must stay where and as they are."""
-    return kind.load_hdf5(parcel.path, **storage)

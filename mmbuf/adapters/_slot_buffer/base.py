@@ -1,14 +1,12 @@
-"""The ring of slots that Stable-Baselines3's buffer and CleanRL's copy of it have in common.
-
-Each environment is a stream, and a slot holds one row of each. Nothing here imports either
-framework.
-"""
+"""A ring of slots. Each environment is a stream, and a slot holds one row of each."""
 
 import copy
 import gc
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,9 +14,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import ReplayBuffer, trees
-from ..arguments import PathArgument, whole_number
-from ..errors import (
+from ... import ReplayBuffer, export_hdf5, trees
+from ...arguments import PathArgument, whole_number
+from ...errors import (
     ArgumentError,
     BusyError,
     ClosedError,
@@ -26,10 +24,12 @@ from ..errors import (
     SchemaError,
     UnsupportedError,
 )
-from ._backing import open_buffer, remove_with
-from ._sb3_snapshot import Incoming, Outgoing
-from ._sb3_spaces import each, leaf, sampled_shape
-from ._sb3_view import View
+from .._backing import open_buffer, remove_with
+from .._callers import loading_model
+from .._lazy import LazyArray
+from .._parcel import Outgoing
+from .spaces import each, leaf, sampled_shape
+from .unpacking import redirect, unpack
 
 Array = NDArray[Any]
 
@@ -37,7 +37,7 @@ FLAGS = ("terminated", "truncated")
 FIELDS = ("obs", "action", "reward", "next_obs", *FLAGS)
 _TIMEOUT = "TimeLimit.truncated"
 # What a snapshot leaves out, and `_attach` makes anew.
-_LOCAL = ("_path", "_options", "_buffer", "_origin", "_is_closed", "_schema", "_lead")
+_LOCAL = ("_path", "_options", "_buffer", "_origin", "_is_closed", "_schema")
 
 
 class SlotBuffer:
@@ -71,8 +71,6 @@ class SlotBuffer:
         self._path, self._options, self._is_closed = path, options, False
         self._buffer: ReplayBuffer | None = None
         self._origin = 0  # a serial number of stream 0 that falls in slot 0
-        # A lone environment's steps lose their first axis, since `add` is quicker than `add_batch`.
-        self._lead = (self.n_envs,) * (self.n_envs > 1)
         obs = each(self.observation_space, lambda space, _: leaf(space))
         shape, dtype = leaf(self.action_space)
         action = shape, np.dtype(np.float32) if dtype == np.float64 else dtype
@@ -143,7 +141,7 @@ class SlotBuffer:
             "terminated": done * ~timeouts,
             "truncated": timeouts,
         }
-        _claiming(self.mmbuf.add_batch if self._lead else self.mmbuf.add, steps)
+        _claiming(self.mmbuf.add_batch, steps)
 
     def _observations(self, name: str, obs: Any) -> Any:
         def rows(space: Any, key: str | None) -> Array:
@@ -153,13 +151,13 @@ class SlotBuffer:
             if space.shape == ():
                 return self._rows(name, array, ())
             # Any other reshaping would let an image with its channels last pass for a stack.
-            return array[0] if array.shape == (1, *space.shape) else array
+            return array[np.newaxis] if array.shape == space.shape else array
 
         return each(self.observation_space, rows)
 
     def _rows(self, name: str, value: Any, shape: tuple[int, ...]) -> Array:
         try:
-            return np.asarray(value).reshape(self._lead + shape)
+            return np.asarray(value).reshape(self.n_envs, *shape)
         except ValueError as error:
             raise SchemaError(f"{name} does not fit {self.n_envs} environments: {error}") from None
 
@@ -169,7 +167,7 @@ class SlotBuffer:
         else:
             found = [info.get(_TIMEOUT, False) for info in infos]
         if not self.handle_timeout_termination and not np.any(found):
-            return np.zeros(self._lead, bool)
+            return np.zeros(self.n_envs, bool)
         return self._rows("infos", found, ()).astype(bool)
 
     def _draw(self, batch_size: int) -> Array:
@@ -251,29 +249,29 @@ class SlotBuffer:
         return self._observation_views("next_obs")
 
     @property
-    def actions(self) -> View:
+    def actions(self) -> LazyArray:
         return self._view(["action"], (self.action_dim,), self._schema["action"][1])
 
     @property
-    def rewards(self) -> View:
+    def rewards(self) -> LazyArray:
         return self._view(["reward"], (), np.float32)
 
     @property
-    def dones(self) -> View:
+    def dones(self) -> LazyArray:
         return self._view(list(FLAGS), (), np.float32)
 
     @property
-    def timeouts(self) -> View:
+    def timeouts(self) -> LazyArray:
         return self._view(["truncated"] if self.handle_timeout_termination else [], (), np.float32)
 
     def _observation_views(self, name: str) -> Any:
-        def view(space: Any, key: str | None) -> View:
+        def view(space: Any, key: str | None) -> LazyArray:
             path = name if key is None else f"{name}/{key}"
             return self._view([path], sampled_shape(space), space.dtype)
 
         return each(self.observation_space, view)
 
-    def _view(self, paths: list[str], shape: tuple[int, ...], dtype: Any) -> View:
+    def _view(self, paths: list[str], shape: tuple[int, ...], dtype: Any) -> LazyArray:
         """Of one field, or of the sum of flags that exclude each other. Unused slots are zeros."""
 
         def read(slots: Array) -> Array:
@@ -285,26 +283,23 @@ class SlotBuffer:
                 values[is_used] = sum(others, first).reshape(len(first), len(envs), *shape)
             return values
 
-        return View(self.buffer_size, read)
+        return LazyArray(read, (self.buffer_size, self.n_envs, *shape), dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle is a snapshot: it holds the rows, and names no folder."""
         return {
-            "rows": Outgoing(self.mmbuf),
+            "rows": Outgoing(partial(export_hdf5, self.mmbuf, layout="compact"), self.mmbuf.path),
             "pos": self.pos,
             "memory": self._options["memory"],
             "attributes": {name: value for name, value in vars(self).items() if name not in _LOCAL},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        rows: Incoming = state["rows"]
-        path, options = None, {"memory": state["memory"]}
-        if isinstance(rows.replaced, SlotBuffer):
-            path, options = rows.replaced._path, rows.replaced._options
-        try:
-            folder = rows.unpack(path, options)
-        finally:
-            rows.discard()
+        model, path, options = loading_model(), None, {"memory": state["memory"]}
+        if isinstance(replaced := getattr(model, "replay_buffer", None), SlotBuffer):
+            path, options = replaced._path, replaced._options
+        with closing(state["rows"]) as parcel:
+            folder = unpack(parcel.file(), path, options)
         vars(self).update(state["attributes"])
         self._attach(folder, options)
         ends = self.mmbuf.bounds()[1]
@@ -314,7 +309,7 @@ class SlotBuffer:
         if self.full:
             self._origin = int(ends[0]) - state["pos"]
         if path is not None and folder != path:
-            _redirect(rows.model, path, folder)
+            redirect(model, path, folder)
 
     def __copy__(self) -> "SlotBuffer":
         return copy.deepcopy(self)
@@ -332,15 +327,6 @@ def _claiming(write: Callable[..., object], *arguments: Any) -> None:
     except BusyError:
         gc.collect()
         write(*arguments)
-
-
-def _redirect(model: Any, path: Path, folder: Path) -> None:
-    """Or else the model, once saved and loaded, would resume the rows that it has left behind."""
-    if "path" in getattr(model, "replay_buffer_kwargs", ()):
-        model.replay_buffer_kwargs = {**model.replay_buffer_kwargs, "path": str(folder)}
-    warnings.warn(
-        f"{path} is taken, and stays as it is; the loaded buffer is in {folder}", stacklevel=5
-    )
 
 
 def _refuse_counter(name: str) -> NoReturn:
