@@ -1,16 +1,19 @@
 """The buffer under an adapter: in the user's folder, or in a temporary one."""
 
+import gc
 import os
 import shutil
-import tempfile
 import threading
 import weakref
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from ..arguments import PathArgument
 from ..buffer import ReplayBuffer
-from ..storage.system import medium
+from ..errors import BusyError
+from ..storage.folder import temporary_folder
+
+__all__ = ["claiming", "open_buffer", "remove_with", "temporary_folder"]
 
 
 def open_buffer(
@@ -29,11 +32,13 @@ def open_buffer(
     return buffer
 
 
-def temporary_folder() -> Path:
-    """A new folder on a real disk, if there is one. `/tmp` is often in memory."""
-    places = [Path(tempfile.gettempdir()), Path("/var/tmp"), Path.home(), Path.cwd()]
-    usable = (p for p in places if p.is_dir() and os.access(p, os.W_OK) and medium(p) == "disk")
-    return Path(tempfile.mkdtemp(prefix="mmbuf-", dir=next(usable, places[0])))
+def claiming(write: Callable[..., object], *arguments: Any, **options: Any) -> None:
+    """Write, though a dropped adapter lingers in a cycle, and with it its claim on the folder."""
+    try:
+        write(*arguments, **options)
+    except BusyError:
+        gc.collect()
+        write(*arguments, **options)
 
 
 def remove_with(owner: object, buffer: ReplayBuffer) -> None:

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from ..adapters._parcel import Parcel
 from ..errors import FormatError
+from ..storage.folder import temporary_folder
 from . import hdf5
 from .export_reader import ExportSource, is_export
+from .parcels import Unpacker
 from .readers.common.opcodes import operations
 from .readers.common.pickled import entries
 from .readers.common.pickles import Made, Name, Pickle
 from .readers.common.raw import in_file
 
-_PARCEL = Name(Parcel.__module__, Parcel.__name__)
+_PARCEL = Name("mmbuf.adapters._parcel", "Parcel")
 _INTEGERS = (pickle.LONG4, pickle.LONG1, pickle.BININT, pickle.BININT2)
 
 
@@ -31,7 +32,7 @@ class SnapshotSource(ExportSource):
     def __init__(self, path: Path) -> None:
         with ExitStack() as stack:
             with hdf5.read_errors(path):
-                parcel = stack.enter_context(closing(Parcel(_version(path))))
+                parcel = stack.enter_context(closing(Unpacker(_version(path), temporary_folder)))
                 parcel.extend(_pieces(path))
             if not is_export(parcel.file()):
                 raise FormatError(f"{path} is a snapshot of an empty buffer")

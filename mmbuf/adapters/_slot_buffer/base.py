@@ -1,10 +1,9 @@
 """A ring of slots. Each environment is a stream, and a slot holds one row of each."""
 
 import copy
-import gc
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -18,13 +17,12 @@ from ... import ReplayBuffer, export_hdf5, trees
 from ...arguments import PathArgument, whole_number
 from ...errors import (
     ArgumentError,
-    BusyError,
     ClosedError,
     NotEnoughDataError,
     SchemaError,
     UnsupportedError,
 )
-from .._backing import open_buffer, remove_with
+from .._backing import claiming, open_buffer, remove_with
 from .._callers import loading_model
 from .._lazy import LazyArray
 from .._parcel import Outgoing
@@ -125,7 +123,7 @@ class SlotBuffer:
     def reset(self) -> None:
         """Drop every transition, from the disk too."""
         if self._exists():
-            _claiming(self.mmbuf.clear)
+            claiming(self.mmbuf.clear)
             self._origin = int(self.mmbuf.bounds()[1][0])
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
@@ -141,7 +139,7 @@ class SlotBuffer:
             "terminated": done * ~timeouts,
             "truncated": timeouts,
         }
-        _claiming(self.mmbuf.add_batch, steps)
+        claiming(self.mmbuf.add_batch, steps)
 
     def _observations(self, name: str, obs: Any) -> Any:
         def rows(space: Any, key: str | None) -> Array:
@@ -318,15 +316,6 @@ class SlotBuffer:
 def has_ended(batch: dict[str, Any]) -> Array:
     ended: Array = batch["terminated"] | batch["truncated"]
     return ended
-
-
-def _claiming(write: Callable[..., object], *arguments: Any) -> None:
-    """A deleted model lingers in a cycle with its callback, and so does its claim on the folder."""
-    try:
-        write(*arguments)
-    except BusyError:
-        gc.collect()
-        write(*arguments)
 
 
 def _refuse_counter(name: str) -> NoReturn:

@@ -1,13 +1,12 @@
 """The other parts of a TorchRL replay buffer: which of them fit, and keeping them in step."""
 
-import gc
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchrl.data.replay_buffers import samplers, writers
 
-from ...errors import BusyError, UnsupportedError
+from ...errors import UnsupportedError
 
 
 class OwnSampler:
@@ -24,15 +23,6 @@ def refuse(part: Any, options: Mapping[str, Any], originals: Iterable[Any], reme
     idle = {p.name for p in known if p.name in options and options[p.name] is p.default}
     if listed := ", ".join(sorted(options.keys() - idle)):
         raise UnsupportedError(f"{type(part).__name__} does not support {listed}; {remedy}")
-
-
-def claiming(write: Callable[..., object], *arguments: Any, **options: Any) -> None:
-    """A dropped replay buffer lingers in a cycle with its storage, and so keeps the folder."""
-    try:
-        write(*arguments, **options)
-    except BusyError:
-        gc.collect()
-        write(*arguments, **options)
 
 
 def adopt(owner: Any) -> float | None:

@@ -15,7 +15,7 @@ from torchrl.data.replay_buffers import storages
 from ... import ReplayBuffer, convert, trees
 from ...arguments import PathArgument, whole_number
 from ...errors import ArgumentError, BusyError, NotEnoughDataError, SchemaError, UnsupportedError
-from .._backing import open_buffer, remove_with, temporary_folder
+from .._backing import claiming, open_buffer, remove_with, temporary_folder
 from . import _parts
 from ._fields import Entries, Fields, Key
 from ._saving import Saved
@@ -130,7 +130,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         self.close()
         try:
             options = {"alpha": self._alpha, "overwrite": is_ours, **self._options}
-            _parts.claiming(convert, path, folder, **options)
+            claiming(convert, path, folder, **options)
         except BaseException:
             if previous is not None:
                 self._open(folder)
@@ -218,7 +218,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
 
     def _empty(self) -> None:
         if self._buffer is not None:
-            _parts.claiming(self._buffer.clear)
+            claiming(self._buffer.clear)
         self._origin = int(self._ring().ends[0])
         self._bump_mutation_revision()
 
@@ -272,14 +272,14 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         steps = fields.to_steps(tensors, lead)
         steps["_first"] = self._trajectory_starts(tensors, lead, ring)
         if self.ndim == 1:
-            _parts.claiming(buffer.extend, steps)
+            claiming(buffer.extend, steps)
         # A value that is refused must not leave some environments ahead of the others.
         elif lead[0] < streams or self._options["store_as"] or fields.converts(tensors):
             for time in range(lead[0]):
-                _parts.claiming(buffer.add_batch, _picked(steps, time))
+                claiming(buffer.add_batch, _picked(steps, time))
         else:
             for stream in range(streams):
-                _parts.claiming(buffer.extend, _picked(steps, np.s_[:, stream]), stream=stream)
+                claiming(buffer.extend, _picked(steps, np.s_[:, stream]), stream=stream)
 
     def _trajectory_starts(self, tensors: dict[Key, Any], lead: tuple[int, ...], ring: Ring) -> Any:
         """A change of trajectory id need not come with an end flag, or a jump in observations."""
