@@ -170,6 +170,15 @@ def test_clear_before_drops_only_the_oldest_rows_and_frees_them(folder):
         assert reader.stats()["stream_lengths"] == [95, 0]
 
 
+def test_another_handles_priorities_and_episodes_follow_clear_before(folder):
+    numbers = np.arange(100)
+    with mmbuf.ReplayBuffer(folder, 200, alpha=1) as buffer, mmbuf.open(folder) as reader:
+        buffer.extend(x=numbers, done=numbers % 10 == 9, _priority=np.where(numbers < 75, 1e9, 1))
+        assert (reader.sample(9)["x"].max() < 75, reader.stats()["episodes"]) == (True, 10)
+        buffer.clear(before=75)
+        assert (reader.sample(99)["x"].min() >= 75, reader.stats()["episodes"]) == (True, 2)
+
+
 def test_clear_frees_rows_and_never_reuses_ids(folder):
     with mmbuf.ReplayBuffer(folder, 2000, streams=2) as buffer:
         old = buffer.extend(steps(0, 995, 1000))
