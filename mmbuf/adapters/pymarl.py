@@ -139,6 +139,12 @@ class ReplayBuffer:
     def close(self) -> None:
         self.mmbuf.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a pickle or a copy would hold no episodes; give the buffer a path=, "
+            "or call mmbuf.checkpoint(buffer.mmbuf, folder)"
+        )
+
     def __repr__(self) -> str:
         held = f"{self.episodes_in_buffer}/{self.buffer_size} episodes"
         return f"{type(self).__name__}({held} in {str(self.mmbuf.path)!r})"

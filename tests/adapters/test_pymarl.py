@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import assert_frequencies, faults_in
 
+import mmbuf
 from mmbuf import errors
 from mmbuf.adapters.pymarl import PrioritizedReplayBuffer, ReplayBuffer
 
@@ -135,6 +136,17 @@ def test_the_disk_follows_the_real_steps_of_the_episodes_held(folder, kind):
     assert faults_in(folder) == []
 
 
+def test_a_checkpoint_becomes_a_folder_to_resume(folder, tmp_path):
+    old = prioritized()
+    for names in (range(4), range(4, 7)):
+        old.insert_episode_batch(episodes(names))
+        mmbuf.checkpoint(old.mmbuf, tmp_path / "saved")
+    mmbuf.import_archive(tmp_path / "saved", folder).close()
+    new = prioritized(path=folder)
+    new.insert_episode_batch(episodes([7]))
+    assert_same(new[:], episodes([5, 6, 7, 3, 4]))
+
+
 def test_values_past_the_filled_rows_are_not_lost():
     buffer, batch = plain(), episodes([1, 2], [2, 2])
     batch.tensors["obs"][0, 6, 1, 2] = 5
@@ -227,6 +239,7 @@ def test_bad_input_and_unsupported_calls_change_nothing():
         (errors.NotEnoughDataError, lambda: buffer.sample(2)),
         (errors.ArgumentError, lambda: buffer[1]),
         (errors.UnsupportedError, lambda: buffer["obs"]),
+        (errors.UnsupportedError, lambda: copy.deepcopy(buffer)),
         (errors.UnsupportedError, lambda: buffer.update({"reward": 1})),
         (errors.SchemaError, lambda: ReplayBuffer({"filled": {"vshape": 1}}, {}, 1, 1)),
         (errors.SchemaError, lambda: ReplayBuffer(SCHEME, {}, 1, 1)),
