@@ -20,3 +20,4 @@ def run_examples(page, folder, monkeypatch):
             run_python("import runpy; runpy.run_path('example.py', run_name='__main__')")
         else:
             exec(code, names)
+    return names

@@ -1,19 +1,23 @@
 """Under the real DI-engine, which needs an environment of its own: see requirements-ding.txt."""
 
+import copy
 import gc
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import assert_frequencies
+from examples import run_examples
+from helpers import ROOT, assert_frequencies
 
 import mmbuf
 from mmbuf import errors
 from mmbuf.cli.meter import PeakMemory
+from mmbuf.storage.manifest import VERSION
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Importing DI-engine warns of what it depends on.
@@ -36,6 +40,7 @@ with warnings.catch_warnings():
     from mmbuf.adapters.ding import Buffer, PriorityExperienceReplay, SampleError
 
 ENVS = 4
+STORED = ROOT / "tests/adapters/stored"
 
 
 def train(make_buffer, rounds, *, recurrent=False, home="", saver=False, **settings):
@@ -284,7 +289,7 @@ def test_only_a_lack_of_data_makes_the_fetcher_skip():
     with pytest.raises(errors.UnsupportedError, match="groupby"):
         fetch(buffer.view().use(PriorityExperienceReplay(buffer)), 2)
     with pytest.raises(SampleError, match="never"):
-        fetch(Buffer(3))
+        fetch(Buffer(5, streams=3))  # which holds 3
     buffer.close()
     with pytest.raises(SampleError, match="closed"):
         fetch(buffer)
@@ -302,15 +307,29 @@ def test_what_would_change_a_stored_row_is_refused():
         lambda: buffer.use(middleware.use_time_check(buffer, 2)),
         lambda: buffer.use(middleware.staleness_check(buffer, 2)),
         lambda: buffer.push([item.data]),
+        lambda: copy.deepcopy(buffer),
     ):
         with pytest.raises(errors.UnsupportedError):
             call()
     with pytest.raises(errors.SchemaError):
         buffer.push(item.data | {"obs": np.ones(9)}, item.meta)
+    for name in ("_first", "_id", "_priority", "ding"):
+        with pytest.raises(errors.SchemaError, match=name):
+            Buffer(4).push(item.data | {name: True})
     with pytest.raises(KeyError):
         buffer.sample(indices=[evicted])
     assert (buffer.update(index, meta=item.meta), buffer.update(evicted)) == (True, False)
     assert numbers(buffer) == [1, 2, 3, 4]
+
+
+def test_one_thread_draws_while_another_evicts():
+    buffer = Buffer(8)
+    fill(buffer, 8, envs=1)
+    with ThreadPoolExecutor(1) as pool:
+        pushing = pool.submit(fill, buffer, 1000, envs=1)
+        while not pushing.done():
+            assert len({item.index for item in buffer.sample(8)}) == 8
+    assert buffer[-1].index == pushing.result()[-1]
 
 
 def test_a_view_shares_rows_and_the_temporary_folder_but_no_middleware():
@@ -345,6 +364,63 @@ def test_loading_keeps_the_order_and_the_priorities(tmp_path):
     assert new.push(step).meta["priority"] == pytest.approx(120, rel=1e-5)
     new.save_data(target)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "new"]
+
+
+def test_the_examples_run_and_convert_a_file_of_the_deque(tmp_path, monkeypatch):
+    def prioritized(kind):
+        buffer = kind(1000)
+        return buffer.use(middleware.PriorityExperienceReplay(buffer))
+
+    names = run_examples(ROOT / "docs/adapters/ding.md", tmp_path, monkeypatch)
+    settings = {"priority": True, "priority_IS_weight": True}
+    stock, *_ = train(lambda: prioritized(DequeBuffer), 3, **settings)
+    stock.save_data("trained.hkl")
+    trusted, untrusted = prioritized(Buffer), prioritized(Buffer)
+    names["push_trusted"]("trained.hkl", trusted)
+    with pytest.warns(UserWarning, match="meta/priority"):
+        names["push_untrusted"]("trained.hkl", untrusted, "scratch")
+    for item in stock:
+        item.data.pop("priority_IS", None)
+    wanted = [item.data for item in stock]
+    assert_alike([item.data for item in trusted], wanted)
+    assert [item.meta["priority"] for item in trusted] == pytest.approx(
+        [item.meta["priority"] for item in stock], rel=1e-5
+    )
+    found, wanted = (
+        sorted(each, key=lambda step: step.obs.tolist())
+        for each in ([item.data for item in untrusted], wanted)
+    )
+    assert_alike(found, wanted)
+    assert train(lambda: untrusted, 1, **settings)[0].count() == len(wanted) + 8
+
+
+def stored_item(number):
+    """What the saves under `stored/` hold, with every kind of value. Neither ever changes."""
+    obs = torch.arange(3.0) + number
+    data = {
+        "obs": obs,
+        "next_obs": obs + 2,
+        "done": number == 4,
+        "tree": ttorch.as_tensor({"b": torch.tensor(number), "a": torch.ones(1, 2)}),
+        "easy": EasyDict(text=f"n{number}", scalar=np.float16(number)),
+        "tuple": (np.arange(2, dtype="u1"), [number / 3, None]),
+    }
+    return data, {"env": number % 2, "priority": 1.0 + number}
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_the_save_of_each_version_loads_whole(version):
+    """Rows 0 to 5 and 6 to 9 came from two runs, with a `priority_power_factor` of 0.5."""
+    buffer = Buffer(20, streams=2)
+    buffer.load_data(STORED / f"version-{version}/ding")
+    groups = sorted(
+        [int(item.data["obs"][0]) for item in group] for group in buffer.sample(4, groupby="env")
+    )
+    assert groups == [[0, 2, 4], [1, 3, 5], [6, 8], [7, 9]]
+    buffer.use(PriorityExperienceReplay(buffer, priority_power_factor=0.5))
+    for item, (data, meta) in zip(buffer, map(stored_item, range(10)), strict=True):
+        assert_alike(item.data, data)
+        assert item.meta == pytest.approx(meta)
 
 
 def test_a_save_that_does_not_fit_loses_nothing(tmp_path):

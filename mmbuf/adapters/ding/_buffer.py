@@ -1,11 +1,13 @@
 """The calls of DI-engine's `Buffer`."""
 
+import functools
 import logging
 import random
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 import torch
@@ -33,6 +35,19 @@ _DELETING = ("use_time_check", "staleness_check")
 _EPSILON = 1e-5  # DI-engine adds it to each updated priority.
 # Windows do not span streams. Where that would leave out more than one in this many, scan.
 _LOST_WINDOWS = 8
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _in_turn(method: _Method) -> _Method:
+    """With `async_mode`, one thread could evict the rows that another has just chosen."""
+
+    @functools.wraps(method)
+    def locked(self: "Buffer", *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, locked)
 
 
 class SampleError(Error, RuntimeError):
@@ -62,6 +77,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         super().__init__(whole_number("size", size, 1))
         self.sliced, self._part_size = sliced, parse_size("part_size", part_size)
         self._priority: Any = None
+        self._lock = threading.RLock()
         if streams is None and not (path and Path(path, "mmbuf.json").expanduser().exists()):
             streams = stream_count(self.size)
         self.mmbuf = open_buffer(
@@ -83,6 +99,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
             raise FormatError(f"{path} holds a buffer that this adapter did not write")
         self._rows = Rows(self.mmbuf)
 
+    @_in_turn
     def use(self, func: Callable[..., Any]) -> "Buffer":
         if (name := getattr(func, "__module__", "").rpartition(".")[2]) in _DELETING:
             raise UnsupportedError(
@@ -98,6 +115,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         return self
 
     @ding.apply_middleware("push")  # type: ignore[untyped-decorator]
+    @_in_turn
     def push(self, data: Any, meta: dict[str, Any] | None = None) -> Any:
         stored, mass = {} if meta is None else dict(meta), 1.0
         meta = dict(stored)
@@ -109,6 +127,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         return ding.BufferedData(data, str(self._rows.add(encode(data, stored), mass)), meta)
 
     @ding.apply_middleware("sample")  # type: ignore[untyped-decorator]
+    @_in_turn
     def sample(
         self,
         size: int | None = None,
@@ -128,8 +147,9 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
                     raise ArgumentError("indices go with neither groupby nor another size")
                 return self._get([_id_of(index) for index in indices])
             size = whole_number("size", size, 1)
-            if size > self.size and not (replace or ignore_insufficient or self._priority):
-                raise ArgumentError(f"a buffer of {self.size} will never have {size} to draw")
+            most = self._rows.stream_rows * self.mmbuf.streams
+            if size > most and not (replace or ignore_insufficient or self._priority):
+                raise ArgumentError(f"a buffer of {most} will never have {size} to draw")
             if self._priority is not None:
                 return self._sample_by_priority(size, groupby or sample_range)
             if groupby:
@@ -144,6 +164,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
             raise SampleError(str(error)) from error
 
     @ding.apply_middleware("update")  # type: ignore[untyped-decorator]
+    @_in_turn
     def update(self, index: str, data: Any = None, meta: dict[str, Any] | None = None) -> bool:
         """Set a priority, which is all that can change. False if the row is gone."""
         try:
@@ -167,6 +188,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         raise UnsupportedError("rows cannot be deleted from the middle; clear() drops them all")
 
     @ding.apply_middleware("clear")  # type: ignore[untyped-decorator]
+    @_in_turn
     def clear(self) -> None:
         self.mmbuf.clear()
         self._rows.restart()
@@ -175,6 +197,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
     def count(self) -> int:
         return len(self.mmbuf)
 
+    @_in_turn
     def get(self, idx: int) -> Any:
         """By position, oldest first."""
         count, idx = self.count(), whole_number("idx", idx, None)
@@ -196,6 +219,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         """Write a folder of compressed HDF5 parts. An earlier save stays until that is whole."""
         _saves.save(self.mmbuf, Path(file_name).expanduser(), self._part_size)
 
+    @_in_turn
     def load_data(self, file_name: PathArgument) -> None:
         """Replace the rows with those that `save_data` wrote."""
         _saves.load(self._rows, Path(file_name).expanduser())
@@ -210,6 +234,9 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         # It keeps this buffer alive, and so any temporary folder.
         view.__dict__.update(self.__dict__, _middleware=[], _priority=None, _viewed=self)
         return view
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a pickle or a deep copy would hold no rows; use save_data or view")
 
     def _get(self, ids: Any) -> list[Any]:
         return self._decode(self.mmbuf.get(ids))

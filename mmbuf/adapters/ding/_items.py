@@ -33,8 +33,9 @@ def encode(data: Any, meta: Mapping[str, Any]) -> dict[str, Any]:
         )
     kinds: list[int] = []
     fields: dict[str, Any] = _plain(data, kinds)
-    if OWN in fields:
-        raise SchemaError(f"a transition may not have a field named {OWN!r}")
+    for name in fields:  # mmbuf would take `_first` and its like for marks, and not store them.
+        if name == OWN or str(name).startswith("_"):
+            raise SchemaError(f"a transition may not have a field named {name!r}")
     fields[OWN] = {"meta": _plain(meta, kinds), "kinds": np.array(kinds, np.uint8)}
     return fields
 

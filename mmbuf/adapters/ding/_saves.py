@@ -34,7 +34,7 @@ def load(rows: Rows, source: Path) -> None:
     if _is_hickle(source):
         raise UnsupportedError(
             f"{source} is a pickle that DequeBuffer wrote, and loading one can run code; "
-            "if you trust it, load it into a DequeBuffer, and push each item"
+            "docs/adapters/ding.md shows how to convert it, under 'Files of DequeBuffer'"
         )
     with ExitStack() as stack:
         saved = _exported(source, rows.buffer, stack)
