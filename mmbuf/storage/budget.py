@@ -83,7 +83,8 @@ class Budget:
             zstd()  # which raises if it is not installed
             index_bytes += _ZSTD_BYTES
         set_aside = self.require(layout.schema, index_bytes)
-        shares = [layout.usual_blocks(log) * log.block_bytes for log in layout.logs]
+        blocks = layout.most_blocks if self.total is None else layout.usual_blocks
+        shares = [blocks(log) * log.block_bytes for log in layout.logs]
         if self.total is not None or not self.maps:
             room = self.total - set_aside if self.maps and self.total else 0
             room -= room // 256  # Page tables take a 512th of what is mapped.

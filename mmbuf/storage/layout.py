@@ -162,8 +162,9 @@ class Layout:
         return self.streams * _blocks_for(self.most_rows * log.row_records, log.block_records)
 
     def usual_blocks(self, log: Log) -> int:
-        """The same without a lease."""
-        rows = self.stream_rows + self.waiting_rows
+        """The same without a lease, and with the evicted rows that one writer may keep."""
+        waiting = waiting_allowance(self.row_bytes, self.streams * self.stream_rows)
+        rows = self.stream_rows + min(self.waiting_rows, -(-waiting // self.streams))
         return self.streams * _blocks_for(rows * log.row_records, log.block_records)
 
     def tree_shape(self) -> tuple[int, int, int]:
