@@ -71,7 +71,9 @@ def _compare(folder: Path, workload: str, rows: int) -> None:
         print(" sample, not cached")
         reads, file = _READS[workload], folder / "fio"
         disk.write_sequentially(file, max(1 << 24, rows * sum(reads) // 2))
-        asks["fio"] = lambda _: preset.batch * len(reads) / disk.read_at_random(file, max(reads))
+        count, rate = preset.batch * len(reads), partial(disk.read_at_random, file, max(reads))
+        asks["fio"] = lambda _: count / rate()
+        asks["fio, through the cache"] = lambda _: count / rate(through_cache=True)
         report(_turns(asks, _ROUNDS, "sample_cold"), "ms", {"fio": 0.7})
         file.unlink()
 

@@ -1,4 +1,4 @@
-"""What the disk itself can do, by fio, with direct I/O and a deep queue."""
+"""What the disk itself can do, by fio, with a deep queue, and by default with direct I/O."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from typing import Any
 def _fio(file: Path, size: int, **options: Any) -> Any:
     if shutil.which("fio") is None:
         raise SystemExit("this benchmark needs fio")
-    options |= {"name": "disk", "size": size, "direct": 1, "ioengine": "libaio"}
+    options = {"name": "disk", "size": size, "direct": 1, "ioengine": "libaio"} | options
     command = ["fio", f"--filename={file.name}", "--output-format=json"]
     command += [f"--{name}={value}" for name, value in options.items()]
     output = subprocess.run(command, cwd=file.parent, capture_output=True, check=True).stdout
@@ -23,9 +23,11 @@ def write_sequentially(file: Path, size: int) -> float:
     return job["write"]["io_bytes"] / job["job_runtime"] * 1e3
 
 
-def read_at_random(file: Path, read_bytes: int) -> float:
+def read_at_random(file: Path, read_bytes: int, through_cache: bool = False) -> float:
     """Reads a second, each of as many whole pages as `read_bytes` touch on average."""
     pages = round(read_bytes / 4096 + 1)
     options = {"rw": "randread", "bs": pages * 4096, "blockalign": 4096, "iodepth": 128}
-    options |= {"runtime": "300ms", "time_based": 1, "randrepeat": 0, "norandommap": 1}
+    options |= {"number_ios": 2048, "randrepeat": 0, "norandommap": 1}
+    if through_cache:  # which fio first empties
+        options |= {"direct": 0, "ioengine": "io_uring", "fadvise_hint": "random"}
     return float(_fio(file, file.stat().st_size, **options)["read"]["iops"])

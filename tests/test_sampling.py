@@ -2,10 +2,13 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_genuine, assert_uniform, step, steps
+from helpers import assert_genuine, assert_same, assert_uniform, plain, step, steps
 
 import mmbuf
-from mmbuf import errors
+from mmbuf import errors, trees
+from mmbuf.schema import Schema
+from mmbuf.storage.budget import Budget
+from mmbuf.storage.manifest import Manifest
 
 
 @pytest.fixture
@@ -129,3 +132,32 @@ def test_another_seed_starts_afresh_and_no_seed_is_random(closed):
     mmbuf.ReplayBuffer(closed, seed=7).close()
     with mmbuf.ReplayBuffer(closed, seed=8) as buffer:
         assert draws(buffer) == expected
+
+
+@pytest.mark.parametrize("store_as", [None, {"obs/b": "float16"}])
+@pytest.mark.parametrize(
+    "fields", [None, ["obs"], ["next_obs"], ["obs/b", "next_obs/b"], ["next_obs/a", "obs", "plan"]]
+)
+def test_large_fields_that_are_not_mapped_come_to_their_places(folder, fields, store_as):
+    random = np.random.default_rng(0)
+    frames = {
+        name: random.integers(100, size=(601, size)).astype(dtype)
+        for name, size, dtype in (("a", 2501, "u1"), ("b", 1500, "f8"), ("c", 1000, "i4"))
+    }
+    rows = {
+        "obs": {name: array[:-1] for name, array in frames.items()},
+        "plan": frames["c"][:-1] + 1,
+        "next_obs": {name: array[1:] for name, array in frames.items()},
+    }
+    with mmbuf.ReplayBuffer(folder, 500, memory="32MB", store_as=store_as) as buffer:
+        buffer.extend(rows)
+        batch = buffer.sample(300, fields=fields)
+    expected = trees.transform(rows, lambda _, array: array[batch["_id"]])
+    assert_same(plain(batch), trees.prune(expected, fields) if fields else expected)
+
+
+def test_many_streams_leave_room_to_map_their_frames():
+    obs = (17,), "f4"
+    schema = Schema.declare({"obs": obs, "next_obs": obs, "action": ((6,), "f4")})
+    layout = Manifest(1_000_000, 1024).with_schema(schema).layout
+    assert min(Budget.parse("256MB").mapped_records(layout)[:2]) > 1_100_000

@@ -17,6 +17,7 @@ from .kernels.tables import (
     COLUMN,
     FLAGS_AT,
     GONE,
+    MOST_RANGES,
     OK,
     POSITION_MASK,
     PRIORITY,
@@ -29,6 +30,7 @@ from .layout import Layout, Spot
 from .tools import Tools
 
 _ROWS_AT_ONCE = 4096  # The disk is told of this many at a time.
+_PIECE_BYTES = 2048  # Smaller columns are read together, and copied to their places.
 _BYTE = np.dtype(np.uint8)
 
 
@@ -72,6 +74,7 @@ class Columns:
                 table.append(_column(spot, form, self._lookups[index], self._row_bytes[is_wide]))
             self._row_bytes[is_wide] += leaf.nbytes
         self.table = np.array(table, COLUMN)
+        _number_pieces(self.table, layout)
         self._views = [views[index] for index in range(len(wanted))]
         self._rows = -1
         self._sized: list[tuple[tuple[int, ...], Any, bool, int]] = []
@@ -98,7 +101,20 @@ def _column(spot: Spot, form: Form, lookup: Array | None, start: int) -> tuple[i
     runs, leaf = math.prod(form.leaf.shape[: form.axis]), form.leaf
     table = 0 if lookup is None else lookup.ctypes.data
     sizes = form.frame_bytes // runs, table, form.dtype.itemsize, leaf.dtype.itemsize
-    return spot.log, spot.part, spot.offset, leaf.nbytes, start, runs, *sizes
+    return spot.log, spot.part, spot.offset, leaf.nbytes, start, runs, *sizes, -1
+
+
+def _number_pieces(table: Array, layout: Layout) -> None:
+    """Find the logs whose columns are large, and are together whole records as stored."""
+    for number, log in enumerate(layout.logs[: layout.episode_log]):
+        if number == 0 or log.frame_bytes < _PIECE_BYTES:
+            continue
+        own = np.flatnonzero(table["log"] == number)
+        if 0 < len(own) <= MOST_RANGES and not table["table"][own].any():
+            size = len(set(table["part"][own])) * log.frame_bytes
+            if table["size"][own].sum() == size >= len(own) * _PIECE_BYTES:
+                order = np.lexsort((table["offset"][own], table["part"][own]))
+                table["piece"][own] = np.argsort(order)
 
 
 class Reader:

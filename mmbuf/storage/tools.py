@@ -7,11 +7,11 @@ import numpy as np
 
 from ..errors import ArgumentError
 from .kernels.tables import (
-    ADVICE,
-    ADVICE_RANGES,
     FRAMES,
     MATCHES,
     MATCHES_BYTES,
+    MOST_RANGES,
+    RANGES,
     SLACK_BYTES,
     ZSTD_PACK,
     ZSTD_PACKER,
@@ -30,9 +30,9 @@ class Tools:
     def __init__(self, layout: Layout, shared: Disk) -> None:
         widest = max(log.row_records * log.record_bytes for log in layout.logs)
         scratch = np.empty(max(_SCRATCH_BYTES, widest), np.uint8)
-        addresses = np.zeros(ADVICE + 1, np.int64)
-        self._memory: list[Any] = [np.zeros((1 + ADVICE_RANGES, 2), np.int64)]
-        addresses[ADVICE] = self._memory[0].ctypes.data
+        addresses = np.zeros(RANGES + 1, np.int64)
+        self._memory: list[Any] = [np.zeros((1 + MOST_RANGES, 2), np.int64)]
+        addresses[RANGES] = self._memory[0].ctypes.data
         if compressed := [log.parts * log.frame_bytes for log in layout.logs if log.is_compressed]:
             for name, size in ((FRAMES, max(compressed) + SLACK_BYTES), (MATCHES, MATCHES_BYTES)):
                 self._memory.append(np.empty(size, np.uint8))

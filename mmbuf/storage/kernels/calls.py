@@ -1,6 +1,8 @@
 """The operating system's calls that kernels make.
 
 - `transfer(handle, address, size, offset, write)` returns the bytes it moved, or minus an errno.
+- `scatter(handle, pieces, count, offset)` reads into several places, and returns the bytes
+  that it moved. A piece is an address and a size. Without such a call, it reads nothing.
 - `advise(queue, segment, offset, size)` has the disk start on a range, at the latest when
   `submit(queue)` is called. Neither waits for it.
 - `nanoseconds()` is a steady clock.
@@ -16,7 +18,7 @@ from llvmlite import binding
 
 from .jit import helper
 from .machine import external, load32, load64, local, store64
-from .tables import ADVICE_RANGES
+from .tables import MOST_RANGES
 
 if sys.platform == "win32":
 
@@ -57,7 +59,7 @@ if sys.platform == "win32":
             store64(queue, count)
             store64(queue + 16 * count, segment.address + offset)
             store64(queue + 16 * count + 8, size)
-            if count == ADVICE_RANGES:
+            if count == MOST_RANGES:
                 submit(queue)
 
     @helper
@@ -119,3 +121,12 @@ else:
         now = local()
         _clock(_MONOTONIC, now)
         return load64(now) * 10**9 + load64(now + 8)
+
+
+if sys.platform == "linux":
+    scatter = external("preadv", 64, 32, 64, 32, 64)
+else:
+
+    @helper
+    def scatter(handle: int, pieces: int, count: int, offset: int) -> int:
+        return 0

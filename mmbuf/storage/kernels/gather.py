@@ -7,8 +7,17 @@ from .calls import nanoseconds
 from .columns import copy_column, join
 from .frames import load_link
 from .jit import helper, kernel, routine
-from .machine import fence, load8, load32, prefetch, start_of, unsigned
-from .records import address_of, announce, announced, follows_on, geometry, place_of, transfer
+from .machine import fence, load8, load32, prefetch, start_of, store64, unsigned
+from .records import (
+    address_of,
+    announce,
+    announced,
+    follows_on,
+    geometry,
+    place_of,
+    scatter,
+    transfer,
+)
 from .stacks import BYTES_PER_NS, PATIENCE_NS, READ_NS, gather_stacks
 from .tables import (
     COMMITTED,
@@ -24,6 +33,7 @@ from .tables import (
     NO_NEXT,
     OK,
     POSITION_MASK,
+    RANGES,
     STREAM_SHIFT,
     TERMINAL,
     UNDRAWABLE,
@@ -125,9 +135,11 @@ def _gather_log(
     has_pointer = 0 < number < disk.episode_log
     is_verified = checks & VERIFY and has_pointer
     low, high = (0, log.parts) if number == 0 or is_verified else (log.parts, 0)
+    pieces = 0
     for column in columns:
         if column.log == number:
             low, high = min(low, column.part), max(high, column.part + 1)
+            pieces += column.piece >= 0 and not is_verified
     parts = high - low
     if parts <= 0:
         return OK, 0
@@ -145,33 +157,30 @@ def _gather_log(
         _announce_all(disk, log, places[:total])
     log.was_cold = 0
     most_rows = min(_TILE_ROWS, len(disk.scratch) // (parts * log.record_bytes))
+    most_rows = 1 if pieces else most_rows
     row, tile_rows, clock = 0, 1, nanoseconds()
     while row < len(ids):
         stop = min(row + tile_rows, len(ids))
-        tile = addresses[row * parts : stop * parts]
-        reads = 0
-        if log.blocks << log.block_shift > mapped_records:
-            status, reads = _read_unmapped(disk, log, places[row * parts : stop * parts], tile)
-            if status != OK:
-                return status, row
-        if number == 0:
-            bad_row = _open_steps(disk.logs, work, ids, row, tile, checks)
-            if bad_row >= 0:
-                return UNDRAWABLE, bad_row
-        elif is_verified:
-            for index in range(len(tile)):
-                at = row + index // parts
-                digest = checksum.xxh64(tile[index], log.record_bytes)
-                work[TOTALS, at] = checksum.fold(work[TOTALS, at], digest)
-        for column in columns:
-            if column.log == number:
-                to = target + batch_rows * column.start + (start + row) * column.size
-                records = tile[column.part - low :]
-                if column.table == 0:
-                    copy_column(to, records, parts, column.offset, column.size)
-                    continue
-                for index in range(stop - row):
-                    join(to + index * column.size, records[index * parts], 0, 1, column)
+        tile, own = addresses[row * parts : stop * parts], places[row * parts : stop * parts]
+        reads, is_done = 0, False
+        if pieces and tile[0] == 0 and _run_end(log, own, 0) == parts:
+            _list_pieces(disk.tools[RANGES], columns, number, target, batch_rows, start + row)
+            reads, is_done = 1, scatter(disk, log, own[0], parts, pieces)
+        if not is_done:
+            if log.blocks << log.block_shift > mapped_records:
+                status, reads = _read_unmapped(disk, log, own, tile)
+                if status != OK:
+                    return status, row
+            if number == 0:
+                bad_row = _open_steps(disk.logs, work, ids, row, tile, checks)
+                if bad_row >= 0:
+                    return UNDRAWABLE, bad_row
+            elif is_verified:
+                for index in range(len(tile)):
+                    at = row + index // parts
+                    digest = checksum.xxh64(tile[index], log.record_bytes)
+                    work[TOTALS, at] = checksum.fold(work[TOTALS, at], digest)
+            _copy_tile(columns, number, tile, low, parts, target, batch_rows, start + row)
 
         allowed = PATIENCE_NS + reads * READ_NS + len(tile) * log.record_bytes // BYTES_PER_NS
         now = nanoseconds()
@@ -182,6 +191,41 @@ def _gather_log(
                 is_announced = 1
         row, tile_rows, clock = stop, min(4 * tile_rows, most_rows), now
     return OK, 0
+
+
+@helper
+def _copy_tile(
+    columns: Records,
+    number: int,
+    tile: Int64s,
+    low: int,
+    parts: int,
+    target: int,
+    batch_rows: int,
+    first_row: int,
+) -> None:
+    """`tile` has the addresses of `parts` records for each row, from part `low`."""
+    for column in columns:
+        if column.log == number:
+            to = target + batch_rows * column.start + first_row * column.size
+            records = tile[column.part - low :]
+            if column.table == 0:
+                copy_column(to, records, parts, column.offset, column.size)
+                continue
+            for index in range(len(tile) // parts):
+                join(to + index * column.size, records[index * parts], 0, 1, column)
+
+
+@helper
+def _list_pieces(
+    ranges: int, columns: Records, number: int, target: int, batch_rows: int, row: int
+) -> None:
+    """Where a row's columns go, so that the system copies them there and not to the scratch."""
+    for column in columns:
+        if column.log == number:
+            piece = ranges + 16 * column.piece
+            store64(piece, target + batch_rows * column.start + row * column.size)
+            store64(piece + 8, column.size)
 
 
 @helper

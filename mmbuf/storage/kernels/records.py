@@ -11,13 +11,13 @@ from . import calls
 from .jit import helper, kernel, routine
 from .machine import copy, fence, start_of, unsigned
 from .tables import (
-    ADVICE,
     COMMITTED,
     CORRUPT,
     ERA,
     FLOOR,
     HEADER_BYTES,
     OK,
+    RANGES,
     UNKNOWN_BLOCK,
     Bytes,
     Disk,
@@ -114,6 +114,14 @@ def transfer(segments: Any, log: Any, place: int, count: int, address: int, writ
 
 
 @helper
+def scatter(disk: Disk, log: Any, place: int, count: int, pieces: int) -> bool:
+    """Try to read `count` adjacent records of one segment into the first `pieces` of RANGES."""
+    descriptor = _segment_of(disk.segments, log, place).descriptor
+    done = calls.scatter(descriptor, disk.tools[RANGES], pieces, _offset_of(log, place))
+    return bool(done == count * log.record_bytes)
+
+
+@helper
 def peek(disk: Disk, log: Any, stream: int, number: int, count: int) -> tuple[int, int]:
     """A status, and the address of `count` consecutive records.
 
@@ -168,12 +176,12 @@ def run_length(log: Any, number: int, count: int) -> int:
 def announce(disk: Disk, log: Any, place: int, count: int) -> None:
     """Have the disk start on `count` adjacent records of one segment. End with `announced`."""
     segment = _segment_of(disk.segments, log, place)
-    calls.advise(disk.tools[ADVICE], segment, _offset_of(log, place), count * log.record_bytes)
+    calls.advise(disk.tools[RANGES], segment, _offset_of(log, place), count * log.record_bytes)
 
 
 @helper
 def announced(disk: Disk) -> None:
-    calls.submit(disk.tools[ADVICE])
+    calls.submit(disk.tools[RANGES])
 
 
 @helper

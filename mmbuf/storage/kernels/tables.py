@@ -34,8 +34,8 @@ SIZE_BYTES = 4  # before each compressed frame. One that would not shrink is lef
 NO_CODEC, LZ4, ZSTD = range(3)
 
 # What `Disk.tools` has the addresses of.
-FRAMES, MATCHES, ZSTD_PACK, ZSTD_PACKER, ZSTD_UNPACK, ZSTD_UNPACKER, ADVICE = range(7)
-MATCHES_BYTES, SLACK_BYTES, ADVICE_RANGES = 1 << 15, 64, 1024
+FRAMES, MATCHES, ZSTD_PACK, ZSTD_PACKER, ZSTD_UNPACK, ZSTD_UNPACKER, RANGES = range(7)
+MATCHES_BYTES, SLACK_BYTES, MOST_RANGES = 1 << 15, 64, 1024
 
 # A record of the episode log. The mark is the low bits of its first row's id, and then one bit:
 # whether the row before may not be drawn. The return is that of the episode before, or NaN.
@@ -93,6 +93,7 @@ COLUMN = np.dtype(
         ("table", "i8"),  # the address of the value of each code, or zero
         ("code_bytes", "i8"),
         ("value_bytes", "i8"),
+        ("piece", "i8"),  # its place among its log's columns, if one read fills them all; or -1
     ]
 )
 
