@@ -1,11 +1,12 @@
-"""A folder with an archive for each shard, built by hand as the format says."""
+"""A folder with an archive for each shard, built by hand as the format says, or stored."""
 
 import json
 import shutil
 import zlib
 
 import pytest
-from helpers import assert_same, faults_in, marked, numbered
+from helpers import assert_same, faults_in, marked, numbered, plain
+from test_compatibility import STORED, priorities, rows
 
 import mmbuf
 from mmbuf.errors import FormatError
@@ -70,3 +71,16 @@ def test_a_wrong_part_is_an_error(saved, tmp_path, parts, message):
 def test_verify_finds_a_missing_part(saved):
     shutil.rmtree(saved / "shard-0")
     assert "lacks shard-0" in faults_in(saved)[0]
+
+
+def test_a_stored_checkpoint_imports_whole(tmp_path):
+    """A `ShardedBuffer` of two shards wrote it, over an earlier one. It is never changed."""
+    saved = shutil.copytree(STORED / "version-1/shards", tmp_path / "saved")
+    assert faults_in(saved) == []
+    with mmbuf.import_archive(saved, tmp_path / "copy") as copy:
+        assert (copy.capacity, copy.streams, copy.alpha) == (30, 3, 0.5)
+        for stream, (start, stop) in enumerate([(7, 17), (0, 6), (0, 9)]):
+            found = copy.read(stream=stream)
+            assert_same(plain(found), rows(stream, start, stop))
+            assert_same(found["_priority"], priorities(stream, start, stop))
+            assert found["_first"].tolist() == [k % 5 == 0 for k in range(start, stop)]
