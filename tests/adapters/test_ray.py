@@ -60,8 +60,8 @@ class Site:
         if not ray.is_initialized():
             ray.init(self._cluster.address, log_to_driver=False)
 
-    def remove(self, number):
-        self._cluster.remove_node(self.nodes.pop(number), allow_graceful=False)
+    def remove(self, number, gracefully=False):
+        self._cluster.remove_node(self.nodes.pop(number), allow_graceful=gracefully)
 
     def stop(self):
         for number in sorted(self.nodes)[1:]:
@@ -228,6 +228,11 @@ def test_ids_route(prioritized):
     buffer.sample(1)
     assert buffer.get(buffer.add(row(steps(0, 1), 0), stream=1))["_priority"] == 9
 
+    serials, streams = buffer.locate(ids)
+    assert streams.tolist() == [4, 2, 0, 3]
+    buffer.clear(3, before=serials[3] - 1)
+    assert buffer.read(stream=3)["action"].tolist() == [329, 503]
+
     with pytest.raises(errors.MissingRowError, match=f"id {ids[0] + 1} was never stored"):
         buffer.get(ids[0] + 1)
     with pytest.raises(errors.MissingRowError, match="never stored"):
@@ -257,11 +262,9 @@ def test_bad_settings(opened, tmp_path):
         ("~/new", {"capacity": 9, "shards": 1, "resource": "x"}, errors.ArgumentError, "resource"),
         ("~/new", {"on_lost": "ignore"}, errors.ArgumentError, "on_lost"),
         (tmp_path, {"capacity": 9, "shards": 1}, errors.FormatError, "other files"),
-        ("~/replay-None", {}, errors.BusyError, "another ShardedBuffer"),
     ]:
         with pytest.raises(error, match=message):
             ShardedBuffer(path, **settings)
-    assert len(fill(opened[None])) == len(HELD)
 
 
 def test_odd_fields_and_packing_come_back_as_from_one_buffer(site, tmp_path):
@@ -278,6 +281,8 @@ def test_odd_fields_and_packing_come_back_as_from_one_buffer(site, tmp_path):
         with pytest.raises(errors.SchemaError, match="narrow"):
             buffer.add_batch(rows | {"narrow": np.float32([0, 0, 0, 0, 0, 2])})
         assert (len(buffer), buffer.schema) == (0, None)
+        with pytest.raises(errors.BusyError, match="another ShardedBuffer"):
+            ShardedBuffer("~/odd")
         ids = buffer.add_batch(rows)
         assert (ids == local.add_batch(rows)).all()
         assert_same(buffer.get(ids), local.get(ids))
@@ -390,6 +395,7 @@ def test_the_parts_are_one_archive(site, prioritized, tmp_path):
     buffer = prioritized
     buffer.checkpoint("~/saved")
     earlier = {path.stat().st_ino for home in site.homes for path in home.glob("saved/*/rows*")}
+    first = shutil.copytree(site.homes[0] / "saved", tmp_path / "first")
     buffer.extend(steps(400, 420), stream=4)
     buffer.checkpoint("~/saved", info={"step": np.int64(2)})
     assert earlier < {p.stat().st_ino for home in site.homes for p in home.glob("saved/*/rows*")}
@@ -410,6 +416,12 @@ def test_the_parts_are_one_archive(site, prioritized, tmp_path):
     with pytest.raises(errors.FormatError, match="lacks shard-"):
         mmbuf.import_archive(site.homes[0] / "saved", tmp_path / "partial")
 
+    # One node has yet to learn of the second save, as when that is cut short.
+    aside = shutil.move(site.homes[0] / "saved", tmp_path / "aside")
+    shutil.copytree(first, site.homes[0] / "saved")
+    with pytest.raises(errors.FormatError, match="different archives"):
+        ShardedBuffer.restore("~/saved", "~/restored")
+    shutil.move(next(aside.glob("shard-*")), site.homes[0] / "saved")
     with ShardedBuffer.restore("~/saved", "~/restored") as restored:
         assert_same(contents(restored), expected)
         assert_same(restored.sample(64), buffer.sample(64))
@@ -462,16 +474,17 @@ def test_a_cluster_is_stopped_and_resumed_and_loses_a_node(site):
     assert_same(contents(buffer), expected)
 
     process = psutil.Process(pid_of(buffer, 1))
-    site.remove(1 if "home-1" in before[1]["path"] else 2)
+    # Ray then knows at once, so that no timeout has to pass.
+    site.remove(1 if "home-1" in before[1]["path"] else 2, gracefully=True)
     with suppress(psutil.NoSuchProcess):
         process.kill()  # It would outlive its node by a moment.
-    with pytest.raises(ShardLostError, match=r'shard 1 .* is lost.*on_lost="skip"'):
-        buffer.options(timeout=2).sample(8)
+    with pytest.raises(ShardLostError, match=r'shard 1 .* node is gone.*on_lost="skip"'):
+        buffer.sample(8)
     rest, kept = buffer.options(on_lost="skip"), [k for k in HELD if k // 100 % 2 == 0]
     assert_frequencies(rest.sample(5000)["action"].tolist(), masses(buffer, kept))
     assert (len(rest), rest.stats()["shards"][1]) == (len(kept), None)
     with pytest.raises(ShardLostError):
-        rest.options(timeout=0.1).add(row(steps(0, 1), 0), stream=1)
+        rest.add(row(steps(0, 1), 0), stream=1)
 
     pid = pid_of(rest, 0)
     shutil.rmtree(before[0]["path"])

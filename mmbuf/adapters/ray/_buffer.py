@@ -10,6 +10,7 @@ import ray
 
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, MissingRowError, UnsupportedError
+from ...lookup import places
 from ...prefetch import Beta, ahead, beta_schedule
 from ...sampling.assembly import reshaped
 from ...sampling.choice import Window
@@ -274,16 +275,21 @@ class ShardedBuffer:
             both[:, shard :: self.shards] = answer
         return both[0], both[1]
 
+    def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
+        """The serial number and the stream of each id, held or not. Both are -1 for padding."""
+        return places(integers("ids", ids))
+
     def stats(self) -> dict[str, Any]:
         """Those of `ReplayBuffer` for the whole, and under `shards`, where each one is."""
         return _whole.stats(self._links)
 
-    def clear(self, stream: int | None = None) -> None:
-        """Drop the transitions of one stream or of all, and give their disk space back."""
-        if stream is None:
-            self._links.every("clear", None)
+    def clear(self, stream: int | None = None, *, before: int | None = None) -> None:
+        """Drop the transitions of one stream or of all, or a stream's `before` a serial number."""
+        if stream is None and before is None:
+            self._links.every("clear", None, None)
         else:
-            self._links.one(self._stream(stream) % self.shards, "clear", self._stream(stream))
+            stream = self._stream(self._named(stream))
+            self._links.one(stream % self.shards, "clear", stream, before)
 
     def export_hdf5(
         self, folder: PathArgument, *, layout: str = "flat", part_size: int | str | None = None
@@ -309,7 +315,7 @@ class ShardedBuffer:
     def close(self) -> None:
         """The handle that opened the buffer flushes and ends the shards. Any other only lets go."""
         if self._is_owner and self._links.actors is not None and ray.is_initialized():
-            close_shards(self._links, self._links.skips)
+            close_shards(self._links, range(self.shards), self._links.skips)
         self._links.actors = None
 
     def __enter__(self) -> "ShardedBuffer":

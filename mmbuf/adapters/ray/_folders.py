@@ -19,7 +19,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ... import import_archive
-from ...archives.shards import describe_shards, is_sharded
+from ...archives.shards import NAME, describe_shards
 from ...arguments import PathArgument
 from ...buffer import ReplayBuffer
 from ...errors import (
@@ -47,6 +47,14 @@ class View(NamedTuple):
     plans: set[Plan]
     shards: dict[int, tuple[int, int]]  # Nodes that share a disk see the same inode and time.
     foreign: list[str]
+
+
+class _Saved(NamedTuple):
+    """What one node sees in an archive's folder."""
+
+    content: dict[str, Any] | None
+    written: int
+    names: set[str]
 
 
 def portable(path: PathArgument) -> str:
@@ -97,14 +105,9 @@ class Cluster:
     def restore(self, archive: str, memory: Any) -> None:
         self._require_vacant()
         answers = self._run(_look_at_archive, [(node, archive) for node in self._views])
-        found = {node: each for node, each in zip(self._views, answers, strict=True) if each}
-        if not found:
-            raise NotFoundError(errno.ENOENT, "no live node has a sharded archive here", archive)
-        content = next(iter(found.values()))[0]
-        if any(other != content for other, _ in found.values()):
-            raise FormatError(f"the nodes have different archives in {archive}")
-        parts = content["parts"]
-        nodes = self._dealt([[n for n in found if part in found[n][1]] for part in parts])
+        content = _chosen(answers, archive)
+        parts, found = content["parts"], dict(zip(self._views, answers, strict=True))
+        nodes = self._dealt([[n for n in found if part in found[n].names] for part in parts])
         if None in nodes:
             raise FormatError(f"no live node has {parts[nodes.index(None)]} in {archive}")
         calls = [(nodes[n], self._path, n, archive, part, memory) for n, part in enumerate(parts)]
@@ -220,9 +223,28 @@ def _create(path: str, plan: Plan, shard: int, options: dict[str, Any]) -> None:
             raise ExistsError(errno.EEXIST, f"this buffer has rows, but no {LABEL}", str(folder))
 
 
-def _look_at_archive(archive: str) -> tuple[dict[str, Any], set[str]] | None:
+def _look_at_archive(archive: str) -> _Saved:
     folder = Path(archive).expanduser()
-    return (describe_shards(folder), set(os.listdir(folder))) if is_sharded(folder) else None
+    names = set(os.listdir(folder) if os.path.isdir(folder) else ())
+    if NAME not in names:
+        return _Saved(None, 0, names)
+    return _Saved(describe_shards(folder), (folder / NAME).stat().st_mtime_ns, names)
+
+
+def _chosen(views: list[_Saved], archive: str) -> dict[str, Any]:
+    """The description to restore. A save that was cut short may have replaced only some nodes'.
+
+    Each of those nodes then has a part of both saves, and either is right. One that has no part
+    of another node's save has an unrelated archive, and nothing tells which the user means.
+    """
+    described = sorted((view for view in views if view.content), key=lambda view: -view.written)
+    if not (contents := [view.content for view in described if view.content]):
+        raise NotFoundError(errno.ENOENT, "no live node has a sharded archive here", archive)
+    for content in contents:
+        parts = content["parts"]
+        if all(view.content == content or view.names.intersection(parts) for view in described):
+            return content
+    raise FormatError(f"the nodes have different archives in {archive}; remove all but one")
 
 
 def _import(path: str, shard: int, archive: str, part: str, memory: Any) -> float | None:

@@ -4,6 +4,7 @@ import itertools
 import threading
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -31,11 +32,8 @@ class Caller:
     """
 
     def __init__(self) -> None:
-        self.name, self.numbers, self.writing = (
-            uuid.uuid4().hex,
-            itertools.count(),
-            threading.Lock(),
-        )
+        self.name, self.numbers = uuid.uuid4().hex, itertools.count()
+        self.writing = threading.Lock()
         self.overdue: dict[Any, int] = {}  # the shard of each answer that was given up on
 
 
@@ -66,11 +64,7 @@ class Links:
 
     def each(self, calls: Calls, skip: bool = False) -> dict[int, Any]:
         """The answers, once all are in. With `skip`, those of lost shards are left out."""
-        answers = self.attempt(calls, patient=not skip)
-        for answer in answers.values():
-            if isinstance(answer, Error) and not (skip and isinstance(answer, ShardLostError)):
-                raise answer
-        return {shard: each for shard, each in answers.items() if not isinstance(each, Error)}
+        return successes(self.attempt(calls, patient=not skip), skip)
 
     def attempt(self, calls: Calls, patient: bool) -> dict[int, Any]:
         """An answer or an error from each. A shard that owes an answer is sent nothing more."""
@@ -85,10 +79,12 @@ class Links:
                 elif shard in behind:
                     answers[shard] = self.lost(shard, "it has yet to answer an earlier call")
                 else:
-                    asked[actors[shard].call.remote(*call)] = shard
-            for ready in _ready(asked, self.timeout):
-                shard = asked.pop(ready)
-                answers[shard] = self._answer(shard, ready)
+                    asked[actors[shard].call.remote(call)] = shard
+            # Waiting fetches several answers at once, but for one it is only another call.
+            for answer in list(asked) if len(asked) == 1 else _ready(asked, self.timeout):
+                with suppress(exceptions.GetTimeoutError):
+                    answers[asked[answer]] = self._answer(asked[answer], answer)
+                    del asked[answer]
         finally:
             self.caller.overdue.update(asked)
         for shard in asked.values():
@@ -107,9 +103,9 @@ class Links:
             overdue.pop(ready, None)
         return set(owed.values())
 
-    def _answer(self, shard: int, ready: Any) -> Any:
+    def _answer(self, shard: int, answer: Any) -> Any:
         try:
-            return ray.get(ready)
+            return ray.get(answer, timeout=self.timeout)
         except _GONE as error:
             if "ray.kill" in str(error):  # which only closing does
                 return self._closed()
@@ -119,6 +115,14 @@ class Links:
 
     def _closed(self) -> ClosedError:
         return ClosedError(f"the buffer in {self.path} is closed")
+
+
+def successes(answers: dict[int, Any], skip: bool) -> dict[int, Any]:
+    """Raise the first error, unless it is a lost shard's and those are to be skipped."""
+    for answer in answers.values():
+        if isinstance(answer, Error) and not (skip and isinstance(answer, ShardLostError)):
+            raise answer
+    return {shard: each for shard, each in answers.items() if not isinstance(each, Error)}
 
 
 def _ready(answers: Iterable[Any], timeout: float) -> list[Any]:

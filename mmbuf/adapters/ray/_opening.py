@@ -2,6 +2,7 @@
 
 import uuid
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -11,12 +12,12 @@ import ray
 from ...arguments import real_number, whole_number
 from ...errors import ArgumentError, Error
 from ._folders import STARTING_SECONDS, Cluster, pinned, shard_folder
-from ._links import Links
+from ._links import Links, successes
 from ._plan import Plan
 from ._shard import Shard, ShardLostError
 
 _MOST_STREAMS = 1 << 16
-_Actor = ray.remote(max_restarts=-1, max_task_retries=-1)(Shard)
+_Actor = ray.remote(max_restarts=-1, max_task_retries=-1, enable_task_events=False)(Shard)
 
 
 def open_shards(
@@ -58,21 +59,25 @@ def open_shards(
         for shard, node in enumerate(nodes)
     ]
     links = Links(path, plan, session, actors, max(timeout, STARTING_SECONDS), skips)
+    answers: dict[int, Any] = {}
     try:
-        links.every("bounds", skip=skips)
+        answers = links.attempt(dict.fromkeys(range(plan.shards), ("bounds",)), patient=True)
+        if not successes(answers, skips):
+            raise ShardLostError(f"every shard of {path} is lost")
     except BaseException:
+        opened = [shard for shard, answer in answers.items() if not isinstance(answer, Error)]
         with suppress(Error):  # The first error says more.
-            close_shards(links, skip=True)
+            close_shards(links, opened, skip=True)
         raise
     links.timeout = timeout
     return links
 
 
-def close_shards(links: Links, skip: bool) -> None:
-    """Close all that can be closed, and end the actors."""
+def close_shards(links: Links, shards: Iterable[int], skip: bool) -> None:
+    """Close those of `shards` that can be closed, and end all the actors."""
     actors = {shard: actor for shard, actor in enumerate(links.actors or ()) if actor is not None}
     try:
-        links.each(dict.fromkeys(actors, ("close",)), skip)
+        links.each({shard: ("close",) for shard in shards if shard in actors}, skip)
     finally:
         links.actors = None
         for actor in actors.values():

@@ -70,7 +70,10 @@ class Saver:
     def sweep(self, job: Job) -> None:
         """Nodes may share the folder, so each shard removes only its share of the old parts."""
         part = job.part(self._shard)
-        for entry in [] if self._is_overtaken(job) else list(part.parent.iterdir()):
+        # A shard that has restarted knows of a later save only from the folder.
+        if self._is_overtaken(job) or part.name not in describe_shards(part.parent)["parts"]:
+            return
+        for entry in list(part.parent.iterdir()):
             match = _PART.fullmatch(entry.name)
             if match and int(match[1]) % self._plan.shards == self._shard and entry != part:
                 _remove(entry)

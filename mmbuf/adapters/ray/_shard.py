@@ -34,15 +34,18 @@ class Shard:
         self._passes: dict[str, _Pass] = {}
         self._greatest_elsewhere, self._is_closed = 0.0, False
 
-    def call(self, name: str, *arguments: Any) -> Any:
-        """Run a method. An error is returned, since Ray would wrap one that is raised."""
+    def call(self, call: tuple[Any, ...]) -> Any:
+        """Run a method. An error is returned, since Ray would wrap one that is raised.
+
+        Its name and arguments come as one, since Ray serializes each argument at a fixed cost.
+        """
         if self._is_closed:
             return ClosedError(f"the buffer in {self._folder.parent} is closed")
         try:
             with disk_errors(self._folder):
                 if self._resources is None:
                     self._open()
-                return getattr(self, name)(*arguments)
+                return getattr(self, call[0])(*call[1:])
         except Error as error:
             if isinstance(error, OSError) and error.strerror:
                 message = self._plan.global_message(self._number, error.strerror)
@@ -66,9 +69,8 @@ class Shard:
         """Take `schema` unless there is one. Returns the schema, and what narrows its values."""
         if schema is not None and self._buffer.schema is None:
             ReplayBuffer(self._folder, schema=schema, memory=self._options["memory"]).close()
-        return self._buffer.schema, json.loads((self._folder / "mmbuf.json").read_text())[
-            "store_as"
-        ]
+        description = json.loads((self._folder / "mmbuf.json").read_bytes())
+        return self._buffer.schema, description["store_as"]
 
     def write(self, writer: str, number: int, streams: Int64s, rows: Batch) -> Any:
         buffer, own = self._buffer, streams // self._plan.shards
@@ -132,9 +134,9 @@ class Shard:
         node = ray.get_runtime_context().get_node_id()
         return self._buffer.stats() | {"node": node, "pid": os.getpid(), "path": str(self._folder)}
 
-    def clear(self, stream: int | None) -> None:
+    def clear(self, stream: int | None, before: int | None) -> None:
         self._receipts.settle(self._buffer)
-        self._buffer.clear(None if stream is None else stream // self._plan.shards)
+        self._buffer.clear(None if stream is None else stream // self._plan.shards, before=before)
 
     def flush(self) -> None:
         self._buffer.flush()
