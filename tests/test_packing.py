@@ -71,6 +71,7 @@ def test_each_frame_is_stored_once(tmp_path, paired):
 
 
 @pytest.mark.parametrize("compress", ["lz4", "zstd"])
+@pytest.mark.skipif(not IS_LINUX, reason="freed space may stay taken")
 def test_noise_costs_little_more(tmp_path, compress):
     frames = np.random.default_rng(0).integers(256, size=(20_001, 1000), dtype=np.uint8)
     added = {"obs": frames[:-1], "next_obs": frames[1:]}

@@ -11,6 +11,7 @@ from ..errors import Error, MissingRowError
 from ..forms import Form
 from ..values import Array
 from .files import Files
+from .kernels.calls import CAN_SCATTER
 from .kernels.gather import NUMBERS, VERIFY, gather
 from .kernels.jit import bound
 from .kernels.tables import (
@@ -74,7 +75,8 @@ class Columns:
                 table.append(_column(spot, form, self._lookups[index], self._row_bytes[is_wide]))
             self._row_bytes[is_wide] += leaf.nbytes
         self.table = np.array(table, COLUMN)
-        _number_pieces(self.table, layout)
+        if CAN_SCATTER:  # Elsewhere the room for the pieces holds the queue of advice.
+            _number_pieces(self.table, layout)
         self._views = [views[index] for index in range(len(wanted))]
         self._rows = -1
         self._sized: list[tuple[tuple[int, ...], Any, bool, int]] = []

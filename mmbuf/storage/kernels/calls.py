@@ -2,7 +2,7 @@
 
 - `transfer(handle, address, size, offset, write)` returns the bytes it moved, or minus an errno.
 - `scatter(handle, pieces, count, offset)` reads into several places, and returns the bytes
-  that it moved. A piece is an address and a size. Without such a call, it reads nothing.
+  that it moved. A piece is an address and a size. Use it only if `CAN_SCATTER`.
 - `advise(queue, segment, offset, size)` has the disk start on a range, at the latest when
   `submit(queue)` is called. Neither waits for it.
 - `nanoseconds()` is a steady clock.
@@ -123,7 +123,8 @@ else:
         return load64(now) * 10**9 + load64(now + 8)
 
 
-if sys.platform == "linux":
+CAN_SCATTER = sys.platform == "linux"
+if CAN_SCATTER:
     scatter = external("preadv", 64, 32, 64, 32, 64)
 else:
 
