@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import mmbuf
 from mmbuf import trees
@@ -37,15 +38,17 @@ def run(folder: Path, scale: float) -> None:
 
 
 def _cycle(folder: Path, tape: Tape, rows: int, lines: list[str]) -> None:
-    meter, path, saved = PeakMemory(), folder / "replay", folder / "saved"
+    path, saved = folder / "replay", folder / "saved"
 
     @contextmanager
     def stage(name: str, files: Path) -> Iterator[None]:
+        # Each has a baseline of its own: the page cache soon evicts the libraries' idle pages.
+        meter, before = PeakMemory(), psutil.Process().memory_info().rss
         start = time.perf_counter()
         yield
         lines.append(
             f"  {name:22}{time.perf_counter() - start:7.1f} s{disk_usage(files) / 1e9:7.1f} GB; "
-            f"memory grew by {meter.growth() / 1e6:.0f} MB"
+            f"memory grew by {meter.growth() / 1e6:.0f} MB, from {before / 1e6:.0f} MB"
         )
 
     with mmbuf.ReplayBuffer(path, rows, memory=_MEMORY, seed=0) as buffer:

@@ -40,7 +40,7 @@ def run(folder: Path, scale: float) -> None:
             share = statistics.median(hidden)
             print(
                 f"  a step {name:22} read {statistics.median(reads) * 1e3:.1f} ms, "
-                f"{share:.0%} hidden ({min(hidden):.0%} to {max(hidden):.0%}); "
+                f"{share:.1%} hidden ({min(hidden):.0%} to {max(hidden):.0%}); "
                 f"target 80% {verdict(share >= 0.8)}"
             )
 
