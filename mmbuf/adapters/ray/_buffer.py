@@ -16,7 +16,7 @@ from ...sampling.assembly import reshaped
 from ...sampling.choice import Window
 from ...sampling.sampler import Request
 from ...sampling.selection import field_names
-from ...steps import integers, merged, priority_updates, row_count, stream_list
+from ...steps import integers, merged, optional_window, priority_updates, row_count, stream_list
 from ...tensors import tensor_maker
 from . import _whole
 from ._batches import Batch, joined, rows_of
@@ -214,9 +214,7 @@ class ShardedBuffer:
         fields: Iterable[str] | None = None,
     ) -> Generator[Batch, None, None]:
         """Iterate over samples, or over sequences of `length`, with `prefetch` on their way."""
-        if length is None and (pad or cross_episodes):
-            raise ArgumentError("pad and cross_episodes need a length")
-        window = None if length is None else Window(length, pad, cross_episodes)
+        window = optional_window(length, pad, cross_episodes)
         n, depth = whole_number("n", n, 1), whole_number("prefetch", prefetch)
         request = Request.checked(n, window, n_step, gamma, replace, self._or_all(stream), fields)
         betas, deliver = beta_schedule(beta), dict if device is None else tensor_maker(device)
