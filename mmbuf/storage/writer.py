@@ -95,7 +95,7 @@ class Writer:
         if not is_claimed[stream]:
             self.claim(np.array([stream]))
         own_flags[0], streams[0] = flags, stream
-        if priority:
+        if priority:  # A record is never zero, so zero means that the buffer keeps none.
             self._stage.priorities[0] = priority
         if self._kernel(self._disk, self._pen, 0, 1, 1)[0] != OK:
             self._append(1, 1)
