@@ -111,8 +111,8 @@ class Priorities:
 
     def weights(self, masses: Floats, beta: float) -> NDArray[np.float32]:
         """The importance weights of the last draw."""
-        least = self._extremes.item(1, 0)  # Another handle may just have stored a lesser one.
-        weights: NDArray[np.float32] = (np.minimum(least / masses, 1) ** beta).astype(np.float32)
+        weights = np.empty(len(masses), np.float32)
+        kernels.weigh(masses, self._extremes.item(1, 0), beta, weights)
         return weights
 
     def update(self, ids: Int64s, priorities: Floats, locks: Locks) -> None:

@@ -287,3 +287,9 @@ def descend_distinct(
         position = row_id & POSITION_MASK
         status = status or _resum(disk, tree, row_id >> STREAM_SHIFT, position, position + 1)
     return status
+
+
+@kernel
+def weigh(masses: Floats, least: float, beta: float, weights: NDArray[np.float32]) -> None:
+    for row in range(len(masses)):  # Another handle may just have stored less than `least`.
+        weights[row] = min(least / masses[row], 1.0) ** beta

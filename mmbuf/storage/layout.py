@@ -29,7 +29,7 @@ _MOST_FRAME_LOGS = 32
 # Evicted rows wait for a sync before their space is reused. These bound that space.
 _WAITING_BYTES, _WAITING_SHARE = 4_000_000, 50
 
-_TREE_LEAVES, _LEAST_BUCKET, _MOST_BUCKET = 1 << 17, 8, 1 << 15
+_TREE_LEAVES, _LEAST_BUCKET, _MOST_BUCKET = 1 << 17, 16, 1 << 15
 TREE_NODE_BYTES = 16
 
 _TABLE_BLOCKS = 1 << 13  # about how many blocks a very large buffer has
