@@ -14,7 +14,9 @@ from .kernels.intake import ONE
 from .kernels.tables import END_FLAG, FLAGS_AT, Records
 from .layout import Layout, Spot
 
-_STAGE_BYTES = 512 * 1024  # small enough to stay in the processor's cache
+_STAGE_BYTES = (
+    1 << 20
+)  # Each filling costs Python 100 µs, yet it should stay in the processor's cache.
 
 
 class Stage:

@@ -82,6 +82,7 @@ class Writer:
             stage.rewards,
             np.zeros(stage.rows, np.int64),
             np.zeros(stage.rows, np.int64),
+            np.zeros((len(layout.logs), 2 * max(log.parts for log in layout.logs)), np.int64),
         )
         self._kernel = bound(append, self._disk, self._pen, 0, 0, 0)
         # One element of a memoryview takes a third of the time that one of an array does.

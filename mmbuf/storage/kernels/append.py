@@ -142,10 +142,18 @@ def _seal(disk: Disk, pen: Pen, first_row: int, rows: int) -> None:
         total = checksum.fold(pen.ids[row], digest)
         for number in range(1, disk.episode_log):
             log, frames = logs[number], staged(logs, pen, number, row)
-            size, count = log.frame_bytes, frame_count(log, load_link(log, step)[0])
+            link, digests = load_link(log, step)[0], pen.digests[number]
+            count = frame_count(log, link)
+            known = log.overlap * (row > first_row) * (link & SHARED)
             for index in range(count):
-                frame = staged_frame(log, frames, count, index)
-                total = checksum.fold(total, checksum.xxh64(frame, size))
+                if index < known:
+                    digests[index] = digests[log.parts + index]
+                else:
+                    frame = staged_frame(log, frames, count, index)
+                    digests[index] = checksum.xxh64(frame, log.frame_bytes)
+                total = checksum.fold(total, digests[index])
+            for index in range(log.overlap):  # which the next row may share
+                digests[log.parts + index] = digests[count - log.overlap + index]
         store32(step, checksum.finish(total))
         if disk.episode_log + 1 < len(logs) and what_follows(flags) == UNDRAWABLE_ROW:
             record = staged(logs, pen, disk.episode_log + 1, row)

@@ -32,6 +32,7 @@ class Pen(NamedTuple):
     rewards: NDArray[np.float64]  # the sum of each staged row's rewards
     streams: Int64s  # the stream of each staged run
     ids: Int64s  # the id that each staged row got
+    digests: Int64s  # (logs, twice the most parts): of one row's frames, then of those it passes on
 
 
 @helper
