@@ -20,7 +20,7 @@ from mmbuf.storage import system
 from mmbuf.storage.budget import Budget
 from mmbuf.storage.kernels.checksum import xxh64
 from mmbuf.storage.kernels.jit import kernel
-from mmbuf.storage.kernels.tables import GONE, OK, UNKNOWN_BLOCK
+from mmbuf.storage.kernels.tables import GONE, OK, UNKNOWN_BLOCK, WAS_COLD
 from mmbuf.storage.reader import Columns
 from mmbuf.storage.store import Store
 
@@ -148,7 +148,7 @@ def test_a_cold_batch_is_announced_before_it_is_read(folder):
         if cached_pages(path).any():
             pytest.skip("this file system keeps files in memory")
         ids = np.array([3999, *range(2000, 3900, 19)])
-        store.reader.files.disk.logs["was_cold"] = 1
+        store.reader.disk.tools[WAS_COLD:] = 1
         with pytest.raises(errors.FormatError):
             store.reader.read(ids, Columns(store.layout, [0]))
     deadline = time.monotonic() + 30

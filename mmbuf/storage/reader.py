@@ -1,6 +1,7 @@
 """Reading transitions by id."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from ..errors import Error, MissingRowError
 from ..forms import Form
 from ..values import Array
+from . import system
 from .files import Files
 from .kernels.calls import CAN_SCATTER
 from .kernels.gather import NUMBERS, VERIFY, gather
@@ -32,6 +34,9 @@ from .tools import Tools
 
 _ROWS_AT_ONCE = 4096  # The disk is told of this many at a time.
 _PIECE_BYTES = 2048  # Smaller columns are read together, and copied to their places.
+# From this size a batch gains more from a second thread than the 100 µs that starting one costs.
+_SPLIT_BYTES, _COMPRESSED_SPLIT_BYTES = 3_000_000, 1_000_000
+_SPLIT_ROW_BYTES = 500_000  # The budget has no room for a second scratch for larger rows.
 _BYTE = np.dtype(np.uint8)
 
 
@@ -126,22 +131,31 @@ class Reader:
         self.files, self.layout = files, files.layout
         self._tools = Tools(self.layout, files.disk)
         self.disk = self._tools.disk
+        self._split_bytes = (
+            _COMPRESSED_SPLIT_BYTES if self.layout.packing.compress else _SPLIT_BYTES
+        )
+        if self.layout.row_bytes > _SPLIT_ROW_BYTES:
+            self._split_bytes = sys.maxsize
 
     @cached_property
     def _gather(self) -> Callable[..., tuple[int, int]]:
-        work = np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
-        others = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0
-        return partial(bound(gather, self.disk, work, *others), self.disk, work)
+        work = np.empty((2, NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
+        self._second = Tools(self.layout, self.disk)
+        fixed = self.disk, work, (self._second.disk.scratch, self._second.disk.tools)
+        others = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0, 0
+        return partial(bound(gather, *fixed, *others), *fixed)
 
     def attempt(self, ids: Int64s, columns: Columns, checks: int) -> tuple[int, int, list[Array]]:
         """Gather `ids`, setting their eras. Returns a status, the row it concerns, and arrays.
 
         `ids` must be a contiguous, one-dimensional int64 array.
         """
-        narrow, wide, arrays = columns.allocate(len(ids))
+        narrow, wide, arrays = columns.allocate(rows := len(ids))
         known = -1
+        if len(wide) >= self._split_bytes and system.core_count() > 1:
+            rows //= 2
         while True:
-            status, row = self._gather(ids, columns.table, narrow, wide, checks)
+            status, row = self._gather(ids, columns.table, narrow, wide, checks, rows)
             if status == OK:
                 return OK, 0, arrays
             if status != UNKNOWN_BLOCK or not self.files.refresh(known):

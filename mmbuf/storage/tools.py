@@ -13,6 +13,7 @@ from .kernels.tables import (
     MOST_RANGES,
     RANGES,
     SLACK_BYTES,
+    WAS_COLD,
     ZSTD_PACK,
     ZSTD_PACKER,
     ZSTD_UNPACK,
@@ -30,7 +31,7 @@ class Tools:
     def __init__(self, layout: Layout, shared: Disk) -> None:
         widest = max(log.row_records * log.record_bytes for log in layout.logs)
         scratch = np.empty(max(_SCRATCH_BYTES, widest), np.uint8)
-        addresses = np.zeros(RANGES + 1, np.int64)
+        addresses = np.zeros(WAS_COLD + len(layout.logs), np.int64)
         self._memory: list[Any] = [np.zeros((1 + MOST_RANGES, 2), np.int64)]
         addresses[RANGES] = self._memory[0].ctypes.data
         if compressed := [log.parts * log.frame_bytes for log in layout.logs if log.is_compressed]:

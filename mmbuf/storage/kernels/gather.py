@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from . import checksum
 from .calls import nanoseconds
 from .columns import copy_column, join
 from .frames import load_link
-from .jit import helper, kernel, routine
+from .jit import entry_point, helper, kernel, routine
 from .machine import fence, load8, load32, prefetch, start_of, store64, unsigned
 from .records import (
     address_of,
@@ -38,11 +40,13 @@ from .tables import (
     TERMINAL,
     UNDRAWABLE,
     UNKNOWN_BLOCK,
+    WAS_COLD,
     Bytes,
     Disk,
     Int64s,
     Records,
 )
+from .threads import on_two_threads
 
 # What `gather` checks beside the bounds.
 VERIFY, DRAWABLE_ONLY = 1, 2
@@ -51,29 +55,29 @@ VERIFY, DRAWABLE_ONLY = 1, 2
 # That of a frame log has the links in its first half, and their counts of records in the second.
 PLACES, ADDRESSES, TOTALS, STORED, NUMBERS = range(5)
 
-# Rows are copied in tiles of 1, 4, 16 and so on up to this many, with a look at the clock after
-# each. Asking the kernel whether a page is cached would cost more than copying a small row.
+# The clock is read after 1, 5, 21 and 85 rows, and then after each tile of this many.
+# Asking the kernel whether a page is cached would cost more than copying a small row.
 _TILE_ROWS = 256
+# The processor fetches one tile while another is copied. Asked for many more rows, it drops some.
+_MAPPED_TILE_ROWS = 8
 
 
-@kernel
-def gather(
+@entry_point
+def gather_rows(
     disk: Disk,
     work: Int64s,
     ids: Int64s,
     columns: Records,
-    narrow: Bytes,
-    wide: Bytes,
+    narrow: int,
+    wide: int,
     checks: int,
+    first: int,
+    stop: int,
 ) -> tuple[int, int]:
-    """Fill `columns` for the rows `ids`: those of the step log in `narrow`, the rest in `wide`.
-
-    The era in each id is set to that of its row. Returns a status, and the row it concerns.
-    """
-    fence()  # The caller read the counters that commit these rows before the rows are read.
+    """Do as `gather` does, for the batch's rows from `first` to `stop`."""
     rows_at_once = work.shape[1] // 2
-    for start in range(0, len(ids), rows_at_once):
-        some = ids[start : start + rows_at_once]
+    for start in range(first, stop, rows_at_once):
+        some = ids[start : min(start + rows_at_once, stop)]
         status, row = OK, 0
         positions = work[NUMBERS]
         for index in range(len(some)):
@@ -81,7 +85,7 @@ def gather(
         for number in range(len(disk.logs)):
             if status != OK or number == disk.episode_log:
                 continue
-            log, target = disk.logs[number], start_of(narrow if number == 0 else wide)
+            log, target = disk.logs[number], narrow if number == 0 else wide
             if log.depth == 1 and log.codec == NO_CODEC:
                 status, row = _gather_log(
                     disk, work, some, number, columns, target, len(ids), start, checks
@@ -104,6 +108,37 @@ def gather(
         if status != OK:
             return status, start + row
     return OK, 0
+
+
+_gather_halves = on_two_threads(gather_rows)
+
+
+@kernel
+def gather(
+    disk: Disk,
+    work: Int64s,
+    second: tuple[Bytes, Int64s],
+    ids: Int64s,
+    columns: Records,
+    narrow: Bytes,
+    wide: Bytes,
+    checks: int,
+    own_rows: int,
+) -> tuple[int, int]:
+    """Fill `columns` for the rows `ids`: those of the step log in `narrow`, the rest in `wide`.
+
+    The era in each id is set to that of its row. Returns a status, and the row it concerns.
+    A second thread takes any rows past `own_rows`, with `work[1]`, and the scratch and the tools
+    that are in `second`.
+    """
+    fence()  # The caller read the counters that commit these rows before the rows are read.
+    batch = ids, columns, start_of(narrow), start_of(wide), checks
+    own: Any = (disk, work[0], *batch, np.int64(0), own_rows)
+    if own_rows == len(ids):
+        return gather_rows(*own)
+    other = (Disk(*disk[:-2], *second), work[1], *batch, own_rows, len(ids))
+    result, later = _gather_halves(own, other)
+    return later if result[0] == OK else result
 
 
 @helper
@@ -152,22 +187,25 @@ def _gather_log(
         return UNKNOWN_BLOCK, bad_row
 
     total = len(ids) * parts
-    is_announced = log.was_cold
+    is_announced, disk.tools[WAS_COLD + number] = disk.tools[WAS_COLD + number], 0
     if is_announced:
         _announce_all(disk, log, places[:total])
-    log.was_cold = 0
-    most_rows = min(_TILE_ROWS, len(disk.scratch) // (parts * log.record_bytes))
+    span, is_mapped = parts * log.record_bytes, log.blocks << log.block_shift <= mapped_records
+    most_rows = min(_MAPPED_TILE_ROWS if is_mapped else _TILE_ROWS, len(disk.scratch) // span)
     most_rows = 1 if pieces else most_rows
-    row, tile_rows, clock = 0, 1, nanoseconds()
+    row, fetched, tile_rows, clock, allowed = 0, 0, 1, nanoseconds(), PATIENCE_NS
     while row < len(ids):
-        stop = min(row + tile_rows, len(ids))
+        stop = min(row + min(tile_rows, most_rows), len(ids))
+        while fetched < min(stop + _MAPPED_TILE_ROWS, len(ids)):
+            _fetch(addresses[unsigned(fetched * parts)], span)
+            fetched += 1
         tile, own = addresses[row * parts : stop * parts], places[row * parts : stop * parts]
         reads, is_done = 0, False
         if pieces and tile[0] == 0 and _run_end(log, own, 0) == parts:
             _list_pieces(disk.tools[RANGES], columns, number, target, batch_rows, start + row)
             reads, is_done = 1, scatter(disk, log, own[0], parts, pieces)
         if not is_done:
-            if log.blocks << log.block_shift > mapped_records:
+            if not is_mapped:
                 status, reads = _read_unmapped(disk, log, own, tile)
                 if status != OK:
                     return status, row
@@ -182,15 +220,25 @@ def _gather_log(
                     work[TOTALS, at] = checksum.fold(work[TOTALS, at], digest)
             _copy_tile(columns, number, tile, low, parts, target, batch_rows, start + row)
 
-        allowed = PATIENCE_NS + reads * READ_NS + len(tile) * log.record_bytes // BYTES_PER_NS
-        now = nanoseconds()
-        if now - clock > allowed:
-            log.was_cold = 1
-            if not is_announced:
-                _announce_all(disk, log, places[stop * parts : total])
-                is_announced = 1
-        row, tile_rows, clock = stop, min(4 * tile_rows, most_rows), now
+        allowed += reads * READ_NS + len(tile) * log.record_bytes // BYTES_PER_NS
+        tile_rows, row = tile_rows - (stop - row), stop
+        if tile_rows == 0 or row == len(ids) or not is_mapped:
+            now = nanoseconds()
+            if now - clock > allowed:
+                disk.tools[WAS_COLD + number] = 1
+                if not is_announced:
+                    _announce_all(disk, log, places[stop * parts : total])
+                    is_announced = 1
+            tile_rows, clock, allowed = min(3 * row + 1, _TILE_ROWS), now, PATIENCE_NS
     return OK, 0
+
+
+@helper
+def _fetch(address: int, size: int) -> None:
+    prefetch(address)
+    prefetch(address + min(64, size - 1))
+    prefetch(address + min(128, size - 1))
+    prefetch(address + size - 1)
 
 
 @helper
@@ -242,8 +290,6 @@ def _locate(
 ) -> int:
     """Find `parts` records for each row, from part `low`. Returns a row with none, or -1."""
     log, table, segments = geometry(entry), disk.table, disk.segments
-    span = parts * log.record_bytes
-    middle, last = min(64, span - 1), span - 1
     for row in range(len(ids)):
         stream, number, index = ids[row] >> STREAM_SHIFT, (numbers[row] >> shift) + low, row * parts
         if unsigned(stream) >= unsigned(len(table)):
@@ -252,9 +298,6 @@ def _locate(
         if place < 0:
             return row
         address = address_of(segments, log, place)
-        prefetch(address)
-        prefetch(address + middle)
-        prefetch(address + last)
         places[unsigned(index)], addresses[unsigned(index)] = place, address
         for part in range(1, parts):
             if follows_on(log, place):

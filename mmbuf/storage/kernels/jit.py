@@ -11,7 +11,7 @@ from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Kernels are serial, because Numba's parallel layers are not fork-safe. They never allocate, so
+# Kernels avoid Numba's parallel layers, which are not fork-safe. They never allocate, so
 # they run without Numba's reference counting, which would cost an atomic add for each array
 # handed to a helper.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -36,6 +36,11 @@ def kernel(function: Function, **changes: Any) -> Function:
 def kernel_with_gil(function: Function) -> Function:
     """Like `kernel`, for one that reads Python objects."""
     return kernel(function, nogil=False)
+
+
+def entry_point(function: Function) -> Function:
+    """Like `routine`, for one that a kernel also runs on a second thread."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def bound(function: Function, *example: Any) -> Function:

@@ -100,7 +100,7 @@ def _fence(builder: Any) -> None:
 def _prefetch(builder: Any, address: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
     function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
-    builder.call(function, [builder.inttoptr(address, _BYTES), _I32(0), _I32(2), _I32(1)])
+    builder.call(function, [builder.inttoptr(address, _BYTES), _I32(0), _I32(3), _I32(1)])
 
 
 def _copy(builder: Any, target: Any, source: Any, size: Any) -> None:

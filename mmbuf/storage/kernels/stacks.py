@@ -18,6 +18,7 @@ from .tables import (
     SHARED,
     STREAM_SHIFT,
     UNKNOWN_BLOCK,
+    WAS_COLD,
     Disk,
     Int64s,
     Records,
@@ -62,7 +63,7 @@ def gather_stacks(
         if place >= 0:
             prefetch(address_of(disk.segments, log, place))
 
-    is_announced, log.was_cold = log.was_cold, 0
+    is_announced, disk.tools[WAS_COLD + number] = disk.tools[WAS_COLD + number], 0
     if is_announced:
         _announce_from(disk, log, ids, links, wanted, 0)
     begin, held_low, held_high = 0, 0, 0
@@ -96,7 +97,7 @@ def gather_stacks(
                     work_bytes += column.size
             work_bytes += (high - low) * log.frame_bytes
         if nanoseconds() - clock > PATIENCE_NS + work_bytes // BYTES_PER_NS:
-            log.was_cold = 1
+            disk.tools[WAS_COLD + number] = 1
             if not is_announced:
                 _announce_from(disk, log, ids, links, wanted, end)
                 is_announced = 1

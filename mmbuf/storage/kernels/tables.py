@@ -33,8 +33,9 @@ PLAIN_LINK_BYTES, PACKED_LINK_BYTES = 6, 12
 SIZE_BYTES = 4  # before each compressed frame. One that would not shrink is left as it is.
 NO_CODEC, LZ4, ZSTD = range(3)
 
-# What `Disk.tools` has the addresses of.
-FRAMES, MATCHES, ZSTD_PACK, ZSTD_PACKER, ZSTD_UNPACK, ZSTD_UNPACKER, RANGES = range(7)
+# What `Disk.tools` has the addresses of. From WAS_COLD on, it says for each log whether the last
+# read had to wait for the disk.
+FRAMES, MATCHES, ZSTD_PACK, ZSTD_PACKER, ZSTD_UNPACK, ZSTD_UNPACKER, RANGES, WAS_COLD = range(8)
 MATCHES_BYTES, SLACK_BYTES, MOST_RANGES = 1 << 15, 64, 1024
 
 # A record of the episode log. The mark is the low bits of its first row's id, and then one bit:
@@ -75,7 +76,6 @@ LOG = np.dtype(
         ("first_segment", "i8"),  # this log's first row in the segment table
         ("blocks", "i8"),  # how many the open segments hold
         ("mapped_records", "i8"),  # these first ones are reached through a map
-        ("was_cold", "i8"),  # whether the last read had to wait for the disk
     ]
 )
 SEGMENT = np.dtype([("descriptor", "i8"), ("address", "i8"), ("view_bytes", "i8")])
