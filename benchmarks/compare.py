@@ -20,7 +20,7 @@ _ROWS = {"small": 1_000_000, "wide": 50_000, "atari": 30_000}
 _ROUNDS, _SECONDS = 11, 0.25
 # The sizes of the reads that fetch a transition's observations; for small, its step as well.
 _READS = {"small": [42, 136], "wide": [42_560], "atari": [35_280]}
-_UNBOUNDED, _STREAMS = "mmbuf, memory=None", "mmbuf, 1,024 streams"
+_UNBOUNDED, _STREAMS, _ONE_CORE = "mmbuf, memory=None", "mmbuf, 1,024 streams", "mmbuf, one core"
 _ADD_TARGETS = {
     "small": {"Stable-Baselines3": 0.7},
     "wide": {"TorchRL memmap": 3},
@@ -53,7 +53,8 @@ def _compare(folder: Path, workload: str, rows: int) -> None:
         _turns(asks, 1, "fill", rows)
         print(" sample, cached")
         _turns(asks, 2, "sample", 4 * _SECONDS)
-        times = _turns(asks, _ROUNDS, "sample", _SECONDS)
+        pinned = {_ONE_CORE: partial(asks["mmbuf"], "on_one_core")}
+        times = _turns(asks | pinned, _ROUNDS, "sample", _SECONDS)
         times["a plain copy"] = _copy(preset.batch * row_bytes)
         report(times, "µs", _SAMPLE_TARGETS[workload])
         _report_variants(workload, {name: statistics.median(each) for name, each in times.items()})
@@ -72,6 +73,7 @@ def _compare(folder: Path, workload: str, rows: int) -> None:
         reads, file = _READS[workload], folder / "fio"
         disk.write_sequentially(file, max(1 << 24, rows * sum(reads) // 2))
         count, rate = preset.batch * len(reads), partial(disk.read_at_random, file, max(reads))
+        asks["mmbuf, steps cached"] = lambda call: asks["mmbuf"](call, "steps-*")
         asks["fio"] = lambda _: count / rate()
         asks["fio, through the cache"] = lambda _: count / rate(through_cache=True)
         report(_turns(asks, _ROUNDS, "sample_cold"), "ms", {"fio": 0.7})

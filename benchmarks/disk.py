@@ -17,9 +17,10 @@ def _fio(file: Path, size: int, **options: Any) -> Any:
     return json.loads(output)["jobs"][0]
 
 
-def write_sequentially(file: Path, size: int) -> float:
+def write_sequentially(file: Path, size: int, through_cache: bool = False) -> float:
     """Bytes a second, to a new file."""
-    job = _fio(file, size, rw="write", bs="1M", iodepth=16, end_fsync=1, refill_buffers=0)
+    options = {"rw": "write", "bs": "1M", "iodepth": 16, "end_fsync": 1, "refill_buffers": 0}
+    job = _fio(file, size, direct=int(not through_cache), **options)
     return job["write"]["io_bytes"] / job["job_runtime"] * 1e3
 
 

@@ -19,6 +19,7 @@ from .measure import require_disk, verdict
 from .workloads import WIDE_BYTES
 
 _MEMORY, _SECONDS, _ADDS_A_SECOND = "256MB", 180, 2000
+_LIMITS = {"fio": False, "fio, through the cache": True}
 
 
 def run(folder: Path, scale: float) -> None:
@@ -29,7 +30,7 @@ def run(folder: Path, scale: float) -> None:
         buffer.add(tape.at(0))
         buffer.sample(1)
 
-    limits, meter = [_disk_limit(folder, size)], PeakMemory()
+    limits, meter = [_disk_limits(folder, size)], PeakMemory()
     with mmbuf.ReplayBuffer(folder / "replay", rows, memory=_MEMORY) as buffer:
         start = time.perf_counter()
         for slab in tape.slabs(rows):
@@ -37,13 +38,12 @@ def run(folder: Path, scale: float) -> None:
         buffer.flush()
         rate = rows * WIDE_BYTES / (time.perf_counter() - start)
     print(f"  {rows:,} rows, {size / 1e9:.1f} GB; memory grew by {meter.growth() / 1e6:.0f} MB")
-    limits.append(_disk_limit(folder, size))
-    share = rate / statistics.mean(limits)
-    print(
-        f"  extend wrote {rate / 1e6:.0f} MB/s, and fio {limits[0] / 1e6:.0f} before and "
-        f"{limits[1] / 1e6:.0f} after: {share:.0%}; target 70% {verdict(share >= 0.7)}",
-        flush=True,
-    )
+    limits.append(_disk_limits(folder, size))
+    print(f"  extend wrote {rate / 1e6:.0f} MB/s")
+    for name, (before, after) in zip(_LIMITS, zip(*limits, strict=True), strict=True):
+        share = rate / statistics.mean([before, after])
+        line = f"  {name} {before / 1e6:.0f} MB/s before and {after / 1e6:.0f} after: {share:.0%}"
+        print(line + f"; target 70% {verdict(share >= 0.7)}" * (name == "fio"), flush=True)
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(_write, folder / "replay", 1).result()
@@ -61,10 +61,12 @@ def run(folder: Path, scale: float) -> None:
     _report("add, meanwhile", adds, len(adds) / seconds, growth)
 
 
-def _disk_limit(folder: Path, size: float) -> float:
-    rate = disk.write_sequentially(folder / "fio", int(size) // 4)
-    (folder / "fio").unlink()
-    return rate
+def _disk_limits(folder: Path, size: float) -> list[float]:
+    rates = []
+    for through_cache in _LIMITS.values():
+        rates.append(disk.write_sequentially(folder / "fio", int(size) // 4, through_cache))
+        (folder / "fio").unlink()
+    return rates
 
 
 def _write(path: Path, seconds: float) -> tuple[np.ndarray, int]:

@@ -53,10 +53,21 @@ class Runner:
         self.tape.check(self.contender.plain(self.contender.sample(self.batch)))
         return each
 
-    def sample_cold(self) -> float | None:
+    def on_one_core(self, method: str, *arguments: Any) -> Any:
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, [min(cores)])
+        try:
+            return getattr(self, method)(*arguments)
+        finally:
+            os.sched_setaffinity(0, cores)
+
+    def sample_cold(self, but: str | None = None) -> float | None:
+        """With nothing cached `but` the files that match."""
         if not self.contender.is_on_disk:
             return None
         make_cold(self.folder)
+        for path in self.folder.rglob(but) if but else ():
+            path.read_bytes()
         start = time.perf_counter()
         batch = self.contender.sample(self.batch)
         seconds = time.perf_counter() - start

@@ -1,5 +1,6 @@
-"""The transitions that the benchmarks store: random floats, in episodes of 1,000 steps."""
+"""The presets as random floats that, unlike a `Tape`'s, never repeat; in episodes of 1,000."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import numpy as np
 
 import mmbuf
+from mmbuf.cli.bench.workloads import PRESETS
 
 from .measure import require_disk
 
-SMALL = {"": (17,)}
-WIDE = {"agent_state": (4, 336), "global_state": (4, 994)}
-WIDE_BYTES = 21_280
+SMALL = {"": PRESETS["small"].obs.shape}
+WIDE = {key: field.shape for key, field in PRESETS["wide"].obs.items()}
+WIDE_BYTES = sum(4 * math.prod(shape) for shape in WIDE.values())
 _EPISODE = 1000
 
 
