@@ -1,6 +1,8 @@
 """The errors that mmbuf raises. Each derives from `Error` and from the fitting built-in."""
 
 import errno
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -88,3 +90,11 @@ def disk_errors(path: str | PathLike[str]) -> Iterator[None]:
         if error.errno is None:
             raise kind(f"{path}: {error}") from error
         raise kind(error.errno, error.strerror, str(error.filename or path)) from error
+
+
+def warn(message: str) -> None:
+    """Warn in the name of the nearest caller that is not mmbuf's own code."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("mmbuf.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -79,6 +79,14 @@ def test_noise_costs_little_more(tmp_path, compress):
     assert stored_bytes(tmp_path / "packed", added, compress=compress) < 1.02 * plain_bytes
 
 
+@pytest.mark.parametrize("rows", [100, 3000])
+def test_the_warning_of_a_short_or_long_extend_names_the_caller(folder, rows):
+    with mmbuf.ReplayBuffer(folder, 3000, frame_stack=4) as buffer:
+        with pytest.warns(UserWarning, match="frame_stack looks wrong") as caught:
+            buffer.extend(video(rows, (12, 12, 4), axis=2))
+        assert [each.filename for each in caught] == [__file__]
+
+
 @pytest.mark.parametrize("paired", [True, False])
 def test_stacks_that_do_not_shift_are_exact_and_warn_once(folder, paired):
     added = video(400, (12, 12, 4), axis=2)

@@ -4,11 +4,10 @@ import errno
 import os
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 
 from ..arguments import format_size
-from ..errors import ExistsError, FormatError, NotFoundError, disk_errors
+from ..errors import ExistsError, FormatError, NotFoundError, disk_errors, warn
 from . import locks, manifest, state, system
 from .layout import Layout
 
@@ -63,12 +62,12 @@ def temporary_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="mmbuf-", dir=next(usable, places[0])))
 
 
-def warn_of_medium(folder: Path, stacklevel: int) -> None:
+def warn_of_medium(folder: Path) -> None:
     if why := _POOR_MEDIA.get(system.medium(folder)):
-        warnings.warn(f"{folder} {why}", stacklevel=stacklevel + 1)
+        warn(f"{folder} {why}")
 
 
-def warn_of_size(folder: Path, layout: Layout, stacklevel: int) -> None:
+def warn_of_size(folder: Path, layout: Layout) -> None:
     row_bytes = sum(
         log.frame_bytes // (_HOPEFUL_RATIO if log.is_compressed else 1)
         for log in layout.logs
@@ -76,8 +75,7 @@ def warn_of_size(folder: Path, layout: Layout, stacklevel: int) -> None:
     )
     needed, free = row_bytes * layout.stream_rows * layout.streams, shutil.disk_usage(folder).free
     if needed > free:
-        warnings.warn(
+        warn(
             f"when full, the buffer in {folder} will take at least {format_size(needed)}, "
-            f"but the disk has {format_size(free)} free",
-            stacklevel=stacklevel + 1,
+            f"but the disk has {format_size(free)} free"
         )

@@ -1,10 +1,10 @@
 """What step records say about their frames, for Python. `kernels/frames.py` has it for kernels."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import warn
 from .kernels.tables import APART, LINK_SHIFT, SHARED, Bytes, Int64s
 from .layout import Layout
 
@@ -47,7 +47,7 @@ class ShiftWatch:
         )
         self.is_watching = bool(self._misses)
 
-    def see(self, steps: Bytes, stacklevel: int) -> None:
+    def see(self, steps: Bytes) -> None:
         self._rows += len(steps)
         self.is_watching = self._rows < max(self._least, _WATCHED_ROWS[1])
         for number in self._misses:
@@ -56,10 +56,9 @@ class ShiftWatch:
             self._misses[number] += int(np.count_nonzero(misses))
             if self._rows >= self._least and 2 * self._misses[number] > self._rows:
                 self.is_watching = False
-                warnings.warn(
+                warn(
                     f"frame_stack looks wrong for {', '.join(log.fields)}: most stacks do not "
                     f"shift by one of {log.depth} frames. They are kept exactly, but little "
-                    "space is saved; check the depth and the axis",
-                    stacklevel=stacklevel + 1,
+                    "space is saved; check the depth and the axis"
                 )
                 return

@@ -97,7 +97,7 @@ class Store:
                 planned = planned.with_schema(schema)
                 assert planned.layout is not None
                 self.budget.mapped_records(planned.layout)
-                folders.warn_of_size(self.folder, planned.layout, stacklevel=4)
+                folders.warn_of_size(self.folder, planned.layout)
                 Files.create(self.folder, planned.layout)
             if planned != stored:
                 planned.write(self.folder)
@@ -140,7 +140,7 @@ class Store:
         self._open_locks()
         with self.locks.held(GATE, shared=not self.writable):
             if new is not None and not holds_buffer(self.folder):
-                folders.warn_of_medium(self.folder, stacklevel=5)
+                folders.warn_of_medium(self.folder)
                 system.sync_path(self.folder)  # The lock file marks what follows as ours.
                 State.create(self.folder, new)
                 new.write(self.folder)

@@ -101,7 +101,7 @@ class Writer:
         if self._kernel(self._disk, self._pen, 0, 1, 1)[0] != OK:
             self._append(1, 1)
         if self._watch.is_watching:
-            self._watch.see(self._stage.steps[:1], stacklevel=3)
+            self._watch.see(self._stage.steps[:1])
         return ids[0]
 
     def add_fields(
@@ -199,7 +199,7 @@ class Writer:
             pen.streams[:count] = streams
             self._append(count, 1, stored)
         if self._watch.is_watching:
-            self._watch.see(stage.steps[:count], stacklevel=5)
+            self._watch.see(stage.steps[:count])
         return pen.ids[:count]
 
     def _disclaim(self, streams: Int64s) -> None:
