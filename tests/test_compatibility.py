@@ -1,7 +1,8 @@
 """What each version of the format stored must open, whole, in every later release.
 
 The files under `stored/` are never changed, and neither are `rows` and `SETTINGS`, which say what
-they hold. When the version rises, `python tests/test_compatibility.py` adds a folder for it.
+they hold. When the version rises, running this file and then `test_compatibility_odd.py` adds a
+folder for it.
 """
 
 import json
