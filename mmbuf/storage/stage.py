@@ -14,9 +14,8 @@ from .kernels.intake import ONE
 from .kernels.tables import END_FLAG, FLAGS_AT, Records
 from .layout import Layout, Spot
 
-_STAGE_BYTES = (
-    1 << 20
-)  # Each filling costs Python 100 µs, yet it should stay in the processor's cache.
+# Each filling costs Python 100 µs, yet the stage should stay in the processor's cache.
+_STAGE_BYTES = 1 << 20
 
 
 class Stage:
