@@ -13,7 +13,6 @@ from .errors import ArgumentError, FormatError
 from .handle import Handle, absolute, checked_seed, create_or_resume
 from .packing import Packing
 from .prefetch import Beta, ahead, beta_schedule, read_batches
-from .proposals import Proposal
 from .sampling.choice import Window
 from .sampling.episodes import episode_stats
 from .sampling.priorities import Priorities
@@ -237,43 +236,6 @@ class ReplayBuffer:
         if device is not None:
             batches = map(tensor_maker(device), batches)
         return ahead(batches, whole_number("prefetch", prefetch))
-
-    def propose(
-        self,
-        n: int,
-        *,
-        length: int | None = None,
-        episodes: bool = False,
-        pad: bool = False,
-        cross_episodes: bool = False,
-        n_step: int | None = None,
-        gamma: float = 0.99,
-        replace: bool = True,
-        stream: int | None = None,
-        fields: Iterable[str] | None = None,
-    ) -> Proposal:
-        """Choose up to `n` transitions, sequences or episodes, each with a time, and read none.
-
-        The `n` earliest of several buffers' proposals are a draw from them all, as from one.
-        """
-        if episodes and (length, n_step) != (None, None):
-            raise ArgumentError("whole episodes have no length or n_step to choose")
-        window = optional_window(length, pad, cross_episodes)
-        stream = self._stream_or_all(stream)
-        request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
-        with self._handle.turn():
-            store = self._handle.store
-            sampler = None if store.layout is None else self._handle.sampler()
-            return Proposal(store.manifest.lineage, sampler, request, episodes)
-
-    def accept(self, proposal: Proposal, count: int) -> Batch:
-        """Read the first `count` of this buffer's proposal. The batch has no `_weight`."""
-        with self._handle.turn():
-            lineage = self._handle.store.manifest.lineage
-            if not isinstance(proposal, Proposal) or proposal._lineage != lineage:
-                raise ArgumentError("only the buffer that made a proposal can accept it")
-            count = whole_number("count", count, 0, len(proposal.times))
-            return proposal._read(self._handle.sampler(), count)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set a priority for each id. Evicted rows, and ids of -1, are ignored."""

@@ -1,23 +1,24 @@
-"""Drawing from several buffers as from one: `ReplayBuffer.propose` and `accept`.
+"""Drawing from several buffers as from one, for shards.
 
 Each window is a Poisson process whose rate is its mass, and a proposal has a buffer's first
 arrivals. The earliest of several buffers' arrivals are then a draw from them all. No buffer has to
-know how many of its windows fit, which only a scan could tell.
-
-Hold the handle's turn for each of these.
+know how many of its windows fit, which only a scan could tell. The buffers' seeds must differ.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from .errors import MissingRowError
+from .arguments import whole_number
+from .buffer import ReplayBuffer
+from .errors import ArgumentError, MissingRowError
 from .sampling.choice import CANDIDATES, Choice, Window
 from .sampling.episodes import choose_episodes
 from .sampling.sampler import Request, Sampler
 from .sampling.selection import Batch
 from .sampling.tree import Floats
+from .steps import optional_window
 from .storage.episodes import held_episodes
 from .storage.kernels.tables import FLOOR, Int64s
 
@@ -40,30 +41,60 @@ class _Arrivals(NamedTuple):
 _NONE = _Arrivals(np.empty(0), np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
 
 
-class Proposal:
-    """Draws that have been chosen but not read. It pickles, and holds no rows."""
+class Proposal(NamedTuple):
+    """Draws that have been chosen but not read."""
 
-    def __init__(
-        self, lineage: str, sampler: Sampler | None, request: Request, episodes: bool
-    ) -> None:
-        self._lineage, self._request, self._is_episodes = lineage, request, episodes
-        arrivals, extremes = _NONE, (np.inf, 0.0)
+    times: Floats  # ascending; fewer than were asked for if there is too little to draw from
+    starts: Int64s
+    counts: Int64s
+    masses: Floats
+    least_mass: float  # of the whole buffer, above zero; or infinity
+    greatest_priority: float  # of the whole buffer, or zero
+    lineage: str
+    request: Request
+    is_episodes: bool
+
+
+def propose(
+    buffer: ReplayBuffer,
+    n: int,
+    *,
+    length: int | None = None,
+    episodes: bool = False,
+    pad: bool = False,
+    cross_episodes: bool = False,
+    n_step: int | None = None,
+    gamma: float = 0.99,
+    replace: bool = True,
+    stream: int | None = None,
+    fields: Iterable[str] | None = None,
+) -> Proposal:
+    """Choose up to `n` transitions, sequences or episodes, each with a time, and read none."""
+    if episodes and (length, n_step) != (None, None):
+        raise ArgumentError("whole episodes have no length or n_step to choose")
+    window, stream = optional_window(length, pad, cross_episodes), buffer._stream_or_all(stream)
+    request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
+    arrivals, extremes = _NONE, (np.inf, 0.0)
+    with (handle := buffer._handle).turn():
+        sampler = None if handle.store.layout is None else handle.sampler()
         if sampler is not None and request.n:
             random = np.random.default_rng(sampler.chooser.ranks(1, 1 << 62))
             arrivals = (_episodes if episodes else _windows)(sampler, request, random)
         if sampler is not None and sampler.priorities is not None:
             extremes = sampler.priorities.extremes()
-        self.times, self._starts, self._counts, self.masses = arrivals
-        self.least_mass, self.greatest_priority = extremes
+        return Proposal(*arrivals, *extremes, handle.store.manifest.lineage, request, episodes)
 
-    def _read(self, sampler: Sampler, count: int) -> Batch:
-        request = self._request
-        choice = Choice(self._starts, self._counts, self.masses).only(np.arange(count))
-        if self._is_episodes:
-            plan = sampler.plan_episodes(request, choice)
-        else:
-            plan = sampler.plan(request, choice)
-        if (batch := sampler.assembler.assemble(plan)) is None:
+
+def accept(buffer: ReplayBuffer, proposal: Proposal, count: int) -> Batch:
+    """Read the first `count` of this buffer's proposal. The batch has no `_weight`."""
+    rows = np.arange(whole_number("count", count, 0, len(proposal.times)))
+    choice = Choice(proposal.starts, proposal.counts, proposal.masses).only(rows)
+    with (handle := buffer._handle).turn():
+        if proposal.lineage != handle.store.manifest.lineage:
+            raise ArgumentError("only the buffer that made a proposal can accept it")
+        sampler = handle.sampler()
+        plan = sampler.plan_episodes if proposal.is_episodes else sampler.plan
+        if (batch := sampler.assembler.assemble(plan(proposal.request, choice))) is None:
             raise MissingRowError("some of the proposed transitions have been evicted")
         return batch
 

@@ -10,6 +10,7 @@ from helpers import assert_frequencies, assert_same, steps
 
 import mmbuf
 from mmbuf.errors import ArgumentError, MissingRowError
+from mmbuf.proposals import accept, propose
 
 
 @pytest.fixture
@@ -32,9 +33,9 @@ def draw(buffers, n, **options):
     """The number of each draw's first transition, in the order drawn."""
     drawn = []
     for buffer in buffers:
-        proposal = buffer.propose(n, **options)
+        proposal = propose(buffer, n, **options)
         if count := len(proposal.times):
-            actions = buffer.accept(proposal, count)["action"].reshape(count, -1)
+            actions = accept(buffer, proposal, count)["action"].reshape(count, -1)
             drawn += zip(proposal.times.tolist(), actions[:, 0].tolist(), strict=True)
     return [number for _, number in sorted(drawn)[:n]]
 
@@ -76,20 +77,20 @@ def test_episodes(make, replace):
 def test_what_a_proposal_tells_and_reads(make):
     buffer, empty = make([(0, 20), (0, 0)], 2)
     buffer.update_priorities(buffer.read()["_id"][1::4], 0.5)
-    proposal = pickle.loads(pickle.dumps(buffer.propose(8, fields=["action"])))
+    proposal = pickle.loads(pickle.dumps(propose(buffer, 8, fields=["action"])))
     assert (proposal.least_mass, proposal.greatest_priority) == (0.25, 3)
-    batch = buffer.accept(proposal, 5)
+    batch = accept(buffer, proposal, 5)
     assert_same(batch, buffer.get(batch["_id"], fields=["action"]))
     assert (proposal.masses[:5] == buffer.get(batch["_id"])["_priority"] ** 2).all()
-    nothing = empty.propose(8)
+    nothing = propose(empty, 8)
     assert (len(nothing.times), nothing.least_mass, nothing.greatest_priority) == (0, np.inf, 0)
 
     with pytest.raises(ArgumentError, match="only the buffer that made"):
-        empty.accept(proposal, 1)
+        accept(empty, proposal, 1)
     with pytest.raises(ArgumentError, match="at most 8"):
-        buffer.accept(proposal, 9)
+        accept(buffer, proposal, 9)
     with pytest.raises(ArgumentError, match="whole episodes"):
-        buffer.propose(1, episodes=True, length=2)
+        propose(buffer, 1, episodes=True, length=2)
     buffer.clear()
     with pytest.raises(MissingRowError, match="evicted"):
-        buffer.accept(proposal, 5)
+        accept(buffer, proposal, 5)

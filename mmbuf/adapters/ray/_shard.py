@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import ray
 
+from ... import proposals
 from ...buffer import ReplayBuffer
 from ...errors import ClosedError, Error, disk_errors
 from ._batches import Batch, joined, rows_of
@@ -75,7 +76,11 @@ class Shard:
     def write(self, writer: str, number: int, streams: Int64s, rows: Batch) -> Any:
         buffer, own = self._buffer, streams // self._plan.shards
         greatest = self._greatest_elsewhere
-        if greatest and "_priority" not in rows and greatest > buffer.propose(0).greatest_priority:
+        if (
+            greatest
+            and "_priority" not in rows
+            and greatest > proposals.propose(buffer, 0).greatest_priority
+        ):
             rows["_priority"] = np.full(len(own), greatest)
 
         def store(start: int) -> Int64s:
@@ -93,11 +98,11 @@ class Shard:
         """A proposal and, if no other shard competes with it, its batch."""
         if greatest_elsewhere is not None:
             self._greatest_elsewhere = greatest_elsewhere
-        proposal = self._buffer.propose(n, **self._local(options))
+        proposal = proposals.propose(self._buffer, n, **self._local(options))
         return proposal, self.accept(proposal, n) if accepts and len(proposal.times) == n else None
 
     def accept(self, proposal: Any, count: int) -> Batch:
-        return self._global(self._buffer.accept(proposal, count))
+        return self._global(proposals.accept(self._buffer, proposal, count))
 
     def begin_pass(self, name: str, n: int, options: dict[str, Any]) -> int:
         """Returns how many rows the pass is over, and so at most how many windows."""
