@@ -26,7 +26,7 @@ from .chunk_reader import Rows, read_rows
 from .export_reader import ExportSource
 from .export_writer import ATTRIBUTE
 from .folders import BufferSource, add_slab
-from .source import Progress, Room, Slabs
+from .source import Progress, Room, Slabs, reported
 
 _PRIORITIES_ROOM = 16_000_000  # of which a reader gets two megabytes
 
@@ -46,7 +46,7 @@ class Checkpoint:
     def close(self) -> None:
         self._locks.close()
 
-    def has(self, capacity: int | None, alpha: float | None, packing: Packing) -> bool:
+    def has_settings(self, capacity: int | None, alpha: float | None, packing: Packing) -> bool:
         """Whether these settings are its own, or left out."""
         own, schema = self.record.settings, self.record.schema
         wanted = packing.over(own.packing)
@@ -119,16 +119,13 @@ class Checkpoint:
             counters[:, [COMMITTED, DURABLE, FLOOR]] = record.oldest[:, np.newaxis]
             store.state.seal(streams)
             writer.claim(streams)
-            done, total = 0, int((record.ends - record.oldest).sum())
+            total = int((record.ends - record.oldest).sum())
             with closing(self.slabs_by_age(room)) as slabs:
-                for slab in slabs:
+                for slab in reported(slabs, total, progress):
                     assert slab.eras is not None
                     for start, stop in _runs(slab.eras):
                         counters[slab.stream, ERA] = slab.eras[start]
                         add_slab(writer, slab.part(start, stop), settings.alpha)
-                    done += len(slab.first)
-                    if progress is not None:
-                        progress(done, total)
             counters[:, ERA] = record.eras
 
 

@@ -15,12 +15,11 @@ from .detect import open_sources
 from .export_reader import is_export
 from .folders import BufferSource
 from .minari_reader import is_minari_export
-from .source import Progress
+from .source import Progress, working_bytes
 from .targets import Target
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _OTHER_SUFFIXES = (".npz", ".npy", ".pkl", ".pickle", ".pt", ".zip", ".gz", ".csv", ".parquet")
-_UNBOUNDED = 1 << 60
 
 Origin = ReplayBuffer | PathArgument
 
@@ -45,7 +44,7 @@ def export_hdf5(
     # A layout of None would mean a buffer.
     target = Target(absolute(path), layout or "", part_size, progress=progress)
     with disk_errors(target.path), closing(BufferSource(folder, budget)) as source:
-        target.replace = overwrite or is_export(target.path) or is_minari_export(target.path)
+        target.overwrite = overwrite or is_export(target.path) or is_minari_export(target.path)
         target.write(source, [folder], budget, room_bytes)
 
 
@@ -151,8 +150,4 @@ def locate(source: Origin, memory: int | str | None) -> tuple[Path, Budget, int]
             return source.path, own, own.work
         source = source.path
     budget = Budget.parse(memory)
-    return absolute(source), budget, _room_bytes(budget)
-
-
-def _room_bytes(budget: Budget) -> int:
-    return _UNBOUNDED if budget.total is None else budget.total - 6_000_000
+    return absolute(source), budget, working_bytes(budget)

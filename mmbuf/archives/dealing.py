@@ -10,7 +10,7 @@ import numpy as np
 from ..values import Array
 from .merging import starting_episode
 from .regroup import Placed, regrouped
-from .source import Progress, Room, Slabs, Source
+from .source import Progress, Room, Slabs, Source, reported
 
 # Where there may be more episodes than this, short ones that are adjacent are dealt together.
 _MOST_HANDS = 50_000
@@ -85,7 +85,7 @@ def _starts(source: Source, room: Room, progress: Progress | None) -> Array:
     starts = array("q")
     row, stream = 0, -1
     with closing(source.slabs(room)) as slabs:
-        for slab in slabs:
+        for slab in reported(slabs, total, progress):
             if slab.stream != stream:
                 starts.append(row)
                 stream = slab.stream
@@ -93,8 +93,6 @@ def _starts(source: Source, room: Room, progress: Progress | None) -> Array:
             firsts = firsts[np.diff(firsts // grain, prepend=starts[-1] // grain) > 0]
             starts.extend(firsts.tolist())
             row += len(slab.first)
-            if progress is not None:
-                progress(row, total)
     return np.array(starts, np.int64)
 
 

@@ -1,7 +1,6 @@
 """Telling from its content what a file or folder is, and opening it as a source."""
 
 import errno
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -40,7 +39,7 @@ from .readers.common.source import ArchiveSource
 from .selection import checked_renaming, selected
 from .shards import ShardsSource, is_sharded
 from .snapshot_reader import SnapshotSource, is_snapshot
-from .source import Room, Source
+from .source import Room, Source, working_bytes
 
 _OWN_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Path, Budget], Source]]] = [
     (holds_buffer, BufferSource),
@@ -66,7 +65,6 @@ _READERS: list[Callable[[Probe, Request], Archive | None]] = [
     episode_files.read,
     flat.read,
 ]
-_MOST_ROOM = 256_000_000
 
 
 @contextmanager
@@ -93,17 +91,16 @@ def open_sources(
 def open_source(
     path: Path,
     budget: Budget,
-    fields: Iterable[str] | None = None,
+    fields: Sequence[str] | None = None,
     max_episode_steps: int | None = None,
     allow_external: bool = False,
     rename: Mapping[str, str] | None = None,
     unused: set[str] | None = None,
 ) -> Source:
     """With `unused`, it may lack names in `rename`, and takes those that it has out of the set."""
-    names = None if fields is None else field_names(fields)
     if max_episode_steps is not None:
         max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
-    room = Room((budget.total or _MOST_ROOM) - 6_000_000, Path(tempfile.gettempdir()))
+    room = Room.within(working_bytes(budget), None)
     request = Request(path, room, checked_renaming(rename), max_episode_steps, allow_external)
     with disk_errors(path):
         source = _open(request, budget)
@@ -114,7 +111,7 @@ def open_source(
             template = source.schema.template
             left = {old: new for old, new in left.items() if trees.prune(template, [old])}
             unused -= {*left, *request.renamed}
-        return selected(source, left, names)
+        return selected(source, left, fields)
     except BaseException:
         source.close()
         raise

@@ -3,6 +3,7 @@
 import itertools
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Generator
 from contextlib import closing
 
@@ -12,6 +13,15 @@ from ..schema import Field
 from .source import Room, Slab, Slabs, Source, spans
 
 Placed = Generator[tuple[Slab, int], None, None]  # each slab, and its position in its stream
+
+
+def in_turn(slabs: Slabs) -> Placed:
+    """For streams that take turns, each with its own rows in order."""
+    done: Counter[int] = Counter()
+    with closing(slabs):
+        for slab in slabs:
+            yield slab, done[slab.stream]
+            done[slab.stream] += len(slab.first)
 
 
 def regrouped(placed: Placed, source: Source, room: Room) -> Slabs:

@@ -10,7 +10,7 @@ from ..errors import FormatError
 from ..storage.manifest import PARSE_ERRORS, VERSION, Manifest, checksum, parse_description
 from ..storage.npy import damaged
 from ..storage.system import write_durably
-from .regroup import Placed, regrouped
+from .regroup import in_turn, regrouped
 from .source import Room, Slabs, Source
 
 NAME, KIND = "shards.json", "mmbuf shards"
@@ -74,21 +74,17 @@ class ShardsSource:
             self._resources = stack.pop_all()
 
     def slabs(self, room: Room) -> Slabs:
-        # One part is read at a time, so that memory does not grow with their number.
+        slabs = self._by_part(room)
         if self.may_interleave or len(self._parts) in (1, len(self.lengths)):
-            with closing(self._placed(room)) as placed:
-                yield from (slab for slab, _ in placed)
-        else:
-            yield from regrouped(self._placed(room), self, room)
+            return slabs
+        return regrouped(in_turn(slabs), self, room)
 
     def close(self) -> None:
         self._resources.close()
 
-    def _placed(self, room: Room) -> Placed:
-        done = [0] * len(self.lengths)
+    def _by_part(self, room: Room) -> Slabs:
+        """One part is read at a time, so that memory does not grow with their number."""
         for number, part in enumerate(self._parts):
             with closing(part.slabs(room)) as slabs:
                 for slab in slabs:
-                    stream = number + slab.stream * len(self._parts)
-                    yield slab._replace(stream=stream), done[stream]
-                    done[stream] += len(slab.first)
+                    yield slab._replace(stream=number + slab.stream * len(self._parts))

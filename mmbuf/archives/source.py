@@ -2,7 +2,8 @@
 
 import errno
 import shutil
-from collections.abc import Callable, Generator, Sequence
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -14,10 +15,10 @@ from ..arguments import format_size
 from ..errors import DiskError
 from ..packing import Packing
 from ..schema import Schema
-from ..storage.budget import dataset_bytes
+from ..storage.budget import Budget, dataset_bytes
 from ..values import Array
 
-_LEAST_ROOM = 26_000_000
+_LEAST_ROOM, _UNBOUNDED = 26_000_000, 1 << 60
 
 Flags = NDArray[np.bool_]
 Progress = Callable[[int, int], object]
@@ -56,6 +57,11 @@ class Slab(NamedTuple):
 Slabs = Generator[Slab, None, None]
 
 
+def working_bytes(budget: Budget) -> int:
+    """What a conversion may plan with, of a budget that it has to itself."""
+    return _UNBOUNDED if budget.total is None else budget.total - 6_000_000
+
+
 @dataclass(frozen=True)
 class Room:
     """How a conversion shares `total` bytes, leaving about 8 MB for HDF5 and the allocator."""
@@ -64,9 +70,13 @@ class Room:
     spill_folder: Path  # on the target's disk, for what does not fit
 
     @classmethod
-    def within(cls, total: int, schema: Schema | None, spill_folder: Path) -> "Room":
-        """What is left of `total` beside the open datasets of `schema`."""
-        return cls(max(_LEAST_ROOM, total - (dataset_bytes(schema) if schema else 0)), spill_folder)
+    def within(cls, total: int, schema: Schema | None, spill_folder: Path | None = None) -> "Room":
+        """What is left of `total` beside the open datasets of `schema`.
+
+        Work that has no target spills to the system's temporary folder.
+        """
+        left = max(_LEAST_ROOM, total - (dataset_bytes(schema) if schema else 0))
+        return cls(left, spill_folder or Path(tempfile.gettempdir()))
 
     @property
     def slab_bytes(self) -> int:
@@ -111,6 +121,16 @@ def spans(length: int, most: int) -> Generator[int, None, None]:
     """Split a length into counts of at most `most`."""
     for start in range(0, length, most):
         yield min(most, length - start)
+
+
+def reported(slabs: Iterable[Slab], total: int, progress: Progress | None) -> Iterator[Slab]:
+    """Tell `progress` of each slab once it has been used."""
+    done = 0
+    for slab in slabs:
+        yield slab
+        done += len(slab.first)
+        if progress is not None:
+            progress(done, total)
 
 
 class Continuity:

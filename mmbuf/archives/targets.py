@@ -1,7 +1,7 @@
 """Streaming a source into a target: reshaped as asked, and whole or not at all."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +20,7 @@ from .folders import BufferSource, write_buffer
 from .merging import Merged, Newest
 from .minari_writer import write_minari
 from .shards import ShardsSource
-from .source import Progress, Room, Slab, Source
+from .source import Progress, Room, Source, reported
 from .staging import staged
 
 LAYOUTS = (*export_writer.LAYOUTS, "minari")
@@ -38,7 +38,7 @@ class Target:
     streams: int | None = None
     alpha: float | None = None
     packing: Packing = field(default_factory=Packing)
-    replace: bool = False
+    overwrite: bool = False
     progress: Progress | None = None
 
     def __post_init__(self) -> None:
@@ -78,7 +78,7 @@ class Target:
             for origin in origins:
                 if origin.resolve().is_relative_to(self.path.resolve()):
                     raise ArgumentError(f"the target {self.path} holds the source {origin}")
-            with staged(self.path, self.replace) as path:
+            with staged(self.path, self.overwrite) as path:
                 room = Room.within(room_bytes, source.schema, path.parent)
                 room.require_disk(self._least_bytes(source, packing, most_rows), self.path)
                 source = self._reshaped(source, streams, most_rows, room)
@@ -91,7 +91,7 @@ class Target:
                 elif isinstance(source, ShardsSource):
                     source.may_interleave = self.layout is None
                 with closing(source.slabs(room)) as read:
-                    slabs = _reported(read, sum(source.lengths), self.progress)
+                    slabs = reported(read, sum(source.lengths), self.progress)
                     if self.layout is None:
                         manifest = Manifest(capacity or fitting, streams, alpha, packing)
                         write_buffer(slabs, source.schema, path, manifest, budget)
@@ -106,13 +106,13 @@ class Target:
             return False
         with disk_errors(origin), closing(Checkpoint(origin)) as saved:
             has_streams = self.streams in (None, saved.record.settings.streams)
-            return has_streams and saved.has(self.capacity, self.alpha, self.packing)
+            return has_streams and saved.has_settings(self.capacity, self.alpha, self.packing)
 
     def restore(self, checkpoint: Path, budget: Budget, room_bytes: int) -> None:
         with (
             disk_errors(self.path),
             closing(Checkpoint(checkpoint)) as saved,
-            staged(self.path, self.replace) as path,
+            staged(self.path, self.overwrite) as path,
         ):
             room = Room.within(room_bytes, saved.record.schema, path.parent)
             saved.restore(path, budget, room, self.progress)
@@ -148,12 +148,3 @@ class Target:
                 stacklevel=4,
             )
         return Newest(source, most_rows) if dropped and most_rows else source
-
-
-def _reported(slabs: Iterable[Slab], total: int, progress: Progress | None) -> Iterator[Slab]:
-    done = 0
-    for slab in slabs:
-        yield slab
-        done += len(slab.first)
-        if progress is not None:
-            progress(done, total)

@@ -1,7 +1,6 @@
 """Reading all of a buffer, an export or a checkpoint, and naming what is damaged."""
 
 import errno
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,7 +16,7 @@ from .checkpoint_record import is_checkpoint
 from .export_reader import ExportSource, is_export
 from .minari_reader import MinariExportSource, is_minari_export
 from .shards import is_sharded, read_shards
-from .source import Progress, Room, spans
+from .source import Progress, Room, reported, spans
 
 
 def faults(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> Iterator[str]:
@@ -36,10 +35,7 @@ def faults(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> I
             elif is_export(path):
                 yield from _of_export(path, room_bytes, progress)
             elif is_minari_export(path):
-                source, done = MinariExportSource(path), 0
-                room = Room.within(room_bytes, source.schema, Path(tempfile.gettempdir()))
-                for slab in source.slabs(room):
-                    progress(done := done + len(slab.first), sum(source.lengths))
+                _read_minari(path, room_bytes, progress)
             else:
                 raise ArgumentError(f"{path} is not an mmbuf buffer, export or checkpoint")
     except FormatError as error:
@@ -47,17 +43,18 @@ def faults(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> I
 
 
 def _of_buffer(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> Iterator[str]:
-    with closing(Store(path, Budget(budget.total, False), writable=False, surveyed=False)) as store:
+    budget = Budget(budget.total, maps=False)
+    with closing(Store(path, budget, writable=False, surveyed=False)) as store:
         if store.reader is not None:
             store.locks.lease()
             run_bytes = Room(room_bytes, path).slab_bytes
             yield from audit(store.reader, store.manifest.alpha, run_bytes, progress)
-    Store(path, Budget(budget.total, False), writable=False).close()  # It checks the block table.
+    Store(path, budget, writable=False).close()  # It checks the block table.
 
 
 def _of_export(path: Path, room_bytes: int, progress: Progress) -> Iterator[str]:
     source = ExportSource(path)
-    room, done = Room.within(room_bytes, source.schema, Path(tempfile.gettempdir())), 0
+    room, done = Room.within(room_bytes, source.schema), 0
     for number in range(len(source.paths)):
         try:
             for slab in source.part_slabs(number, room, derived=True):
@@ -66,10 +63,17 @@ def _of_export(path: Path, room_bytes: int, progress: Progress) -> Iterator[str]
             yield str(error)
 
 
+def _read_minari(path: Path, room_bytes: int, progress: Progress) -> None:
+    source = MinariExportSource(path)
+    slabs = source.slabs(Room.within(room_bytes, source.schema))
+    for _ in reported(slabs, sum(source.lengths), progress):
+        pass
+
+
 def _of_checkpoint(path: Path, room_bytes: int, progress: Progress) -> Iterator[str]:
     with closing(Checkpoint(path)) as saved, ExitStack() as stack:
         record, done = saved.record, 0
-        room = Room.within(room_bytes, record.schema, Path(tempfile.gettempdir()))
+        room = Room.within(room_bytes, record.schema)
         total = sum(sum(part.lengths) for part in record.parts)
         for part in record.files:
             try:

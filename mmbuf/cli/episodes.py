@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..archives.source import Progress, Room, Slab, Source
+from ..archives.source import Progress, Room, Slab, Source, reported
 from ..schema import END_FLAGS, Leaf
 from ..values import Array
 
@@ -37,7 +37,7 @@ class Episodes:
         row = position = 0
         open_episode = np.full(2, np.nan)
         with closing(source.slabs(room)) as slabs:
-            for slab in slabs:
+            for slab in reported(slabs, total, progress):
                 rows = len(slab.first)
                 for path, frames in self.frames.items():
                     array = slab.arrays[source.schema.numbers[path]]
@@ -47,7 +47,6 @@ class Episodes:
                 is_last = position + rows == source.lengths[slab.stream]
                 open_episode = self._take(slab, position, open_episode, is_last)
                 row, position = row + rows, 0 if is_last else position + rows
-                progress(row, total)
 
     def _take(self, slab: Slab, position: int, before: Array, is_last: bool) -> Array:
         """Takes and returns the open episode's length and return, NaN if it has no start."""

@@ -1,7 +1,6 @@
 """`mmbuf info`."""
 
 import json
-import tempfile
 import warnings
 from contextlib import closing
 from pathlib import Path
@@ -12,7 +11,7 @@ from ..archives.checkpoint_reader import CheckpointSource
 from ..archives.checkpoint_record import Record, is_checkpoint
 from ..archives.detect import open_source
 from ..archives.folders import BufferSource
-from ..archives.source import Room, Source
+from ..archives.source import Room, Source, working_bytes
 from ..arguments import format_size
 from ..buffer import open
 from ..errors import NotEnoughDataError
@@ -49,8 +48,7 @@ def inspect(path: str, memory: str, picture: str | None, **options: Any) -> dict
                 stats = buffer.stats()
             return facts | {name: stats[name] for name in _EPISODE_FACTS}
         with progress_bar("reading") as progress:
-            room = Room((budget.total or 0) - 6_000_000, Path(tempfile.gettempdir()))
-            episodes = Episodes(source, room, progress)
+            episodes = Episodes(source, Room.within(working_bytes(budget), source.schema), progress)
     if lost := episodes.without_successor:
         facts["notes"].append(f"{lost:,} transitions have no next observation")
     if figure is not None:

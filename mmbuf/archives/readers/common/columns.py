@@ -191,7 +191,7 @@ def read_columns(columns: Sequence[Column], room: Room) -> Iterator[list[Rows]]:
 
 def scan(columns: Sequence[Column], room: Room) -> Iterator[list[Array]]:
     """The same rows of each column, through all that the first has."""
-    most = max(1, min(room.total // 26, 1_000_000) // (sum(c.row_bytes for c in columns) + 32))
+    most = max(1, min(room.slab_bytes, 1_000_000) // (sum(c.row_bytes for c in columns) + 32))
     with read_columns(columns, room) as readers:
         for count in spans(columns[0].rows, most):
             yield [rows.take(count) for rows in readers]

@@ -11,7 +11,7 @@ from ....schema import END_FLAGS, Leaf, Schema
 from ....values import Array, fit
 from ... import hdf5
 from ...chunk_reader import Rows
-from ...regroup import Placed, regrouped
+from ...regroup import in_turn, regrouped
 from ...source import Continuity, Flags, Room, Slab, Slabs, spans
 from .columns import flags, read_columns
 from .runs import Archive, Request, Run
@@ -40,19 +40,11 @@ class ArchiveSource:
             warnings.warn(f"{request.path}: {note}", stacklevel=2)
 
     def slabs(self, room: Room) -> Slabs:
-        if self._is_in_order:
-            return self._slabs(room)
-        return regrouped(self._placed(room), self, room)
+        slabs = self._slabs(room)
+        return slabs if self._is_in_order else regrouped(in_turn(slabs), self, room)
 
     def close(self) -> None:
         """Files are open only while `slabs` reads them."""
-
-    def _placed(self, room: Room) -> Placed:
-        done = [0] * len(self.lengths)
-        with closing(self._slabs(room)) as slabs:
-            for slab in slabs:
-                yield slab, done[slab.stream]
-                done[slab.stream] += len(slab.first)
 
     def _slabs(self, room: Room) -> Slabs:
         left = list(self.lengths)
