@@ -61,7 +61,7 @@ def checkpoint(
         handle.turn()  # which raises inside another call, as from a signal handler
     with ExitStack() as stack, disk_errors(target):
         store = stack.enter_context(
-            closing(Store(origin, Budget(budget.total, False), writable=False))
+            closing(Store(origin, Budget(budget.total, maps=False), writable=False))
         )
         _prepare(target)
         stack.enter_context(closing(Locks(target / records.LOCK_NAME, writable=True))).wait(GATE)
@@ -206,18 +206,18 @@ class _Job:
         bases = np.arange(self._streams) << STREAM_SHIFT | self._record.oldest
         columns, token = Columns(reader.layout, [], priorities=True), uuid.uuid4().hex
         path = self._begin(f"priorities-{self._record.generation:06}.h5")
-        with hdf5.write_errors(path), closing(hdf5.NewFile(path, 32_768)) as file:
+        with hdf5.write_errors(path), hdf5.NewFile(path, 32_768) as file:
             file.make_room(0)
             file.h5.attrs[f"{ATTRIBUTE}_token"] = np.bytes_(token)
             with closing(ChunkWriter(file, 1, 0, self._room.writing)) as writer:
-                column = writer.column("priorities", (), np.dtype("<f4"), total)
+                dataset = writer.dataset("priorities", (), np.dtype("<f4"), total)
                 for firsts, counts in zip(
                     bases + np.cumsum(live, axis=0) - live, live, strict=True
                 ):
                     for start in range(0, counts.sum(), CANDIDATES):
                         ranks = np.arange(start, min(start + CANDIDATES, counts.sum()))
                         [stored] = reader.read(ranked(firsts, counts, ranks)[1], columns)
-                        column.append(abs(stored["priority"]))
+                        dataset.append(abs(stored["priority"]))
                 writer.finish()
         part = Part(path.name, token, path.stat().st_size, [total])
         self._record = self._record._replace(priorities=part)

@@ -22,7 +22,7 @@ _COPIES = 3  # of a chunk that is being compressed: as it came, shuffled, and de
 Tiles = list[tuple[slice, ...]]
 
 
-def is_image(shape: tuple[int, ...], dtype: DType) -> bool:
+def is_video_frame(shape: tuple[int, ...], dtype: DType) -> bool:
     return dtype.itemsize == 1 and len(shape) > 1 and math.prod(shape) >= 1024
 
 
@@ -34,18 +34,18 @@ class ChunkWriter:
         self._chunk_bytes = min(_CHUNK_BYTES, allowance // (8 if videos else 2) // count)
         self._band_bytes = allowance // (2 + videos)  # Another is being compressed.
         self._pool = ThreadPoolExecutor(system.core_count(), "mmbuf-deflate")
-        self._jobs: deque[tuple[Column, int, int, Future[list[bytes]]]] = deque()
+        self._jobs: deque[tuple[DatasetWriter, int, int, Future[list[bytes]]]] = deque()
         self._job_bytes = 0
-        self._columns: list[Column] = []
+        self._datasets: list[DatasetWriter] = []
 
-    def column(
+    def dataset(
         self,
         name: str,
         shape: tuple[int, ...],
         dtype: DType,
         most_rows: int,
         is_video: bool = False,
-    ) -> "Column":
+    ) -> "DatasetWriter":
         dtype, row_bytes = stored_dtype(dtype), max(1, math.prod(shape) * dtype.itemsize)
         rows, tile = max(1, min(self._chunk_bytes // row_bytes, most_rows)), shape
         if is_video:  # Chunks that are long in time and narrow in space compress it best.
@@ -61,39 +61,39 @@ class ChunkWriter:
             compression="gzip",
             compression_opts=codec.LEVEL,
         )
-        self._columns.append(Column(self, dataset))
-        return self._columns[-1]
+        self._datasets.append(DatasetWriter(self, dataset))
+        return self._datasets[-1]
 
     def size_bound(self) -> int:
         """The most that the file would measure if it were finished now."""
-        waiting = self._job_bytes + sum(column.waiting_bytes for column in self._columns)
+        waiting = self._job_bytes + sum(dataset.waiting_bytes for dataset in self._datasets)
         # The padding of a last chunk deflates to almost nothing; the index takes a node or two.
-        beside = sum(column.band.nbytes // 32 + 16 * 1024 for column in self._columns)
+        beside = sum(dataset.band.nbytes // 32 + 16 * 1024 for dataset in self._datasets)
         return self._file.size + expanded(waiting) + beside
 
-    def submit(self, column: "Column", row: int, band: Array) -> None:
+    def submit(self, dataset: "DatasetWriter", row: int, band: Array) -> None:
         self.drain(self._allowance // _COPIES - band.nbytes)
-        job = self._pool.submit(_encode, band, column.chunk_shape, column.tiles)
-        self._jobs.append((column, row, band.nbytes, job))
+        job = self._pool.submit(_encode, band, dataset.chunk_shape, dataset.tiles)
+        self._jobs.append((dataset, row, band.nbytes, job))
         self._job_bytes += band.nbytes
 
     def drain(self, leave_bytes: int = 0) -> None:
         """Write finished chunks in order, and wait for more until few enough are left."""
         while self._jobs and (self._job_bytes > leave_bytes or self._jobs[0][3].done()):
-            column, row, size, job = self._jobs.popleft()
+            dataset, row, size, job = self._jobs.popleft()
             self._file.make_room(sum(map(len, job.result())))
-            for tile, chunk in zip(column.tiles, job.result(), strict=True):
-                column.dataset.write_direct_chunk((row, *(axis.start for axis in tile)), chunk)
+            for tile, chunk in zip(dataset.tiles, job.result(), strict=True):
+                dataset.id.write_direct_chunk((row, *(axis.start for axis in tile)), chunk)
             self._job_bytes -= size
 
     def finish(self) -> None:
-        for column in self._columns:
-            column.submit()
+        for dataset in self._datasets:
+            dataset.submit()
         self.drain()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        self._columns.clear()  # They refer back to this, and their bands are large.
+        self._datasets.clear()  # They refer back to this, and their bands are large.
         self._jobs.clear()
 
 
@@ -120,11 +120,11 @@ def _encode(band: Array, chunk_shape: tuple[int, ...], tiles: Tiles) -> list[byt
     return encoded
 
 
-class Column:
+class DatasetWriter:
     """One dataset, and the band that is being filled for it: the chunks that share some rows."""
 
     def __init__(self, writer: ChunkWriter, dataset: Any) -> None:
-        self._writer, self.dataset, self.chunk_shape = writer, dataset.id, dataset.chunks
+        self._writer, self.id, self.chunk_shape = writer, dataset.id, dataset.chunks
         self.tiles = tiles_of(dataset)
         self.band: Array = np.empty((dataset.chunks[0], *dataset.shape[1:]), dataset.dtype)
         self._filled = self.rows = 0
@@ -146,7 +146,7 @@ class Column:
                 self.submit()
 
     def submit(self) -> None:
-        self.dataset.set_extent((self.rows, *self.band.shape[1:]))
+        self.id.set_extent((self.rows, *self.band.shape[1:]))
         if self._filled:
             self._writer.submit(self, self.rows - self._filled, self.band[: self._filled])
             self.band, self._filled = np.empty_like(self.band), 0

@@ -8,12 +8,11 @@ import h5py
 import numpy as np
 
 from ..errors import FormatError
-from ..schema import Schema
-from ..storage.manifest import Manifest, parse_description, read_packing
+from ..storage.manifest import parse_description
 from ..storage.npy import damaged
 from . import hdf5
 from .chunk_reader import read_rows
-from .export_writer import ATTRIBUTE, KIND, LAYOUTS, UNFINISHED, part_name
+from .export_writer import ATTRIBUTE, KIND, LAYOUTS, UNFINISHED, Contents, part_name
 from .layouts import mark_datasets
 from .source import Room, Slab, Slabs, spans
 
@@ -36,17 +35,14 @@ class ExportSource:
             raise FormatError(f"{path} is one part of an export; give the folder that holds all")
         with hdf5.read_errors(path):
             self.format = f"mmbuf export ({description['layout']})"
-            self.schema = Schema.from_json(description["schema"])
-            self.capacity: int | None = description["capacity"]
-            self.alpha: float | None = description["alpha"]
-            self.packing = read_packing(description).resolved(self.schema)
             self.name: str = description["export"]
-            lengths = np.array(description["stream_lengths"], np.int64)
-            Manifest(self.capacity or len(lengths), len(lengths), self.alpha)
+            contents = Contents.read(description)
+            lengths = np.array(contents.lengths, np.int64)
             while not description["last_part"]:
                 self.paths.append(path / part_name(len(self.paths)))
                 description = self._describe_part(len(self.paths) - 1)
                 lengths += description["stream_lengths"]
+        self.schema, self.packing, _, self.capacity, self.alpha, _ = contents
         self.lengths: list[int] = lengths.tolist()
 
     def slabs(self, room: Room) -> Slabs:

@@ -4,7 +4,6 @@ import itertools
 import json
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from ..packing import Packing
 from ..schema import Schema
 from ..storage import manifest, system
 from . import hdf5
-from .chunk_writer import ChunkWriter, expanded, is_image
+from .chunk_writer import ChunkWriter, expanded, is_video_frame
 from .compact import Compact
 from .layouts import FileLayout, Flat, mark_datasets
 from .source import Room, Slab
@@ -26,14 +25,38 @@ LAYOUTS: dict[str, Callable[[Schema, Packing], FileLayout]] = {"flat": Flat, "co
 
 
 class Contents(NamedTuple):
-    """What an export is of. The lengths are those of the streams, and may be too large."""
+    """What an export is of, in any layout."""
 
     schema: Schema
     packing: Packing
-    lengths: list[int]
+    lengths: list[int]  # of each stream
     capacity: int | None
     alpha: float | None
     eras: bool = False
+
+    def describe(self) -> dict[str, Any]:
+        """The keys that the description has in every layout, but for `stream_lengths`."""
+        return {
+            "format": KIND,
+            "version": manifest.VERSION,
+            "capacity": self.capacity,
+            "alpha": self.alpha,
+            **self.packing._asdict(),
+            "schema": self.schema.to_json(),
+        }
+
+    @classmethod
+    def read(cls, description: dict[str, Any]) -> "Contents":
+        schema = Schema.from_json(description["schema"])
+        packing = manifest.read_packing(description).resolved(schema)
+        lengths = np.array(description["stream_lengths"], np.int64).tolist()
+        capacity, alpha = description["capacity"], description["alpha"]
+        manifest.Manifest(capacity or len(lengths), len(lengths), alpha)  # which checks them
+        return cls(schema, packing, lengths, capacity, alpha)
+
+
+def attribute_of(description: dict[str, Any]) -> np.bytes_:
+    return np.bytes_(json.dumps(description | {"checksum": manifest.checksum(description)}))
 
 
 def part_name(number: int) -> str:
@@ -42,7 +65,7 @@ def part_name(number: int) -> str:
 
 def write_export(
     slabs: Iterable[Slab],
-    source: Contents,
+    contents: Contents,
     path: Path,
     layout: str,
     part_size: int | None,
@@ -50,24 +73,14 @@ def write_export(
 ) -> str:
     """Write to `path`, a folder if there is a `part_size`, durably. Returns its random name."""
     name = uuid.uuid4().hex
-    description = {
-        "format": KIND,
-        "version": manifest.VERSION,
-        "export": name,
-        "layout": layout,
-        "capacity": source.capacity,
-        "alpha": source.alpha,
-        **source.packing._asdict(),
-        "eras": source.eras,
-        "schema": source.schema.to_json(),
-    }
+    description = contents.describe() | {"export": name, "layout": layout, "eras": contents.eras}
     if part_size is not None:
         path.mkdir()
     pieces = _with_successors(slabs)
     rest = next(pieces, None)
     for number in itertools.count():
         file_path = path if part_size is None else path / part_name(number)
-        with hdf5.write_errors(path), _Part(file_path, source, layout, part_size, room) as part:
+        with hdf5.write_errors(path), _Part(file_path, contents, layout, part_size, room) as part:
             while rest is not None:
                 slab, is_followed = rest
                 count = part.rows_that_fit(len(slab.first))
@@ -102,42 +115,37 @@ class _Part:
     """One HDF5 file."""
 
     def __init__(
-        self, path: Path, source: Contents, layout: str, most_bytes: int | None, room: Room
+        self, path: Path, contents: Contents, layout: str, most_bytes: int | None, room: Room
     ) -> None:
-        self._layout, self._most_bytes = LAYOUTS[layout](source.schema, source.packing), most_bytes
-        self._lengths = [0] * len(source.lengths)
-        self._marks = mark_datasets(source.alpha, source.eras)
-        self._datasets = self._layout.datasets | {
+        schema, packing, lengths = contents.schema, contents.packing, contents.lengths
+        self._layout, self._most_bytes = LAYOUTS[layout](schema, packing), most_bytes
+        self._lengths, self._most_rows = [0] * len(lengths), sum(lengths)
+        self._marks = mark_datasets(contents.alpha, contents.eras)
+        self._shapes = self._layout.datasets | {
             name: ((), dtype) for name, (_, dtype) in self._marks.items()
         }
-        self._row_bytes = expanded(source.schema.row_bytes + 8 * len(source.schema.leaves) + 8)
-        self._description_bytes = (
-            2
-            * len(
-                json.dumps(
-                    [source.schema.to_json(), source.packing, source.lengths, self._layout.names]
-                )
-            )
-            + 8192
-        )
-        self._most_rows = sum(source.lengths)
+        self._row_bytes = expanded(schema.row_bytes + 8 * len(schema.leaves) + 8)
+        described = json.dumps([schema.to_json(), packing, lengths, self._layout.names])
+        self._description_bytes = 2 * len(described) + 8192
         # Unfinished chunks count at their full size, so a small part needs small ones.
         allowance = room.writing if most_bytes is None else min(room.writing, most_bytes // 2)
-        self._file = hdf5.NewFile(path, self._description_bytes + 16_384 * len(self._datasets))
+        self._file = hdf5.NewFile(path, self._description_bytes + 16_384 * len(self._shapes))
         self._videos = [
             name
-            for name, (shape, dtype) in self._datasets.items()
-            if name.startswith("frames/") and is_image(shape, dtype)
+            for name, (shape, dtype) in self._shapes.items()
+            if name.startswith("frames/") and is_video_frame(shape, dtype)
         ]
-        self._writer = ChunkWriter(self._file, len(self._datasets), len(self._videos), allowance)
+        self._writer = ChunkWriter(self._file, len(self._shapes), len(self._videos), allowance)
 
     def __enter__(self) -> "_Part":
         try:
             self._file.make_room(0)
             self._file.h5.attrs[ATTRIBUTE] = np.bytes_(UNFINISHED)
-            self._columns = {
-                name: self._writer.column(name, shape, dtype, self._most_rows, name in self._videos)
-                for name, (shape, dtype) in self._datasets.items()
+            self._datasets = {
+                name: self._writer.dataset(
+                    name, shape, dtype, self._most_rows, name in self._videos
+                )
+                for name, (shape, dtype) in self._shapes.items()
             }
         except BaseException as error:
             self.__exit__(type(error))
@@ -146,11 +154,7 @@ class _Part:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self._writer.close()
-        if failure is None:
-            self._file.close()
-        else:
-            with suppress(OSError, RuntimeError):  # The first error says more.
-                self._file.close()
+        self._file.__exit__(failure)
 
     def rows_that_fit(self, wanted: int) -> int:
         """How many of `wanted` more rows are sure to keep the file within its size."""
@@ -173,14 +177,13 @@ class _Part:
 
     def append(self, slab: Slab, is_followed: bool) -> None:
         for name, array in self._layout.split(slab, is_followed):
-            self._columns[name].append(array)
+            self._datasets[name].append(array)
         for name, (member, _) in self._marks.items():
-            self._columns[name].append(getattr(slab, member))
+            self._datasets[name].append(getattr(slab, member))
         self._lengths[slab.stream] += len(slab.first)
 
     def finish(self, description: dict[str, Any]) -> None:
         self._writer.finish()
         self._file.h5.flush()  # The description, written last, is what marks the file as whole.
         description |= {"stream_lengths": self._lengths, "datasets": self._layout.names}
-        description["checksum"] = manifest.checksum(description)
-        self._file.h5.attrs[ATTRIBUTE] = np.bytes_(json.dumps(description))
+        self._file.h5.attrs[ATTRIBUTE] = attribute_of(description)

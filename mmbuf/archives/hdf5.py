@@ -62,6 +62,18 @@ class NewFile:
         self.h5 = open_file(path, "w")
         self._own = path.open("r+b")  # HDF5's descriptor may be another C runtime's.
 
+    def __enter__(self) -> "NewFile":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            with self._own:
+                self.h5.close()
+            os.truncate(self._path, self._path.stat().st_size)
+        except (OSError, RuntimeError):
+            if failure is None:  # Otherwise the first error says more.
+                raise
+
     @property
     def size(self) -> int:
         return int(self.h5.id.get_filesize())
@@ -73,11 +85,6 @@ class NewFile:
             wanted += min(wanted // 16, 1 << 24) if self._reserved else 0
             system.reserve_ahead(self._own.fileno(), self._reserved, wanted - self._reserved)
             self._reserved = wanted
-
-    def close(self) -> None:
-        with self._own:
-            self.h5.close()
-        os.truncate(self._path, self._path.stat().st_size)
 
 
 def stored_dtype(dtype: dtypes.DType) -> dtypes.DType:

@@ -13,7 +13,7 @@ from ..values import Array
 from .chunk_reader import Rows
 from .source import Slab
 
-D4RL_NAMES = {
+_D4RL_NAMES = {
     "action": "actions",
     "reward": "rewards",
     "terminated": "terminals",
@@ -51,7 +51,7 @@ class Flat:
 
     def __init__(self, schema: Schema, packing: Packing) -> None:
         self._schema, tree = schema, schema.tree
-        wanted = dict(D4RL_NAMES)
+        wanted = dict(_D4RL_NAMES)
         if schema.observation:
             wanted[schema.observation] = "observations"
             wanted[f"next_{schema.observation}"] = "next_observations"

@@ -6,10 +6,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ..schema import Schema
-from ..storage.manifest import Manifest, parse_description, read_packing
+from ..storage.manifest import parse_description
 from . import hdf5
-from .export_writer import KIND
+from .export_writer import KIND, Contents
 from .minari_layout import PRIORITY, MinariLayout
 from .minari_writer import ATTRIBUTE
 from .readers.common import datasets
@@ -29,12 +28,8 @@ class MinariExportSource:
     def __init__(self, folder: Path) -> None:
         self._path, description = main_file(folder) or folder, _describe(folder) or {}
         with hdf5.read_errors(self._path):
-            self.schema = Schema.from_json(description["schema"])
-            self.packing = read_packing(description).resolved(self.schema)
-            self.capacity: int | None = description["capacity"]
-            self.alpha: float | None = description["alpha"]
-            self.lengths: list[int] = description["stream_lengths"]
-            Manifest(self.capacity or len(self.lengths), len(self.lengths), self.alpha)
+            contents = Contents.read(description)
+        self.schema, self.packing, self.lengths, self.capacity, self.alpha, _ = contents
         self._layout = MinariLayout(self.schema, self.alpha is not None)
 
     def slabs(self, room: Room) -> Slabs:

@@ -4,15 +4,15 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-from ..storage import manifest, system
+from ..storage import system
 from . import hdf5
 from .chunk_writer import ChunkWriter
-from .export_writer import KIND, Contents
+from .export_writer import Contents, attribute_of
 from .minari_layout import MinariLayout
 from .readers.minari import MAIN_FILE, METADATA_FILE
 from .source import Continuity, Room, Slab
@@ -29,33 +29,17 @@ def write_minari(
     schema = contents.schema
     layout = MinariLayout(schema, contents.alpha is not None)
     layout.warn()
-    data = folder / "data"
+    data, episodes = folder / "data", 0
     data.mkdir(parents=True)
-    with hdf5.write_errors(data / MAIN_FILE):
-        file = hdf5.NewFile(data / MAIN_FILE, 16_384 * len(layout.datasets))
-        try:
-            episodes = 0
-            for _, pieces in itertools.groupby(_numbered(slabs, layout), lambda piece: piece[0]):
-                _write_episode(file, episodes, (slab for _, slab in pieces), layout, room)
-                episodes += 1
-            description = {
-                "format": KIND,
-                "version": manifest.VERSION,
-                "episodes": episodes,
-                "stream_lengths": contents.lengths,
-                "capacity": contents.capacity,
-                "alpha": contents.alpha,
-                **contents.packing._asdict(),
-                "schema": schema.to_json(),
-            }
-            text = json.dumps(description | {"checksum": manifest.checksum(description)})
-            file.make_room(2 * len(text))
-            file.h5.attrs[ATTRIBUTE] = np.bytes_(text)
-        except BaseException:
-            with suppress(OSError, RuntimeError):  # The first error says more.
-                file.close()
-            raise
-        file.close()
+    main = data / MAIN_FILE
+    with hdf5.write_errors(main), hdf5.NewFile(main, 16_384 * len(layout.datasets)) as file:
+        for _, pieces in itertools.groupby(_numbered(slabs, layout), lambda piece: piece[0]):
+            _write_episode(file, episodes, (slab for _, slab in pieces), layout, room)
+            episodes += 1
+        counts = {"episodes": episodes, "stream_lengths": contents.lengths}
+        description = attribute_of(contents.describe() | counts)
+        file.make_room(2 * len(description))
+        file.h5.attrs[ATTRIBUTE] = description
     has_images = any(leaf.dtype == np.uint8 and len(leaf.shape) > 1 for leaf in schema.leaves)
     name = re.sub(r"[^\w-]", "_", name)
     metadata = {
@@ -64,14 +48,14 @@ def write_minari(
         "total_steps": sum(contents.lengths),
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "dataset_size": round((data / MAIN_FILE).stat().st_size / 1e6, 1),
+        "dataset_size": round(main.stat().st_size / 1e6, 1),
         "minari_version": _VERSION_WITH_IMAGES if has_images else _VERSION,
         "observation_space": layout.space(schema.leaves[layout.own[0]].name),
         "action_space": layout.space("action"),
     }
     with (data / METADATA_FILE).open("w", encoding="utf-8") as text_file:
         json.dump(metadata, text_file)
-    for path in (data / MAIN_FILE, data / METADATA_FILE, data, folder):
+    for path in (main, data / METADATA_FILE, data, folder):
         system.sync_path(path)
 
 
@@ -99,13 +83,13 @@ def _write_episode(
     file.make_room(0)
     group, is_first, rows = file.h5.create_group(f"episode_{number}"), slab.first[0], 0
     with closing(ChunkWriter(file, len(layout.datasets), 0, room.writing)) as writer:
-        columns = {
-            name: writer.column(f"episode_{number}/{name}", shape, dtype, most_rows)
+        datasets = {
+            name: writer.dataset(f"episode_{number}/{name}", shape, dtype, most_rows)
             for name, (shape, dtype) in layout.datasets.items()
         }
         while following is not None:
             for name, array in layout.split(slab).items():
-                columns[name].append(array)
+                datasets[name].append(array)
             rows += len(slab.first)
             slab, following = following, next(slabs, None)
         arrays = layout.split(slab)
@@ -113,7 +97,7 @@ def _write_episode(
         is_cut_off = not (arrays["terminations"][-1] or arrays["truncations"][-1])
         arrays["truncations"][-1] |= is_cut_off
         for name, array in (*arrays.items(), *layout.finals(slab)):
-            columns[name].append(array)
+            datasets[name].append(array)
         writer.finish()
     group.attrs["id"], group.attrs["total_steps"] = number, rows + len(slab.first)
     group.attrs["mmbuf"] = np.array([slab.stream, is_first, slab.has_next[-1], is_cut_off], "<i4")

@@ -11,7 +11,7 @@ from .common.probe import Probe
 from .common.runs import Archive, Request, Run, Runs
 
 MAIN_FILE, METADATA_FILE = "main_data.hdf5", "metadata.json"
-FIELDS = {
+_FIELDS = {
     "observations": "obs",
     "actions": "action",
     "rewards": "reward",
@@ -27,7 +27,7 @@ def read(probe: Probe, request: Request) -> Archive | None:
     if path is not None:
         return Archive("Minari", lambda: _episodes(path, request))
     for folder in (request.path / "data", request.path):
-        if (folder / METADATA_FILE).is_file() and (kind := metadata(folder).get("data_format")):
+        if (folder / METADATA_FILE).is_file() and (kind := _metadata(folder).get("data_format")):
             if kind == "hdf5":
                 raise ValueError(f"{MAIN_FILE} is missing")
             raise FormatError(f"{request.path} is in Minari's {kind} format; only its hdf5 is read")
@@ -40,7 +40,7 @@ def main_file(path: Path) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def metadata(folder: Path) -> dict[str, Any]:
+def _metadata(folder: Path) -> dict[str, Any]:
     """Version 0.4 has no such file."""
     path = folder / METADATA_FILE
     found = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -50,13 +50,13 @@ def metadata(folder: Path) -> dict[str, Any]:
 def _episodes(path: Path, request: Request) -> Runs:
     with datasets.opened(path, request.allow_external) as file:
         names = datasets.numbered(file, "episode_")
-        declared = metadata(path.parent) if path.name == MAIN_FILE else {}
+        declared = _metadata(path.parent) if path.name == MAIN_FILE else {}
         count = declared.get("total_episodes", file.attrs.get("total_episodes", len(names)))
         if count != len(names):
             request.note(f"it declares {count} episodes, and holds {len(names):,}")
         for name in names:
             found = _decoded(datasets.datasets_in(file[name], request.allow_external))
-            fields = {FIELDS.get(key, key): node for key, node in found.items()}
+            fields = {_FIELDS.get(key, key): node for key, node in found.items()}
             rows = naming.step_count(fields)
             longer = [key for key in fields if key == "obs" or key not in naming.STANDARD]
             yield Run(naming.per_step(fields, rows, request, longer, name), rows)
