@@ -162,6 +162,8 @@ def test_several_arrays_can_be_mapped_into_the_observation(tmp_path):
         ({"ptr": np.array(4)}, "ptr suggests a ring"),
         ({"terminated": None, "over": ROWS["terminated"]}, "--rename over=terminated"),
         ({"terminated": np.zeros((15, 2)), "truncated": None}, "a flag for each agent"),
+        ({"terminated": None, "reward": np.zeros((15, 2))}, "a reward for each agent"),
+        ({"terminated": None, "masks": 1.0 - ROWS["terminated"]}, "if 1 - masks is that"),
     ],
 )
 def test_what_is_left_open_is_said(npz, changes, note):
@@ -245,6 +247,28 @@ def test_timeouts_that_a_file_shows_do_not_terminate(npz, style):
         ends = {"dones_float": done * 1.0, "masks": 1.0 - ROWS["terminated"]}
     rows = Read(npz(without(ROWS, "terminated", "truncated") | ends)).rows
     assert_same(without(rows, "masks", "infos"), marked(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("dones", "terminated"),
+    [
+        ([1, 7, 13], [1]),
+        ([5, 7, 13], [7]),
+        ([1, 4, 13], [1, 4, 13]),  # Not set at the timeout in row 10, so it never means one.
+        ([1, 7], [1, 7]),  # The same for row 13.
+    ],
+)
+def test_dones_at_the_step_limit_are_timeouts(npz, dones, terminated):
+    rows = without(rollout([15]), "terminated", "truncated")
+    read = Read(npz(rows | {"dones": np.isin(range(15), dones)}), max_episode_steps=6)
+    assert np.flatnonzero(read.rows["terminated"]).tolist() == terminated
+    assert ("--rename dones=terminated" in read.notes) == (terminated != dones)
+
+
+def test_a_list_in_a_pickle_is_named_as_the_fault(tmp_path):
+    (tmp_path / "x.pkl").write_bytes(pickle.dumps(ROWS | {"reward": ROWS["reward"].tolist()}))
+    with pytest.raises(errors.FormatError, match=r"reward \(not an array\) must .* 15 steps"):
+        Read(tmp_path / "x.pkl")
 
 
 def test_what_would_pass_unseen_is_said(npz, tmp_path):

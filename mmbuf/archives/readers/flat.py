@@ -52,9 +52,11 @@ def describe(found: Tree, request: Request) -> Run:
     if ends is not None and not ends.has_rows(rows):
         raise ValueError(f"{ends} must have a row for each of {rows:,} steps")
     fields = naming.per_step(fields, rows, request, ["obs"], naming.counted(fields).name)
-    fields = _settle_done(_with_timeouts(fields), request)
+    fields = _with_timeouts(fields)
+    flags_timeouts = _is_done_at_the_limit(fields, request)
+    fields = _settle_done(fields, request)
     _remark(fields, ends is not None, request)
-    return Run(fields, rows, ends=ends)
+    return Run(fields, rows, ends=ends, flags_timeouts=flags_timeouts)
 
 
 def _standard_fields(found: Tree, request: Request) -> Tree:
@@ -93,12 +95,33 @@ def _settle_done(fields: Tree, request: Request) -> Tree:
             timeouts += int(is_truncated.sum())
             alone += int((is_truncated & ~is_done).sum())
         if timeouts and not alone:
-            request.note(
-                f"{done.name} is set at every timeout, so those rows are read as not terminated; "
-                f"if they are, give rename (--rename {done.name}=terminated)"
-            )
+            _note_timeouts(done, request)
             fields = fields | {"done": but_not(done, truncated)}
     return naming.done_as_terminated(fields)
+
+
+def _is_done_at_the_limit(fields: Tree, request: Request) -> bool:
+    """Whether "done" is set at every timeout, where only `max_episode_steps` tells of those."""
+    done, limit = fields.get("done"), request.max_episode_steps
+    if not (limit and isinstance(done, Column)) or fields.keys() & {"terminated", "truncated"}:
+        return False
+    if len(done.squeezed().shape) > 1:
+        return False
+    longest = open_steps = 0
+    for [is_done] in scan([flags(np.asarray, done)], request.room):
+        stops = np.append(-open_steps, np.flatnonzero(is_done) + 1)
+        longest, open_steps = int(np.diff(stops).max(initial=longest)), len(is_done) - stops[-1]
+    if not open_steps < limit == longest:
+        return False
+    _note_timeouts(done, request)
+    return True
+
+
+def _note_timeouts(done: Column, request: Request) -> None:
+    request.note(
+        f"{done.name} is set at every timeout, so those rows are read as not terminated; "
+        f"if they are, give rename (--rename {done.name}=terminated)"
+    )
 
 
 def _remark(fields: Tree, has_ends: bool, request: Request) -> None:
@@ -109,15 +132,19 @@ def _remark(fields: Tree, has_ends: bool, request: Request) -> None:
             "may be wrapped or part-filled"
         )
     missing = [name for name in ("reward", "terminated") if name not in fields]
-    if missing and (others := [name for name in fields if name not in naming.STANDARD]):
+    if missing and (others := [n for n in fields if n not in (*naming.STANDARD, "masks")]):
         request.note(
             f"nothing is named as {' or '.join(missing)}; if one of {', '.join(others)} is that, "
             f"give rename (--rename {others[0]}={missing[0]})"
         )
-    flag = fields.get("terminated")
-    if isinstance(flag, Column) and len(flag.squeezed().shape) > 1:
+    if "terminated" in missing and "masks" in fields:  # Renaming it would invert every flag.
+        request.note("nothing is named as terminated; if 1 - masks is that, save it by that name")
+    kind, column = ("a flag", fields.get("terminated"))
+    if column is None:
+        kind, column = "a reward", fields.get("reward")
+    if isinstance(column, Column) and len(column.squeezed().shape) > 1:
         request.note(
-            f"{flag} is read as a flag for each agent of one environment, not for each of "
+            f"{column} is read as {kind} for each agent of one environment, not for each of "
             "several environments or steps"
         )
     knows_limit = has_ends or request.max_episode_steps or "truncated" in fields

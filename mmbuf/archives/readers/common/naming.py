@@ -114,7 +114,7 @@ def counted(fields: Tree) -> Column:
     """The column that gives the number of steps: if possible, one that cannot have a row more."""
     names = (name for name in ("reward", "action", *END_FLAGS, "next_obs", "obs") if name in fields)
     columns = (column for name in names for _, column in trees.walk(fields[name]))
-    return next(columns, Column(""))
+    return next((column for column in columns if column.shape), Column(""))
 
 
 def unknown_layout(found: Tree, request: Request) -> FormatError:

@@ -45,6 +45,7 @@ class Run:
     skipped: Column | None = None  # rows that are not transitions, and lie between episodes
     keeps_finals: bool = False  # whether the observation after an episode's end is its last
     goes_on: bool = False  # in the stream's next run
+    flags_timeouts: bool = False  # whether `terminated` is also set at the user's step limit
     is_wrapped: bool = False  # a ring, which may have lost the start of its first episode
 
 

@@ -98,6 +98,8 @@ class ArchiveSource:
                 )
                 is_last = done + count == run.rows and not run.goes_on
                 first, ends = episodes.edges(arrays, ends | skipped, is_last, "obs" not in names)
+                if run.flags_timeouts:
+                    arrays["terminated"] &= ~arrays["truncated"]
                 first[0] &= done > 0 or not run.is_wrapped
                 lost = ends & ("obs" in names and not run.keeps_finals)
                 if is_last:
