@@ -1,10 +1,12 @@
 import json
+import math
 import os
+import re
 import signal
 import struct
 
 import pytest
-from helpers import assert_same, plain, start_python, steps
+from helpers import ROOT, assert_same, plain, start_python, steps
 
 import mmbuf
 from mmbuf.cli.main import main
@@ -19,6 +21,23 @@ def test_info(closed, capsys):
     facts = json.loads(capsys.readouterr().out)
     assert (facts["format"], facts["stream_lengths"]) == ("mmbuf buffer", [5000])
     assert facts["fields"]["obs"] == {"dtype": "float32", "shape": [3]}
+    documented = (ROOT / "docs/archives.md").read_text("utf-8").partition("## Inspecting")[2]
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", documented, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(facts)
+
+
+def test_json_has_null_for_a_return_that_is_not_finite(buffer, capsys):
+    buffer.extend(reward=[1, math.inf], terminated=[True, True])
+    assert main(["info", str(buffer.path), "--json", "--memory", "none"]) == 0
+    returns = json.loads(capsys.readouterr().out)["episode_return"]
+    assert returns == {"min": 1, "mean": None, "max": None}
+
+
+def test_a_list_may_be_given_in_several_flags(filled, tmp_path):
+    flags = "--fields x --rename obs=x --fields y,reward --rename action=y --memory none"
+    assert main(["convert", str(filled.path), str(tmp_path / "copy"), *flags.split()]) == 0
+    with mmbuf.open(tmp_path / "copy") as copy:
+        assert set(copy.schema) == {"x", "y", "reward"}
 
 
 def test_info_on_a_buffer_in_use_that_has_no_rows(buffer, capsys):
@@ -49,7 +68,7 @@ def test_convert_there_and_back(closed, tmp_path, capsys):
         "convert replay x.h5 --rename obs",
         "convert replay replay/state.npy/x.h5",
         "convert replay",
-        "demo --folder nothing",
+        "demo nothing",
         "",
     ],
 )
@@ -98,7 +117,7 @@ def test_a_terminal_shows_progress_and_an_interrupt_leaves_nothing(folder, name,
 
 
 def test_demo(tmp_path, capsys):
-    assert main(["demo", "--folder", str(tmp_path), "--steps", "200"]) == 0
+    assert main(["demo", str(tmp_path), "--steps", "200"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines[4:9]] == ["add", "sample", "export", "import", "read"]
     assert "identical" in lines[10]
@@ -110,6 +129,6 @@ def test_demo_notices_a_difference(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(
         mmbuf.ReplayBuffer, "read", lambda self, start, stop: read(self, start + 1, stop)
     )
-    assert main(["demo", "--folder", str(tmp_path), "--steps", "20"]) == 1
+    assert main(["demo", str(tmp_path), "--steps", "20"]) == 1
     assert "differ" in capsys.readouterr().err
     assert os.listdir(tmp_path) == []

@@ -9,6 +9,7 @@ from helpers import assert_same, faults_in, marked, numbered, plain
 from test_compatibility import STORED, priorities, rows
 
 import mmbuf
+from mmbuf.cli.main import main
 from mmbuf.errors import FormatError
 
 LENGTHS = [30, 0, 12, 25, 7]
@@ -71,6 +72,14 @@ def test_a_wrong_part_is_an_error(saved, tmp_path, parts, message):
 def test_verify_finds_a_missing_part(saved):
     shutil.rmtree(saved / "shard-0")
     assert "lacks shard-0" in faults_in(saved)[0]
+
+
+def test_info_gives_the_info_of_the_whole(tmp_path, capsys):
+    saved = shutil.copytree(STORED / "version-1/shards", tmp_path / "saved")
+    assert main(["info", str(saved), "--json"]) == 0
+    given = json.loads((saved / "shards.json").read_text())["info"]
+    assert given
+    assert json.loads(capsys.readouterr().out)["info"] == given
 
 
 def test_a_stored_checkpoint_imports_whole(tmp_path):

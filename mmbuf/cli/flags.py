@@ -1,5 +1,7 @@
-"""The command line's spelling of `frame_stack`, `store_as` and `rename`."""
+"""The command line's spelling of `frame_stack`, `store_as`, `fields`, `rename` and `memory`."""
 
+from argparse import ArgumentTypeError
+from contextlib import suppress
 from typing import Any
 
 from ..errors import ArgumentError
@@ -20,16 +22,24 @@ def by_field(flag: str, given: list[str] | None) -> Any:
 
 
 def _number_or_word(text: str) -> Any:
-    try:
-        return float(text)
-    except ValueError:
-        return text
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
 
 
-def renaming(given: list[str] | None) -> dict[str, str]:
-    """What `--rename OLD=NEW,OLD=NEW` says, given once or more."""
-    pairs = [pair.rpartition("=") for text in given or () for pair in text.split(",")]
-    for old, sign, new in pairs:
-        if not (old.strip() and new.strip()):
-            raise ArgumentError(f"--rename takes OLD=NEW, not {old + sign + new!r}")
-    return {old.strip(): new.strip() for old, _, new in pairs}
+def names(text: str) -> list[str]:
+    """`A,B`."""
+    return [name.strip() for name in text.split(",")]
+
+
+def renamings(text: str) -> list[tuple[str, str]]:
+    """`OLD=NEW,OLD=NEW`."""
+    pairs = [(old.strip(), new.strip()) for old, _, new in (n.rpartition("=") for n in names(text))]
+    if not all(map(all, pairs)):
+        raise ArgumentTypeError(f"it takes OLD=NEW, not {text!r}")
+    return pairs
+
+
+def memory(text: str) -> str | None:
+    return None if text == "none" else text

@@ -11,6 +11,7 @@ from ..archives.checkpoint_reader import CheckpointSource
 from ..archives.checkpoint_record import Record, is_checkpoint
 from ..archives.detect import open_source
 from ..archives.folders import BufferSource
+from ..archives.shards import describe_shards, is_sharded
 from ..archives.source import Room, Source, working_bytes
 from ..arguments import format_size
 from ..buffer import open
@@ -26,7 +27,7 @@ from .progress import progress_bar
 _EPISODE_FACTS = ("episodes", "episode_length", "episode_return")
 
 
-def inspect(path: str, memory: str, picture: str | None, **options: Any) -> dict[str, Any]:
+def inspect(path: str, picture: str | None, memory: str | None, **options: Any) -> dict[str, Any]:
     """What `--json` prints. This reads an archive through; a buffer, only for a `picture`."""
     location, budget = absolute(path), Budget.parse(memory)
     figure = None if picture is None else plot.new_figure(Path(picture))
@@ -35,7 +36,7 @@ def inspect(path: str, memory: str, picture: str | None, **options: Any) -> dict
             warnings.simplefilter("always", UserWarning)
             source = open_source(location, budget, **options)
     except NotEnoughDataError:
-        if figure is not None:
+        if figure is not None or is_sharded(location):
             raise
         facts = describe(path) | {"episodes": 0, "episode_length": None, "episode_return": None}
         return facts | {"notes": []}
@@ -81,11 +82,13 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
         kind = (CheckpointSource if record else BufferSource).format
         capacity, lengths = empty.capacity, [0] * empty.streams
         alpha, leaves, packing = empty.alpha, [], empty.packing
+    shards = describe_shards(location) if is_sharded(location) else {}
     disk_bytes = system.disk_usage(location)
     return {
         "path": path,
         "format": kind,
-        **({"generation": record.generation, "info": record.info} if record else {}),
+        "generation": record.generation if record else None,
+        "info": record.info if record else shards.get("info"),
         "transitions": sum(lengths),
         "capacity": capacity,
         "alpha": alpha,
@@ -102,6 +105,11 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
     }
 
 
+def as_json(facts: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, which a return may be, so those become null."""
+    return json.dumps(json.loads(json.dumps(facts), parse_constant=lambda _: None), indent=2)
+
+
 def summary(facts: dict[str, Any]) -> str:
     return (
         f"{facts['path']}: {facts['format']}, {facts['transitions']:,} transitions, "
@@ -113,10 +121,10 @@ def render(facts: dict[str, Any]) -> str:
     lengths, row_bytes = facts["stream_lengths"], facts["transition_bytes"]
     spread = f", of {min(lengths):,} to {max(lengths):,} transitions" if len(lengths) > 1 else ""
     lines = [summary(facts)]
-    if "generation" in facts:
-        lines.append(
-            f"saved     generation {facts['generation']:,}, info {json.dumps(facts['info'])}"
-        )
+    if facts["generation"] is not None:
+        lines.append(f"saved     generation {facts['generation']:,}")
+    if facts["info"] is not None:
+        lines.append(f"info      {json.dumps(facts['info'])}")
     if facts["capacity"] is not None:
         lines.append(f"capacity  {facts['capacity']:,}")
     if facts["alpha"] is not None:

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import os
 import signal
 import sys
@@ -17,10 +16,9 @@ from ..archives.conversions import locate
 from ..archives.targets import LAYOUTS
 from ..errors import Error, ExistsError, FormatError
 from ..packing import CODECS
-from . import demo, info
+from . import demo, flags, info
 from .bench import command as bench
 from .bench.workloads import PRESETS
-from .flags import by_field, renaming
 from .progress import progress_bar, stop_on
 
 _MOST_FAULTS = 100
@@ -32,7 +30,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="mmbuf", description="A replay buffer on disk, in bounded memory.")
+    parser = _Parser(
+        prog="mmbuf", description="A replay buffer on disk, in bounded memory.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"mmbuf {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -42,41 +42,47 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     show = command("info", "describe a buffer or an archive", _info)
-    show.add_argument("path")
+    show.add_argument("path", help="a buffer or an archive")
     show.add_argument("--json", action="store_true", help="print JSON")
-    show.add_argument("--plot", metavar="FILE", help="draw the episodes and some frames")
+    show.add_argument(
+        "--plot", metavar="FILE", help="draw the episodes and some frames, as .png, .svg or .pdf"
+    )
+    _add_reading(show)
 
     copy = command("convert", "copy a buffer or an archive to HDF5, or to a buffer", _convert)
     copy.add_argument("source", nargs="+", help="a buffer or an archive; several are merged")
-    copy.add_argument("target", help="HDF5 if it ends in .h5 or .hdf5; otherwise a buffer")
-    copy.add_argument("--layout", choices=list(LAYOUTS), help="of the HDF5 (default: flat)")
-    copy.add_argument("--part-size", metavar="SIZE", help="write a folder of files of this size")
-    copy.add_argument("--capacity", type=int, metavar="N", help="keep the newest N rows")
-    copy.add_argument("--streams", type=int, metavar="N", help="deal the episodes out to N streams")
-    copy.add_argument("--alpha", type=float, help="make the new buffer a prioritized one")
-    _add_packing(copy)
-    copy.add_argument("--fields", metavar="A,B", help="keep only these fields")
+    copy.add_argument(
+        "target",
+        help="HDF5 if it ends in .h5 or .hdf5, or with --layout or --part-size; otherwise a buffer",
+    )
     copy.add_argument("--force", action="store_true", help="replace the target if it exists")
-    for each in (show, copy):
-        each.add_argument(
-            "--rename", action="append", metavar="OLD=NEW,...", help="name or rename fields"
-        )
-        each.add_argument("--memory", default="auto", metavar="SIZE", help="such as 256MB")
-        each.add_argument(
-            "--max-episode-steps", type=int, metavar="N", help="for an archive without timeouts"
-        )
-        each.add_argument(
-            "--allow-external", action="store_true", help="let an HDF5 file refer to other files"
-        )
+    copy.add_argument("--layout", choices=list(LAYOUTS), help="of the HDF5 (default: flat)")
+    copy.add_argument("--part-size", metavar="SIZE", help="write a folder of files, none larger")
+    copy.add_argument(
+        "--capacity", type=int, metavar="N", help="of the target; a small one keeps the newest rows"
+    )
+    copy.add_argument("--streams", type=int, metavar="N", help="deal the episodes out to N streams")
+    copy.add_argument("--alpha", type=float, help="the exponent of the new buffer's priorities")
+    _add_packing(copy)
+    copy.add_argument(
+        "--fields",
+        action="extend",
+        type=flags.names,
+        metavar="A,B",
+        help="keep only these fields, by their new names",
+    )
+    _add_reading(copy)
 
     check = command("verify", "check a buffer, an export or a checkpoint for damage", _verify)
-    check.add_argument("path")
-    check.add_argument("--memory", default="auto", metavar="SIZE", help="such as 256MB")
+    check.add_argument("path", help="a buffer, an export or a checkpoint")
+    _add_memory(check)
 
     tour = command("demo", "record, sample, export and import real Atari frames", _demo)
-    tour.add_argument("--folder", default=".", help="where to work (default: here)")
-    tour.add_argument("--memory", default="32MB", metavar="SIZE", help="default: 32MB")
-    tour.add_argument("--steps", type=int, metavar="N", help="default: 10 times the memory's worth")
+    tour.add_argument("folder", nargs="?", default=".", help="where to work (default: here)")
+    tour.add_argument("--memory", default="32MB", metavar="SIZE", help="the budget (default: 32MB)")
+    tour.add_argument(
+        "--steps", type=int, metavar="N", help="to play (default: 10 times the budget's worth)"
+    )
 
     race = command("bench", "measure speed and memory on a disk of your choice", _bench)
     race.add_argument("folder", nargs="?", default=".", help="where to work (default: here)")
@@ -92,7 +98,9 @@ def _parser() -> argparse.ArgumentParser:
     race.add_argument(
         "--size", metavar="SIZE", help="of the data as added (default: 2GB, or a million rows)"
     )
-    race.add_argument("--memory", default="256MB", metavar="SIZE", help="or none; default: 256MB")
+    race.add_argument(
+        "--memory", default="256MB", metavar="SIZE", help="the budget, or none (default: 256MB)"
+    )
     race.add_argument("--seconds", type=float, default=3, help="to repeat a call for (default: 3)")
     _add_packing(race)
     race.add_argument("--json", action="store_true", help="print JSON")
@@ -100,40 +108,75 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_memory(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--memory",
+        default="auto",
+        type=flags.memory,
+        metavar="SIZE",
+        help="the budget, such as 256MB, or none (default: auto)",
+    )
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rename",
+        action="extend",
+        type=flags.renamings,
+        metavar="OLD=NEW,...",
+        help="rename fields, or say which array is obs, action and so on",
+    )
+    _add_memory(parser)
+    parser.add_argument(
+        "--max-episode-steps",
+        type=int,
+        metavar="N",
+        help="the step limit, for an archive without timeouts",
+    )
+    parser.add_argument(
+        "--allow-external", action="store_true", help="let an HDF5 file refer to other files"
+    )
+
+
+def _reading(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "rename": dict(options.rename or ()),
+        "memory": options.memory,
+        "max_episode_steps": options.max_episode_steps,
+        "allow_external": options.allow_external,
+    }
+
+
 def _add_packing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--frame-stack",
         action="append",
         metavar="[FIELD=]DEPTH[:AXIS]",
-        help="store each frame once",
+        help="store each frame of a stack once; none turns it off",
     )
     parser.add_argument(
         "--store-as",
         action="append",
         metavar="[FIELD=]DTYPE[:LOW:HIGH]",
-        help="keep floats as float16, or as uint8 or uint16 over a range (lossy)",
+        help="keep floats as float16, or as uint8 or uint16 over a range (lossy); none turns "
+        "it off",
     )
-    parser.add_argument("--compress", choices=[*CODECS, "none"], help="the new buffer's frames")
+    parser.add_argument(
+        "--compress", choices=[*CODECS, "none"], help="how a buffer keeps its frames"
+    )
 
 
 def _packing(options: argparse.Namespace) -> dict[str, Any]:
     return {
-        "frame_stack": by_field("--frame-stack", options.frame_stack),
-        "store_as": by_field("--store-as", options.store_as),
+        "frame_stack": flags.by_field("--frame-stack", options.frame_stack),
+        "store_as": flags.by_field("--store-as", options.store_as),
         "compress": options.compress != "none" and options.compress,
     }
 
 
 def _info(options: argparse.Namespace) -> None:
-    facts = info.inspect(
-        options.path,
-        options.memory,
-        options.plot,
-        max_episode_steps=options.max_episode_steps,
-        allow_external=options.allow_external,
-        rename=renaming(options.rename),
-    )
-    print(json.dumps(facts, indent=2) if options.json else info.render(facts))
+    facts = info.inspect(options.path, options.plot, **_reading(options))
+    print(info.as_json(facts) if options.json else info.render(facts))
 
 
 def _convert(options: argparse.Namespace) -> None:
@@ -149,11 +192,8 @@ def _convert(options: argparse.Namespace) -> None:
             streams=options.streams,
             alpha=options.alpha,
             **_packing(options),
-            fields=options.fields and [name.strip() for name in options.fields.split(",")],
-            rename=renaming(options.rename),
-            memory=options.memory,
-            max_episode_steps=options.max_episode_steps,
-            allow_external=options.allow_external,
+            fields=options.fields,
+            **_reading(options),
             overwrite=options.force,
             progress=progress,
         )
