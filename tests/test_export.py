@@ -263,3 +263,11 @@ def test_a_users_file_deep_in_a_buffer_is_not_overwritten(closed, tmp_path):
     (closed / "segments/mine.wav").touch()
     with pytest.raises(errors.ExistsError, match="other files"):
         mmbuf.convert(tmp_path / "x.h5", closed, overwrite=True)
+
+
+@pytest.mark.parametrize("part", ["segments", "state.npy", "segments/steps-0000.npy"])
+def test_no_part_of_a_buffer_is_overwritten(closed, part):
+    with pytest.raises(errors.ExistsError, match="belongs to the buffer"):
+        mmbuf.export_hdf5(closed, closed / part, overwrite=True)
+    with mmbuf.open(closed) as buffer:
+        assert len(buffer.read()["_id"]) == 5000

@@ -180,7 +180,13 @@ def test_the_minari_layout_is_minaris(vector, tmp_path):
     metadata = json.loads((tmp_path / "walk/data/metadata.json").read_bytes())
     assert (metadata["dataset_id"], metadata["total_episodes"]) == ("walk-v0", 10)
     assert json.loads(metadata["action_space"])["n"] == 121
-    rows = without(Read(tmp_path / "walk/data/main_data.hdf5").rows, "mmbuf")
+    with mmbuf.import_archive(
+        inner := tmp_path / "walk/data/main_data.hdf5", tmp_path / "c"
+    ) as copy:
+        assert (copy.streams, copy.alpha) == (2, 0.5)
+    with h5py.File(inner, "r+") as file:
+        del file.attrs["mmbuf_minari"]
+    rows = without(Read(inner).rows, "mmbuf")
     assert_same(rows, marked(join([OLD, NEW])))
 
 

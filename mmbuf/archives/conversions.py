@@ -44,7 +44,8 @@ def export_hdf5(
     # A layout of None would mean a buffer.
     target = Target(absolute(path), layout or "", part_size, progress=progress)
     with disk_errors(target.path), closing(BufferSource(folder, budget)) as source:
-        target.overwrite = overwrite or is_export(target.path) or is_minari_export(target.path)
+        is_minari = target.path.is_dir() and is_minari_export(target.path)
+        target.overwrite = overwrite or is_minari or is_export(target.path)
         target.write(source, [folder], budget, room_bytes)
 
 

@@ -25,8 +25,8 @@ def is_minari_export(path: Path) -> bool:
 class MinariExportSource:
     format = "mmbuf export (minari)"
 
-    def __init__(self, folder: Path) -> None:
-        self._path, description = main_file(folder) or folder, _describe(folder) or {}
+    def __init__(self, path: Path) -> None:
+        self._path, description = main_file(path) or path, _describe(path) or {}
         with hdf5.read_errors(self._path):
             contents = Contents.read(description)
         self.schema, self.packing, self.lengths, self.capacity, self.alpha, _ = contents
@@ -78,9 +78,9 @@ class MinariExportSource:
                 yield Slab(stream, arrays, first, going_on, taken.get(PRIORITY))
 
 
-def _describe(folder: Path) -> dict[str, Any] | None:
-    path = main_file(folder)
-    if path is None or not h5py.is_hdf5(path):
+def _describe(given: Path) -> dict[str, Any] | None:
+    path = main_file(given) or given
+    if not path.is_file() or not h5py.is_hdf5(path):
         return None
     with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
         if ATTRIBUTE not in file.attrs:

@@ -13,9 +13,12 @@ from ..storage import locks, system
 from ..storage.folder import holds_buffer, make_folder
 
 _LOCK = "mmbuf-partial.lock"
+_BUFFER_NAMES = re.compile(
+    r"mmbuf\.json(\.draft)?|(state|blocks|owners|updates)\.npy|segments|writer\.lock"
+    r"|(steps|frames\d+|episodes|priorities)-\d+\.npy"
+)
 _OUR_NAMES = re.compile(
-    r"part-\d+\.h5|mmbuf\.json(\.draft)?|(state|blocks|owners|updates)\.npy|segments|writer\.lock"
-    r"|(steps|frames\d+|episodes|priorities)-\d+\.npy|data|main_data\.hdf5|metadata\.json"
+    _BUFFER_NAMES.pattern + r"|part-\d+\.h5|data|main_data\.hdf5|metadata\.json"
 )
 
 
@@ -65,6 +68,8 @@ def _remove(workshop: Path, held: locks.Locks | None) -> None:
 
 
 def _check_target(target: Path, replace: bool) -> None:
+    if _BUFFER_NAMES.fullmatch(target.name) and any(map(holds_buffer, target.parents[:2])):
+        raise ExistsError(errno.EEXIST, "this name belongs to the buffer around it", str(target))
     if not os.path.lexists(target):
         return
     if not replace:
