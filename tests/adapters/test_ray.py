@@ -32,6 +32,7 @@ import mmbuf
 from mmbuf import errors
 from mmbuf.adapters.ray import ShardedBuffer, ShardLostError
 from mmbuf.adapters.ray._receipts import Receipts
+from mmbuf.storage.manifest import VERSION
 
 PAGE = (ROOT / "docs/adapters/ray.md").read_text("utf-8")
 # Streams 0 and 3 are on the first shard, 1 and 4 on the second, and the third has 9 rows.
@@ -347,6 +348,7 @@ def test_a_write_is_completed_once_wherever_it_was_cut(tmp_path, stored):
         import os, signal
         from pathlib import Path
         from mmbuf.adapters.ray._receipts import Receipts
+from mmbuf.storage.manifest import VERSION
         folder, stored = Path(sys.argv[1]), int(sys.argv[2])
         buffer = mmbuf.ReplayBuffer(folder, 3, streams=3, schema={"x": int})
 
@@ -429,6 +431,17 @@ def test_the_parts_are_one_archive(site, prioritized, tmp_path):
     for handle in (restored, other):
         with pytest.raises(errors.ClosedError):
             len(handle)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_the_folder_of_each_version_resumes(site, tmp_path, version):
+    """It has `steps(100 * stream, 100 * stream + 7)` in each stream, and never changes."""
+    path = shutil.copytree(ROOT / f"tests/adapters/stored/version-{version}/ray", tmp_path / "old")
+    with ShardedBuffer(path) as buffer:
+        assert (buffer.capacity, buffer.shards, buffer.streams) == (15, 2, 3)
+        for stream, start in enumerate((0, 100, 200)):
+            buffer.extend(steps(start + 7, start + 8), stream=stream)
+            assert_same(plain(buffer.read(stream=stream)), steps(start + 3, start + 8))
 
 
 def test_the_docs(site, tmp_path, monkeypatch):

@@ -60,11 +60,17 @@ def tianshou_buffer():
     return buffer
 
 
+def empty_tianshou_buffers():
+    """A pickle names the class of each."""
+    return [tianshou.ReplayBuffer(5, stack_num=2), tianshou.VectorReplayBuffer(10, 2)]
+
+
 MAKERS = {
     "sb3.pkl": lambda: slot_buffer(sb3, n_steps=2, gamma=0.5),
     "cleanrl.pkl": lambda: slot_buffer(cleanrl, handle_timeout_termination=False),
     "tianshou.pkl": tianshou_buffer,
     "tianshou.h5": tianshou_buffer,
+    "tianshou-empty.pkl": empty_tianshou_buffers,
 }
 
 
@@ -113,6 +119,13 @@ def test_a_tianshou_buffer_loads_and_goes_on(version, name):
     assert_same(*(each[np.arange(10)].to_dict() for each in pair))
     assert_same(*(add_steps(each, ADDED, ADDED + 3) for each in pair))
     assert_same(*(each.weight[:] for each in pair))
+
+
+@each_version
+def test_tianshous_other_classes_load(version):
+    loaded = pickle.loads((STORED / version / "tianshou-empty.pkl").read_bytes())
+    for one, other in zip(loaded, empty_tianshou_buffers(), strict=True):
+        assert (type(one), one.options, one.maxsize) == (type(other), other.options, other.maxsize)
 
 
 def store(target):
