@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..arguments import PathArgument, whole_number
 from ..errors import NotEnoughDataError, SchemaError, UnsupportedError
 from ._backing import open_buffer
+from ._ring import Ring
 
 __all__ = ["Buffer"]
 
@@ -41,8 +42,7 @@ class Buffer:
     @property
     def position(self) -> int:
         """The slot that the next step would take in a ring."""
-        oldest, end = self._bounds()
-        return end - oldest if end - oldest < self.max_size else end % self.max_size
+        return self._ring().cursor
 
     @property
     def over_batch_size(self) -> bool:
@@ -75,16 +75,15 @@ class Buffer:
 
         Where the agents' sizes differ, it is a list with a `[batch_size, ...]` array for each.
         """
-        oldest, end = self._bounds()
-        held = end - oldest
-        if held < self.batch_size:
+        ring = self._ring()
+        if ring.held < self.batch_size:
             raise NotEnoughDataError(
-                f"a batch needs {self.batch_size:,} steps, and the buffer holds {held:,}; "
+                f"a batch needs {self.batch_size:,} steps, and the buffer holds {ring.held:,}; "
                 "wait for over_batch_size"
             )
         # Slots from the global generator, so that `random.seed` keeps its meaning.
-        slots = np.array(random.sample(range(held), self.batch_size))
-        batch = self.mmbuf.take(oldest + (slots - oldest) % held)
+        slots = np.array(random.sample(range(ring.held), self.batch_size))
+        batch = self.mmbuf.take(ring.serials(slots))
         return tuple(_by_agent(batch[name]) for name in _FIELDS)
 
     def close(self) -> None:
@@ -100,9 +99,8 @@ class Buffer:
             )
         return vars(self)
 
-    def _bounds(self) -> tuple[int, int]:
-        oldest, end = self.mmbuf.bounds()
-        return oldest.item(), end.item()
+    def _ring(self) -> Ring:
+        return Ring.of(*self.mmbuf.bounds(), self.max_size)
 
 
 def _entries(name: str, value: Any) -> list[NDArray[Any]]:

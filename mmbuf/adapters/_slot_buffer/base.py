@@ -26,6 +26,7 @@ from .._backing import claiming, open_buffer, remove_with
 from .._callers import loading_model
 from .._lazy import LazyArray
 from .._parcel import Outgoing
+from .._ring import Ring
 from .spaces import each, leaf, sampled_shape
 from .unpacking import redirect, unpack
 
@@ -68,7 +69,7 @@ class SlotBuffer:
     def _attach(self, path: Path | None, options: dict[str, Any]) -> None:
         self._path, self._options, self._is_closed = path, options, False
         self._buffer: ReplayBuffer | None = None
-        self._origin = 0  # a serial number of stream 0 that falls in slot 0
+        self._origin = 0  # of the ring
         obs = each(self.observation_space, lambda space, _: leaf(space))
         shape, dtype = leaf(self.action_space)
         action = shape, np.dtype(np.float32) if dtype == np.float64 else dtype
@@ -84,8 +85,7 @@ class SlotBuffer:
             options = {"streams": self.n_envs, "schema": self._schema, **self._options}
             self._buffer = open_buffer(self, self._path, self._capacity, **options)
             oldest, ends = self._buffer.bounds()
-            held = ends - oldest
-            self._origin = int(ends[0] - held.min()) if held.min() < self.buffer_size else 0
+            held, self._origin = ends - oldest, self._ring().origin
             if held.max() > held.min() + 1:  # A kill inside `add` leaves a difference of one.
                 warnings.warn(
                     f"the streams in {self._path} hold from {held.min():,} to {held.max():,} "
@@ -102,11 +102,11 @@ class SlotBuffer:
 
     def size(self) -> int:
         """The slots in use."""
-        return self._state()[0]
+        return self._ring().held
 
     @property
     def pos(self) -> int:
-        return self._state()[1]
+        return self._ring().cursor
 
     @pos.setter
     def pos(self, _: int) -> None:
@@ -124,7 +124,7 @@ class SlotBuffer:
         """Drop every transition, from the disk too."""
         if self._exists():
             claiming(self.mmbuf.clear)
-            self._origin = int(self.mmbuf.bounds()[1][0])
+            self._origin = self._ring().origin
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Store one step of each environment."""
@@ -170,19 +170,17 @@ class SlotBuffer:
 
     def _draw(self, batch_size: int) -> Array:
         """Slots, from the same calls to NumPy's global generator as the originals make."""
-        batch_size, (size, pos, _) = whole_number("batch_size", batch_size), self._state()
-        if size == 0:
+        batch_size, ring = whole_number("batch_size", batch_size), self._ring()
+        if (size := ring.held) == 0:
             raise NotEnoughDataError("cannot sample from an empty buffer")
         if self.optimize_memory_usage and size == self.buffer_size > 1:
-            return (np.random.randint(1, size, size=batch_size) + pos) % size
+            return (np.random.randint(1, size, size=batch_size) + ring.cursor) % size
         return np.random.randint(0, size, size=batch_size)
 
     def _choose(self, slots: Array) -> tuple[Array, Array, Array]:
         """Draw an environment for each slot. Gives those, the serial numbers, and the newest."""
-        envs = np.random.randint(0, self.n_envs, size=len(slots))
-        _, pos, ends = self._state()
-        newest = ends[envs] - 1
-        return envs, newest - self._ages(np.asarray(slots), pos), newest
+        envs, ring = np.random.randint(0, self.n_envs, size=len(slots)), self._ring()
+        return envs, ring.serials(np.asarray(slots), envs), ring.ends[envs] - 1
 
     def _take(self, serials: Array, envs: Array, fields: tuple[str, ...]) -> dict[str, Any]:
         """Rows in the shapes of a sample. With `next_obs` come `dones`."""
@@ -225,18 +223,10 @@ class SlotBuffer:
         is_stored = self._buffer is None and self._path and (self._path / "mmbuf.json").is_file()
         return bool(self._buffer is not None or self._is_closed or is_stored)
 
-    def _state(self) -> tuple[int, int, Array]:
-        """The slots in use, the next one to fill, and each stream's next serial number."""
+    def _ring(self) -> Ring:
         if not self._exists():
-            return 0, 0, np.zeros(self.n_envs, np.int64)
-        oldest, ends = self.mmbuf.bounds()
-        size = int((ends - oldest).min())
-        return size, size if size < self.buffer_size else int(ends[0] - self._origin) % size, ends
-
-    def _ages(self, slots: Array, pos: int) -> Array:
-        """How many steps were added after each slot's. So streams need not be equally long."""
-        ages: Array = (pos - 1 - slots) % self.buffer_size
-        return ages
+            return Ring(self.buffer_size, 0, 0, np.zeros(self.n_envs, np.int64))
+        return Ring.of(*self.mmbuf.bounds(), self.buffer_size, self._origin)
 
     @property
     def observations(self) -> Any:
@@ -273,10 +263,11 @@ class SlotBuffer:
         """Of one field, or of the sum of flags that exclude each other. Unused slots are zeros."""
 
         def read(slots: Array) -> Array:
-            (size, pos, ends), envs = self._state(), np.arange(self.n_envs)
-            ages, values = self._ages(slots, pos), np.zeros((len(slots), len(envs), *shape), dtype)
-            if paths and (is_used := ages < size).any():
-                batch = self.mmbuf.take(ends - 1 - ages[is_used, None], stream=envs, fields=paths)
+            ring, envs = self._ring(), np.arange(self.n_envs)
+            values = np.zeros((len(slots), len(envs), *shape), dtype)
+            if paths and (is_used := slots < ring.held).any():
+                serials = ring.serials(slots[is_used, np.newaxis], envs)
+                batch = self.mmbuf.take(serials, stream=envs, fields=paths)
                 first, *others = (array for keys, array in trees.walk(batch) if keys != ("_id",))
                 values[is_used] = sum(others, first).reshape(len(first), len(envs), *shape)
             return values

@@ -21,6 +21,7 @@ from ...errors import (
     disk_errors,
 )
 from .._backing import open_buffer
+from .._ring import Ring
 
 _Batch = dict[str, NDArray[Any]]
 
@@ -131,9 +132,7 @@ class _TaskBuffer:
     def __init__(self, buffer: ReplayBuffer, stream: int, task: Hashable, form: "_Form") -> None:
         self._buffer, self._stream, self._task, self._form = buffer, stream, task, form
         self._room, self._is_first = buffer.capacity // buffer.streams, True
-        held = self._held()
-        # The serial number of a step that PEARL has in slot 0. Clearing moves it.
-        self._origin = held.start if len(held) < self._room else 0
+        self._origin = self._ring().origin
 
     def add_sample(
         self,
@@ -164,11 +163,10 @@ class _TaskBuffer:
         self._is_first = True
 
     def random_batch(self, batch_size: int) -> _Batch:
-        count, held = whole_number("batch_size", batch_size), self._held()
-        if not held:
+        count, ring = whole_number("batch_size", batch_size), self._ring(self._origin)
+        if not ring.held:
             raise NotEnoughDataError(f"task {self._task!r} has no steps")
-        slots = np.random.randint(0, len(held), count)
-        serials = held.start + (slots + self._origin - held.start) % len(held)
+        serials = ring.serials(np.random.randint(0, ring.held, count))
         return _as_pearl(self._buffer.take(serials, stream=self._stream))
 
     def random_sequence(self, batch_size: int) -> _Batch:
@@ -182,17 +180,17 @@ class _TaskBuffer:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def size(self) -> int:
-        return len(self._held())
+        return self._ring().held
 
     num_steps_can_sample = size
 
     def clear(self) -> None:
         self._buffer.clear(self._stream)
-        self._origin, self._is_first = self._held().stop, True
+        self._origin, self._is_first = self._ring().origin, True
 
-    def _held(self) -> range:
+    def _ring(self, origin: int = 0) -> Ring:
         oldest, ends = self._buffer.bounds()
-        return range(oldest[self._stream], ends[self._stream])
+        return Ring.of(oldest[[self._stream]], ends[[self._stream]], self._room, origin)
 
     def _extend(self, rows: _Batch) -> None:
         if count := len(rows["reward"]):

@@ -15,6 +15,7 @@ from torchrl.data.replay_buffers import samplers
 
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError, disk_errors
+from ._indices import resolve
 from ._parts import OwnSampler, refuse
 from ._storage import Storage
 
@@ -272,6 +273,6 @@ def _rows(storage: Any, sampler: OwnSampler, index: Any, field: str) -> tuple[An
         raise ArgumentError("with ndim=2, an index is a list of [slot, environment] pairs")
     places = index.cpu().numpy().reshape(-1, storage.ndim)
     is_named = places[:, 0] >= 0
-    slots, streams = ring.resolve(tuple(places[is_named].T), storage.ndim)
+    slots, streams = resolve(ring, tuple(places[is_named].T), storage.ndim)
     batch = buffer.take(ring.serials(slots, streams), stream=streams, fields=[field])
     return batch[field], is_named

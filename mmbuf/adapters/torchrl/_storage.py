@@ -16,10 +16,11 @@ from ... import ReplayBuffer, convert, trees
 from ...arguments import PathArgument, whole_number
 from ...errors import ArgumentError, BusyError, NotEnoughDataError, SchemaError, UnsupportedError
 from .._backing import claiming, open_buffer, remove_with, temporary_folder
+from .._ring import Ring
 from . import _parts
 from ._fields import Entries, Fields, Key
+from ._indices import resolve
 from ._saving import Saved
-from ._slots import Ring
 
 _TRAJECTORY_KEYS = (("collector", "traj_ids"), ("episode",))
 
@@ -68,7 +69,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         self._alpha: float | None = None
         self._buffer: ReplayBuffer | None = None
         self._known_fields: Fields | None = None
-        self._origin = 0  # a serial number of the first stream that falls in slot 0
+        self._origin = 0  # of the ring
         self._creator = os.getpid()
         if self._path is not None and (self._path / "mmbuf.json").exists():
             self._open(self._path)
@@ -219,17 +220,16 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
     def _empty(self) -> None:
         if self._buffer is not None:
             claiming(self._buffer.clear)
-        self._origin = int(self._ring().ends[0])
+        self._origin = self._ring().origin
         self._bump_mutation_revision()
 
     def _ring(self) -> Ring:
         if self._buffer is None:
             return Ring(self.max_size, 0, 0, np.zeros(1, np.int64))
         oldest, ends = self._buffer.bounds()
-        rows, held = self.max_size // len(ends), int((ends - oldest).min())
-        if held < rows:
-            self._origin = int(ends[0]) - held
-        return Ring(rows, held, (int(ends[0]) - self._origin) % rows, ends)
+        ring = Ring.of(oldest, ends, self.max_size // len(ends), self._origin)
+        self._origin = ring.origin
+        return ring
 
     def _fields(self) -> Fields | None:
         if self._known_fields is None and self._buffer is not None:
@@ -239,7 +239,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
 
     def _read(self, index: Any, keys: list[Key] | None) -> Any:
         ring, fields = self._ring(), self._fields()
-        slots, streams = ring.resolve(index, self.ndim)
+        slots, streams = resolve(ring, index, self.ndim)
         if fields is None:
             raise NotEnoughDataError("the storage is empty")
         names = None if keys is None else ["_id", *fields.names(keys)]
@@ -337,16 +337,15 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         self._alpha = alpha
 
     def _saved(self) -> Saved:
-        streams, ring = self.mmbuf.streams, self._ring()
-        written = int(ring.ends[0]) - self._origin
-        return Saved(self.max_size, self.ndim, streams, written, self._alpha)
+        streams = self.mmbuf.streams
+        return Saved(self.max_size, self.ndim, streams, self._ring().written, self._alpha)
 
     def _owners(self) -> list[Any]:
         return [owner for owner in self._attached_entities if hasattr(owner, "_writer")]
 
     def _align_writers(self) -> None:
         ring = self._ring()
-        _parts.move_writers(self._owners(), ring.cursor, int(ring.ends[0]) - self._origin)
+        _parts.move_writers(self._owners(), ring.cursor, ring.written)
         self._set_last_cursor((ring.cursor - 1) % ring.rows if ring.held else None)
 
 
