@@ -1,13 +1,13 @@
-"""Searching and scanning a few fields of a buffer, with no index in memory."""
+"""Cutting batches, and searching a few fields of a buffer with no index in memory."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..buffer import ReplayBuffer
+from .. import ReplayBuffer, trees
 
-CHUNK_ROWS = 16_384
+_CHUNK_ROWS = 16_384
 
 
 def column(buffer: ReplayBuffer, path: str, serials: Any, stream: Any = 0) -> Any:
@@ -19,6 +19,11 @@ def at(batch: Any, path: str) -> Any:
     for key in path.split("/"):
         batch = batch[key]
     return batch
+
+
+def rows_of(batch: Any, index: Any) -> Any:
+    """Each array of a nested batch, at the same index."""
+    return trees.transform(batch, lambda _, array: array[index])
 
 
 def search(buffer: ReplayBuffer, path: str, values: Any, stream: Any = 0) -> Any:
@@ -36,7 +41,7 @@ def search(buffer: ReplayBuffer, path: str, values: Any, stream: Any = 0) -> Any
     return low
 
 
-def chunks(start: int, stop: int, rows: int = CHUNK_ROWS) -> Iterator[Any]:
+def chunks(start: int, stop: int, rows: int = _CHUNK_ROWS) -> Iterator[Any]:
     """The serial numbers of a range, a few at a time."""
     return (np.arange(first, min(first + rows, stop)) for first in range(start, stop, rows))
 

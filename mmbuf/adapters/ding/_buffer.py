@@ -25,9 +25,9 @@ from ...errors import (
     UnsupportedError,
 )
 from .._backing import open_buffer
-from .._columns import greatest_priority
+from .._columns import greatest_priority, rows_of
 from . import _draws, _saves
-from ._items import OWN, decode, encode, picked
+from ._items import OWN, decode, encode
 from ._priority import stand_in, without_priority
 from ._rows import NUMBER, Rows, in_order, stream_count
 
@@ -213,7 +213,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         for batch, row in in_order(self.mmbuf):
-            yield self._decode(picked(batch, slice(row, row + 1)))[0]
+            yield self._decode(rows_of(batch, slice(row, row + 1)))[0]
 
     def save_data(self, file_name: PathArgument) -> None:
         """Write a folder of compressed HDF5 parts. An earlier save stays until that is whole."""
@@ -286,7 +286,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         if is_usual and length and length <= longest:
             with suppress(NotEnoughDataError):  # Only the scan can be sure of that.
                 batch = self.mmbuf.sample_sequences(size, length)
-                return [decode(picked(batch, window)) for window in range(size)]
+                return [decode(rows_of(batch, window)) for window in range(size)]
         span = self._span(positions)
         groups = _draws.groups(self.mmbuf, span, size, replace, key, length, self.sliced)
         return [self._get(ids) for ids in groups]

@@ -12,7 +12,6 @@ from easydict import EasyDict
 from treevalue import TreeValue
 from treevalue.tree.common import TreeStorage
 
-from ... import trees
 from ...errors import SchemaError, UnsupportedError
 
 # The field beside the transition's own. It has `meta`, `kinds`, `number` and `run`.
@@ -52,10 +51,6 @@ def decode(batch: dict[str, Any]) -> list[Any]:
         data = _typed(fields, row, kinds)
         items.append(BufferedData(data, str(row_id), _typed(meta, row, kinds)))
     return items
-
-
-def picked(batch: dict[str, Any], rows: int | slice) -> Any:
-    return trees.transform(batch, lambda _, array: array[rows, ...])
 
 
 def _plain(node: Any, kinds: list[int]) -> Any:

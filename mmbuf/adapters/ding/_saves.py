@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from ... import ReplayBuffer, export_hdf5, import_archive
 from ...errors import FormatError, UnsupportedError
-from ._items import OWN, picked
+from .._columns import rows_of
+from ._items import OWN
 from ._rows import Rows, in_order
 
 Saved = Iterator[tuple[dict[str, Any], float, int]]  # the arguments of `Rows.add`
@@ -69,5 +71,5 @@ def _exported(source: Path, buffer: ReplayBuffer, stack: ExitStack) -> Saved:
     if OWN not in (names := saved.schema or {}):
         raise FormatError(f"{source} was not written by save_data")
     for batch, row in in_order(saved):
-        fields = picked({name: batch[name] for name in names}, row)
+        fields = rows_of({name: batch[name] for name in names}, np.s_[row, ...])
         yield fields, batch["_priority"][row], int(fields[OWN]["run"])

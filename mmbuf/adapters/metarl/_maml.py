@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, BusyError, NotEnoughDataError, SchemaError, UnsupportedError
 from .._backing import open_buffer
+from .._columns import rows_of
 
 _Rows = dict[str, NDArray[Any]]
 _Result = TypeVar("_Result")
@@ -122,7 +123,7 @@ class EpisodeStore:
         if not stops or stops[-1] != len(rows["done"]):
             raise ArgumentError(f"this receipt is not from the store in {self.mmbuf.path}")
         spans = map(slice, [0, *stops], stops)
-        return Episodes([_part(rows, span) for span in spans], self._device, receipt.logs)
+        return Episodes([rows_of(rows, span) for span in spans], self._device, receipt.logs)
 
     def sample(self, task: int, n: int, *, replace: bool = True) -> Episodes:
         """Draw `n` of a task's whole episodes, uniformly."""
@@ -133,7 +134,7 @@ class EpisodeStore:
             batch = self.mmbuf.sample_episodes(n, replace=replace, stream=stream)
             for number in np.flatnonzero(batch["done"].any(axis=1)):
                 key = len(chosen) if replace else batch["_id"][number, 0]
-                chosen[key] = _part(batch, (number, slice(batch["_mask"][number].sum())))
+                chosen[key] = rows_of(batch, (number, slice(batch["_mask"][number].sum())))
                 if len(chosen) == n:
                     return Episodes(list(chosen.values()), self._device, {})
         raise NotEnoughDataError(f"task {stream} has too few whole episodes to draw {n:,}")
@@ -168,10 +169,6 @@ def _in_turn(write: Callable[[], _Result]) -> _Result:
             if time.monotonic() > deadline:
                 raise
         time.sleep(0.002)
-
-
-def _part(rows: _Rows, index: Any) -> _Rows:
-    return {name: array[index] for name, array in rows.items()}
 
 
 def _unpadded(episodes: Any) -> _Rows:

@@ -1,4 +1,4 @@
-"""Cutting batches up, and putting the shards' pieces together."""
+"""Putting the shards' pieces of a batch together."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,6 @@ from ... import trees
 from ._plan import Int64s
 
 Batch = dict[str, Any]
-
-
-def rows_of(batch: Batch, which: slice | Int64s) -> Batch:
-    rows: Batch = trees.transform(batch, lambda _, array: array[which])
-    return rows
 
 
 def joined(parts: Sequence[Batch], places: Sequence[Int64s] | None = None) -> Batch:

@@ -18,8 +18,9 @@ from ...sampling.sampler import Request
 from ...sampling.selection import field_names
 from ...steps import integers, merged, optional_window, priority_updates, row_count, stream_list
 from ...tensors import tensor_maker
+from .._columns import rows_of
 from . import _whole
-from ._batches import Batch, joined, rows_of
+from ._batches import Batch, joined
 from ._draws import Draws
 from ._folders import Cluster, portable
 from ._intake import Intake, agreed_intake, check_priorities

@@ -13,7 +13,8 @@ import numpy as np
 from ...errors import Error, MissingRowError, NotEnoughDataError
 from ...sampling.choice import Window, too_few
 from ...sampling.sampler import Request
-from ._batches import Batch, joined, rows_of
+from .._columns import rows_of
+from ._batches import Batch, joined
 from ._links import Links
 from ._plan import Int64s
 

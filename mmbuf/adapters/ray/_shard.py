@@ -12,7 +12,8 @@ import ray
 from ... import proposals
 from ...buffer import ReplayBuffer
 from ...errors import ClosedError, Error, disk_errors
-from ._batches import Batch, joined, rows_of
+from .._columns import rows_of
+from ._batches import Batch, joined
 from ._folders import LABEL, read_label, shard_folder
 from ._plan import Int64s, Plan
 from ._receipts import Receipts

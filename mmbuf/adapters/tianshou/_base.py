@@ -9,9 +9,10 @@ import numpy as np
 import tianshou.data
 from tianshou.data import Batch
 
-from ... import buffer, trees
+from ... import ReplayBuffer, trees
 from ...arguments import PathArgument, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError
+from .._columns import rows_of
 from .._lazy import checked_indices, refuse_rewrite
 from ._columns import Columns, columns
 from ._rows import FIELDS, KEYS, Array, Intake, Tree, batch_of, tree_of
@@ -47,7 +48,7 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
         self._is_just_resumed = len(self) > 0
 
     @property
-    def mmbuf(self) -> buffer.ReplayBuffer:
+    def mmbuf(self) -> ReplayBuffer:
         """The buffer underneath, for exports and checkpoints."""
         return self._slots.mmbuf
 
@@ -148,7 +149,7 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
     def _add(self, batch: Any, streams: Any, is_batched: bool = True) -> tuple[Array, ...]:
         steps = tree_of(batch if isinstance(batch, Batch) else Batch(batch))
         if not is_batched:
-            steps = trees.transform(steps, lambda _, array: array[np.newaxis])
+            steps = rows_of(steps, np.newaxis)
         if not self._save_obs_next:
             steps.pop("obs_next", None)
         for key in steps.keys() & {"obs", "obs_next"} if self._save_only_last_obs else ():

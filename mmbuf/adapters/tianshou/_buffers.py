@@ -10,9 +10,10 @@ from tianshou.data import to_numpy
 
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, UnsupportedError
+from .._columns import greatest_priority, rows_of
 from .._lazy import LazyArray, checked_indices
 from ._base import stock_options
-from ._rows import Array, Intake, Tree, rows_of
+from ._rows import Array, Intake, Tree
 from ._snapshots import SavableBuffer
 
 _LEAST_PRIORITY = np.finfo(np.float32).eps.item()  # which Tianshou adds to each
@@ -249,9 +250,7 @@ class PrioritizedVectorReplayBuffer(
 
     def _follow(self, cursors: Sequence[int] | None = None) -> None:
         super()._follow(cursors)
-        slots = self._slots
-        scanned = slots.scan(["_priority"], slots.oldest, slots.ends)
-        self._max_prio = max([1.0, *(float(rows["_priority"].max()) for _, _, rows in scanned)])
+        self._max_prio = max(1.0, greatest_priority(self.mmbuf))
 
     def _settings(self) -> Tree:
         own = {"alpha": self._alpha, "beta": self._beta, "weight_norm": self._weight_norm}

@@ -42,10 +42,6 @@ def batch_of(node: Any, kind: Any = Batch) -> Any:
     return batch
 
 
-def rows_of(datasets: Tree, rows: slice) -> Any:
-    return trees.transform(datasets, lambda _, dataset: dataset[rows])
-
-
 def nan_rows(tree: Tree) -> Array:
     """Which rows have a NaN, or a lone False if the tree has no floats."""
     found = np.zeros((), bool)

@@ -56,19 +56,19 @@ class Slots:
 
     def survey(self, cursors: Sequence[int] | None = None) -> None:
         """Start again from what the buffer holds. A full ring may be turned to any cursor."""
-        self.learn_schema()
+        self._learn_schema()
         oldest, ends = self.mmbuf.bounds()
         for stream in np.flatnonzero(oldest >= self.ends).tolist():  # No known row is left.
             for array in self.arrays.values():
                 array[self._span(stream)] = 0
         origins = self._origins if cursors is None else ends - cursors
         self._origins = np.where(ends - oldest == self.size, origins, oldest)
-        for stream, serials, rows in self.scan(["reward", *FLAGS], oldest, ends):
+        for stream, serials, rows in self._scan(["reward", *FLAGS], oldest, ends):
             self._mirror(self.indices(stream, serials), rows)
         self.oldest, self.ends = oldest, ends
         self._newest_nans = None if self.lengths.any() else np.full(len(ends), -1)
 
-    def learn_schema(self) -> None:
+    def _learn_schema(self) -> None:
         if self.schema is not None or (schema := self.mmbuf.schema) is None:
             return
         required = [FIELDS.get(key, key) for key in REQUIRED]
@@ -92,7 +92,7 @@ class Slots:
 
     def note(self, streams: Array, serials: Array, rows: Tree) -> Array:
         """Take account of rows that have just been added, and return their indices."""
-        self.learn_schema()
+        self._learn_schema()
         indices = self.indices(streams, serials)
         self._mirror(indices, rows)
         for key in self.arrays.keys() - DERIVED:
@@ -124,7 +124,7 @@ class Slots:
         rows = self.mmbuf.take(serials[is_held], stream=streams[is_held], fields=fields)
         return dict(trees.transform(rows, spread))
 
-    def scan(
+    def _scan(
         self, fields: list[str], oldest: Array, ends: Array
     ) -> Iterator[tuple[int, Array, Tree]]:
         """Some fields of all rows, a slab at a time, with their stream and serial numbers."""
@@ -141,7 +141,7 @@ class Slots:
             leaves = trees.walk(self.schema)
             floats = [trees.path_of(keys) for keys, field in leaves if field.dtype.kind in "fc"]
             newest = np.full(len(self.ends), -1)
-            for stream, serials, rows in self.scan(floats, self.oldest, self.ends):
+            for stream, serials, rows in self._scan(floats, self.oldest, self.ends):
                 newest[stream] = serials[nan_rows(rows)].max(initial=newest[stream])
             self._newest_nans = newest
         return bool((self._newest_nans >= self.oldest).any()) or any(

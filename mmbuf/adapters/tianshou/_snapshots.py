@@ -23,9 +23,10 @@ from ... import export_hdf5, import_archive
 from ...arguments import PathArgument
 from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors
 from .._backing import remove_with, temporary_folder
+from .._columns import rows_of
 from .._parcel import Outgoing
 from ._base import DiskBuffer, stock_options
-from ._rows import Tree, rows_of
+from ._rows import Tree
 from ._slots import DERIVED
 
 _GROUP, _VERSION = "mmbuf/tianshou", 1

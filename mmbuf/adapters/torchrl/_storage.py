@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torchrl.data.replay_buffers import storages
 
-from ... import ReplayBuffer, convert, trees
+from ... import ReplayBuffer, convert
 from ...arguments import PathArgument, whole_number
 from ...errors import ArgumentError, BusyError, NotEnoughDataError, SchemaError, UnsupportedError
 from .._backing import claiming, open_buffer, remove_with, temporary_folder
+from .._columns import rows_of
 from .._ring import Ring
 from . import _parts
 from ._fields import Entries, Fields, Key
@@ -276,10 +277,10 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         # A value that is refused must not leave some environments ahead of the others.
         elif lead[0] < streams or self._options["store_as"] or fields.converts(tensors):
             for time in range(lead[0]):
-                claiming(buffer.add_batch, _picked(steps, time))
+                claiming(buffer.add_batch, rows_of(steps, time))
         else:
             for stream in range(streams):
-                claiming(buffer.extend, _picked(steps, np.s_[:, stream]), stream=stream)
+                claiming(buffer.extend, rows_of(steps, np.s_[:, stream]), stream=stream)
 
     def _trajectory_starts(self, tensors: dict[Key, Any], lead: tuple[int, ...], ring: Ring) -> Any:
         """A change of trajectory id need not come with an end flag, or a jump in observations."""
@@ -347,7 +348,3 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         ring = self._ring()
         _parts.move_writers(self._owners(), ring.cursor, ring.written)
         self._set_last_cursor((ring.cursor - 1) % ring.rows if ring.held else None)
-
-
-def _picked(steps: dict[str, Any], index: Any) -> Any:
-    return trees.transform(steps, lambda _, leaf: leaf[index])
