@@ -1,4 +1,7 @@
-"""The buffer under an adapter: in the user's folder, or in a temporary one."""
+"""The buffer under an adapter: in the user's folder, or in a temporary one.
+
+The core's rules for folders have no public call, and the adapters take them from here.
+"""
 
 import gc
 import os
@@ -8,12 +11,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .. import ReplayBuffer
 from ..arguments import PathArgument
-from ..buffer import ReplayBuffer
 from ..errors import BusyError
-from ..storage.folder import temporary_folder
+from ..handle import absolute
+from ..storage.folder import holds_buffer, temporary_folder
 
-__all__ = ["claiming", "open_buffer", "remove_with", "temporary_folder"]
+__all__ = ["absolute", "claiming", "holds_buffer", "open_buffer", "remove_with", "temporary_folder"]
 
 
 def open_buffer(

@@ -121,6 +121,18 @@ def test_the_same_additions_give_the_same_batches(kind, ndim, envs, options):
         ours[20]
 
 
+def test_paths_mean_what_they_do_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(errors.ArgumentError, match="expected a path"):
+        Storage(10, path="")
+    storage, loaded = Storage(10), Storage(10)
+    replay(storage).extend(rollout(0, 3))
+    storage.dumps("~/saved")
+    loaded.loads("~/saved")
+    assert loaded[:3]["action"].tolist() == [0, 1, 2]
+
+
 def test_a_write_longer_than_the_ring_keeps_its_newest_rows():
     buffer = replay(Storage(10))
     buffer.extend(rollout(0, 25))

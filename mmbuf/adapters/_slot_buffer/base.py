@@ -1,7 +1,6 @@
 """A ring of slots. Each environment is a stream, and a slot holds one row of each."""
 
 import copy
-import os
 import warnings
 from collections.abc import Mapping
 from contextlib import closing
@@ -16,13 +15,12 @@ from numpy.typing import NDArray
 from ... import ReplayBuffer, export_hdf5, trees
 from ...arguments import PathArgument, whole_number
 from ...errors import (
-    ArgumentError,
     ClosedError,
     NotEnoughDataError,
     SchemaError,
     UnsupportedError,
 )
-from .._backing import claiming, open_buffer, remove_with
+from .._backing import absolute, claiming, holds_buffer, open_buffer, remove_with
 from .._callers import loading_model
 from .._lazy import LazyArray
 from .._parcel import Outgoing
@@ -54,15 +52,13 @@ class SlotBuffer:
         path: PathArgument | None,
         **options: Any,
     ) -> None:
-        if path is not None and not (isinstance(path, str | os.PathLike) and os.fspath(path)):
-            raise ArgumentError(f"expected a path, not {path!r}")
         self.n_envs = whole_number("n_envs", n_envs, 1)
         self._capacity = max(whole_number("buffer_size", buffer_size, 1), self.n_envs)
         self.buffer_size = self._capacity // self.n_envs
         self.observation_space, self.action_space = observation_space, action_space
         self.device, self.optimize_memory_usage = device, optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self._attach(None if path is None else Path(path).expanduser().absolute(), options)
+        self._attach(None if path is None else absolute(path), options)
         self.obs_shape = each(self.observation_space, lambda space, _: sampled_shape(space))
         self.action_dim = int(np.prod(action_space.shape))
 
@@ -220,7 +216,7 @@ class SlotBuffer:
 
     def _exists(self) -> bool:
         """Whether there is anything to open. Merely looking at a buffer makes no folder."""
-        is_stored = self._buffer is None and self._path and (self._path / "mmbuf.json").is_file()
+        is_stored = self._buffer is None and self._path and holds_buffer(self._path)
         return bool(self._buffer is not None or self._is_closed or is_stored)
 
     def _ring(self) -> Ring:

@@ -6,7 +6,6 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -24,7 +23,7 @@ from ...errors import (
     NotEnoughDataError,
     UnsupportedError,
 )
-from .._backing import open_buffer
+from .._backing import absolute, holds_buffer, open_buffer
 from .._columns import greatest_priority, rows_of
 from . import _draws, _saves
 from ._items import OWN, decode, encode
@@ -78,7 +77,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         self.sliced, self._part_size = sliced, parse_size("part_size", part_size)
         self._priority: Any = None
         self._lock = threading.RLock()
-        if streams is None and not (path and Path(path, "mmbuf.json").expanduser().exists()):
+        if streams is None and (path is None or not holds_buffer(absolute(path))):
             streams = stream_count(self.size)
         self.mmbuf = open_buffer(
             self,
@@ -217,12 +216,12 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
 
     def save_data(self, file_name: PathArgument) -> None:
         """Write a folder of compressed HDF5 parts. An earlier save stays until that is whole."""
-        _saves.save(self.mmbuf, Path(file_name).expanduser(), self._part_size)
+        _saves.save(self.mmbuf, absolute(file_name), self._part_size)
 
     @_in_turn
     def load_data(self, file_name: PathArgument) -> None:
         """Replace the rows with those that `save_data` wrote."""
-        _saves.load(self._rows, Path(file_name).expanduser())
+        _saves.load(self._rows, absolute(file_name))
         self._find_max_priority()
 
     def close(self) -> None:

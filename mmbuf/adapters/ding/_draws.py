@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...buffer import ReplayBuffer
+from ... import ReplayBuffer
 from ...errors import NotEnoughDataError
 from .._columns import at, chunks, column
 from ._items import OWN

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...buffer import ReplayBuffer
+from ... import ReplayBuffer
 from .._columns import chunks, column, search
 from ._items import OWN
 

@@ -18,10 +18,9 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ... import import_archive
+from ... import ReplayBuffer, import_archive
 from ...archives.shards import NAME, describe_shards
 from ...arguments import PathArgument
-from ...buffer import ReplayBuffer
 from ...errors import (
     ArgumentError,
     DiskError,
@@ -31,9 +30,9 @@ from ...errors import (
     NotFoundError,
     disk_errors,
 )
-from ...handle import absolute
 from ...storage.manifest import VERSION, checksum, parse_description
 from ...storage.system import write_durably
+from .._backing import absolute
 from ._plan import Plan
 
 LABEL, _KIND = "sharded.json", "mmbuf sharded buffer"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...buffer import ReplayBuffer
+from ... import ReplayBuffer
 from ...errors import BusyError, DiskError
 from ._plan import Int64s
 

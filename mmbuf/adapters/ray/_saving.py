@@ -13,9 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ... import checkpoint, export_hdf5
+from ... import ReplayBuffer, checkpoint, export_hdf5
 from ...archives.shards import NAME, describe_shards, write_shards
-from ...buffer import ReplayBuffer
 from ...errors import BusyError, ExistsError
 from ._plan import Plan
 

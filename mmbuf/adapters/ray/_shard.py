@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from ... import proposals
-from ...buffer import ReplayBuffer
+from ... import ReplayBuffer, proposals
 from ...errors import ClosedError, Error, disk_errors
 from .._columns import rows_of
 from ._batches import Batch, joined

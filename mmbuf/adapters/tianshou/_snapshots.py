@@ -22,7 +22,7 @@ import numpy as np
 from ... import export_hdf5, import_archive
 from ...arguments import PathArgument
 from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors
-from .._backing import remove_with, temporary_folder
+from .._backing import absolute, remove_with, temporary_folder
 from .._columns import rows_of
 from .._parcel import Outgoing
 from ._base import DiskBuffer, stock_options
@@ -48,7 +48,7 @@ class SavableBuffer(DiskBuffer):
         if compression not in (None, "gzip"):
             raise UnsupportedError(f"snapshots always use gzip; leave out {compression=}")
         self._catch_up()
-        target = Path(path).expanduser().resolve()
+        target = absolute(path).resolve()
         with (
             disk_errors(target),
             tempfile.TemporaryDirectory(".partial", f"{target.name}.", target.parent) as workshop,
@@ -82,7 +82,7 @@ class SavableBuffer(DiskBuffer):
             raise UnsupportedError(f"batches hold arrays, never tensors; leave out {device=}")
         options: Tree = {"memory": memory, "compress": compress}
         options |= {"frame_stack": frame_stack, "store_as": store_as}
-        source = Path(path).expanduser()
+        source = absolute(path)
         if source.exists() and not h5py.is_hdf5(source):
             raise FormatError(f"{source} is not an HDF5 file")
         with disk_errors(source), h5py.File(source, "r") as file:
@@ -217,7 +217,7 @@ def _datasets(node: Any, slots: int) -> Any:
 @contextmanager
 def _new_folder(folder: PathArgument | None) -> Iterator[Path]:
     """An empty folder of our own, which is removed again if the block fails."""
-    home = temporary_folder() if folder is None else Path(folder).expanduser()
+    home = temporary_folder() if folder is None else absolute(folder)
     if folder is not None:
         try:
             home.mkdir(parents=True)

@@ -5,7 +5,6 @@ They derive from TorchRL's, because its replay buffers and trainers ask for thos
 
 import json
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,14 @@ from torchrl.data.replay_buffers import samplers
 
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError, disk_errors
+from .._backing import absolute
 from ._indices import resolve
 from ._parts import OwnSampler, refuse
 from ._storage import Storage
 
 _Drawn = dict[str, Any]
 
+_FILE_NAME = "mmbuf_sampler.json"
 _MOST_DOUBLINGS = 10
 _SLICE_OPTIONS = {
     "strict_length",
@@ -119,13 +120,13 @@ class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: igno
         self._greatest = state_dict["greatest"]
 
     def dumps(self, path: PathArgument) -> None:
-        with disk_errors(path):
-            Path(path).mkdir(exist_ok=True)
-            (Path(path) / "mmbuf_sampler.json").write_text(json.dumps(self.state_dict()))
+        with disk_errors(folder := absolute(path)):
+            folder.mkdir(exist_ok=True)
+            (folder / _FILE_NAME).write_text(json.dumps(self.state_dict()))
 
     def loads(self, path: PathArgument) -> None:
-        with disk_errors(path):
-            self.load_state_dict(json.loads((Path(path) / "mmbuf_sampler.json").read_text()))
+        with disk_errors(folder := absolute(path)):
+            self.load_state_dict(json.loads((folder / _FILE_NAME).read_text()))
 
     def __getstate__(self) -> Any:
         return samplers.Sampler.__getstate__(self)

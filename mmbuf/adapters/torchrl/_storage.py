@@ -15,7 +15,7 @@ from torchrl.data.replay_buffers import storages
 from ... import ReplayBuffer, convert
 from ...arguments import PathArgument, whole_number
 from ...errors import ArgumentError, BusyError, NotEnoughDataError, SchemaError, UnsupportedError
-from .._backing import claiming, open_buffer, remove_with, temporary_folder
+from .._backing import absolute, claiming, holds_buffer, open_buffer, remove_with, temporary_folder
 from .._columns import rows_of
 from .._ring import Ring
 from . import _parts
@@ -58,7 +58,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
             raise UnsupportedError("batches come on the CPU; move them with a transform")
         storages.Storage.__init__(self, whole_number("max_size", max_size, 1))
         self.ndim, self.device = ndim, torch.device("cpu")
-        self._path = None if path is None else Path(path).expanduser().absolute()
+        self._path = None if path is None else absolute(path)
         if self._path is not None and self._path.suffix.lower() in (".h5", ".hdf5", ".hdf"):
             raise ArgumentError(f"path names a folder, and {path} would be taken for an export")
         self._options: dict[str, Any] = {
@@ -72,7 +72,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         self._known_fields: Fields | None = None
         self._origin = 0  # of the ring
         self._creator = os.getpid()
-        if self._path is not None and (self._path / "mmbuf.json").exists():
+        if self._path is not None and holds_buffer(self._path):
             self._open(self._path)
 
     @property
@@ -118,14 +118,14 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
 
     def dumps(self, path: PathArgument) -> None:
         """Bring the checkpoint in `path` up to date."""
-        self._saved().write(self.mmbuf, Path(path))
+        self._saved().write(self.mmbuf, absolute(path))
 
     def loads(self, path: PathArgument) -> None:
         """Replace the rows with those that `dumps` saved. If that fails, they stay."""
         self._ring()  # which raises once closed: the folder may be another run's by now
         if self._path is None and os.getpid() != self._creator:
             raise UnsupportedError("only the process that made a temporary storage can load it")
-        saved, previous = Saved.read(Path(path)), self._buffer
+        saved, previous = Saved.read(absolute(path)), self._buffer
         saved.require(path, self._rows(saved.streams) * saved.streams, self.ndim, self._alpha)
         folder = previous.path if previous is not None else self._path or temporary_folder()
         is_ours = previous is not None or (folder.is_dir() and not any(folder.iterdir()))
