@@ -21,7 +21,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self, env: gymnasium.Env[Any, Any], buffer: ReplayBuffer, *, stream: int = 0
     ) -> None:
         super().__init__(env)
-        self.buffer, [self._stream] = buffer, _checked([stream], 1, buffer).tolist()
+        self._buffer, [self._stream] = buffer, _checked([stream], 1, buffer).tolist()
         self._obs: Any = None
         self._is_first = self._has_ended = self._autoresets = False
         while isinstance(env, gymnasium.Wrapper):
@@ -43,7 +43,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._obs, self._is_first = deepcopy(obs), only_resets
         self._has_ended = self._autoresets and bool(terminated or truncated)
         if not only_resets:  # Under `Autoreset`, the step after the end is no transition.
-            self.buffer.add(
+            self._buffer.add(
                 _transition(previous, taken, reward, obs, terminated, truncated, is_first),
                 stream=self._stream,
             )
@@ -64,7 +64,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         streams: Sequence[int] | None = None,
     ) -> None:
         super().__init__(env)
-        self.buffer, count = buffer, env.num_envs
+        self._buffer, count = buffer, env.num_envs
         self._streams = _checked(range(count) if streams is None else streams, count, buffer)
         # Vector environments share one metadata dict with their class, so the last one made wins.
         mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
@@ -107,7 +107,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         self._has_ended = ended & (self._mode != AutoresetMode.SAME_STEP)
         if not kept.all():
             steps = _each(lambda leaf: _array(leaf)[kept], steps)
-        self.buffer.add_batch(steps, streams=self._streams[kept])
+        self._buffer.add_batch(steps, streams=self._streams[kept])
         return obs, rewards, terminated, truncated, info
 
 

@@ -1,4 +1,7 @@
-"""Episodes of several tasks, which MAML's workers write and its trainer reads."""
+"""Episodes of several tasks, which MAML's workers write and its trainer reads.
+
+Pickles name `Receipt` and `Episodes`, so they must stay in this module.
+"""
 
 import copy
 import time

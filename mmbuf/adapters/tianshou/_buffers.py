@@ -1,4 +1,4 @@
-"""The three buffers."""
+"""The three buffers. Pickles name them, so they must stay in this module."""
 
 from collections.abc import Sequence
 from functools import partial

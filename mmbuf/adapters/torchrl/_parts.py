@@ -12,7 +12,7 @@ from ...errors import UnsupportedError
 class OwnSampler:
     """Marks the samplers that draw through mmbuf."""
 
-    alpha: float | None = None
+    _alpha: float | None = None
 
 
 def refuse(part: Any, options: Mapping[str, Any], originals: Iterable[Any], remedy: str) -> None:
@@ -35,7 +35,7 @@ def adopt(owner: Any) -> float | None:
     if isinstance(sampler, OwnSampler):
         # It would give every row the default priority, over those that the folder has kept.
         owner._initialize_prioritized_sampler = _keep_priorities
-        return sampler.alpha
+        return sampler._alpha
     name = type(sampler).__name__
     if isinstance(sampler, samplers.ConsumingSampler):
         raise UnsupportedError(f"{name} would replace stored rows; use SamplerWithoutReplacement")

@@ -1,6 +1,7 @@
 """Samplers that leave the choice of rows to mmbuf, and so keep nothing for each row.
 
-They derive from TorchRL's, because its replay buffers and trainers ask for those types.
+They derive from TorchRL's, because its replay buffers and trainers ask for those types. Pickles
+name them, so they must stay in this module.
 """
 
 import json
@@ -41,6 +42,8 @@ _BOUNDARY_KEYS = {
 
 class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: ignore[misc]
     """Draws in proportion to `(priority + eps) ** alpha`. The storage keeps the priorities."""
+
+    _alpha: float
 
     def __init__(
         self,
@@ -187,11 +190,11 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
 
     def _draw(self, storage: Storage, count: int, length: int) -> _Drawn:
         buffer, pad = _buffer(storage, self), not self.strict_length
-        if self.alpha is None and buffer.alpha is not None:
+        if self._alpha is None and buffer.alpha is not None:
             raise UnsupportedError("this buffer draws by priority; use PrioritizedSliceSampler")
 
         def windows(n: int) -> _Drawn:
-            beta = 0 if self.alpha is None else self.beta
+            beta = 0 if self._alpha is None else self.beta
             batch = buffer.sample_sequences(n, length, pad=pad, beta=beta, fields=["_first"])
             ids = batch.pop("_id")[:, 0]
             mask = batch.setdefault("_mask", np.ones((n, length), bool))
@@ -247,7 +250,7 @@ def _buffer(storage: Any, sampler: OwnSampler) -> Any:
             f"mmbuf's {type(sampler).__name__} needs mmbuf's Storage, "
             f"not {type(storage).__name__}; use TorchRL's sampler with that"
         )
-    storage._require_alpha(sampler.alpha)
+    storage._require_alpha(sampler._alpha)
     return storage.mmbuf
 
 
