@@ -1,28 +1,19 @@
-"""The episode buffers of PyMARL, pymarl2 and EPyMARL, on disk and without their padding.
-
-Each row carries its episode's number, and the last one of an episode is `done`. So the rows are
-their own index, and an episode that a crash cut short is never found.
-"""
+"""Rings of episodes, which are found by searching the rows for their numbers."""
 
 import importlib
 import random
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from ..arguments import PathArgument, real_number, whole_number
-from ..errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError
-from ._backing import open_buffer
-from ._columns import chunks, column, greatest_priority, search
+from ...arguments import PathArgument, real_number, whole_number
+from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError
+from .._backing import open_buffer
+from .._columns import chunks, column, greatest_priority, search
+from ._layout import EPISODE, STEP, Layout, numbered
 
-__all__ = ["PrioritizedReplayBuffer", "ReplayBuffer"]
-
-_EPISODE, _STEP = "pymarl/episode", "pymarl/step"
-# mmbuf would end an episode at these, one row before PyMARL's last.
-_END_FLAGS = ("terminated", "truncated", "done")
 # Freeing rows takes a sync, so replaced episodes wait until they are this much, and this share.
 _WAITING_BYTES, _WAITING_SHARE = 1 << 20, 32
 
@@ -52,9 +43,8 @@ class ReplayBuffer:
         self.buffer_size = self.batch_size = whole_number("buffer_size", buffer_size, 1)
         self.max_seq_length = whole_number("max_seq_length", max_seq_length, 1)
         self.groups, self.preprocess, self.device = groups, preprocess or {}, device
-        self.scheme = _completed(scheme, self.preprocess)
-        self._fields = {key: _field(key, entry, groups) for key, entry in self.scheme.items()}
-        self._constants = {key for key, entry in self.scheme.items() if entry.get("episode_const")}
+        self._layout = Layout(scheme, groups, self.preprocess, self.max_seq_length)
+        self.scheme = self._layout.scheme
         self._batch_class: Any = None
         self.mmbuf = open_buffer(
             self,
@@ -62,7 +52,7 @@ class ReplayBuffer:
             (self.buffer_size + 1) * self.max_seq_length,  # The oldest stays until it is replaced.
             streams=1,
             memory=memory,
-            schema=_stored(self._fields, "int64", "int32", "bool"),
+            schema=self._layout.schema,
             seed=None if self._alpha is None else random.getrandbits(63),
             alpha=self._alpha,
             store_as=store_as,
@@ -86,19 +76,12 @@ class ReplayBuffer:
 
     def insert_episode_batch(self, ep_batch: Any) -> None:
         """Store each episode, less the rows of zeros at its end."""
-        arrays = self._arrays_of(ep_batch)
-        lengths = _lengths([arrays[key] for key in arrays if key not in self._constants])
-        if lengths.max(initial=0) > self.max_seq_length:
-            raise ArgumentError(
-                f"an episode has {lengths.max()} rows, but max_seq_length is {self.max_seq_length}"
-            )
+        episodes = self._layout.episodes(ep_batch)
         self._batch_class = type(ep_batch)
-        for index, length in enumerate(lengths.tolist()):
-            steps = np.arange(length)
-            fields = {key: array[index, :length] for key, array in arrays.items()}
-            rows = _stored(fields, np.full(length, self._held.stop), steps, steps == length - 1)
+        for episode in episodes:
+            rows = numbered(episode, self._held.stop)
             try:
-                self.mmbuf.extend(rows, _first=steps == 0, **self._marks(rows["done"]))
+                self.mmbuf.extend(rows, **self._marks(rows["done"]))
             finally:
                 self._recount()
 
@@ -161,12 +144,12 @@ class ReplayBuffer:
         if oldest == end:
             self._held = range(0)
             return
-        edges = self.mmbuf.take([oldest, end - 1], fields=[_EPISODE, _STEP, "done"])
+        edges = self.mmbuf.take([oldest, end - 1], fields=[EPISODE, STEP, "done"])
         first, last = edges["pymarl"]["episode"].tolist()
         stop = last + bool(edges["done"][1])
         first += bool(edges["pymarl"]["step"][0])
         self._held = range(min(max(first, stop - self.buffer_size), stop), stop)
-        start = int(search(self.mmbuf, _EPISODE, self._held.start)[0])
+        start = int(search(self.mmbuf, EPISODE, self._held.start)[0])
         self._retire(max(oldest, self._start), start)
         self._start = start
         if start - oldest > max(self._waiting_rows, (end - start) // _WAITING_SHARE):
@@ -180,25 +163,6 @@ class ReplayBuffer:
             )
         return batch_size
 
-    def _arrays_of(self, batch: Any) -> dict[str, Any]:
-        """Each field as [episode, time, ...], in main memory."""
-        tensors = batch.data.transition_data | batch.data.episode_data
-        for key, (derived, transforms) in self.preprocess.items():
-            if derived not in tensors and key in tensors:
-                tensors[derived] = _derived(tensors, key, transforms, key in self._constants)
-        if tensors.keys() != self._fields.keys():
-            raise SchemaError(f"the batch has {list(tensors)}, but the scheme {list(self._fields)}")
-        arrays, lead = {}, tuple(tensors["filled"].shape[:2])
-        for key, (shape, _) in self._fields.items():
-            array = tensors[key].detach().cpu().numpy()
-            wanted = (*lead[: 1 if key in self._constants else 2], *shape)
-            if array.shape != wanted:
-                raise SchemaError(f"field {key!r} must have shape {wanted}, not {array.shape}")
-            if key in self._constants:
-                array = np.broadcast_to(array[:, np.newaxis], lead + shape)
-            arrays[key] = array
-        return arrays
-
     def _last_rows(self, slots: Any) -> Any:
         slots, held = np.asarray(slots).ravel(), self._held
         if slots.size and (
@@ -206,27 +170,13 @@ class ReplayBuffer:
         ):
             raise ArgumentError(f"slots must be whole numbers from 0 to {len(held) - 1}")
         episodes = held.start + (slots.astype(np.int64) - held.start) % max(1, len(held))
-        return search(self.mmbuf, _EPISODE, episodes + 1) - 1
+        return search(self.mmbuf, EPISODE, episodes + 1) - 1
 
     def _read(self, last_rows: Any) -> Any:
         count, steps = len(last_rows), self.max_seq_length
-        arrays = {
-            key: np.zeros((count, *(() if key in self._constants else (steps,)), *shape), dtype)
-            for key, (shape, dtype) in self._fields.items()
-        }
-        lengths = column(self.mmbuf, _STEP, last_rows) + 1
-        for index, (last, length) in enumerate(zip(last_rows, lengths, strict=True)):
-            rows = self.mmbuf.take(np.arange(last + 1 - length, last + 1))
-            for key, array in arrays.items():
-                values = rows["pymarl"][key] if key in _END_FLAGS else rows[key]
-                if key in self._constants:
-                    array[index] = values[0]
-                else:
-                    array[index, :length] = values
-        data = SimpleNamespace(transition_data={}, episode_data={})
-        for key, array in arrays.items():
-            part = data.episode_data if key in self._constants else data.transition_data
-            part[key] = torch.from_numpy(array).to(self.device)
+        starts = last_rows - column(self.mmbuf, STEP, last_rows)
+        episodes = map(self.mmbuf.take, map(np.arange, starts, last_rows + 1))
+        data = self._layout.data(episodes, count, self.device)
         kind = self._batch_class or _usual_batch_class()
         return kind(self.scheme, self.groups, count, steps, data=data, device=self.device)
 
@@ -272,7 +222,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """A batch drawn with replacement, its slots, and its importance weights at step `t`."""
         batch_size = self._require(batch_size)
         self.beta = self.beta_original + t * self.beta_increment
-        drawn = self.mmbuf.sample(batch_size, beta=self.beta, fields=[_EPISODE])
+        drawn = self.mmbuf.sample(batch_size, beta=self.beta, fields=[EPISODE])
         slots = drawn["pymarl"]["episode"] % self.episodes_in_buffer
         return self[slots], slots.tolist(), drawn["_weight"].astype(np.float64)
 
@@ -290,62 +240,6 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _retire(self, start: int, stop: int) -> None:
         for serials in chunks(start, stop):
             self.mmbuf.update_priorities(column(self.mmbuf, "_id", serials), 0)
-
-
-def _completed(scheme: Mapping[str, Any], preprocess: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of the scheme, with the derived fields and `filled`."""
-    if reserved := {"filled", "pymarl"} & scheme.keys():
-        raise SchemaError(f"the scheme may not have a field named {min(reserved)!r}")
-    completed = dict(scheme)
-    for key, (derived, transforms) in preprocess.items():
-        if key not in scheme:
-            raise SchemaError(f"preprocess names {key!r}, which the scheme lacks")
-        vshape, dtype = scheme[key].get("vshape"), scheme[key].get("dtype", torch.float32)
-        for transform in transforms:
-            vshape, dtype = transform.infer_output_info(vshape, dtype)
-        kept = {
-            name: scheme[key][name] for name in ("group", "episode_const") if name in scheme[key]
-        }
-        completed[derived] = {"vshape": vshape, "dtype": dtype, **kept}
-    return completed | {"filled": {"vshape": (1,), "dtype": torch.long}}
-
-
-def _field(key: str, entry: Mapping[str, Any], groups: Mapping[str, int]) -> tuple[Any, Any]:
-    group, dtype = entry.get("group"), entry.get("dtype", torch.float32)
-    if "vshape" not in entry or (group and group not in groups):
-        raise SchemaError(f"field {key!r} needs a vshape, and any group must be in groups")
-    shape = tuple(np.atleast_1d(entry["vshape"]).tolist())
-    try:
-        dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
-    except TypeError:
-        raise UnsupportedError(f"field {key!r} is {dtype}; use a dtype that NumPy has") from None
-    return ((groups[group], *shape) if group else shape), dtype
-
-
-def _stored(fields: Mapping[str, Any], episode: Any, step: Any, done: Any) -> dict[str, Any]:
-    """The scheme's fields, or their values, as mmbuf holds them."""
-    flags = {key: value for key, value in fields.items() if key in _END_FLAGS}
-    others = {key: value for key, value in fields.items() if key not in _END_FLAGS}
-    return others | {"done": done, "pymarl": {"episode": episode, "step": step, **flags}}
-
-
-def _derived(tensors: Mapping[str, Any], key: str, transforms: Any, is_constant: bool) -> Any:
-    value = tensors[key]
-    for transform in transforms:
-        value = transform.transform(value)
-    if not is_constant:
-        value = value.clone()
-        value[tensors["filled"][..., 0] == 0] = 0
-    return value
-
-
-def _lengths(arrays: list[Any]) -> Any:
-    """Up to each episode's last row that has any bit set, so that trimming loses nothing."""
-    is_used = np.zeros(arrays[0].shape[:2], bool)
-    for array in arrays:
-        bits = np.ascontiguousarray(array)[..., np.newaxis].view(np.uint8)
-        is_used |= bits.max(axis=tuple(range(2, bits.ndim)), initial=0) > 0
-    return (is_used * np.arange(1, is_used.shape[1] + 1)).max(axis=1, initial=1)
 
 
 def _usual_batch_class() -> Any:
