@@ -348,7 +348,6 @@ def test_a_write_is_completed_once_wherever_it_was_cut(tmp_path, stored):
         import os, signal
         from pathlib import Path
         from mmbuf.adapters.ray._receipts import Receipts
-from mmbuf.storage.manifest import VERSION
         folder, stored = Path(sys.argv[1]), int(sys.argv[2])
         buffer = mmbuf.ReplayBuffer(folder, 3, streams=3, schema={"x": int})
 
