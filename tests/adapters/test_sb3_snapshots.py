@@ -109,6 +109,15 @@ def test_rows_go_where_the_loading_model_keeps_them(tmp_path, is_there):
         assert_same_draws(model.replay_buffer, saving.replay_buffer)
 
 
+@pytest.mark.parametrize("name", ["replay.h5", "replay.pkl"])
+def test_rows_go_to_a_folder_that_is_named_like_a_file(tmp_path, name):
+    saving, model = model_of().learn(8), model_of(options={"path": tmp_path / name})
+    saving.save_replay_buffer(tmp_path / "saved")
+    model.load_replay_buffer(tmp_path / "saved")
+    assert model.replay_buffer.mmbuf.path == tmp_path / name
+    assert_same_draws(model.replay_buffer, saving.replay_buffer)
+
+
 @pytest.mark.parametrize("fault", ["cut", "flipped", "newer"])
 def test_a_bad_snapshot_is_refused_and_leaves_nothing(folder, tmp_path, fault):
     data = bytearray(pickle.dumps(model_of().learn(8).replay_buffer, 5))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ... import convert
+from ... import convert, import_archive
 from ...errors import BusyError, ExistsError
 from .._backing import temporary_folder
 
@@ -23,7 +23,8 @@ def unpack(export: Path, path: Path | None, options: dict[str, Any]) -> Path:
     while True:
         if not folder.exists():
             with suppress(ExistsError, BusyError):  # Another process came first.
-                convert(export, folder, **options)
+                # `convert` would take a name such as replay.h5 for that of an export.
+                import_archive(export, folder, **options).close()
                 return folder
         folder = path.with_name(f"{name}.restored-{next(numbers)}")
 
