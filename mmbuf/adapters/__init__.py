@@ -1,1 +1,1 @@
-"""One module for each framework. Each uses only the public interface of mmbuf."""
+"""One module for each framework. Each reaches its rows only through mmbuf's public interface."""
