@@ -1,10 +1,11 @@
-"""Checking the numbers and byte sizes that callers pass, and writing sizes for people."""
+"""Checking the numbers, paths and byte sizes that callers pass, and writing sizes for people."""
 
 import math
 import operator
 import re
 from decimal import Decimal
-from os import PathLike
+from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,17 @@ def real_number(name: str, value: Any, most: float = math.inf) -> float:
         span = "of at least 0" if most == math.inf else f"from 0 to {most:g}"
         raise ArgumentError(f"{name} must be a number {span}, not {value!r}")
     return number
+
+
+def absolute(path: PathArgument) -> Path:
+    """A path that stays the same if the working directory changes."""
+    if not isinstance(path, str | PathLike) or not fspath(path) or "\0" in str(path):
+        raise ArgumentError(f"expected a path, not {path!r}")
+    return Path(path).expanduser().absolute()
+
+
+def checked_seed(seed: Any) -> int | None:
+    return None if seed is None else whole_number("seed", seed)
 
 
 def parse_size(name: str, value: int | str) -> int:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from . import lookup
-from .arguments import PathArgument, real_number, whole_number
+from .arguments import PathArgument, absolute, checked_seed, real_number, whole_number
 from .errors import ArgumentError, FormatError
-from .handle import Handle, absolute, checked_seed, create_or_resume
+from .handle import Handle
 from .packing import Packing
 from .prefetch import Beta, ahead, beta_schedule, read_batches
 from .sampling.choice import Window
@@ -19,6 +19,7 @@ from .sampling.priorities import Priorities
 from .sampling.sampler import MOST_ROWS, Request
 from .sampling.selection import MARKS, Batch, field_names
 from .schema import Schema
+from .settings import create_or_resume
 from .steps import (
     first_schema,
     integers,

@@ -1,4 +1,4 @@
-"""The life of an open buffer: its settings, its random state, its lock, forks, and closing."""
+"""The life of an open buffer: its random state, its lock, forks, and closing."""
 
 import atexit
 import errno
@@ -7,25 +7,17 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .arguments import PathArgument, real_number, whole_number
-from .errors import ArgumentError, BusyError, ClosedError
-from .packing import Packing
+from .errors import BusyError, ClosedError
 from .sampling.choice import too_few
 from .sampling.random import initial_state
 from .sampling.sampler import Sampler
-from .schema import Schema
-from .storage.budget import Budget
 from .storage.flusher import THREAD_NAME
-from .storage.folder import holds_buffer
-from .storage.manifest import Manifest
 from .storage.state import JUST_RESTORED, RANDOM, SEED, SEEDED
 from .storage.store import Store
-from .storage.tools import zstd
 
 _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
@@ -140,63 +132,3 @@ def _close_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def absolute(path: PathArgument) -> Path:
-    """A path that stays the same if the working directory changes."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise ArgumentError(f"expected a path, not {path!r}")
-    return Path(path).expanduser().absolute()
-
-
-def checked_seed(seed: Any) -> int | None:
-    return None if seed is None else whole_number("seed", seed)
-
-
-def create_or_resume(
-    folder: Path,
-    budget: Budget,
-    capacity: int | None,
-    streams: int | None,
-    alpha: float | None,
-    packing: Packing,
-    schema: Schema | None,
-) -> Store:
-    """Open a folder for writing. A setting that is None means the stored one."""
-    capacity = None if capacity is None else whole_number("capacity", capacity, 1)
-    streams = None if streams is None else whole_number("streams", streams, 1)
-    alpha = None if alpha is None else real_number("alpha", alpha)
-    new = None
-    if not holds_buffer(folder):
-        if capacity is None:
-            raise ArgumentError(f"there is no buffer in {folder}; give a capacity to create one")
-        new = Manifest(capacity, streams or 1, alpha, packing)
-        if packing.compress == "zstd":
-            zstd()  # which raises if it is not installed
-        if schema is not None and (layout := new.with_schema(schema).layout):
-            budget.mapped_records(layout)  # Refuse before anything is created.
-    store = Store(folder, budget, writable=True, new=new)
-    try:
-        stored = store.manifest
-        _agree(folder, "capacity", stored.capacity, capacity)
-        _agree(folder, "streams", stored.streams, streams)
-        _agree(folder, "alpha", stored.alpha, alpha)
-        store.settle(schema, packing)  # Until there is a schema, the options may change.
-        if (layout := store.layout) is not None:
-            given = packing.over(layout.packing).resolved(layout.schema)
-            for name, own, other in zip(Packing._fields, layout.packing, given, strict=True):
-                _agree(folder, name, own or False, other or False)
-            _agree(folder, "schema", layout.schema.tree, schema and schema.tree)
-    except BaseException:
-        store.close()
-        raise
-    return store
-
-
-def _agree(folder: Path, name: str, stored: Any, given: Any) -> None:
-    if given is not None and given != stored:
-        remedy = ", or make a copy with mmbuf.convert" if name != "schema" else ""
-        raise ArgumentError(
-            f"the buffer in {folder} has {name}={stored}, not {given}; "
-            f"leave {name} out to resume it, or use another folder{remedy}"
-        )

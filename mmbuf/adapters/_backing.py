@@ -14,10 +14,9 @@ from typing import Any
 from .. import ReplayBuffer
 from ..arguments import PathArgument
 from ..errors import BusyError
-from ..handle import absolute
 from ..storage.folder import holds_buffer, temporary_folder
 
-__all__ = ["absolute", "claiming", "holds_buffer", "open_buffer", "remove_with", "temporary_folder"]
+__all__ = ["claiming", "holds_buffer", "open_buffer", "remove_with", "temporary_folder"]
 
 
 def open_buffer(

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments import PathArgument
+from ..arguments import PathArgument, absolute
 from ..buffer import ReplayBuffer
 from ..errors import ArgumentError, ExistsError, FormatError, disk_errors
-from ..handle import absolute
 from ..sampling.choice import CANDIDATES, ranked
 from ..storage import state, system
 from ..storage.budget import Budget

@@ -5,10 +5,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ..arguments import PathArgument
+from ..arguments import PathArgument, absolute
 from ..buffer import ReplayBuffer, open
 from ..errors import ArgumentError, disk_errors
-from ..handle import absolute
 from ..packing import Packing
 from ..storage.budget import Budget
 from .detect import open_sources

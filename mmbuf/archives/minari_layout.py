@@ -1,13 +1,12 @@
 """The `minari` layout of an export: which dataset of an episode's group holds what."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, warn
 from ..schema import Field, Leaf, Schema
 from ..values import Array
 from .layouts import Shapes, dataset_name, escape
@@ -64,7 +63,7 @@ class MinariLayout:
     def warn(self) -> None:
         """Of what Minari requires, and so must be made up."""
         if "rewards" not in self.names:
-            warnings.warn("Minari needs rewards, so they are written as zeros", stacklevel=2)
+            warn("Minari needs rewards, so they are written as zeros")
 
     def split(self, slab: Slab) -> dict[str, Array]:
         """The rows to append to each dataset, with `obs` as the observation."""

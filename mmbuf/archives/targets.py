@@ -1,13 +1,12 @@
 """Streaming a source into a target: reshaped as asked, and whole or not at all."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..arguments import parse_size, real_number, whole_number
-from ..errors import ArgumentError, disk_errors
+from ..errors import ArgumentError, disk_errors, warn
 from ..packing import Packing
 from ..storage.budget import Budget
 from ..storage.manifest import Manifest
@@ -141,10 +140,9 @@ class Target:
             dealt.may_interleave = self.layout is None
             return dealt
         if is_wasteful or (is_uneven and streams > 1):
-            warnings.warn(
+            warn(
                 f"each of {streams} streams keeps {most_rows:,} transitions, so {dropped:,} are "
                 f"dropped; capacity={streams * max(lengths):,} keeps all, and streams={streams} "
-                "deals the episodes out evenly",
-                stacklevel=4,
+                "deals the episodes out evenly"
             )
         return Newest(source, most_rows) if dropped and most_rows else source

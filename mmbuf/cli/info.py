@@ -13,10 +13,9 @@ from ..archives.detect import open_source
 from ..archives.folders import BufferSource
 from ..archives.shards import describe_shards, is_sharded
 from ..archives.source import Room, Source, working_bytes
-from ..arguments import format_size
+from ..arguments import absolute, format_size
 from ..buffer import open
 from ..errors import NotEnoughDataError
-from ..handle import absolute
 from ..storage import system
 from ..storage.budget import Budget
 from ..storage.manifest import Manifest

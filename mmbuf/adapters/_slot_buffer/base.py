@@ -1,7 +1,6 @@
 """A ring of slots. Each environment is a stream, and a slot holds one row of each."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
@@ -13,14 +12,15 @@ import torch
 from numpy.typing import NDArray
 
 from ... import ReplayBuffer, export_hdf5, trees
-from ...arguments import PathArgument, whole_number
+from ...arguments import PathArgument, absolute, whole_number
 from ...errors import (
     ClosedError,
     NotEnoughDataError,
     SchemaError,
     UnsupportedError,
+    warn,
 )
-from .._backing import absolute, claiming, holds_buffer, open_buffer, remove_with
+from .._backing import claiming, holds_buffer, open_buffer, remove_with
 from .._callers import loading_model
 from .._lazy import LazyArray
 from .._parcel import Outgoing
@@ -83,10 +83,9 @@ class SlotBuffer:
             oldest, ends = self._buffer.bounds()
             held, self._origin = ends - oldest, self._ring().origin
             if held.max() > held.min() + 1:  # A kill inside `add` leaves a difference of one.
-                warnings.warn(
+                warn(
                     f"the streams in {self._path} hold from {held.min():,} to {held.max():,} "
-                    "transitions; the oldest of the longer ones will not be sampled",
-                    stacklevel=2,
+                    "transitions; the oldest of the longer ones will not be sampled"
                 )
         return self._buffer
 

@@ -3,13 +3,12 @@
 import itertools
 import re
 import shutil
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ... import convert, import_archive
-from ...errors import BusyError, ExistsError
+from ...errors import BusyError, ExistsError, warn
 from .._backing import temporary_folder
 
 
@@ -33,9 +32,7 @@ def redirect(model: Any, path: Path, folder: Path) -> None:
     """Or else the model, once saved and loaded, would resume the rows that it has left behind."""
     if "path" in getattr(model, "replay_buffer_kwargs", ()):
         model.replay_buffer_kwargs = {**model.replay_buffer_kwargs, "path": str(folder)}
-    warnings.warn(
-        f"{path} is taken, and stays as it is; the loaded buffer is in {folder}", stacklevel=5
-    )
+    warn(f"{path} is taken, and stays as it is; the loaded buffer is in {folder}")
 
 
 def _unpack_temporary(export: Path, options: dict[str, Any]) -> Path:

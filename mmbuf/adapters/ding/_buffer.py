@@ -14,7 +14,7 @@ from ding.data import buffer as ding
 from ding.data.buffer.middleware import PriorityExperienceReplay
 
 from ... import trees
-from ...arguments import PathArgument, parse_size, real_number, whole_number
+from ...arguments import PathArgument, absolute, parse_size, real_number, whole_number
 from ...errors import (
     ArgumentError,
     Error,
@@ -23,7 +23,7 @@ from ...errors import (
     NotEnoughDataError,
     UnsupportedError,
 )
-from .._backing import absolute, holds_buffer, open_buffer
+from .._backing import holds_buffer, open_buffer
 from .._columns import greatest_priority, rows_of
 from . import _draws, _saves
 from ._items import OWN, decode, encode

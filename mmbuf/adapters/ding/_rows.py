@@ -6,7 +6,6 @@ rows, which makes the streams together fill and evict as one queue would.
 """
 
 import heapq
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ... import ReplayBuffer
+from ...errors import warn
 from .._columns import chunks, column, search
 from ._items import OWN
 
@@ -79,10 +79,9 @@ class Rows:
             free = [self._running.pop(self._displaced[-1])]
             if episode in self._displaced and not self.is_crowded:
                 self.is_crowded = True
-                warnings.warn(
+                warn(
                     f"more than {self.buffer.streams} episodes run at once, so some observations "
-                    "are stored twice; pass streams= with the number of environments",
-                    stacklevel=1,
+                    "are stored twice; pass streams= with the number of environments"
                 )
         if begun := [stream for stream in free if self._left[stream]]:
             return min(begun, key=self._left.__getitem__)

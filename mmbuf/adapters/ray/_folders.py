@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ... import ReplayBuffer, import_archive
 from ...archives.shards import NAME, describe_shards
-from ...arguments import PathArgument
+from ...arguments import PathArgument, absolute
 from ...errors import (
     ArgumentError,
     DiskError,
@@ -32,7 +32,6 @@ from ...errors import (
 )
 from ...storage.manifest import VERSION, checksum, parse_description
 from ...storage.system import write_durably
-from .._backing import absolute
 from ._plan import Plan
 
 LABEL, _KIND = "sharded.json", "mmbuf sharded buffer"

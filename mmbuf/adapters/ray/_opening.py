@@ -1,7 +1,6 @@
 """Starting an actor for each shard, of a new buffer or of one that is resumed."""
 
 import uuid
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import ray
 
 from ...arguments import real_number, whole_number
-from ...errors import ArgumentError, Error
+from ...errors import ArgumentError, Error, warn
 from ._folders import STARTING_SECONDS, Cluster, pinned, shard_folder
 from ._links import Links, successes
 from ._plan import Plan
@@ -49,7 +48,7 @@ def open_shards(
             raise ShardLostError(
                 f'{message}; start its node, move its folder to another, or pass on_lost="skip"'
             )
-        warnings.warn(f"{message}; going on without", stacklevel=3)
+        warn(f"{message}; going on without")
     session = uuid.uuid4().hex
     actors = [
         node

@@ -1,6 +1,5 @@
 """What the three buffers share: Tianshou's own cursors and index logic, over rows on disk."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +10,7 @@ from tianshou.data import Batch
 
 from ... import ReplayBuffer, trees
 from ...arguments import PathArgument, whole_number
-from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError
+from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError, warn
 from .._columns import rows_of
 from .._lazy import checked_indices, refuse_rewrite
 from ._columns import Columns, columns
@@ -59,10 +58,9 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
     def reset(self, keep_statistics: bool = False) -> None:
         """Drop every step, from the disk too."""
         if self._is_just_resumed and not self._is_temporary:
-            warnings.warn(
+            warn(
                 f"reset() drops the {len(self):,} steps that were resumed from {self.mmbuf.path}; "
-                "collector.reset(reset_buffer=False) keeps them",
-                stacklevel=2,
+                "collector.reset(reset_buffer=False) keeps them"
             )
         self._is_just_resumed = False
         statistics = [(ring._ep_return, ring._ep_len) for ring in self._rings]
@@ -120,10 +118,7 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
         slots.arrays[key] = array
         self._show_columns()
         if not self._is_temporary:
-            warnings.warn(
-                f"{key} is kept by save_hdf5 and by pickles, but not in {self.mmbuf.path}",
-                stacklevel=2,
-            )
+            warn(f"{key} is kept by save_hdf5 and by pickles, but not in {self.mmbuf.path}")
 
     def hasnull(self) -> bool:
         """Whether a step that is held has a NaN. Steps are checked as they arrive."""

@@ -1,6 +1,5 @@
 """From Tianshou's batches, whose keys may come and go, to rows of a fixed schema, and back."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from tianshou.data import Batch, to_numpy
 
 from ... import trees
-from ...errors import SchemaError, UnsupportedError
+from ...errors import SchemaError, UnsupportedError, warn
 
 Array = NDArray[Any]
 Tree = dict[str, Any]
@@ -111,7 +110,7 @@ class Intake:
                 faults.setdefault(keys, "is not stored: the buffer's first step did not have it")
         for keys in sorted(faults.keys() - self._reported):
             self._reported.add(keys)
-            warnings.warn(f"{trees.path_of(keys)} {faults[keys]}", stacklevel=5)
+            warn(f"{trees.path_of(keys)} {faults[keys]}")
         return rows
 
 

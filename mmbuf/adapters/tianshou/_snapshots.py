@@ -9,7 +9,6 @@ import json
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -20,9 +19,9 @@ import h5py
 import numpy as np
 
 from ... import export_hdf5, import_archive
-from ...arguments import PathArgument
-from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors
-from .._backing import absolute, remove_with, temporary_folder
+from ...arguments import PathArgument, absolute
+from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors, warn
+from .._backing import remove_with, temporary_folder
 from .._columns import rows_of
 from .._parcel import Outgoing
 from ._base import DiskBuffer, stock_options
@@ -196,7 +195,7 @@ def _stock_state(file: Any) -> Tree:
         cursors = np.where(rows, (file["last_index"][:] + 1) % size, 0).tolist()
     if "_alpha" in attrs:
         settings |= {name: attrs[f"_{name}"] for name in ("alpha", "beta", "weight_norm")}
-        warnings.warn(f"the priorities in {file.filename} are left out", stacklevel=3)
+        warn(f"the priorities in {file.filename} are left out")
     options = attrs["stack_num"], not attrs["_save_obs_next"], attrs["_save_only_last_obs"]
     return {
         "settings": settings,

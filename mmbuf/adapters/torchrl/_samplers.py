@@ -13,9 +13,8 @@ import torch
 from tensordict import unravel_key
 from torchrl.data.replay_buffers import samplers
 
-from ...arguments import PathArgument, real_number, whole_number
+from ...arguments import PathArgument, absolute, real_number, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError, disk_errors
-from .._backing import absolute
 from ._indices import resolve
 from ._parts import OwnSampler, refuse
 from ._storage import Storage

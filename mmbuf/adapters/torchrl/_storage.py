@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import warnings
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -13,9 +12,16 @@ import torch
 from torchrl.data.replay_buffers import storages
 
 from ... import ReplayBuffer, convert
-from ...arguments import PathArgument, whole_number
-from ...errors import ArgumentError, BusyError, NotEnoughDataError, SchemaError, UnsupportedError
-from .._backing import absolute, claiming, holds_buffer, open_buffer, remove_with, temporary_folder
+from ...arguments import PathArgument, absolute, whole_number
+from ...errors import (
+    ArgumentError,
+    BusyError,
+    NotEnoughDataError,
+    SchemaError,
+    UnsupportedError,
+    warn,
+)
+from .._backing import claiming, holds_buffer, open_buffer, remove_with, temporary_folder
 from .._columns import rows_of
 from .._ring import Ring
 from . import _parts
@@ -320,10 +326,9 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
             )
         self._buffer, self._known_fields, self.max_size = buffer, None, capacity
         if spare := len(buffer) - len(self):
-            warnings.warn(
+            warn(
                 f"the environments in {folder} have unequal numbers of rows, as after a kill, so "
-                f"the {spare:,} oldest are left out",
-                stacklevel=3,
+                f"the {spare:,} oldest are left out"
             )
 
     def _require_alpha(self, alpha: float | None) -> None:

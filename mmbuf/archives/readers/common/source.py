@@ -1,11 +1,11 @@
 """Reading the runs that a reader describes, as the transitions of a `Source`."""
 
-import warnings
 from contextlib import closing
 
 import numpy as np
 
 from .... import trees
+from ....errors import warn
 from ....packing import Packing
 from ....schema import END_FLAGS, Leaf, Schema
 from ....values import Array, fit
@@ -37,7 +37,7 @@ class ArchiveSource:
                 0, f"left out, as not data of each step: {', '.join(names[:_LISTED])}{more}"
             )
         for note in notes:
-            warnings.warn(f"{request.path}: {note}", stacklevel=2)
+            warn(f"{request.path}: {note}")
 
     def slabs(self, room: Room) -> Slabs:
         slabs = self._slabs(room)
@@ -60,10 +60,9 @@ class ArchiveSource:
                             yield slab
                 if self._may_warn and 2 * episodes.breaks > max(run.rows, 10) and not run.goes_on:
                     self._may_warn = False
-                    warnings.warn(
+                    warn(
                         f"{self._request.path}: most rows do not start from the next observation "
-                        "of the row before, so each is an episode of its own",
-                        stacklevel=2,
+                        "of the row before, so each is an episode of its own"
                     )
                 if run.goes_on:
                     unfinished[run.stream] = episodes

@@ -1,0 +1,63 @@
+"""Creating a buffer with the caller's settings, or checking them against the stored ones."""
+
+from pathlib import Path
+from typing import Any
+
+from .arguments import real_number, whole_number
+from .errors import ArgumentError
+from .packing import Packing
+from .schema import Schema
+from .storage.budget import Budget
+from .storage.folder import holds_buffer
+from .storage.manifest import Manifest
+from .storage.store import Store
+from .storage.tools import zstd
+
+
+def create_or_resume(
+    folder: Path,
+    budget: Budget,
+    capacity: int | None,
+    streams: int | None,
+    alpha: float | None,
+    packing: Packing,
+    schema: Schema | None,
+) -> Store:
+    """Open a folder for writing. A setting that is None means the stored one."""
+    capacity = None if capacity is None else whole_number("capacity", capacity, 1)
+    streams = None if streams is None else whole_number("streams", streams, 1)
+    alpha = None if alpha is None else real_number("alpha", alpha)
+    new = None
+    if not holds_buffer(folder):
+        if capacity is None:
+            raise ArgumentError(f"there is no buffer in {folder}; give a capacity to create one")
+        new = Manifest(capacity, streams or 1, alpha, packing)
+        if packing.compress == "zstd":
+            zstd()  # which raises if it is not installed
+        if schema is not None and (layout := new.with_schema(schema).layout):
+            budget.mapped_records(layout)  # Refuse before anything is created.
+    store = Store(folder, budget, writable=True, new=new)
+    try:
+        stored = store.manifest
+        _agree(folder, "capacity", stored.capacity, capacity)
+        _agree(folder, "streams", stored.streams, streams)
+        _agree(folder, "alpha", stored.alpha, alpha)
+        store.settle(schema, packing)  # Until there is a schema, the options may change.
+        if (layout := store.layout) is not None:
+            given = packing.over(layout.packing).resolved(layout.schema)
+            for name, own, other in zip(Packing._fields, layout.packing, given, strict=True):
+                _agree(folder, name, own or False, other or False)
+            _agree(folder, "schema", layout.schema.tree, schema and schema.tree)
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def _agree(folder: Path, name: str, stored: Any, given: Any) -> None:
+    if given is not None and given != stored:
+        remedy = ", or make a copy with mmbuf.convert" if name != "schema" else ""
+        raise ArgumentError(
+            f"the buffer in {folder} has {name}={stored}, not {given}; "
+            f"leave {name} out to resume it, or use another folder{remedy}"
+        )
