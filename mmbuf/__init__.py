@@ -1,7 +1,7 @@
 """A replay buffer for reinforcement learning that lives on disk, in bounded memory."""
 
 from . import errors
-from .archives.checkpoint_writer import checkpoint
+from .archives.checkpoints.writer import checkpoint
 from .archives.conversions import convert, export_hdf5, import_archive
 from .buffer import ReplayBuffer, open
 from .errors import Error

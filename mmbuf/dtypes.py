@@ -37,6 +37,14 @@ def is_float(dtype: DType) -> bool:
     return kind(dtype) == "f" or is_small_float(name(dtype))
 
 
+def common(first: DType, second: DType) -> DType | None:
+    """One that holds the values of both. Numbers and text have none."""
+    if first == second:
+        return first
+    kinds = {first.kind, second.kind}
+    return np.promote_types(first, second) if kinds <= set("biufc") or kinds < set("SU") else None
+
+
 def widened(array: Any) -> Any:
     """An array of floats as float64. All NaN for 8-bit floats that are known only as bits."""
     if array.dtype.names is None:

@@ -11,7 +11,7 @@ import numpy as np
 import mmbuf
 from mmbuf import trees
 from mmbuf.archives import verify
-from mmbuf.archives.conversions import locate
+from mmbuf.archives.buffers import locate
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"

@@ -103,8 +103,8 @@ def test_only_new_rows_are_written_and_evicted_parts_go(folder, saved, options):
 
 
 def test_a_stopped_stream_and_many_calls_leave_it_small(folder, saved, monkeypatch):
-    monkeypatch.setattr("mmbuf.archives.checkpoint_writer._MOST_PARTS", 5)
-    monkeypatch.setattr("mmbuf.archives.checkpoint_writer._LEAST_PART_BYTES", 1)
+    monkeypatch.setattr("mmbuf.archives.checkpoints.writer._MOST_PARTS", 5)
+    monkeypatch.setattr("mmbuf.archives.checkpoints.writer._LEAST_PART_BYTES", 1)
     with mmbuf.ReplayBuffer(folder, 20_000, streams=2) as buffer:
         for turn in range(6):
             buffer.extend(steps(0, 6000))
@@ -330,6 +330,6 @@ def test_a_signal_handler_inside_a_checkpoint_waits_for_nothing(folder, saved, m
 
     with mmbuf.ReplayBuffer(folder, 100, alpha=1) as buffer:
         buffer.extend(steps(0, 50))
-        monkeypatch.setattr("mmbuf.archives.checkpoint_writer._Job.write_priorities", interrupted)
+        monkeypatch.setattr("mmbuf.archives.checkpoints.writer._Job.write_priorities", interrupted)
         mmbuf.checkpoint(buffer, saved)
         assert_restores(buffer, saved)

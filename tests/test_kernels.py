@@ -14,7 +14,7 @@ from helpers import IS_LINUX, assert_same, plain, steps
 
 import mmbuf
 from mmbuf import errors
-from mmbuf.archives import codec
+from mmbuf.archives.chunks import codec
 from mmbuf.sampling.draws import draw_ranks, permute
 from mmbuf.storage import system
 from mmbuf.storage.budget import Budget

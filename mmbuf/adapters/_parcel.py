@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..archives.parcels import FILE_NAME, VERSION, Unpacker, pieces_of
+from ..archives.exports.parcels import FILE_NAME, VERSION, Unpacker, pieces_of
 from ._backing import temporary_folder
 from ._callers import loading_model
 

@@ -10,17 +10,15 @@ from ..buffer import ReplayBuffer, open
 from ..errors import ArgumentError, disk_errors
 from ..packing import Packing
 from ..storage.budget import Budget
+from .buffers import BufferSource, Origin, locate
 from .detect import open_sources
-from .export_reader import is_export
-from .folders import BufferSource
-from .minari_reader import is_minari_export
-from .source import Progress, working_bytes
+from .exports.minari_reader import is_minari_export
+from .exports.reader import is_export
+from .source import Progress
 from .targets import Target
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _OTHER_SUFFIXES = (".npz", ".npy", ".pkl", ".pickle", ".pt", ".zip", ".gz", ".csv", ".parquet")
-
-Origin = ReplayBuffer | PathArgument
 
 
 def export_hdf5(
@@ -138,16 +136,3 @@ def _locate_all(
     if not located:
         raise ArgumentError("the list of sources is empty")
     return [path for path, _, _ in located], *located[0][1:]
-
-
-def locate(source: Origin, memory: int | str | None) -> tuple[Path, Budget, int]:
-    """The source's path, the budget, and the bytes of it that are free to work in."""
-    if isinstance(source, ReplayBuffer):
-        store = source._handle.store
-        store.require_in_place()
-        own = store.budget
-        if memory == "auto":
-            return source.path, own, own.work
-        source = source.path
-    budget = Budget.parse(memory)
-    return absolute(source), budget, working_bytes(budget)

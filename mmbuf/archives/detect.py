@@ -12,12 +12,12 @@ from ..sampling.selection import field_names
 from ..storage.budget import Budget
 from ..storage.folder import holds_buffer
 from . import hdf5
-from .checkpoint_reader import CheckpointSource
-from .checkpoint_record import is_checkpoint
-from .export_reader import ExportSource, is_export
-from .folders import BufferSource
-from .merging import Merged
-from .minari_reader import MinariExportSource, is_minari_export
+from .buffers import BufferSource
+from .checkpoints.reader import CheckpointSource
+from .checkpoints.record import is_checkpoint
+from .exports.minari_reader import MinariExportSource, is_minari_export
+from .exports.reader import ExportSource, is_export
+from .exports.snapshot_reader import SnapshotSource, is_snapshot
 from .readers import (
     aloha,
     cpprb,
@@ -36,9 +36,9 @@ from .readers import (
 from .readers.common.probe import Probe
 from .readers.common.runs import Archive, Request
 from .readers.common.source import ArchiveSource
-from .selection import checked_renaming, selected
+from .reshaping.merging import Merged
+from .reshaping.selection import checked_renaming, selected
 from .shards import ShardsSource, is_sharded
-from .snapshot_reader import SnapshotSource, is_snapshot
 from .source import Room, Source, working_bytes
 
 _OWN_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Path, Budget], Source]]] = [

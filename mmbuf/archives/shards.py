@@ -10,7 +10,7 @@ from ..errors import FormatError
 from ..storage.manifest import PARSE_ERRORS, VERSION, Manifest, checksum, parse_description
 from ..storage.npy import damaged
 from ..storage.system import write_durably
-from .regroup import in_turn, regrouped
+from .reshaping.regroup import in_turn, regrouped
 from .source import Room, Slabs, Source
 
 NAME, KIND = "shards.json", "mmbuf shards"

@@ -10,14 +10,14 @@ from ..errors import ArgumentError, disk_errors, warn
 from ..packing import Packing
 from ..storage.budget import Budget
 from ..storage.manifest import Manifest
-from . import export_writer
-from .checkpoint_reader import Checkpoint
-from .checkpoint_record import is_checkpoint
-from .dealing import Dealt
-from .export_writer import Contents, write_export
-from .folders import BufferSource, write_buffer
-from .merging import Merged, Newest
-from .minari_writer import write_minari
+from .buffers import BufferSource, write_buffer
+from .checkpoints.reader import Checkpoint
+from .checkpoints.record import is_checkpoint
+from .exports import writer as export_writer
+from .exports.minari_writer import write_minari
+from .exports.writer import Contents, write_export
+from .reshaping.dealing import Dealt
+from .reshaping.merging import Merged, Newest
 from .shards import ShardsSource
 from .source import Progress, Room, Source, reported
 from .staging import staged

@@ -11,10 +11,10 @@ from ..storage.budget import Budget
 from ..storage.folder import holds_buffer
 from ..storage.store import Store
 from . import hdf5
-from .checkpoint_reader import Checkpoint
-from .checkpoint_record import is_checkpoint
-from .export_reader import ExportSource, is_export
-from .minari_reader import MinariExportSource, is_minari_export
+from .checkpoints.reader import Checkpoint
+from .checkpoints.record import is_checkpoint
+from .exports.minari_reader import MinariExportSource, is_minari_export
+from .exports.reader import ExportSource, is_export
 from .shards import is_sharded, read_shards
 from .source import Progress, Room, reported, spans
 

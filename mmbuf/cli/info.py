@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import dtypes
-from ..archives.checkpoint_reader import CheckpointSource
-from ..archives.checkpoint_record import Record, is_checkpoint
+from ..archives.buffers import BufferSource
+from ..archives.checkpoints.reader import CheckpointSource
+from ..archives.checkpoints.record import Record, is_checkpoint
 from ..archives.detect import open_source
-from ..archives.folders import BufferSource
 from ..archives.shards import describe_shards, is_sharded
 from ..archives.source import Room, Source, working_bytes
 from ..arguments import absolute, format_size

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from .. import __version__, convert
 from ..archives import verify
-from ..archives.conversions import locate
+from ..archives.buffers import locate
 from ..archives.targets import LAYOUTS
 from ..errors import Error, ExistsError, FormatError
 from ..packing import CODECS

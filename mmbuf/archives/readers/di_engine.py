@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import trees
+from ... import dtypes, trees
 from ...errors import FormatError
 from ...values import Array
 from .common import datasets, naming
@@ -18,7 +18,6 @@ from .common.pickles import Pickle
 from .common.probe import Probe
 from .common.raw import Container
 from .common.runs import Archive, Request, Run, Runs
-from .common.survey import common_dtype
 
 _DEQUE = "data/data0"
 _WAITING_BYTES = 1_000_000
@@ -102,7 +101,7 @@ def _stacked(name: str, arrays: Iterable[Array | None]) -> Column:
         first = rows[0] if rows else array
         if array is None or first is None or array.shape != first.shape:
             return Column(name)
-        if common_dtype(array.dtype, first.dtype) is None:
+        if dtypes.common(array.dtype, first.dtype) is None:
             return Column(name)
         rows.append(array)
     return Held(name, np.stack(rows))

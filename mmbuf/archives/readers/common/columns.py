@@ -10,7 +10,7 @@ import numpy as np
 
 from .... import dtypes, trees
 from ....values import Array, fit
-from ...chunk_reader import ChunkReader, Pieces, Rows
+from ...chunks.reader import ChunkReader, Pieces, Rows
 from ...source import Flags, Room, spans
 
 Tree = dict[str, Any]  # of columns, in dicts and tuples

@@ -11,7 +11,7 @@ import h5py
 
 from ....schema import MAX_DEPTH
 from ... import hdf5
-from ...chunk_reader import ChunkReader, Pieces
+from ...chunks.reader import ChunkReader, Pieces
 from .columns import Column
 
 # Episodes come as thousands of small datasets, which HDF5 reads in less time than planning takes.

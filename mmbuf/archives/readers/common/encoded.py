@@ -8,7 +8,7 @@ import numpy as np
 
 from ....errors import FormatError
 from ....values import Array
-from ...chunk_reader import ChunkReader, Pieces
+from ...chunks.reader import ChunkReader, Pieces
 from .columns import Column
 from .datasets import Dataset
 

@@ -16,7 +16,7 @@ import numpy as np
 from .... import dtypes
 from ....arguments import format_size
 from ....values import Array
-from ...chunk_reader import ChunkReader, Pieces
+from ...chunks.reader import ChunkReader, Pieces
 from .columns import Column
 
 _SKIP_BYTES = 1 << 18

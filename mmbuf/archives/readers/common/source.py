@@ -10,8 +10,8 @@ from ....packing import Packing
 from ....schema import END_FLAGS, Leaf, Schema
 from ....values import Array, fit
 from ... import hdf5
-from ...chunk_reader import Rows
-from ...regroup import in_turn, regrouped
+from ...chunks.reader import Rows
+from ...reshaping.regroup import in_turn, regrouped
 from ...source import Continuity, Flags, Room, Slab, Slabs, spans
 from .columns import flags, read_columns
 from .runs import Archive, Request, Run

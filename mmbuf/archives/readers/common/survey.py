@@ -64,7 +64,7 @@ class Survey:
         """Episodes may differ in a dtype, such as the width of a text, but in nothing else."""
         known, found = self._fields.get(path), None if column is None else _field(path, column)
         if known and found and known.shape == found.shape:
-            dtype = common_dtype(known.dtype, found.dtype)
+            dtype = dtypes.common(known.dtype, found.dtype)
             if dtype is not None:
                 self._fields[path] = Field(known.shape, dtype)
                 return
@@ -92,7 +92,7 @@ class Survey:
             other = path.removeprefix("next_") if path.startswith("next_") else f"next_{path}"
             if other in self._fields and other.partition("/")[0] not in STEP_FIELDS:
                 # A pair shares one dtype, which must hold both.
-                common = common_dtype(dtype, self._fields[other].dtype)
+                common = dtypes.common(dtype, self._fields[other].dtype)
                 dtype = dtype if common is None else common
             return Field(shape, dtype)
 
@@ -111,14 +111,6 @@ def followed(run: Run) -> Iterator[str]:
         is_longer = any(column.rows > run.rows for _, column in trees.walk(node))
         if f"next_{name}" not in run.fields and (name == "obs" or is_longer):
             yield name
-
-
-def common_dtype(first: dtypes.DType, second: dtypes.DType) -> dtypes.DType | None:
-    """One that holds the values of both. Numbers and text have none."""
-    if first == second:
-        return first
-    kinds = {first.kind, second.kind}
-    return np.promote_types(first, second) if kinds <= set("biufc") or kinds < set("SU") else None
 
 
 def _field(path: str, column: Column) -> Field:

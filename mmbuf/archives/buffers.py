@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..arguments import PathArgument, absolute
+from ..buffer import ReplayBuffer
 from ..errors import NotEnoughDataError
 from ..sampling.priorities import encode
 from ..schema import Schema
@@ -18,7 +20,22 @@ from ..storage.runs import read_run
 from ..storage.store import Store
 from ..storage.writer import Writer
 from ..values import Array
-from .source import Indexed, Room, Slab, Slabs
+from .source import Indexed, Room, Slab, Slabs, working_bytes
+
+Origin = ReplayBuffer | PathArgument
+
+
+def locate(source: Origin, memory: int | str | None) -> tuple[Path, Budget, int]:
+    """The source's path, the budget, and the bytes of it that are free to work in."""
+    if isinstance(source, ReplayBuffer):
+        store = source._handle.store
+        store.require_in_place()
+        own = store.budget
+        if memory == "auto":
+            return source.path, own, own.work
+        source = source.path
+    budget = Budget.parse(memory)
+    return absolute(source), budget, working_bytes(budget)
 
 
 class BufferSource:

@@ -6,15 +6,15 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ..storage.manifest import parse_description
-from . import hdf5
-from .export_writer import KIND, Contents
+from ...storage.manifest import parse_description
+from .. import hdf5
+from ..readers.common import datasets
+from ..readers.common.columns import read_columns
+from ..readers.minari import main_file
+from ..source import Room, Slab, Slabs, spans
 from .minari_layout import PRIORITY, MinariLayout
 from .minari_writer import ATTRIBUTE
-from .readers.common import datasets
-from .readers.common.columns import read_columns
-from .readers.minari import main_file
-from .source import Room, Slab, Slabs, spans
+from .writer import KIND, Contents
 
 
 def is_minari_export(path: Path) -> bool:

@@ -7,14 +7,14 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ..errors import FormatError
-from ..storage.manifest import parse_description
-from ..storage.npy import damaged
-from . import hdf5
-from .chunk_reader import read_rows
-from .export_writer import ATTRIBUTE, KIND, LAYOUTS, UNFINISHED, Contents, part_name
+from ...errors import FormatError
+from ...storage.manifest import parse_description
+from ...storage.npy import damaged
+from .. import hdf5
+from ..chunks.reader import read_rows
+from ..source import Room, Slab, Slabs, spans
 from .layouts import mark_datasets
-from .source import Room, Slab, Slabs, spans
+from .writer import ATTRIBUTE, KIND, LAYOUTS, UNFINISHED, Contents, part_name
 
 
 def is_export(path: Path) -> bool:

@@ -12,25 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments import PathArgument, absolute
-from ..buffer import ReplayBuffer
-from ..errors import ArgumentError, ExistsError, FormatError, disk_errors
-from ..sampling.choice import CANDIDATES, ranked
-from ..storage import state, system
-from ..storage.budget import Budget
-from ..storage.folder import make_folder
-from ..storage.kernels.tables import ERA, STREAM_SHIFT, Int64s
-from ..storage.locks import GATE, PRIORITIES, Locks
-from ..storage.reader import Columns, Reader, ids_of
-from ..storage.store import Store
-from . import checkpoint_record as records
-from . import hdf5
-from .checkpoint_record import Part, Record, lengths_of, live_lengths
-from .chunk_writer import ChunkWriter
-from .conversions import locate
-from .export_writer import ATTRIBUTE, Contents, write_export
-from .folders import indexed_slabs
-from .source import Room, Slab
+from ...arguments import PathArgument, absolute
+from ...buffer import ReplayBuffer
+from ...errors import ArgumentError, ExistsError, FormatError, disk_errors
+from ...sampling.choice import CANDIDATES, ranked
+from ...storage import state, system
+from ...storage.budget import Budget
+from ...storage.folder import make_folder
+from ...storage.kernels.tables import ERA, STREAM_SHIFT, Int64s
+from ...storage.locks import GATE, PRIORITIES, Locks
+from ...storage.reader import Columns, Reader, ids_of
+from ...storage.store import Store
+from .. import hdf5
+from ..buffers import indexed_slabs, locate
+from ..chunks.writer import ChunkWriter
+from ..exports.writer import ATTRIBUTE, Contents, write_export
+from ..source import Room, Slab
+from . import record as records
+from .record import Part, Record, lengths_of, live_lengths
 
 # A part holds a share of the capacity, so that evicted rows leave the disk soon.
 _PARTS, _LEAST_PART_BYTES = 16, 1 << 20

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ..storage import system
-from . import hdf5
-from .chunk_writer import ChunkWriter
-from .export_writer import Contents, attribute_of
+from ...storage import system
+from .. import hdf5
+from ..chunks.writer import ChunkWriter
+from ..readers.minari import MAIN_FILE, METADATA_FILE
+from ..source import Continuity, Room, Slab
 from .minari_layout import MinariLayout
-from .readers.minari import MAIN_FILE, METADATA_FILE
-from .source import Continuity, Room, Slab
+from .writer import Contents, attribute_of
 
 ATTRIBUTE = "mmbuf_minari"
 # Minari 0.5.3 takes every image for JPEG, and refuses what says that it is newer.

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
-from .. import trees
-from ..errors import ArgumentError, SchemaError
-from ..packing import Packing
-from ..schema import Schema
-from .source import Room, Slabs, Source
+from ... import trees
+from ...errors import ArgumentError, SchemaError
+from ...packing import Packing
+from ...schema import Schema
+from ..source import Room, Slabs, Source
 
 
 def checked_renaming(rename: Mapping[str, str] | None) -> dict[str, str]:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ..errors import FormatError, disk_errors
+from ...errors import FormatError, disk_errors
 
 VERSION = 1
 FILE_NAME = "snapshot.h5"

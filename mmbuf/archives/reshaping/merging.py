@@ -5,13 +5,12 @@ from contextlib import closing
 
 import numpy as np
 
-from .. import trees
-from ..errors import SchemaError
-from ..packing import Packing
-from ..schema import Field, Schema
-from ..values import fit
-from .readers.common.survey import common_dtype
-from .source import Room, Slab, Slabs, Source
+from ... import dtypes, trees
+from ...errors import SchemaError
+from ...packing import Packing
+from ...schema import Field, Schema
+from ...values import fit
+from ..source import Room, Slab, Slabs, Source
 
 
 class Merged:
@@ -68,7 +67,7 @@ def _common_schema(sources: Sequence[Source], names: Sequence[str]) -> Schema:
             )
         for leaf in source.schema.leaves:
             known = fields[leaf.path]
-            dtype = common_dtype(known.dtype, leaf.dtype)
+            dtype = dtypes.common(known.dtype, leaf.dtype)
             if dtype is None or leaf.shape != known.shape:
                 raise SchemaError(
                     f"field {leaf.path!r} is {known} in {names[0]}, and "

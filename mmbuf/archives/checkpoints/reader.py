@@ -9,24 +9,24 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import NotEnoughDataError
-from ..packing import Packing
-from ..storage import state
-from ..storage.budget import Budget
-from ..storage.kernels.tables import COMMITTED, DURABLE, ERA, FLOOR
-from ..storage.locks import GATE, Locks
-from ..storage.manifest import Manifest
-from ..storage.npy import damaged
-from ..storage.store import Store
-from ..values import Array
-from . import checkpoint_record as records
-from . import hdf5
-from .checkpoint_record import Part, Record, lengths_of, live_lengths
-from .chunk_reader import Rows, read_rows
-from .export_reader import ExportSource
-from .export_writer import ATTRIBUTE
-from .folders import BufferSource, add_slab
-from .source import Progress, Room, Slabs, reported
+from ...errors import NotEnoughDataError
+from ...packing import Packing
+from ...storage import state
+from ...storage.budget import Budget
+from ...storage.kernels.tables import COMMITTED, DURABLE, ERA, FLOOR
+from ...storage.locks import GATE, Locks
+from ...storage.manifest import Manifest
+from ...storage.npy import damaged
+from ...storage.store import Store
+from ...values import Array
+from .. import hdf5
+from ..buffers import BufferSource, add_slab
+from ..chunks.reader import Rows, read_rows
+from ..exports.reader import ExportSource
+from ..exports.writer import ATTRIBUTE
+from ..source import Progress, Room, Slabs, reported
+from . import record as records
+from .record import Part, Record, lengths_of, live_lengths
 
 _PRIORITIES_ROOM = 16_000_000  # of which a reader gets two megabytes
 

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..dtypes import DType
-from ..packing import Packing
-from ..schema import Leaf, Schema
-from ..values import Array
-from .chunk_reader import Rows
-from .source import Slab
+from ...dtypes import DType
+from ...packing import Packing
+from ...schema import Leaf, Schema
+from ...values import Array
+from ..chunks.reader import Rows
+from ..source import Slab
 
 _D4RL_NAMES = {
     "action": "actions",

@@ -18,13 +18,13 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from ..arguments import format_size
-from ..errors import ArgumentError
-from ..storage import system
-from ..values import Array
+from ...arguments import format_size
+from ...errors import ArgumentError
+from ...storage import system
+from ...values import Array
+from ..hdf5 import filters, has_gaps
+from ..source import Room
 from . import codec
-from .hdf5 import filters, has_gaps
-from .source import Room
 
 _SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _PIECE_BYTES = 1 << 20

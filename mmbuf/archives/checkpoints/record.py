@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..schema import Schema
-from ..storage import manifest, system
-from ..storage.kernels.tables import COUNTERS, POSITION_MASK, Int64s
-from ..storage.manifest import PARSE_ERRORS, Manifest
-from ..storage.npy import damaged
+from ...schema import Schema
+from ...storage import manifest, system
+from ...storage.kernels.tables import COUNTERS, POSITION_MASK, Int64s
+from ...storage.manifest import PARSE_ERRORS, Manifest
+from ...storage.npy import damaged
 
 NAME, DRAFT_NAME, LOCK_NAME = "checkpoint.json", "checkpoint.json.draft", "checkpoint.lock"
 DATA_NAME = re.compile(r"(rows-\d+-\d+|priorities-\d+)\.h5")

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..forms import Form
-from ..packing import Packing
-from ..schema import Schema
-from ..values import Array
-from .chunk_reader import Rows
+from ...forms import Form
+from ...packing import Packing
+from ...schema import Schema
+from ...values import Array
+from ..chunks.reader import Rows
+from ..source import Indexed, Slab
 from .layouts import Shapes, dataset_name, escape
-from .source import Indexed, Slab
 
 _INDEX = np.dtype("<i8")
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import DType
-from ..storage import system
-from ..values import Array
+from ...dtypes import DType
+from ...storage import system
+from ...values import Array
+from ..hdf5 import NewFile, stored_dtype
 from . import codec
-from .chunk_reader import tiles_of
-from .hdf5 import NewFile, stored_dtype
+from .reader import tiles_of
 
 # Deflate looks back only 32 kB, so larger chunks gain little and cost a reader more memory.
 _CHUNK_BYTES = 256 * 1024

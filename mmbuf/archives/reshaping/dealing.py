@@ -7,10 +7,10 @@ from contextlib import closing
 
 import numpy as np
 
-from ..values import Array
+from ...values import Array
+from ..source import Progress, Room, Slabs, Source, reported
 from .merging import starting_episode
 from .regroup import Placed, regrouped
-from .source import Progress, Room, Slabs, Source, reported
 
 # Where there may be more episodes than this, short ones that are adjacent are dealt together.
 _MOST_HANDS = 50_000

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from ..errors import FormatError
-from ..storage.folder import temporary_folder
-from . import hdf5
-from .export_reader import ExportSource, is_export
+from ...errors import FormatError
+from ...storage.folder import temporary_folder
+from .. import hdf5
+from ..readers.common.opcodes import operations
+from ..readers.common.pickled import entries
+from ..readers.common.pickles import Made, Name, Pickle
+from ..readers.common.raw import in_file
 from .parcels import Unpacker
-from .readers.common.opcodes import operations
-from .readers.common.pickled import entries
-from .readers.common.pickles import Made, Name, Pickle
-from .readers.common.raw import in_file
+from .reader import ExportSource, is_export
 
 _PARCEL = Name("mmbuf.adapters._parcel", "Parcel")
 _INTEGERS = (pickle.LONG4, pickle.LONG1, pickle.BININT, pickle.BININT2)

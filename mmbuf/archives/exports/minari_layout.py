@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ArgumentError, warn
-from ..schema import Field, Leaf, Schema
-from ..values import Array
+from ...errors import ArgumentError, warn
+from ...schema import Field, Leaf, Schema
+from ...values import Array
+from ..source import Flags, Slab
 from .layouts import Shapes, dataset_name, escape
-from .source import Flags, Slab
 
 PRIORITY = "mmbuf/priority"
 _BOOL = Field((), np.dtype(bool))

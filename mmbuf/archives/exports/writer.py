@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arguments import format_size
-from ..errors import ArgumentError
-from ..packing import Packing
-from ..schema import Schema
-from ..storage import manifest, system
-from . import hdf5
-from .chunk_writer import ChunkWriter, expanded, is_video_frame
+from ...arguments import format_size
+from ...errors import ArgumentError
+from ...packing import Packing
+from ...schema import Schema
+from ...storage import manifest, system
+from .. import hdf5
+from ..chunks.writer import ChunkWriter, expanded, is_video_frame
+from ..source import Room, Slab
 from .compact import Compact
 from .layouts import FileLayout, Flat, mark_datasets
-from .source import Room, Slab
 
 KIND, ATTRIBUTE, UNFINISHED = "mmbuf export", "mmbuf", b"unfinished"
 LAYOUTS: dict[str, Callable[[Schema, Packing], FileLayout]] = {"flat": Flat, "compact": Compact}

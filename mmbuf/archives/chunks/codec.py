@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..storage.kernels.jit import kernel
-from ..storage.kernels.tables import Bytes
+from ...storage.kernels.jit import kernel
+from ...storage.kernels.tables import Bytes
 
 try:
     from isal import igzip_lib

@@ -9,8 +9,8 @@ from contextlib import closing
 
 import numpy as np
 
-from ..schema import Field
-from .source import Room, Slab, Slabs, Source, spans
+from ...schema import Field
+from ..source import Room, Slab, Slabs, Source, spans
 
 Placed = Generator[tuple[Slab, int], None, None]  # each slab, and its position in its stream
 

@@ -1,0 +1,1 @@
+"""Incremental checkpoints, whose parts are compact exports."""

@@ -1,0 +1,1 @@
+"""The chunks of HDF5 datasets, compressed and read outside HDF5."""

@@ -1,0 +1,1 @@
+"""Sources made of other sources: joined, cut, renamed or dealt out."""
