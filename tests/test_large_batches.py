@@ -11,7 +11,7 @@ from helpers import IS_LINUX, assert_same, plain
 import mmbuf
 from mmbuf import errors
 from mmbuf.storage import system
-from mmbuf.storage.kernels.jit import entry_point, kernel
+from mmbuf.storage.kernels.jit import kernel
 from mmbuf.storage.kernels.machine import external
 from mmbuf.storage.kernels.tables import GONE
 from mmbuf.storage.kernels.threads import on_two_threads
@@ -27,17 +27,9 @@ def two_cores(monkeypatch):
     monkeypatch.setattr(system, "core_count", lambda: 2)
 
 
-@entry_point
+@kernel
 def thread_and_sum(numbers):
     return own_thread(), numbers[0] + numbers[1]
-
-
-both = on_two_threads(thread_and_sum)
-
-
-@kernel
-def threads_and_sums(first, second):
-    return both((first,), (second,))
 
 
 @contextmanager
@@ -55,7 +47,8 @@ def no_thread_starts():
 
 @linux_only
 def test_the_second_call_has_a_thread_of_its_own_if_one_can_start():
-    me, arguments = threading.get_ident(), (np.array([1, 2]), np.array([30, 40]))
+    me, arguments = threading.get_ident(), [(np.array([1, 2]),), (np.array([30, 40]),)]
+    threads_and_sums = on_two_threads(thread_and_sum, *arguments[0])
     first, (thread, total) = threads_and_sums(*arguments)
     assert (first, total) == ((me, 3), 70)
     assert thread != me

@@ -29,6 +29,7 @@ from .kernels.tables import (
     Bytes,
     Int64s,
 )
+from .kernels.threads import Pair, on_two_threads
 from .layout import Layout, Spot
 from .tools import Tools
 
@@ -138,12 +139,22 @@ class Reader:
             self._split_bytes = sys.maxsize
 
     @cached_property
-    def _gather(self) -> Callable[..., tuple[int, int]]:
+    def _gather(self) -> Callable[..., Pair]:
+        """The kernel, which this compiles, less the arguments that never change."""
+        self._second_tools = Tools(self.layout, self.disk)
         work = np.empty((2, NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
-        self._second = Tools(self.layout, self.disk)
-        fixed = self.disk, work, (self._second.disk.scratch, self._second.disk.tools)
-        others = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0, 0
-        return partial(bound(gather, *fixed, *others), *fixed)
+        self._own, self._other = (self.disk, work[0]), (self._second_tools.disk, work[1])
+        rest = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0, 0, 0
+        self._gather_both = on_two_threads(gather, *self._own, *rest)
+        return partial(bound(gather, *self._own, *rest), *self._own)
+
+    def _gather_halves(self, *arguments: Any) -> Pair:
+        *job, first, stop = arguments
+        half = (first + stop) // 2
+        own, other = self._gather_both(
+            (*self._own, *job, first, half), (*self._other, *job, half, stop)
+        )
+        return other if own[0] == OK else own
 
     def attempt(self, ids: Int64s, columns: Columns, checks: int) -> tuple[int, int, list[Array]]:
         """Gather `ids`, setting their eras. Returns a status, the row it concerns, and arrays.
@@ -151,11 +162,11 @@ class Reader:
         `ids` must be a contiguous, one-dimensional int64 array.
         """
         narrow, wide, arrays = columns.allocate(rows := len(ids))
-        known = -1
+        known, kernel = -1, self._gather
         if len(wide) >= self._split_bytes and system.core_count() > 1:
-            rows //= 2
+            kernel = self._gather_halves
         while True:
-            status, row = self._gather(ids, columns.table, narrow, wide, checks, rows)
+            status, row = kernel(ids, columns.table, narrow, wide, checks, 0, rows)
             if status == OK:
                 return OK, 0, arrays
             if status != UNKNOWN_BLOCK or not self.files.refresh(known):

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from . import checksum
 from .calls import nanoseconds
 from .columns import copy_column, join
 from .frames import load_link
-from .jit import entry_point, helper, kernel, routine
+from .jit import helper, kernel, routine
 from .machine import fence, load8, load32, prefetch, start_of, store64, unsigned
 from .records import (
     address_of,
@@ -46,7 +44,6 @@ from .tables import (
     Int64s,
     Records,
 )
-from .threads import on_two_threads
 
 # What `gather` checks beside the bounds.
 VERIFY, DRAWABLE_ONLY = 1, 2
@@ -62,19 +59,23 @@ _TILE_ROWS = 256
 _MAPPED_TILE_ROWS = 8
 
 
-@entry_point
-def gather_rows(
+@kernel
+def gather(
     disk: Disk,
     work: Int64s,
     ids: Int64s,
     columns: Records,
-    narrow: int,
-    wide: int,
+    narrow: Bytes,
+    wide: Bytes,
     checks: int,
     first: int,
     stop: int,
 ) -> tuple[int, int]:
-    """Do as `gather` does, for the batch's rows from `first` to `stop`."""
+    """Fill `columns` for `ids[first:stop]`: those of the step log in `narrow`, the rest in `wide`.
+
+    The era in each id is set to that of its row. Returns a status, and the row it concerns.
+    """
+    fence()  # The caller read the counters that commit these rows before the rows are read.
     rows_at_once = work.shape[1] // 2
     for start in range(first, stop, rows_at_once):
         some = ids[start : min(start + rows_at_once, stop)]
@@ -85,7 +86,7 @@ def gather_rows(
         for number in range(len(disk.logs)):
             if status != OK or number == disk.episode_log:
                 continue
-            log, target = disk.logs[number], narrow if number == 0 else wide
+            log, target = disk.logs[number], start_of(narrow if number == 0 else wide)
             if log.depth == 1 and log.codec == NO_CODEC:
                 status, row = _gather_log(
                     disk, work, some, number, columns, target, len(ids), start, checks
@@ -108,37 +109,6 @@ def gather_rows(
         if status != OK:
             return status, start + row
     return OK, 0
-
-
-_gather_halves = on_two_threads(gather_rows)
-
-
-@kernel
-def gather(
-    disk: Disk,
-    work: Int64s,
-    second: tuple[Bytes, Int64s],
-    ids: Int64s,
-    columns: Records,
-    narrow: Bytes,
-    wide: Bytes,
-    checks: int,
-    own_rows: int,
-) -> tuple[int, int]:
-    """Fill `columns` for the rows `ids`: those of the step log in `narrow`, the rest in `wide`.
-
-    The era in each id is set to that of its row. Returns a status, and the row it concerns.
-    A second thread takes any rows past `own_rows`, with `work[1]`, and the scratch and the tools
-    that are in `second`.
-    """
-    fence()  # The caller read the counters that commit these rows before the rows are read.
-    batch = ids, columns, start_of(narrow), start_of(wide), checks
-    own: Any = (disk, work[0], *batch, np.int64(0), own_rows)
-    if own_rows == len(ids):
-        return gather_rows(*own)
-    other = (Disk(*disk[:-2], *second), work[1], *batch, own_rows, len(ids))
-    result, later = _gather_halves(own, other)
-    return later if result[0] == OK else result
 
 
 @helper

@@ -38,11 +38,6 @@ def kernel_with_gil(function: Function) -> Function:
     return kernel(function, nogil=False)
 
 
-def entry_point(function: Function) -> Function:
-    """Like `routine`, for one that a kernel also runs on a second thread."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
-
-
 def bound(function: Function, *example: Any) -> Function:
     """A kernel compiled for the types of `example`, which later calls must match exactly.
 
@@ -52,6 +47,13 @@ def bound(function: Function, *example: Any) -> Function:
     if key not in _compiled:
         _compiled[key] = cast(Any, function).compile(tuple(map(numba.typeof, example)))
     return cast(Function, _compiled[key])
+
+
+def address_of_code(function: Any, *example: Any) -> int:
+    """Where `bound`'s kernel is, for another kernel to call in Numba's own convention."""
+    entry = bound(function, *example)
+    [found] = (each for each in function.overloads.values() if each.entry_point is entry)
+    return int(found.library.get_pointer_to_function(found.fndesc.llvm_func_name))
 
 
 def _kind(value: Any) -> Any:

@@ -154,7 +154,7 @@ copy = _instruction(3, _copy)  # (target, source, size), which may overlap.
 fill = _instruction(3, _fill)  # (target, byte, size)
 weave = _instruction(3, _weave)  # (target, source, stride): 16 bytes from four places, alternating
 # (address, *arguments): a C function whose arguments and result are integers or pointers.
-call5, call6 = _instruction(6, _call_address), _instruction(7, _call_address)
+call1, call5, call6 = (_instruction(1 + count, _call_address) for count in (1, 5, 6))
 trailing_zeros = _instruction(1, lambda builder, value: builder.cttz(value, ir.IntType(1)(0)))
 local = _instruction(0, _local)  # The address of 64 bytes that last until the caller returns.
 compare = _instruction(3, _compare)  # (left, right, size): zero if the bytes are equal.
