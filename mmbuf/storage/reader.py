@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ _PIECE_BYTES = 2048  # Smaller columns are read together, and copied to their pl
 _SPLIT_BYTES, _COMPRESSED_SPLIT_BYTES = 3_000_000, 1_000_000
 _SPLIT_ROW_BYTES = 500_000  # The budget has no room for a second scratch for larger rows.
 _BYTE = np.dtype(np.uint8)
+_view: Callable[..., Array] = np.ndarray
 
 
 class Columns:
@@ -84,24 +86,23 @@ class Columns:
         if CAN_SCATTER:  # Elsewhere the room for the pieces holds the queue of advice.
             _number_pieces(self.table, layout)
         self._views = [views[index] for index in range(len(wanted))]
+        self._dtypes = [dtype for _, dtype, _, _ in self._views]
+        # With two more indices it returns a tuple however few the arrays are.
+        self._holders = itemgetter(*(is_wide for _, _, is_wide, _ in self._views), 0, 0)
         self._rows = -1
-        self._sized: list[tuple[tuple[int, ...], Any, bool, int]] = []
 
     def allocate(self, rows: int) -> tuple[Bytes, Bytes, list[Array]]:
         """The narrow and the wide allocation, and the arrays within them."""
         if rows != self._rows:
-            self._sized = [
-                ((rows, *shape), dtype, is_wide, rows * start)
-                for shape, dtype, is_wide, start in self._views
-            ]
+            self._shapes = [(rows, *shape) for shape, _, _, _ in self._views]
+            self._offsets = [rows * start for _, _, _, start in self._views]
             self._rows = rows
         narrow = np.empty(rows * self._row_bytes[0], _BYTE)
         wide = np.empty(rows * self._row_bytes[1], _BYTE)
-        arrays: list[Array] = [
-            np.ndarray(shape, dtype, wide if is_wide else narrow, offset)
-            for shape, dtype, is_wide, offset in self._sized
-        ]
-        return narrow, wide, arrays
+        arrays = map(
+            _view, self._shapes, self._dtypes, self._holders((narrow, wide)), self._offsets
+        )
+        return narrow, wide, list(arrays)
 
 
 def _column(spot: Spot, form: Form, lookup: Array | None, start: int) -> tuple[int, ...]:

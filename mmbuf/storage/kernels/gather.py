@@ -55,8 +55,8 @@ PLACES, ADDRESSES, TOTALS, STORED, NUMBERS = range(5)
 # The clock is read after 1, 5, 21 and 85 rows, and then after each tile of this many.
 # Asking the kernel whether a page is cached would cost more than copying a small row.
 _TILE_ROWS = 256
-# The processor fetches one tile while another is copied. Asked for many more rows, it drops some.
-_MAPPED_TILE_ROWS = 8
+# The processor fetches a few rows while a small tile is copied. Asked for all, it drops some.
+_MAPPED_TILE_ROWS, _FETCHED_ROWS = 8, 16
 
 
 @kernel
@@ -166,7 +166,7 @@ def _gather_log(
     row, fetched, tile_rows, clock, allowed = 0, 0, 1, nanoseconds(), PATIENCE_NS
     while row < len(ids):
         stop = min(row + min(tile_rows, most_rows), len(ids))
-        while fetched < min(stop + _MAPPED_TILE_ROWS, len(ids)):
+        while fetched < min(stop + _FETCHED_ROWS, len(ids)):
             _fetch(addresses[unsigned(fetched * parts)], span)
             fetched += 1
         tile, own = addresses[row * parts : stop * parts], places[row * parts : stop * parts]
