@@ -89,19 +89,18 @@ class Columns:
         self._dtypes = [dtype for _, dtype, _, _ in self._views]
         # With two more indices it returns a tuple however few the arrays are.
         self._holders = itemgetter(*(is_wide for _, _, is_wide, _ in self._views), 0, 0)
-        self._rows = -1
+        self._sized: tuple[int, list[tuple[int, ...]], list[int]] = -1, [], []
 
     def allocate(self, rows: int) -> tuple[Bytes, Bytes, list[Array]]:
         """The narrow and the wide allocation, and the arrays within them."""
-        if rows != self._rows:
-            self._shapes = [(rows, *shape) for shape, _, _, _ in self._views]
-            self._offsets = [rows * start for _, _, _, start in self._views]
-            self._rows = rows
+        last_rows, shapes, offsets = self._sized
+        if rows != last_rows:
+            shapes = [(rows, *shape) for shape, _, _, _ in self._views]
+            offsets = [rows * start for _, _, _, start in self._views]
+            self._sized = rows, shapes, offsets  # in one step, which Ctrl-C cannot split
         narrow = np.empty(rows * self._row_bytes[0], _BYTE)
         wide = np.empty(rows * self._row_bytes[1], _BYTE)
-        arrays = map(
-            _view, self._shapes, self._dtypes, self._holders((narrow, wide)), self._offsets
-        )
+        arrays = map(_view, shapes, self._dtypes, self._holders((narrow, wide)), offsets)
         return narrow, wide, list(arrays)
 
 

@@ -52,9 +52,9 @@ VERIFY, DRAWABLE_ONLY = 1, 2
 # That of a frame log has the links in its first half, and their counts of records in the second.
 PLACES, ADDRESSES, TOTALS, STORED, NUMBERS = range(5)
 
-# The clock is read after 1, 5, 21 and 85 rows, and then after each tile of this many.
-# Asking the kernel whether a page is cached would cost more than copying a small row.
-_TILE_ROWS = 256
+# The clock is read after each tile; for small mapped rows, only after 1, 5, 21, 85 and then each
+# `_TILE_ROWS` more. Asking the system whether a page is cached would cost more than the copy.
+_TILE_ROWS, _SMALL_BYTES = 256, 1024
 # The processor fetches a few rows while a small tile is copied. Asked for all, it drops some.
 _MAPPED_TILE_ROWS, _FETCHED_ROWS = 8, 16
 
@@ -192,7 +192,7 @@ def _gather_log(
 
         allowed += reads * READ_NS + len(tile) * log.record_bytes // BYTES_PER_NS
         tile_rows, row = tile_rows - (stop - row), stop
-        if tile_rows == 0 or row == len(ids) or not is_mapped:
+        if tile_rows == 0 or row == len(ids) or not is_mapped or span > _SMALL_BYTES:
             now = nanoseconds()
             if now - clock > allowed:
                 disk.tools[WAS_COLD + number] = 1
