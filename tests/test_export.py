@@ -104,7 +104,7 @@ def test_without_isal(noisy, target, tmp_path):
             del sys.modules[name]
         sys.modules["isal"] = None
         import mmbuf
-        assert mmbuf.archives.codec.zlib is zlib
+        assert mmbuf.archives.chunks.codec.zlib is zlib
         mmbuf.export_hdf5(sys.argv[1], sys.argv[3] + ".h5")
         mmbuf.convert(sys.argv[3] + ".h5", sys.argv[2])
     """
