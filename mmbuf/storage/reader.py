@@ -28,6 +28,7 @@ from .kernels.tables import (
     STREAM_SHIFT,
     UNKNOWN_BLOCK,
     Bytes,
+    Disk,
     Int64s,
 )
 from .kernels.threads import Pair, on_two_threads
@@ -141,12 +142,19 @@ class Reader:
     @cached_property
     def _gather(self) -> Callable[..., Pair]:
         """The kernel, which this compiles, less the arguments that never change."""
-        self._second_tools = Tools(self.layout, self.disk)
-        work = np.empty((2, NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
-        self._own, self._other = (self.disk, work[0]), (self._second_tools.disk, work[1])
+        self._own = self.disk, self._work_table()
         rest = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0, 0, 0
         self._gather_both = on_two_threads(gather, *self._own, *rest)
         return partial(bound(gather, *self._own, *rest), *self._own)
+
+    @cached_property
+    def _other(self) -> tuple[Disk, Int64s]:
+        """The second thread's memory, which most readers never need."""
+        self._other_tools = Tools(self.layout, self.disk)
+        return self._other_tools.disk, self._work_table()
+
+    def _work_table(self) -> Int64s:
+        return np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
 
     def _gather_halves(self, *arguments: Any) -> Pair:
         *job, first, stop = arguments
