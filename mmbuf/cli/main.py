@@ -98,9 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     race.add_argument(
         "--size", metavar="SIZE", help="of the data as added (default: 2GB, or a million rows)"
     )
-    race.add_argument(
-        "--memory", default="256MB", metavar="SIZE", help="the budget, or none (default: 256MB)"
-    )
+    _add_memory(race, "256MB")
     race.add_argument("--seconds", type=float, default=3, help="to repeat a call for (default: 3)")
     _add_packing(race)
     race.add_argument("--json", action="store_true", help="print JSON")
@@ -108,13 +106,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_memory(parser: argparse.ArgumentParser) -> None:
+def _add_memory(parser: argparse.ArgumentParser, default: str = "auto") -> None:
     parser.add_argument(
         "--memory",
-        default="auto",
+        default=default,
         type=flags.memory,
         metavar="SIZE",
-        help="the budget, such as 256MB, or none (default: auto)",
+        help=f"the budget, such as 256MB, or none (default: {default})",
     )
 
 

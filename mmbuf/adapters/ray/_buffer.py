@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import ray
 
-from ...arguments import PathArgument, real_number, whole_number
+from ...arguments import PathArgument, checked_seed, real_number, whole_number
 from ...errors import ArgumentError, MissingRowError, UnsupportedError
 from ...lookup import places
 from ...prefetch import Beta, ahead, beta_schedule
@@ -58,7 +58,7 @@ class ShardedBuffer:
         settings = {"capacity": capacity, "shards": shards, "streams": streams, "alpha": alpha}
         options = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
         options |= {"memory": memory, "schema": schema}
-        seed = None if seed is None else whole_number("seed", seed)
+        seed = checked_seed(seed)
         patience = _checked_patience(timeout, on_lost)
         self._links = open_shards(portable(path), settings, options, seed, resource, *patience)
         self._plan, self._draws = self._links.plan, Draws(self._links)

@@ -44,7 +44,7 @@ def run(options: argparse.Namespace, packing: dict[str, Any]) -> None:
 
 
 def _job(options: argparse.Namespace, preset: Preset, packing: dict[str, Any]) -> Job:
-    memory = Budget.parse(None if options.memory == "none" else options.memory).total
+    memory = Budget.parse(options.memory).total
     batch = preset.batch if options.batch is None else whole_number("--batch", options.batch, 1)
     seconds, tape = real_number("--seconds", options.seconds), Tape(preset.obs)
     rows = parse_size("--size", options.size or "2GB") // tape.row_bytes
