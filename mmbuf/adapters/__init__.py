@@ -1,1 +1,1 @@
-"""One module for each framework. Each reaches its rows only through mmbuf's public interface."""
+"""One module for each framework, over the core. `docs/internals.md` says what they use."""
