@@ -1,4 +1,4 @@
-"""Checking the numbers, paths and byte sizes that callers pass, and writing sizes for people."""
+"""Checking the numbers, paths and byte sizes that callers pass, and writing them for people."""
 
 import math
 import operator
@@ -45,6 +45,15 @@ def real_number(name: str, value: Any, most: float = math.inf) -> float:
     return number
 
 
+def switch(name: str, value: Any) -> bool:
+    """Return `value` as a bool. Text such as "edge" or "false" would be true, and is refused."""
+    if value is True or value is False:
+        return value
+    if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
+        return bool(value)
+    raise ArgumentError(f"{name} must be True or False, not {value!r}")
+
+
 def absolute(path: PathArgument) -> Path:
     """A path that stays the same if the working directory changes."""
     if not isinstance(path, str | PathLike) or not fspath(path) or "\0" in str(path):
@@ -66,6 +75,11 @@ def parse_size(name: str, value: int | str) -> int:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def counted(count: int, noun: str) -> str:
+    """Write "1 transition" or "1,000 transitions"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def format_size(size: float) -> str:

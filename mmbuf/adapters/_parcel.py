@@ -1,7 +1,5 @@
 """A snapshot's way into a pickle and out of it, in bounded memory."""
 
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -9,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..archives.exports.parcels import FILE_NAME, VERSION, Unpacker, pieces_of
-from ._backing import temporary_folder
+from ._backing import remove_temporary, temporary_folder
 from ._callers import loading_model
 
 
@@ -28,7 +26,7 @@ class Outgoing:
             self._write(folder / FILE_NAME)
             yield from pieces_of(folder / FILE_NAME)
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_temporary(folder)
 
 
 class Parcel(Unpacker):
@@ -44,5 +42,5 @@ def _scratch_beside(path: Path | None) -> Path:
     if path is not None:
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            return Path(tempfile.mkdtemp(prefix=f"{path.name}.snapshot-", dir=path.parent))
+            return temporary_folder(path.parent)
     return temporary_folder()

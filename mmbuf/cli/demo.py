@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import math
 import shutil
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from ..arguments import format_size, parse_size, whole_number
 from ..errors import DiskError, Error
 from ..storage import system
 from ..storage.budget import Budget
+from ..storage.temporary import scratch_folder
 from . import atari
 from .meter import PeakMemory
 from .progress import progress_bar
@@ -35,15 +35,15 @@ def run(folder: Path, memory: str, steps: int | None) -> None:
     if shutil.disk_usage(folder).free < needed:
         raise DiskError(errno.ENOSPC, f"the demo needs {format_size(needed)} free", str(folder))
 
-    with tempfile.TemporaryDirectory(prefix="mmbuf-demo-", dir=folder) as name:
+    with scratch_folder(folder) as scratch:
         print("Loading the kernels (the first run compiles them)", flush=True)
-        for _ in _stages(Path(name, "warm-up"), itertools.islice(transitions, 8), 8, budget):
+        for _ in _stages(scratch / "warm-up", itertools.islice(transitions, 8), 8, budget):
             pass
         print(f"{steps:,} steps of Pong, with memory={memory}\n")
         print(f"{'':8}{'rows/s':>10}{'MB/s':>8}{'on disk':>10}{'peak memory':>13}", flush=True)
         meter, peaks = PeakMemory(), []
         played = itertools.islice(transitions, steps)
-        for stage, rows, seconds, disk_bytes in _stages(Path(name, "run"), played, steps, budget):
+        for stage, rows, seconds, disk_bytes in _stages(scratch / "run", played, steps, budget):
             peaks.append(meter.growth())
             print(
                 f"{stage:8}{rows / seconds:10,.0f}{rows * 2 * _STACK_BYTES / seconds / 1e6:8,.0f}"

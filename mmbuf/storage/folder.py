@@ -1,9 +1,7 @@
 """Whether a folder holds a buffer, may come to hold one, or is a poor place for one."""
 
 import errno
-import os
 import shutil
-import tempfile
 from pathlib import Path
 
 from ..arguments import format_size
@@ -51,15 +49,6 @@ def make_folder(folder: Path) -> None:
         make_folder(folder.parent)
     folder.mkdir(exist_ok=True)
     system.sync_path(folder.parent)
-
-
-def temporary_folder() -> Path:
-    """A new folder on a real disk, if there is one. `/tmp` is often in memory."""
-    places = [Path(tempfile.gettempdir()), Path("/var/tmp"), Path.home(), Path.cwd()]
-    usable = (
-        p for p in places if p.is_dir() and os.access(p, os.W_OK) and system.medium(p) == "disk"
-    )
-    return Path(tempfile.mkdtemp(prefix="mmbuf-", dir=next(usable, places[0])))
 
 
 def warn_of_medium(folder: Path) -> None:

@@ -17,6 +17,7 @@ NAME = "writer.lock"
 
 # In the order in which they may be taken. `docs/format.md` says what each guards.
 GATE, TURN, BLOCKS, LEASE, PRIORITIES = range(5)
+OPEN = 5
 STREAMS = 1 << 16  # and on: a byte for each
 _WRITERS = 1 << 32  # and as many again: any one byte for each writable handle
 
@@ -192,6 +193,14 @@ if hasattr(os, "register_at_fork"):
 def is_being_written(folder: Path) -> bool:
     with closing(Locks(folder / NAME, writable=False)) as locks, locks.held(GATE, shared=True):
         return locks.has_writers()
+
+
+def is_open(folder: Path) -> bool:
+    """Whether any handle has the buffer in this folder open."""
+    if not (folder / NAME).exists():
+        return False
+    with closing(Locks(folder / NAME, writable=True)) as locks:
+        return not locks.take(OPEN)
 
 
 @contextmanager

@@ -159,6 +159,7 @@ class Store:
     def _open_locks(self) -> None:
         self.locks = Locks(self.folder / locks.NAME, self.writable)
         self._resources.callback(self.locks.close)
+        self.locks.wait(locks.OPEN, shared=True)
 
     def _attach(self, manifest: Manifest) -> None:
         if manifest.layout is not None:

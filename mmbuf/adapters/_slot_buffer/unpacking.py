@@ -2,14 +2,13 @@
 
 import itertools
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ... import convert, import_archive
 from ...errors import BusyError, ExistsError, warn
-from .._backing import temporary_folder
+from .._backing import remove_temporary, temporary_folder
 
 
 def unpack(export: Path, path: Path | None, options: dict[str, Any]) -> Path:
@@ -39,8 +38,7 @@ def _unpack_temporary(export: Path, options: dict[str, Any]) -> Path:
     folder = temporary_folder()
     try:
         convert(export, folder, overwrite=True, **options)
-        folder.chmod(0o700)
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_temporary(folder)
         raise
     return folder

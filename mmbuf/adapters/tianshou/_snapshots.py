@@ -21,7 +21,7 @@ import numpy as np
 from ... import export_hdf5, import_archive
 from ...arguments import PathArgument, absolute
 from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors, warn
-from .._backing import remove_with, temporary_folder
+from .._backing import remove_temporary, remove_with, temporary_folder
 from .._columns import rows_of
 from .._parcel import Outgoing
 from ._base import DiskBuffer, stock_options
@@ -226,6 +226,7 @@ def _new_folder(folder: PathArgument | None) -> Iterator[Path]:
         yield home
     except BaseException:
         shutil.rmtree(home, ignore_errors=True)
+        remove_temporary(home)
         raise
 
 

@@ -1,7 +1,6 @@
 """`Storage`: what a TorchRL replay buffer writes to and reads from."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -21,7 +20,14 @@ from ...errors import (
     UnsupportedError,
     warn,
 )
-from .._backing import claiming, holds_buffer, open_buffer, remove_with, temporary_folder
+from .._backing import (
+    claiming,
+    holds_buffer,
+    open_buffer,
+    remove_temporary,
+    remove_with,
+    temporary_folder,
+)
 from .._columns import rows_of
 from .._ring import Ring
 from . import _parts
@@ -143,7 +149,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
             if previous is not None:
                 self._open(folder)
             elif self._path is None:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_temporary(folder)
             raise
         self._open(folder)
         self._origin = int(self._ring().ends[0]) - saved.written
@@ -316,7 +322,6 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         buffer = ReplayBuffer(folder, **self._options)
         if self._path is None:
             remove_with(self, buffer)
-            folder.chmod(0o700)
         capacity, streams = buffer.capacity, buffer.streams
         if capacity != self._rows(streams) * streams or (streams > 1 and self.ndim == 1):
             buffer.close()

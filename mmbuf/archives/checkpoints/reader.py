@@ -1,7 +1,6 @@
 """Reading a checkpoint: restoring it exactly, or as a source like any other."""
 
 import itertools
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -18,6 +17,7 @@ from ...storage.locks import GATE, Locks
 from ...storage.manifest import Manifest
 from ...storage.npy import damaged
 from ...storage.store import Store
+from ...storage.temporary import scratch_folder
 from ...values import Array
 from .. import hdf5
 from ..buffers import BufferSource, add_slab
@@ -154,9 +154,9 @@ class CheckpointSource:
             yield from self._checkpoint.slabs_by_age(room)
             return
         # Each stream is spread over the parts, and only a buffer can give them one at a time.
-        with tempfile.TemporaryDirectory(dir=room.spill_folder) as name:
-            self._checkpoint.restore(Path(name), self._budget, room)
-            with closing(BufferSource(Path(name), self._budget)) as source:
+        with scratch_folder(room.spill_folder) as folder:
+            self._checkpoint.restore(folder, self._budget, room)
+            with closing(BufferSource(folder, self._budget)) as source:
                 yield from source.slabs(room)
 
     def close(self) -> None:

@@ -3,13 +3,13 @@
 Pickle's memo keeps every `bytes` object alive until the end, but no integer.
 """
 
-import shutil
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ...errors import FormatError, disk_errors
+from ...storage.temporary import remove_temporary
 
 VERSION = 1
 FILE_NAME = "snapshot.h5"
@@ -26,7 +26,7 @@ def pieces_of(path: Path) -> Iterator[int]:
 
 
 class Unpacker:
-    """Puts the pieces together in a new folder, which lasts until `close`."""
+    """Puts the pieces together in a temporary folder, which lasts until `close`."""
 
     def __init__(self, version: int, new_folder: Callable[[], Path]) -> None:
         if version > VERSION:
@@ -36,7 +36,7 @@ class Unpacker:
             )
         folder = new_folder()
         self._file, self._checksum, self._is_whole = folder / FILE_NAME, 0, False
-        self.close = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.close = weakref.finalize(self, remove_temporary, folder)
 
     def append(self, piece: int) -> None:
         self.extend([piece])

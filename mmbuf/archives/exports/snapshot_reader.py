@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ...errors import FormatError
-from ...storage.folder import temporary_folder
+from ...storage.temporary import temporary_folder
 from .. import hdf5
 from ..readers.common.opcodes import operations
 from ..readers.common.pickled import entries

@@ -3,7 +3,6 @@
 import errno
 import itertools
 import shutil
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -17,6 +16,7 @@ from ... import ReplayBuffer, export_hdf5, import_archive
 from ...arguments import format_size
 from ...errors import DiskError, disk_errors
 from ...storage import system
+from ...storage.temporary import scratch_folder
 from ..meter import PeakMemory
 from ..progress import progress_bar
 from .cache import disk_bytes_read, make_cold
@@ -61,16 +61,15 @@ def measure(folder: Path, job: Job) -> Generator[tuple[str, Result | None], None
         if free < needed:
             why = f"this needs {format_size(needed)}, and {format_size(free)} is free; lower --size"
             raise DiskError(errno.ENOSPC, why, str(folder))
-        temporary = tempfile.TemporaryDirectory(prefix="mmbuf-bench-", dir=folder)
-    with temporary as name:
+    with scratch_folder(folder) as scratch:
         added = [job.tape.at(row) for row in range(min(_ADDED_ROWS, job.tape.rows))]
         with warnings.catch_warnings():  # The budget counts from the level after compilation.
             warnings.simplefilter("ignore")
             trial = job._replace(capacity=2, batch=1, seconds=0)
-            for _ in _stages(Path(name, "warm-up"), trial, added[:2]):
+            for _ in _stages(scratch / "warm-up", trial, added[:2]):
                 pass
         meter = PeakMemory()
-        for stage, rows, times, files in _stages(Path(name, "run"), job, added):
+        for stage, rows, times, files in _stages(scratch / "run", job, added):
             growth = meter.growth()
             if not times:
                 yield stage, None
