@@ -15,17 +15,12 @@ from .errors import ArgumentError
 PathArgument = str | PathLike[str]
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE)
+_NOT_NUMBERS = (str, bytes, bool)
 
 
 def whole_number(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
     """Return `value` as an int within the bounds. A whole float, such as 1e6, counts."""
-    try:
-        if isinstance(value, bool | np.bool_):
-            raise TypeError
-        is_whole_float = isinstance(value, float) and value.is_integer()
-        number = int(value) if is_whole_float else operator.index(value)
-    except TypeError:
-        raise ArgumentError(f"{name} must be a whole number, not {value!r}") from None
+    number = value if type(value) is int else _integer(name, value)
     if least is not None and number < least:
         raise ArgumentError(f"{name} must be at least {least:,}, not {number:,}")
     if most is not None and number > most:
@@ -33,10 +28,20 @@ def whole_number(name: str, value: Any, least: int | None = 0, most: int | None 
     return number
 
 
+def _integer(name: str, value: Any) -> int:
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        is_whole_float = isinstance(value, float) and value.is_integer()
+        return int(value) if is_whole_float else operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{name} must be a whole number, not {value!r}") from None
+
+
 def real_number(name: str, value: Any, most: float = math.inf) -> float:
     """Return `value` as a finite float from zero to `most`."""
     try:
-        number = math.nan if isinstance(value, str | bytes | bool) else float(value)
+        number = math.nan if isinstance(value, _NOT_NUMBERS) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number <= most or number == math.inf:

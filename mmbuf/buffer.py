@@ -12,17 +12,16 @@ from .arguments import PathArgument, absolute, checked_seed, real_number, whole_
 from .errors import ArgumentError, FormatError
 from .handle import Handle
 from .packing import Packing
-from .prefetch import Beta, ahead, beta_schedule, read_batches
+from .prefetch import Beta, ahead, batch_jobs, beta_schedule
+from .roles import checked_roles
 from .sampling.choice import Window
 from .sampling.episodes import episode_stats
 from .sampling.priorities import Priorities
-from .sampling.sampler import MOST_ROWS, Request
-from .sampling.selection import MARKS, Batch, field_names
-from .schema import Schema
+from .sampling.sampler import Request
+from .sampling.selection import MARKS, Batch
 from .settings import create_or_resume
 from .steps import (
     first_schema,
-    integers,
     merged,
     optional_window,
     pop_marks,
@@ -36,8 +35,8 @@ from .storage.kernels.tables import Int64s
 from .storage.state import IGNORED_UPDATES
 from .storage.store import Store
 from .storage.writer import Writer
-from .tensors import tensor_maker
-from .values import Array
+from .tensors import Device
+from .values import Array, integers
 
 
 class ReplayBuffer:
@@ -46,6 +45,7 @@ class ReplayBuffer:
     Each of `streams` environments keeps its newest `capacity // streams` transitions. Resident
     memory grows by at most `memory`, plus the batches in flight. On resuming, an omitted setting
     means the stored one. With `alpha`, a row is drawn in proportion to `priority ** alpha`.
+    `roles` names the reward, the end flags and so on, where their spellings are unusual.
     `frame_stack`, `store_as` and `compress` store less, and only `store_as` loses anything.
     Threads may share a handle; their calls take turns. Other processes open or unpickle their own.
     """
@@ -58,6 +58,7 @@ class ReplayBuffer:
         streams: int | None = None,
         memory: int | str | None = "auto",
         schema: Any = None,
+        roles: Mapping[str, str | None] | None = None,
         seed: int | None = None,
         alpha: float | None = None,
         frame_stack: int | Mapping[str, Any] | None = None,
@@ -65,17 +66,16 @@ class ReplayBuffer:
         compress: str | None = None,
     ) -> None:
         budget, seed = Budget.parse(memory), checked_seed(seed)
-        declared = None if schema is None else Schema.declare(schema)
         packing = Packing.parse(frame_stack, store_as, compress)
         store = create_or_resume(
-            absolute(path), budget, capacity, streams, alpha, packing, declared
+            absolute(path), budget, capacity, streams, alpha, packing, schema, checked_roles(roles)
         )
         self._adopt(store, seed)
 
     def _adopt(self, store: Store, seed: int | None, is_copy: bool = False) -> None:
         self._handle = Handle(store, seed, is_copy)
         self._capacity, self._streams = store.manifest.capacity, store.manifest.streams
-        self._alpha = store.manifest.alpha
+        self._alpha, self._ids = store.manifest.alpha, store.manifest.ids
 
     @property
     def path(self) -> Path:
@@ -123,7 +123,7 @@ class ReplayBuffer:
                 priority = marks.priorities.item()
             elif self._alpha is not None:
                 priority = self._priorities().default(np.array([stream]))
-            return writer.add(fields, flags, priority, stream)
+            return self._ids.issue_one(writer.add(fields, flags, priority, stream))
 
     def add_batch(
         self,
@@ -160,16 +160,12 @@ class ReplayBuffer:
 
         With `n_step`, each spans up to that many steps, and has a `_discount`.
         """
-        stream = -1 if stream is None else self._stream(stream)
-        fields = None if fields is None else field_names(fields)
+        stream, beta = self._stream_or_all(stream), real_number("beta", beta)
+        request = Request.checked(n, None, n_step, gamma, replace, stream, fields)
         with self._handle.turn():
-            sampler = self._handle.sampler(stream)
-            if n_step is None and type(n) is int and 0 <= n <= MOST_ROWS:
-                batch = sampler.quick(n, beta, replace, stream, fields)
-                if batch is not None:
-                    return batch
-            request = Request.checked(n, None, n_step, gamma, replace, stream, fields)
-            return sampler.sample(request, real_number("beta", beta))
+            sampler = self._handle.drawing(request)
+            batch = sampler.quick(request, beta) if n_step is None else None
+            return sampler.sample(request, beta) if batch is None else batch
 
     def sample_sequences(
         self,
@@ -192,8 +188,9 @@ class ReplayBuffer:
         """
         window, stream = Window(length, pad, cross_episodes), self._stream_or_all(stream)
         request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
+        beta = real_number("beta", beta)
         with self._handle.turn():
-            return self._handle.sampler(stream).sample(request, real_number("beta", beta))
+            return self._handle.drawing(request).sample(request, beta)
 
     def sample_episodes(
         self,
@@ -204,9 +201,10 @@ class ReplayBuffer:
         fields: Iterable[str] | None = None,
     ) -> Batch:
         """Draw `n` complete episodes uniformly, padded with zeros to the longest, with `_mask`."""
-        request = Request.checked(n, None, None, 1, replace, self._stream_or_all(stream), fields)
+        stream = self._stream_or_all(stream)
+        request = Request.checked(n, Window(pad=True), None, 1, replace, stream, fields)
         with self._handle.turn():
-            return self._handle.sampler(request.stream).sample_episodes(request)
+            return self._handle.drawing(request).sample_episodes(request)
 
     def batches(
         self,
@@ -233,19 +231,21 @@ class ReplayBuffer:
         n, stream = whole_number("n", n, 1), self._stream_or_all(stream)
         request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
         epochs = None if epochs is None else whole_number("epochs", epochs)
-        batches = read_batches(self._handle, request, beta_schedule(beta), epochs)
-        if device is not None:
-            batches = map(tensor_maker(device), batches)
-        return ahead(batches, whole_number("prefetch", prefetch))
+        jobs = batch_jobs(self._handle, request, beta_schedule(beta), epochs)
+        depth = whole_number("prefetch", prefetch)
+        return ahead(jobs, depth, None if device is None else Device(device))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set a priority for each id. Evicted rows, and ids of -1, are ignored."""
         if self._alpha is None:
             raise ArgumentError("update_priorities needs a buffer that was created with alpha=")
-        ids, priorities = priority_updates(ids, priorities)
+        ids, priorities = priority_updates(self._ids.resolve(ids), priorities)
         with self._handle.turn():
             store = self._handle.store
-            store.require_writable()
+            if store.require_writable() is None:  # It has no schema, and so no rows.
+                if (ids >= 0).any():
+                    raise self._ids.missing(ids.max(), "was never stored in this buffer")
+                return
             self._priorities().update(ids, priorities, store.locks)
 
     def read(
@@ -264,10 +264,9 @@ class ReplayBuffer:
             return lookup.by_slice(self._handle, stream, slice(start, stop), fields)
 
     def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
-        """The transitions with these ids. The shape of `ids` leads that of each array."""
-        asked = integers("ids", ids)
+        """The rows with these ids, and zeros for -1. Their shape leads that of each array."""
         with self._handle.turn():
-            return lookup.by_id(self._handle, asked, fields)
+            return lookup.by_id(self._handle, self._handle.store.state.ids.resolve(ids), fields)
 
     def take(
         self, serials: Any, *, stream: Any = None, fields: Iterable[str] | None = None
@@ -288,7 +287,7 @@ class ReplayBuffer:
 
     def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
         """The serial number and the stream of each id, held or not. Both are -1 for padding."""
-        return lookup.places(integers("ids", ids))
+        return lookup.places(self._ids.resolve(ids))
 
     def stats(self) -> dict[str, Any]:
         """Counts and sizes, in plain numbers. It reads the episode log, but few steps."""
@@ -358,13 +357,13 @@ class ReplayBuffer:
                 priorities = np.zeros(rows, np.int64)
                 if self._alpha is not None:
                     priorities[:] = self._priorities().default(np.atleast_1d(streams))
-            return writer.add_fields(fields, flags, priorities, streams)
+            return self._ids.issue(writer.add_fields(fields, flags, priorities, streams))
 
     def _first_writer(self, fields: dict[str, Any], rows: int | None) -> Writer:
         store = self._handle.store
         if writer := store.require_writable():
             return writer
-        writer = store.settle(first_schema(fields, rows, store.require_in_place().packing))
+        writer = store.settle(first_schema(fields, rows, store.require_in_place()))
         assert writer is not None
         return writer
 

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from .doubts import Doubts
 from .errors import BusyError, ClosedError
 from .sampling.choice import too_few
 from .sampling.random import initial_state
-from .sampling.sampler import Sampler
+from .sampling.sampler import Request, Sampler
 from .storage.flusher import THREAD_NAME
+from .storage.locks import RANDOM_STATE
 from .storage.state import JUST_RESTORED, RANDOM, SEED, SEEDED
 from .storage.store import Store
 
@@ -29,11 +31,13 @@ class Handle:
         self._lock: Any = threading.RLock()
         self._reading: Any = threading.RLock()
         self._sampler: Sampler | None = None
+        self._doubts: Doubts | None = None
         self.folder = store.folder
         self._store: Store | None = store
         self._unclosed: Store | None = store
         header, start = store.state.header, initial_state(seed)
-        continues = header[SEEDED] and not is_copy and (seed is None or header[SEED] == start)
+        is_heir = store.writable if seed is None else header[SEED] == start
+        continues = header[SEEDED] and is_heir and not is_copy
         if header[SEEDED] == JUST_RESTORED:
             continues = continues and store.writable
             if continues:
@@ -43,6 +47,7 @@ class Handle:
         self._saved: int | None = None if is_copy else int(self.random[0])
         if store.writable and seed is not None and not continues:
             header[[RANDOM, SEED, SEEDED]] = start, start, 1
+        self._has_seed, self._has_drawn = seed is not None, False
         _open_handles.add(self)
 
     @property
@@ -59,6 +64,23 @@ class Handle:
                 raise too_few(1, 0, stream)
             self._sampler = Sampler(store.reader, self.random, store.manifest.alpha)
         return self._sampler
+
+    def drawing(self, request: Request) -> Sampler:
+        """The sampler, ready for this draw.
+
+        Of the handles with no seed, only the first to draw keeps the stored random state. Workers
+        that each open the folder would otherwise all draw the same rows.
+        """
+        sampler = self.sampler(request.stream)
+        if not self._has_drawn:
+            is_keeper = self.store.writable and self._saved is not None
+            if is_keeper and not self.store.locks.take(RANDOM_STATE) and not self._has_seed:
+                self.random[0], self._saved = initial_state(None), None
+            self._has_drawn = True
+        if request.window or request.n_step:
+            self._doubts = self._doubts or Doubts(sampler.reader)
+            self._doubts.check(request)
+        return sampler
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -87,10 +109,11 @@ class Handle:
         if self._is_nested():
             if self._store is not None:
                 self.flush()
-            self._store = self._sampler = None
+            self._store = self._sampler = self._doubts = None
             return
         with self._lock, self._reading:
-            store, self._unclosed, self._store, self._sampler = self._unclosed, None, None, None
+            store, self._unclosed = self._unclosed, None
+            self._store = self._sampler = self._doubts = None
             if store is not None:
                 self._save_random(store)
                 store.close()

@@ -10,7 +10,7 @@ import numpy as np
 
 from .errors import ArgumentError, MissingRowError, NotEnoughDataError
 from .handle import Handle
-from .sampling.assembly import Assembler, reshaped
+from .sampling.assembly import Assembler, blank, reshaped
 from .sampling.selection import Batch, Selection, field_names
 from .storage.kernels.tables import OK, POSITION_MASK, STREAM_SHIFT, Int64s
 from .storage.locks import leased
@@ -34,17 +34,28 @@ def by_slice(handle: Handle, stream: int, rows: slice, fields: Iterable[str] | N
 
 
 def by_id(handle: Handle, asked: Int64s, fields: Iterable[str] | None) -> Batch:
-    wanted = asked.ravel()
-    oldest, ends = handle.store.state.bounds()
-    streams, positions = wanted >> STREAM_SHIFT, wanted & POSITION_MASK
-    is_known = (wanted >= 0) & (streams < len(ends))
-    streams[~is_known] = 0
-    _require(wanted, is_known & (positions < ends[streams]), "was never stored")
-    _require(wanted, positions >= oldest[streams], "has been evicted")
-    (assembler, selection), found = _selection(handle, fields, _ALL_MARKS), wanted.copy()
-    arrays = assembler.reader.read(found, selection.columns)
-    _require(wanted, found == wanted, "was never stored, or was lost in a crash")
-    return reshaped(selection.batch(found, arrays), asked.shape)
+    """`asked` has stored ids, and -1 for a row of padding."""
+    state, is_padding = handle.store.state, asked.ravel() < 0
+    wanted, (oldest, ends) = asked.ravel()[~is_padding], state.bounds()
+
+    def require(is_fine: Array, fault: str) -> None:
+        if not is_fine.all():
+            raise state.ids.missing(wanted[np.argmin(is_fine)], fault)
+
+    positions, streams = places(wanted)
+    require(positions < ends[streams], "was never stored in this buffer")
+    require(positions >= oldest[streams], "has been evicted")
+    assembler, selection = _selection(handle, fields, _ALL_MARKS)
+    if len(wanted):  # Padding is read as some row, and then blanked.
+        wanted = np.where(is_padding, wanted[0], asked.ravel())
+        arrays = assembler.reader.read(found := wanted.copy(), selection.columns)
+        require(found == wanted, "was never stored, or was lost in a crash")
+    else:
+        found, arrays = asked.ravel(), selection.columns.allocate(asked.size)[2]
+    batch = selection.batch(found, arrays)
+    if is_padding.any():
+        blank(batch, np.flatnonzero(is_padding))
+    return reshaped(batch, asked.shape)
 
 
 def by_serial(
@@ -86,8 +97,3 @@ def _selection(
     if fields is None:
         return assembler, assembler.selection(None, marks)
     return assembler, assembler.selection(field_names(fields))
-
-
-def _require(ids: Int64s, is_fine: Array, fault: str) -> None:
-    if not is_fine.all():
-        raise MissingRowError(f"the transition with id {ids[np.argmin(is_fine)]} {fault}")

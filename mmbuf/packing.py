@@ -11,7 +11,7 @@ from .arguments import whole_number
 from .errors import ArgumentError
 from .forms import Form
 from .narrowing import Narrowing
-from .schema import END_FLAGS, STEP_FIELDS, Leaf, Schema
+from .schema import Leaf, Schema
 
 CODECS = ("lz4", "zstd")
 MAX_STACK = 256
@@ -147,7 +147,7 @@ def _by_leaf(option: str, by_path: dict[str, Any], schema: Schema) -> Iterator[t
             known = ", ".join(leaf.path for leaf in schema.leaves)
             raise ArgumentError(f"{option} names the field {path!r}; the fields are {known}")
         for leaf in (schema.own(schema.leaves[number]) for number in numbers):
-            if leaf.name in (STEP_FIELDS if option == "frame_stack" else END_FLAGS):
+            if leaf.name in (schema.step_fields if option == "frame_stack" else schema.flags):
                 raise ArgumentError(f"{option} cannot apply to {leaf.path!r}")
             if found.setdefault(leaf.path, value) != value:
                 raise ArgumentError(f"{option} has two settings for {leaf.path!r}")

@@ -73,10 +73,11 @@ def propose(
     if episodes and (length, n_step) != (None, None):
         raise ArgumentError("whole episodes have no length or n_step to choose")
     window, stream = optional_window(length, pad, cross_episodes), buffer._stream_or_all(stream)
+    window = Window(pad=True) if episodes else window
     request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
     arrivals, extremes = _NONE, (np.inf, 0.0)
     with (handle := buffer._handle).turn():
-        sampler = None if handle.store.layout is None else handle.sampler()
+        sampler = None if handle.store.layout is None else handle.drawing(request)
         if sampler is not None and request.n:
             random = np.random.default_rng(sampler.chooser.ranks(1, 1 << 62))
             arrivals = (_episodes if episodes else _windows)(sampler, request, random)

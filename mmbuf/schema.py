@@ -1,20 +1,16 @@
 """The fields of a transition: their nesting, shapes and dtypes, and what their names mean."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import dtypes, trees
 from .errors import SchemaError
+from .roles import FLAGS, Roles, assigned, checked_roles, successors
 from .trees import Key, Keys, path_of
 from .values import Array, to_array
-
-END_FLAGS = ("terminated", "truncated", "done")
-STEP_FIELDS = (*END_FLAGS, "reward")
-# The first of these that a schema has is its observation, in which breaks are looked for.
-OBSERVATION_NAMES = ("obs", "observation", "observations", "state", "states")
 
 MAX_LEAVES = 1024
 MAX_PAIRS = 16
@@ -50,6 +46,10 @@ class Leaf(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_number(self) -> bool:
+        return _is_number(self.dtype)
+
     def array(self, value: Any, lead: tuple[int, ...] = ()) -> Array:
         """View `value` as an array, which must have this leaf's shape after the `lead` axes."""
         array = to_array(value, self.path)
@@ -61,55 +61,90 @@ class Leaf(NamedTuple):
 
 
 class Schema:
-    """A checked tree of `Field`s. Everything below the front door numbers its leaves."""
+    """A checked tree of `Field`s, and their roles. All below the front door numbers its leaves.
 
-    def __init__(self, tree: dict[str, Any]) -> None:
-        self.pairs = _pairs(tree)
-        self.tree = {
-            name: _twin(tree, name[5:]) if name[5:] in self.pairs and name[:5] == "next_" else node
-            for name, node in tree.items()
-        }
-        self.leaves = [Leaf(keys, path_of(keys), *field) for keys, field in trees.walk(self.tree)]
+    One that `predates_roles` was stored in format 1, which missed some of its names.
+    """
+
+    def __init__(self, tree: dict[str, Any], roles: Roles, predates_roles: bool = False) -> None:
+        self.tree, self.roles, self.predates_roles = tree, roles, predates_roles
+        self.leaves = [Leaf(keys, path_of(keys), *field) for keys, field in trees.walk(tree)]
         self.numbers = {leaf.path: number for number, leaf in enumerate(self.leaves)}
-        self.template = trees.transform(self.tree, lambda keys, _: self.numbers[path_of(keys)])
-        self.observation = next((name for name in OBSERVATION_NAMES if name in tree), None)
+        self.template = trees.transform(tree, lambda keys, _: self.numbers[path_of(keys)])
         self.row_bytes = sum(leaf.nbytes for leaf in self.leaves)
+        self.observation = roles.get("obs")
+        self.flags = {name for role in FLAGS if (name := roles.get(role))}
+        self.step_fields = self.flags | ({roles.get("reward")} - {None})  # kept in the step log
+        self._owners = {
+            twin: name
+            for twin, name in successors(roles).items()
+            if name not in self.step_fields and tree.get(name) == tree[twin]
+        }
+        self.pairs = {name: twin for twin, name in self._owners.items()}  # which share storage
+        # What an n-step transition takes from its last step.
+        self.late = {name for name in tree.keys() - roles.values() if name.startswith("next_")}
+        self.late |= {*successors(roles), *self.flags - {roles.get("first")}}
         self._check()
 
     @classmethod
-    def infer(cls, values: Mapping[str, Any], lead_axes: int) -> "Schema":
+    def infer(cls, values: Mapping[str, Any], lead_axes: int, asked: Roles | None) -> "Schema":
         """The schema of example values, less their first `lead_axes` axes."""
+        loose: set[Keys] = set()  # The first reward is often a Python number, or the integer 0.
+        unlike_flags: set[Key] = set()
 
         def field(keys: Keys, value: Any) -> Field | None:
             if isinstance(value, Mapping | tuple):
                 return None
             array = to_array(value, path_of(keys))
-            dtype = array.dtype
-            if keys[0] == "reward" and (dtype.kind in "biu" or _is_python_float(value)):
-                dtype = np.dtype(np.float32)
-            return Field(array.shape[lead_axes:], dtype)
+            if array.dtype.kind in "biu" or _is_python_float(value):
+                loose.add(keys)
+            if array.dtype.kind in "iuf" and not {*array.flat[:64].tolist()} <= {0, 1}:
+                unlike_flags.add(keys[0])
+            return Field(array.shape[lead_axes:], array.dtype)
 
-        return cls(_grow(values, field))
+        def settled(keys: Keys, field: Field) -> Field:
+            is_loose = keys[0] == roles.get("reward") and keys in loose
+            return field._replace(dtype=np.dtype(np.float32)) if is_loose else field
+
+        tree = _grow(values, field)
+        roles = _roles(tree, asked or {}, unlike_flags)
+        tree = trees.transform(tree, settled)
+        for twin, name in successors(roles).items():
+            if name in tree and _shapes(tree[name]) == _shapes(tree[twin]):
+                tree[twin] = tree[name]
+        return cls(tree, roles)
 
     @classmethod
-    def declare(cls, declared: Any) -> "Schema":
+    def declare(cls, declared: Any, asked: Roles | None = None) -> "Schema":
         """The schema that the user spelled out, in shapes and dtypes or Gymnasium spaces."""
-        declared = _members_of_space(declared)
-        if not isinstance(declared, Mapping):
-            raise SchemaError(f"schema must be a dict of fields, not {type(declared).__name__}")
-        tree = _grow(declared, _declared_field)
-        schema = cls(tree)
-        for name in schema.pairs:
-            if tree[name] != tree[f"next_{name}"]:
-                raise SchemaError(f"fields {name!r} and 'next_{name}' must have the same dtypes")
-        return schema
+        tree = _declared(declared)
+        return cls(tree, _roles(tree, asked or {}))
 
     @classmethod
     def from_json(cls, encoded: Any) -> "Schema":
-        return cls.declare(_decode(encoded))
+        tree = _declared(_decode(encoded))
+        if "roles" in encoded:
+            stored = checked_roles(encoded["roles"]) or {}
+            return cls(tree, stored, bool(encoded.get("predates_roles")))
+        roles = assigned(tree, {}, None)
+        return cls(tree, roles, roles != _roles(tree, {}))
 
     def to_json(self) -> Any:
-        return _encode(self.tree)
+        marks = {"predates_roles": True} if self.predates_roles else {}
+        return {**_encode(self.tree), "roles": self.roles, **marks}
+
+    def guessed(self) -> Roles:
+        """The roles that a new buffer with these fields would have."""
+        return _roles(self.tree, self.roles)
+
+    def playing(self, role: str) -> list[int]:
+        """The numbers of the leaves of the field that has a role."""
+        return self.under(self.roles.get(role))
+
+    def twin_path(self, path: str) -> str:
+        """Of a paired leaf."""
+        name = self.leaves[self.numbers[path]].name
+        return self.pairs[name] + path[len(name) :]
 
     def flatten(self, values: Mapping[str, Any]) -> list[Any]:
         """One value for each leaf. A missing or unknown field is an error."""
@@ -126,14 +161,15 @@ class Schema:
                 raise SchemaError(f"unknown field {path!r}; the fields are {known}")
         return trees.prune(self.template, paths) or {}
 
-    def under(self, name: str) -> list[int]:
+    def under(self, name: str | None) -> list[int]:
         """The numbers of the leaves of a top-level field."""
         return [number for number, leaf in enumerate(self.leaves) if leaf.name == name]
 
     def own(self, leaf: Leaf) -> Leaf:
-        """X for a next_X that shares its storage, and otherwise the leaf itself."""
-        is_twin = leaf.name.startswith("next_") and leaf.name[5:] in self.pairs
-        return self.leaves[self.numbers[leaf.path[5:]]] if is_twin else leaf
+        """X for a successor that shares its storage, and otherwise the leaf itself."""
+        if (name := self._owners.get(leaf.name)) is None:
+            return leaf
+        return self.leaves[self.numbers[name + leaf.path[len(leaf.name) :]]]
 
     def _check(self) -> None:
         if not self.leaves:
@@ -150,31 +186,44 @@ class Schema:
                 raise SchemaError(f"two fields have the path {leaf.path!r}")
             if len(leaf.shape) > MAX_AXES:
                 raise SchemaError(f"field {leaf.path!r} has more than {MAX_AXES} axes")
-            if leaf.name == "reward" and not dtypes.is_float(leaf.dtype):
-                raise SchemaError(f"field {leaf.path!r} must be floating point, not {leaf.dtype}")
-            is_number = dtypes.is_float(leaf.dtype) or leaf.dtype.kind in "biu"
-            if leaf.name in END_FLAGS and not (is_number and leaf.dtype.itemsize <= 8):
+            is_flag, is_reward = leaf.name in self.flags, leaf.name == self.roles.get("reward")
+            if is_flag and not leaf.is_number:
                 raise SchemaError(f"field {leaf.path!r} is an end flag, and cannot be {leaf.dtype}")
+            if is_reward and not (leaf.is_number or dtypes.is_float(leaf.dtype)):
+                raise SchemaError(f"field {leaf.path!r} is the reward, and cannot be {leaf.dtype}")
+        for twin, name in successors(self.roles).items():
+            if twin == f"next_{name}" and name in self.tree and name not in self.pairs:
+                own, other = _shapes(self.tree[name]), _shapes(self.tree[twin])
+                fault = "dtypes" if own == other else f"shapes, not {own} and {other}"
+                raise SchemaError(f"fields {name!r} and {twin!r} must have the same {fault}")
 
 
-def _pairs(tree: dict[str, Any]) -> list[str]:
-    """The names X that share storage with a next_X. Those that the step log needs never do."""
-    own = [name for name in tree if name not in STEP_FIELDS and not name.startswith("next_")]
-    return [name for name in own if f"next_{name}" in tree]
+def _roles(tree: dict[str, Any], asked: Roles, unlike_flags: Collection[Key] = ()) -> Roles:
+    def suits(role: str, name: str) -> bool:
+        if role.startswith("next_"):
+            return bool(_shapes(tree[role[5:]]) == _shapes(tree[name]))
+        is_numbers = all(_is_number(field.dtype) for _, field in trees.walk({name: tree[name]}))
+        if role in FLAGS:
+            return is_numbers and name not in unlike_flags
+        return is_numbers or role != "reward"
+
+    return assigned(tree, asked, suits)
 
 
-def _twin(tree: dict[str, Any], name: str) -> Any:
-    """The node for next_X, which shares storage with X and so takes its dtypes."""
-    shapes = [
-        trees.transform(tree[each], lambda _, field: list(field.shape))
-        for each in (name, f"next_{name}")
-    ]
-    if shapes[0] != shapes[1]:
-        raise SchemaError(
-            f"fields {name!r} and 'next_{name}' must have the same shapes, "
-            f"not {shapes[0]} and {shapes[1]}"
-        )
-    return tree[name]
+def _is_number(dtype: dtypes.DType) -> bool:
+    return (dtypes.is_float(dtype) or dtype.kind in "biu") and dtype.itemsize <= 8
+
+
+def _shapes(node: Any) -> Any:
+    return trees.transform(node, lambda _, field: list(field.shape))
+
+
+def _declared(declared: Any) -> dict[str, Any]:
+    declared = _members_of_space(declared)
+    if not isinstance(declared, Mapping):
+        raise SchemaError(f"schema must be a dict of fields, not {type(declared).__name__}")
+    tree: dict[str, Any] = _grow(declared, _declared_field)
+    return tree
 
 
 def _grow(node: Any, field: Callable[[Keys, Any], Field | None], keys: Keys = ()) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 from .arguments import real_number, whole_number
 from .errors import ArgumentError
 from .packing import Packing
+from .roles import Roles
 from .schema import Schema
 from .storage.budget import Budget
 from .storage.folder import holds_buffer
@@ -21,7 +22,8 @@ def create_or_resume(
     streams: int | None,
     alpha: float | None,
     packing: Packing,
-    schema: Schema | None,
+    declared: Any,
+    roles: Roles | None,
 ) -> Store:
     """Open a folder for writing. A setting that is None means the stored one."""
     capacity = None if capacity is None else whole_number("capacity", capacity, 1)
@@ -34,24 +36,50 @@ def create_or_resume(
         new = Manifest(capacity, streams or 1, alpha, packing)
         if packing.compress == "zstd":
             zstd()  # which raises if it is not installed
-        if schema is not None and (layout := new.with_schema(schema).layout):
-            budget.mapped_records(layout)  # Refuse before anything is created.
+        if declared is not None:  # Refuse before anything is created.
+            layout = new.with_schema(Schema.declare(declared, roles)).layout
+            assert layout is not None
+            budget.mapped_records(layout)
     store = Store(folder, budget, writable=True, new=new)
     try:
         stored = store.manifest
         _agree(folder, "capacity", stored.capacity, capacity)
         _agree(folder, "streams", stored.streams, streams)
         _agree(folder, "alpha", stored.alpha, alpha)
-        store.settle(schema, packing)  # Until there is a schema, the options may change.
+        known = stored.roles if stored.layout is None else _ruled_out(stored.layout.schema.roles)
+        asked = known if roles is None else roles
+        schema = None if declared is None else Schema.declare(declared, asked)
+        store.settle(schema, packing, roles)  # Until there is a schema, the options may change.
         if (layout := store.layout) is not None:
             given = packing.over(layout.packing).resolved(layout.schema)
             for name, own, other in zip(Packing._fields, layout.packing, given, strict=True):
                 _agree(folder, name, own or False, other or False)
             _agree(folder, "schema", layout.schema.tree, schema and schema.tree)
+            _agree_on_roles(store, layout.schema, roles or {})
     except BaseException:
         store.close()
         raise
     return store
+
+
+def _ruled_out(roles: Roles) -> Roles:
+    return {role: None for role, name in roles.items() if name is None}
+
+
+def _agree_on_roles(store: Store, schema: Schema, roles: Roles) -> None:
+    """Rows were marked by the stored roles, so all that can be added is that one has no field."""
+    wanted = Schema.declare(schema.tree, roles).roles if roles else {}
+    for role in wanted:
+        is_asked = role in roles or wanted[role] in roles.values()
+        if is_asked and wanted[role] != schema.roles.get(role):
+            folder = str(store.folder)
+            raise ArgumentError(
+                f"the buffer in {folder} was stored with {schema.roles.get(role)!r} as {role}, not "
+                f"{wanted[role]!r}; use another folder, or the copy that "
+                f"mmbuf.convert({folder!r}, NEW_FOLDER, roles={roles}) makes"
+            )
+    if absent := [role for role in _ruled_out(wanted) if role not in schema.roles]:
+        store.rule_out(absent)
 
 
 def _agree(folder: Path, name: str, stored: Any, given: Any) -> None:

@@ -1,4 +1,4 @@
-"""What callers pass at the front door: transitions, the keys that start with _, and ids."""
+"""What callers pass at the front door: transitions, the keys that start with _, and priorities."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,15 +7,15 @@ import numpy as np
 
 from . import dtypes, trees
 from .errors import ArgumentError, SchemaError
-from .packing import Packing
 from .sampling.choice import Window
 from .sampling.priorities import encode
 from .sampling.selection import MARKS
 from .schema import Leaf, Schema
 from .storage.kernels.pen import NOT_FIRST
 from .storage.kernels.tables import FIRST, NO_NEXT, Bytes, Int64s
+from .storage.manifest import Manifest
 from .storage.stage import checked_arrays
-from .values import Array, fit, to_array
+from .values import Array, fit, integers, to_array
 
 
 def merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
@@ -51,14 +51,14 @@ def row_count(fields: Mapping[str, Any]) -> int:
     raise SchemaError("a transition needs at least one field")
 
 
-def first_schema(fields: dict[str, Any], rows: int | None, packing: Packing) -> Schema:
+def first_schema(fields: dict[str, Any], rows: int | None, settings: Manifest) -> Schema:
     """The schema of a buffer's first transition or `rows`, provided that they then fit it."""
-    schema = Schema.infer(fields, 0 if rows is None else 1)
+    schema = Schema.infer(fields, 0 if rows is None else 1, settings.roles)
     values = schema.flatten(fields)
     if rows is None:
         leaves = zip(schema.leaves, values, strict=True)
         values = [leaf.array(value)[np.newaxis] for leaf, value in leaves]
-    checked_arrays(packing.forms(schema), values, 1 if rows is None else rows)
+    checked_arrays(settings.packing.forms(schema), values, 1 if rows is None else rows)
     return schema
 
 
@@ -100,17 +100,6 @@ def _mark(name: str, value: Any, lead: tuple[int, ...], dtype: type) -> Array:
     return fit(leaf.array(value, lead), leaf.dtype, name)
 
 
-def integers(name: str, values: Any) -> Int64s:
-    try:
-        array = to_array(values, name)
-    except ValueError as error:
-        raise ArgumentError(f"{name} must be integers") from error
-    if array.size and array.dtype.kind not in "iu":
-        hint = "; np.flatnonzero turns a mask into numbers" if array.dtype.kind == "b" else ""
-        raise ArgumentError(f"{name} must be integers, not {array.dtype}{hint}")
-    return array.astype(np.int64)
-
-
 def stream_list(streams: Any, count: int) -> Int64s:
     numbers = integers("streams", streams)
     if numbers.ndim != 1 or ((numbers < 0) | (numbers >= count)).any():
@@ -126,9 +115,9 @@ def optional_window(length: int | None, pad: bool, cross_episodes: bool) -> Wind
     return None if length is None else Window(length, pad, cross_episodes)
 
 
-def priority_updates(ids: Any, priorities: Any) -> tuple[Int64s, Array]:
+def priority_updates(numbers: Int64s, priorities: Any) -> tuple[Int64s, Array]:
     """The ids and a priority for each, flat."""
-    numbers, values = integers("ids", ids), to_array(priorities, "priorities")
+    values = to_array(priorities, "priorities")
     if values.dtype.kind not in "biuf" and dtypes.kind(values.dtype) != "f":
         raise ArgumentError(f"priorities must be real numbers, not {values.dtype}")
     if values.ndim == 0:

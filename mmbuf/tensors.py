@@ -1,6 +1,5 @@
 """Handing batches over as torch tensors. Torch is imported only if that is asked for."""
 
-from collections.abc import Callable
 from typing import Any
 
 from . import dtypes, trees
@@ -8,29 +7,40 @@ from .errors import ArgumentError, SchemaError
 from .values import Array
 
 
-def tensor_maker(device: Any) -> Callable[[Any], Any]:
-    """A function from a batch of arrays to the same of tensors on `device`."""
-    try:
-        import torch
+class Device:
+    """A torch device, and a batch's two steps to it.
 
-        device = torch.empty(0, device=device).device
-    except (ImportError, RuntimeError, TypeError, AssertionError) as error:
-        raise ArgumentError(f"device={device!r} cannot be used: {error}") from error
+    Device memory belongs to the CUDA stream that allocated it, and MPS allows one thread. So only
+    the thread that will use a batch may move it.
+    """
 
-    def convert(keys: trees.Keys, array: Array) -> Any:
-        name = dtypes.name(array.dtype)
+    def __init__(self, device: Any) -> None:
+        try:
+            import torch
+
+            self._torch, self._device = torch, torch.empty(0, device=device).device
+        except (ImportError, RuntimeError, TypeError, AssertionError) as error:
+            raise ArgumentError(f"device={device!r} cannot be used: {error}") from error
+
+    def staged(self, batch: Any) -> Any:
+        """Tensors in main memory, pinned for CUDA. For any thread."""
+        tensors = trees.transform(batch, self._tensor)
+        if self._device.type != "cuda":
+            return tensors
+        with self._torch.cuda.device(self._device):  # or a new thread would wake GPU 0
+            return trees.transform(tensors, lambda _, tensor: tensor.pin_memory())
+
+    def moved(self, batch: Any) -> Any:
+        return trees.transform(batch, lambda _, tensor: tensor.to(self._device))
+
+    def _tensor(self, keys: trees.Keys, array: Array) -> Any:
+        torch, name = self._torch, dtypes.name(array.dtype)
         try:
             if dtypes.is_small_float(name):
-                tensor = torch.from_numpy(array.view(f"i{array.itemsize}"))
-                tensor = tensor.view(getattr(torch, name))
-            else:
-                tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+                return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
         except (TypeError, AttributeError):
             raise SchemaError(
                 f"field {trees.path_of(keys)!r} is {name}, which torch lacks; "
                 "leave it out with fields="
             ) from None
-        # The copy blocks this background thread, so the tensor is ready on any CUDA stream.
-        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device)
-
-    return lambda batch: trees.transform(batch, convert)

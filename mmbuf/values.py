@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import dtypes
-from .errors import SchemaError
+from .errors import ArgumentError, SchemaError
 
 Array = NDArray[Any]
 
@@ -24,6 +24,17 @@ def to_array(value: Any, path: str) -> Array:
             "only numbers, fixed-width text and arrays of them can be stored"
         )
     return array
+
+
+def integers(name: str, values: Any) -> NDArray[np.int64]:
+    try:
+        array = to_array(values, name)
+    except ValueError as error:
+        raise ArgumentError(f"{name} must be integers") from error
+    if array.size and array.dtype.kind not in "iu":
+        hint = "; np.flatnonzero turns a mask into numbers" if array.dtype.kind == "b" else ""
+        raise ArgumentError(f"{name} must be integers, not {array.dtype}{hint}")
+    return array.astype(np.int64)
 
 
 def _on_host(value: Any) -> Any:

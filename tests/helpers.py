@@ -67,8 +67,8 @@ def video(rows, shape, depth=4, axis=0, episode=9, dtype=np.uint8, seed=0):
 def numbered(start, stop, stream=0, alpha=None):
     """Stacks of half-compressible frames that tell their stream and number, in episodes of ten."""
     numbers = np.arange(start, stop)
-    serials = (numbers + 5 * (numbers // 10))[:, np.newaxis] + np.arange(5) + (stream << 32)
-    words = serials[:, :, np.newaxis] * 75 + np.arange(75)
+    places = (numbers + 5 * (numbers // 10))[:, np.newaxis] + np.arange(5) + (stream << 32)
+    words = places[:, :, np.newaxis] * 75 + np.arange(75)
     words = (words * 0x2545F4914F6CDD1D) ** 2 >> 7
     frames = np.concatenate([words, words * 0], axis=2)
     return {
@@ -87,12 +87,28 @@ def assert_numbered(batch):
         assert_same(plain(row(batch, index)), row(numbered(number, number + 1, stream), 0))
 
 
+def serials(buffer, batch):
+    return buffer.locate(batch["_id"])[0]
+
+
+def ids_at(buffer, numbers, stream=0):
+    """The ids that these serial numbers have in a buffer that never crashed; -1 stays."""
+    numbers = np.array(numbers, np.int64)
+    ids = buffer._ids.issue(numbers.ravel() + (stream << 47)).reshape(numbers.shape)
+    return np.where(numbers == -1, -1, ids)[()]
+
+
+def stored_ids(buffer, ids):
+    """As `docs/format.md` has them: stream << 47 | era << 40 | position."""
+    return buffer._ids.resolve(ids)
+
+
 def held_ranges(buffer, priorities=True):
     """Each stream's numbers, having checked that its rows are those of `numbered`."""
     ranges = []
     for stream in range(buffer.streams if buffer.schema else 0):
         batch = buffer.read(stream=stream)
-        numbers = batch["_id"] & (1 << 40) - 1
+        numbers = serials(buffer, batch)
         held = range(numbers[0], numbers[-1] + 1) if len(numbers) else range(0)
         expected = numbered(held.start, held.stop, stream, buffer.alpha and priorities)
         assert_same(plain(batch, expected), expected)

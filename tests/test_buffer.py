@@ -9,6 +9,7 @@ from helpers import (
     IS_LINUX,
     assert_genuine,
     assert_same,
+    ids_at,
     marked,
     plain,
     run_python,
@@ -23,7 +24,7 @@ from mmbuf.storage.manifest import Manifest
 
 
 def test_add_returns_ids_and_keeps_the_newest(buffer):
-    assert [buffer.add(**step(number)) for number in range(130)] == list(range(130))
+    assert [buffer.add(**step(n)) for n in range(130)] == ids_at(buffer, range(130)).tolist()
     assert len(buffer) == 100
     assert_same(plain(buffer.read()), steps(30, 130))
 
@@ -75,26 +76,26 @@ def test_take_names_a_row_that_is_not_held(filled, wrong, why):
 def test_locate_gives_the_serial_numbers_and_streams_of_ids(folder):
     with mmbuf.ReplayBuffer(folder, 200, streams=2) as buffer:
         ids = buffer.extend(steps(0, 150)), buffer.extend(steps(1000, 1030), stream=1)
-        serials, streams = buffer.locate([[ids[0][3], ids[0][149]], [ids[1][29], -1]])
-    assert (serials.tolist(), streams.tolist()) == ([[3, 149], [29, -1]], [[0, 0], [1, -1]])
+        numbers, streams = buffer.locate([[ids[0][3], ids[0][149]], [ids[1][29], -1]])
+    assert (numbers.tolist(), streams.tolist()) == ([[3, 149], [29, -1]], [[0, 0], [1, -1]])
 
 
 def test_get_keeps_the_shape_and_order_of_ids(filled):
-    ids = np.array([[149, 50], [77, 77]])
-    batch = filled.get(ids)
+    numbers = [[149, 50], [77, 77]]
+    batch = filled.get(ids := ids_at(filled, numbers))
     assert batch["obs"].shape == (2, 2, 3)
-    assert batch["action"].tolist() == batch["_id"].tolist() == ids.tolist()
-    assert filled.get(60)["obs"].shape == (3,)
+    assert (batch["action"].tolist(), batch["_id"].tolist()) == (numbers, ids.tolist())
+    assert filled.get(ids[0, 1])["obs"].shape == (3,)
     assert filled.get([])["obs"].shape == (0, 3)
 
 
 @pytest.mark.parametrize(
     ("wrong", "why"),
-    [(49, "evicted"), (150, "never"), (-1, "never"), (1 << 47, "never"), (60 + (1 << 40), "never")],
+    [(49, "evicted"), (150, "never"), (1 << 47, "never"), (60 + (1 << 40), "never")],
 )
 def test_get_names_an_id_that_is_not_held(filled, wrong, why):
-    with pytest.raises(errors.MissingRowError, match=f"{wrong} .*{why}"):
-        filled.get([60, wrong])
+    with pytest.raises(errors.MissingRowError, match=f"{ids_at(filled, wrong)} .*{why}"):
+        filled.get(ids_at(filled, [60, wrong]))
 
 
 def test_streams_keep_their_own_newest_rows(folder):
@@ -188,7 +189,7 @@ def test_clear_frees_rows_and_never_reuses_ids(folder):
         assert buffer.stats()["disk_bytes"] < 200_000 or not IS_LINUX
         with pytest.raises(errors.MissingRowError):
             buffer.get(old[-1])
-        assert buffer.add(step(995, 1000)) == old[-1] + 1
+        assert buffer.add(step(995, 1000)) == ids_at(buffer, 995) > old[-1]
         assert buffer.read(stream=0)["_first"].tolist() == [True]
         buffer.clear()
     with mmbuf.open(folder, "r+") as buffer:
@@ -223,7 +224,7 @@ def test_resuming_keeps_rows_and_settings(closed, tmp_path):
             assert (len(buffer), buffer.capacity, buffer.streams) == (5000, 5000, 1)
             schema = buffer.schema
     with mmbuf.ReplayBuffer(moved, 5e3, streams=1, schema=schema) as buffer:
-        assert buffer.add(step(5000)) == 5000
+        assert buffer.add(step(5000)) == ids_at(buffer, 5000)
         assert_same(plain(buffer.read()), steps(1, 5001))
 
 
@@ -314,7 +315,7 @@ def test_a_forgotten_buffer_closes_itself(folder):
     mmbuf.ReplayBuffer(folder, 5).add(step(0))
     gc.collect()  # Compiling a kernel leaves cycles.
     with mmbuf.ReplayBuffer(folder) as buffer:
-        assert buffer.add(step(1)) == 1
+        assert buffer.add(step(1)) == ids_at(buffer, 1)
 
 
 def test_a_buffer_may_be_collected_while_another_opens(folder, monkeypatch):
@@ -329,7 +330,7 @@ def test_a_buffer_may_be_collected_while_another_opens(folder, monkeypatch):
         if "(close)" in thread.name:
             thread.join()
     with reader, mmbuf.ReplayBuffer(folder) as buffer:
-        assert buffer.add(step(1)) == 1
+        assert buffer.add(step(1)) == ids_at(buffer, 1)
 
 
 def test_every_error_is_also_a_built_in():

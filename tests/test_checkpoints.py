@@ -12,6 +12,7 @@ from helpers import (
     assert_same,
     faults_in,
     held_ranges,
+    ids_at,
     marked,
     numbered,
     snapshot,
@@ -63,7 +64,7 @@ def test_a_restored_buffer_goes_on_as_the_original(folder, tmp_path, saved, opti
             buffer.extend(numbered(start, start + 50, 2), stream=2)
             ids = buffer.sample(99)["_id"]
             if buffer.alpha:
-                buffer.update_priorities([0, *ids], np.arange(100) / 7)
+                buffer.update_priorities([ids_at(buffer, 0), *ids], np.arange(100) / 7)
             mmbuf.checkpoint(buffer, saved, info={"step": np.int64(start)})
         assert (record(saved)["info"], record(saved)["generation"]) == ({"step": 150}, 4)
         assert_restores(buffer, saved)
@@ -321,7 +322,7 @@ def test_a_signal_handler_inside_a_checkpoint_waits_for_nothing(folder, saved, m
         monkeypatch.undo()
         for call in (
             lambda: mmbuf.checkpoint(buffer, saved),
-            lambda: buffer.update_priorities([9], 2),
+            lambda: buffer.update_priorities(ids_at(buffer, [9]), 2),
         ):
             with pytest.raises(errors.BusyError, match="interrupts"):
                 call()

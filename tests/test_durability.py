@@ -15,6 +15,7 @@ from helpers import (
     IS_LINUX,
     assert_genuine,
     assert_same,
+    ids_at,
     plain,
     run_python,
     snapshot,
@@ -80,7 +81,7 @@ def test_rows_that_one_recovery_dropped_do_not_return_in_the_next(folder, tmp_pa
     np.load(once / "segments/steps-0000.npy", "r+")[0, 4] = 0
     with mmbuf.open(once, "r+") as buffer:
         buffer.extend(action=np.array([40]))
-        buffer.update_priorities([3, 4], [7, 7])  # The id 4 was that of a lost row.
+        buffer.update_priorities(ids_at(buffer, [3, 4]), 7)  # The second was a lost row's.
         assert buffer.read()["_priority"].tolist() == [1, 1, 1, 7, 1]
         twice = shutil.copytree(once, tmp_path / "twice")
     np.load(twice / "state.npy", "r+")[1, 0] = 10  # as if the counter alone had reached the disk

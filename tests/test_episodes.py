@@ -71,7 +71,7 @@ def test_marks(buffer):
     buffer.add(obs=3, _first=False)
     assert firsts(buffer) == [0, 1, 0, 1]
     assert buffer.read()["_has_next"].tolist() == [True, True, False, True]
-    assert buffer.read()["_id"].tolist() == [0, 1, 2, 3]
+    assert serials(buffer, buffer.read()).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(("paired", "expected"), [(True, [1, 0]), (False, [1, 1])])

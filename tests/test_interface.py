@@ -21,11 +21,11 @@ LAYERS = [
     "archives proposals",
     "buffer",
     "lookup prefetch",
-    "handle settings steps tensors",
+    "doubts handle settings steps tensors",
     "sampling",
     "storage",
     "packing forms narrowing",
-    "schema trees values dtypes",
+    "roles schema trees values dtypes",
     "arguments errors",
 ]
 

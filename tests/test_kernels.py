@@ -10,7 +10,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import xxhash
-from helpers import IS_LINUX, assert_same, plain, steps
+from helpers import IS_LINUX, assert_same, plain, run_python, steps, stored_ids
 
 import mmbuf
 from mmbuf import errors
@@ -66,7 +66,7 @@ def test_draw(folder, streams, trim):
             [25, *np.random.default_rng(0).integers(30, size=streams - 1)]
         ):
             ids = buffer.extend(action=np.arange(count), stream=stream)[-10:]
-            held += ids[: max(0, len(ids) - trim)].tolist()
+            held += stored_ids(buffer, ids[: max(0, len(ids) - trim)]).tolist()
         buffer._handle.random[0], state = 9, [9]
         ids = buffer._handle.sampler().chooser.uniform(500, True, -1, trim)
     assert ids.tolist() == [held[below(state, len(held))] for _ in ids]
@@ -103,8 +103,25 @@ def test_gather_every_size_of_column_mapped_or_not(folder, memory):
         buffer.extend(added)
         for ids in (random.integers(rows, size=9000), np.arange(rows), np.arange(rows) // 3):
             expected = {name: array[ids] for name, array in added.items()}
-            assert_same(plain(buffer.get(ids)), expected)
-            assert_same(buffer.get(ids, fields="next_obs")["next_obs"], expected["next_obs"])
+            assert_same(plain(buffer.take(ids)), expected)
+            assert_same(buffer.take(ids, fields="next_obs")["next_obs"], expected["next_obs"])
+
+
+def test_cached_kernels_join_frames_of_every_size(tmp_path):
+    """A kernel from the cache is other machine code than the one that was just compiled."""
+    code = """
+        for first in range(1, 140, 35):
+            sizes, random = range(first, first + 35), np.random.default_rng(0)
+            obs = {f"x{n}": random.integers(256, size=(3, 2, n), dtype="u1") for n in sizes}
+            stacks = {"obs": 2, "columns": (2, -2)}
+            columns = {key: x[:, np.newaxis].repeat(3, 1) for key, x in obs.items()}
+            added = {"obs": obs, "columns": columns}
+            with mmbuf.ReplayBuffer(f"{sys.argv[1]}/{first}", 3, frame_stack=stacks) as buffer:
+                buffer.extend(added)
+                assert_same(plain(buffer.read()), added)
+    """
+    for run in ("compiling", "cached"):
+        run_python(code, tmp_path / run)
 
 
 def test_gather_survives_any_id_and_any_table(closed):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from helpers import IS_LINUX, assert_same, plain
+from helpers import IS_LINUX, assert_same, plain, serials, stored_ids
 
 import mmbuf
 from mmbuf import errors
@@ -71,14 +71,16 @@ def test_both_halves_are_exact(folder, memory, options):
     with mmbuf.ReplayBuffer(folder, ROWS, memory=memory, **options) as buffer:
         ids = buffer.extend(added)
         for batch in (buffer.sample(301), buffer.get(ids), buffer.get(ids[::-2])):
-            assert_same(plain(batch), {name: array[batch["_id"]] for name, array in added.items()})
+            assert_same(
+                plain(batch), {name: array[serials(buffer, batch)] for name, array in added.items()}
+            )
 
 
 @pytest.mark.parametrize("row", [0, ROWS // 2 - 1, ROWS // 2, ROWS - 1])
 def test_a_fault_in_either_half_names_its_row(folder, row):
     with mmbuf.ReplayBuffer(folder, ROWS) as buffer:
         ids = buffer.extend(obs=stacks()["obs"])
-        reader, wrong = buffer._handle.store.reader, ids.copy()
+        reader, wrong = buffer._handle.store.reader, stored_ids(buffer, ids)
         wrong[row] = ROWS
         assert reader.attempt(wrong, Columns(reader.layout, [0]), 0)[:2] == (GONE, row)
     with (folder / "segments/frames1-0000.npy").open("r+b") as file:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, faults_in, marked, row
+from helpers import assert_same, faults_in, ids_at, marked, row
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -176,7 +176,7 @@ class Model(RuleBasedStateMachine):
         old.close()
         assert (self.buffer.capacity, self.buffer.streams) == (old.capacity, old.streams)
         self.held = [
-            [((stream << 47) + index, expected) for index, (_, expected) in enumerate(rows)]
+            [(ids_at(self.buffer, n, stream), expected) for n, (_, expected) in enumerate(rows)]
             for stream, rows in enumerate(self.held)
         ]
         self.issued = {row_id for rows in self.held for row_id, _ in rows}

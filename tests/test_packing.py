@@ -7,7 +7,7 @@ import h5py
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import IS_LINUX, assert_same, marked, plain, row, video
+from helpers import IS_LINUX, assert_same, ids_at, marked, plain, row, serials, video
 
 import mmbuf
 from mmbuf import errors, trees
@@ -43,7 +43,7 @@ def test_stacks_come_back_exactly(folder, tmp_path, shape, depth, axis, dtype, c
         assert_same(plain(held), taken(added, slice(400, None)))
         assert (held["_first"] == added["truncated"][399:-1]).all()
         for batch in (buffer.sample(99), buffer.sample_sequences(9, 5, cross_episodes=True)):
-            assert_same(plain(batch), taken(added, batch["_id"]))
+            assert_same(plain(batch), taken(added, serials(buffer, batch)))
         for name in ("obs", "next_obs"):
             assert_same(buffer.read(fields=[name])[name], held[name])
     for layout in ("flat", "compact"):
@@ -163,8 +163,8 @@ def test_all_three_combine(folder, axis, dtype, code):
     with mmbuf.ReplayBuffer(folder, 150, alpha=1, **options) as buffer:
         buffer.extend(added)
         batch = buffer.sample(50, n_step=2)
-        assert_same(batch["obs"], added["obs"][batch["_id"]])
-        lasts = batch["_id"] + (batch["_discount"] < 0.985)
+        assert_same(batch["obs"], added["obs"][serials(buffer, batch)])
+        lasts = serials(buffer, batch) + (batch["_discount"] < 0.985)
         assert_same(batch["next_obs"], added["next_obs"][lasts])
 
 
@@ -234,7 +234,7 @@ def test_an_option_that_misfits_the_first_row_can_be_corrected(folder):
     ):
         buffer.add(obs=np.ones((4, 99)))
     with mmbuf.ReplayBuffer(folder, 9, frame_stack=4) as buffer:
-        assert buffer.add(obs=np.ones((4, 99))) == 0
+        assert buffer.add(obs=np.ones((4, 99))) == ids_at(buffer, 0)
 
 
 def test_zstd_names_its_extra(folder, monkeypatch):

@@ -2,7 +2,16 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_frequencies, assert_genuine, assert_same, marked, step, steps
+from helpers import (
+    assert_frequencies,
+    assert_genuine,
+    assert_same,
+    ids_at,
+    marked,
+    serials,
+    step,
+    steps,
+)
 
 import mmbuf
 from mmbuf import errors
@@ -70,10 +79,10 @@ def test_new_rows_get_the_largest_live_priority(folder):
         buffer.add(step(0))
         assert priorities(buffer) == [1]
         buffer.add(step(1), _priority=0.25)
-        buffer.update_priorities([0], [1000])
+        buffer.update_priorities(ids_at(buffer, [0]), [1000])
         buffer.add(step(2))
         assert priorities(buffer) == [1000, 0.25, 1000]
-        buffer.update_priorities([2], [3])
+        buffer.update_priorities(ids_at(buffer, [2]), [3])
         buffer.add_batch(steps(3, 4))  # which evicts the outlier
         buffer.extend(steps(4, 5))
         assert priorities(buffer) == [3, 3, 3]
@@ -92,7 +101,9 @@ def test_a_refused_row_evicts_nothing_from_the_tree(folder):
 
 def test_updates_for_evicted_rows_and_padding_are_ignored(buffer):
     buffer.extend(steps(0, 150))
-    buffer.update_priorities([[3, 60], [-1, 60], [49, 50]], [[9, 8], [np.nan, 7], [6, 5]])
+    buffer.update_priorities(
+        ids_at(buffer, [[3, 60], [-1, 60], [49, 50]]), [[9, 8], [np.nan, 7], [6, 5]]
+    )
     assert priorities(buffer)[:11] == [5, *[1] * 9, 7]
     assert buffer.stats()["ignored_updates"] == 2
 
@@ -101,7 +112,7 @@ def test_updates_for_evicted_rows_and_padding_are_ignored(buffer):
 def test_a_bad_priority_changes_nothing(buffer, wrong):
     buffer.extend(steps(0, 2))
     with pytest.raises(errors.ArgumentError, match="priority"):
-        buffer.update_priorities([0, 1], [5, wrong])
+        buffer.update_priorities(ids_at(buffer, [0, 1]), [5, wrong])
     with pytest.raises(errors.ArgumentError, match="priority"):
         buffer.extend(steps(2, 4), _priority=[5, wrong])
     assert priorities(buffer) == [1, 1]
@@ -109,13 +120,13 @@ def test_a_bad_priority_changes_nothing(buffer, wrong):
 
 def test_bad_updates(buffer, tmp_path):
     buffer.extend(steps(0, 4))
-    for wrong in (4, -2, 1 << 47):
+    for wrong in (4, 1 << 47):
         with pytest.raises(errors.MissingRowError):
-            buffer.update_priorities([0, wrong], [5, 5])
+            buffer.update_priorities(ids_at(buffer, [0, wrong]), [5, 5])
     with pytest.raises(errors.ArgumentError, match=r"ids\[:, 0\]"):
-        buffer.update_priorities([[0, 1], [2, 3]], [5, 5])
+        buffer.update_priorities(ids_at(buffer, [[0, 1], [2, 3]]), [5, 5])
     with mmbuf.open(buffer.path) as reader, pytest.raises(errors.ReadOnlyError):
-        reader.update_priorities([0], [5])
+        reader.update_priorities(ids_at(buffer, [0]), [5])
     assert priorities(buffer) == [1] * 4
     with mmbuf.ReplayBuffer(tmp_path / "uniform", 9) as uniform:
         with pytest.raises(errors.SchemaError, match="alpha"):
@@ -129,14 +140,14 @@ def test_zero_is_never_drawn_and_a_tiny_priority_is(buffer):
     buffer.extend(steps(0, 50), _priority=np.zeros(50))
     with pytest.raises(errors.NotEnoughDataError, match="above zero"):
         buffer.sample(1)
-    buffer.update_priorities(np.array([[7]]), np.array([1e-300]))
+    buffer.update_priorities(ids_at(buffer, np.array([[7]])), np.array([1e-300]))
     assert set(buffer.sample(100)["action"]) == {7}
 
 
 def test_an_update_does_not_make_a_row_without_a_successor_drawable(buffer):
     buffer.extend(steps(0, 2), _has_next=[False, True])
-    buffer.update_priorities([0, 1], 0)
-    buffer.update_priorities([0, 1], [100, 1])
+    buffer.update_priorities(ids_at(buffer, [0, 1]), 0)
+    buffer.update_priorities(ids_at(buffer, [0, 1]), [100, 1])
     assert set(buffer.sample(100)["action"]) == {1}
 
 
@@ -159,12 +170,12 @@ def test_the_tree_cannot_drift(folder, rows, memory):
         buffer.extend(action=np.arange(rows + 500, dtype=np.int32))
         for _ in range(200 if memory is None else 10):
             ids, given = random.integers(500, rows + 500, 5000), 10 ** random.uniform(-9, 9, 5000)
-            buffer.update_priorities(ids, given)
+            buffer.update_priorities(ids_at(buffer, ids), given)
             expected[ids] = given
         assert_same(buffer.read()["_priority"], expected[500:])
         batch = buffer.sample(99, beta=1)
         np.testing.assert_allclose(
-            batch["_weight"], expected[500:].min() / expected[batch["_id"]], 1e-6
+            batch["_weight"], expected[500:].min() / expected[serials(buffer, batch)], 1e-6
         )
         tree = buffer._priorities()._tree
     with mmbuf.open(folder) as rebuilt:
@@ -177,7 +188,7 @@ def test_a_reader_follows_adds_and_updates(buffer):
     buffer.extend(steps(0, 5), _priority=[1, 0, 0, 0, 0])
     with mmbuf.open(buffer.path) as reader:
         assert set(reader.sample(50)["action"]) == {0}
-        buffer.update_priorities([0, 3], [0, 1])
+        buffer.update_priorities(ids_at(buffer, [0, 3]), [0, 1])
         assert set(reader.sample(50)["action"]) == {3}
         buffer.extend(steps(5, 50_000), _priority=np.arange(5, 50_000) == 49_990)
         assert set(reader.sample(50)["action"]) == {49_990}
@@ -186,7 +197,7 @@ def test_a_reader_follows_adds_and_updates(buffer):
 @pytest.mark.parametrize("layout", ["flat", "compact"])
 def test_priorities_survive_reopening_export_and_import(buffer, tmp_path, layout):
     buffer.extend(steps(0, 130), _priority=np.random.default_rng(0).random(130))
-    buffer.update_priorities([50, 51], [0, 9])
+    buffer.update_priorities(ids_at(buffer, [50, 51]), [0, 9])
     expected = marked(buffer.read())
     buffer.close()
     with pytest.raises(errors.ArgumentError, match=r"alpha=0\.5, not 0\.7"):
@@ -202,8 +213,8 @@ def test_resuming_draws_what_an_unbroken_run_would(tmp_path):
         buffer, drawn = mmbuf.ReplayBuffer(folder, 70, alpha=0.6, seed=3), []
         for turn in range(6):
             buffer.extend(steps(30 * turn, 30 * turn + 30))
-            drawn += buffer.sample(20)["_id"].tolist()
-            buffer.update_priorities(drawn[-20:], np.arange(20.0))
+            drawn += (batch := buffer.sample(20))["action"].tolist()
+            buffer.update_priorities(batch["_id"], np.arange(20.0))
             if pause:
                 buffer.close()
                 buffer = mmbuf.ReplayBuffer(folder)

@@ -6,7 +6,7 @@ import os
 import h5py
 import numpy as np
 import pytest
-from helpers import IS_LINUX, assert_genuine, assert_same, plain, run_python, steps
+from helpers import IS_LINUX, assert_genuine, assert_same, ids_at, plain, run_python, steps
 
 import mmbuf
 from mmbuf import errors
@@ -139,7 +139,7 @@ def test_rows_too_large_for_the_budget_name_one_that_does(folder):
             buffer.add(obs=frame)
         assert buffer.schema is None
     with mmbuf.ReplayBuffer(folder, memory=str(raised.value).split("at least")[1]) as buffer:
-        assert buffer.add(obs=frame) == 0
+        assert buffer.add(obs=frame) == ids_at(buffer, 0)
 
 
 @pytest.mark.skipif(not IS_LINUX, reason="it reads /proc")

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_genuine, assert_same, assert_uniform, plain, step, steps
+from helpers import assert_genuine, assert_same, assert_uniform, plain, serials, step, steps
 
 import mmbuf
 from mmbuf import errors, trees
@@ -61,7 +61,7 @@ def test_every_order_is_as_likely_without_replacement(buffer, undrawable):
 )
 def test_a_row_without_a_successor_is_drawn_only_if_terminated(buffer, flags, drawable):
     buffer.extend(flags, _has_next=[False] * 3)
-    assert set(buffer.sample(200)["_id"]) == drawable
+    assert set(serials(buffer, buffer.sample(200))) == drawable
 
 
 def test_a_few_drawable_rows_among_many_are_found(folder):
@@ -116,7 +116,7 @@ def test_resuming_continues_the_random_stream(closed, seed):
         expected = [draws(unbroken) for _ in range(2)]
     with mmbuf.ReplayBuffer(closed, seed=7) as buffer:
         assert draws(buffer) == expected[0] != expected[1]
-    for mode in ("r", "r", "r+"):
+    for mode in ("r", "r", "r+") if seed else ("r+",):
         with mmbuf.open(closed, mode, seed=seed) as buffer:
             assert draws(buffer) == expected[1]
 
@@ -152,7 +152,7 @@ def test_large_fields_that_are_not_mapped_come_to_their_places(folder, fields, s
     with mmbuf.ReplayBuffer(folder, 500, memory="32MB", store_as=store_as) as buffer:
         buffer.extend(rows)
         batch = buffer.sample(300, fields=fields)
-    expected = trees.transform(rows, lambda _, array: array[batch["_id"]])
+    expected = trees.transform(rows, lambda _, array: array[serials(buffer, batch)])
     assert_same(plain(batch), trees.prune(expected, fields) if fields else expected)
 
 

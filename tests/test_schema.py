@@ -4,7 +4,7 @@ import gymnasium
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_same, plain, row, run_python, snapshot, step, steps
+from helpers import assert_same, ids_at, plain, row, run_python, snapshot, step, steps
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -194,7 +194,7 @@ def test_a_bad_first_transition_sets_no_schema(buffer, first):
     with pytest.raises(errors.SchemaError):
         buffer.add(first)
     assert buffer.schema is None
-    assert buffer.add(step(0)) == 0
+    assert buffer.add(step(0)) == ids_at(buffer, 0)
 
 
 def test_a_cycle_is_refused(buffer):

@@ -20,6 +20,7 @@ from helpers import (
     assert_same,
     faults_in,
     held_ranges,
+    ids_at,
     numbered,
     plain,
     run_python,
@@ -100,10 +101,10 @@ def test_a_stream_has_one_writer_until_it_closes(folder):
         ):
             with pytest.raises(errors.BusyError, match="stream 1"):
                 refused()
-        assert first.add(step(0), stream=0) == 0  # A refused call keeps no claim.
+        assert first.add(step(0), stream=0) == ids_at(first, 0)  # The refused call left no claim.
         assert len(second) == 2
         first.close()
-        assert second.add(step(1), stream=1) == (1 << 47) + 1
+        assert second.add(step(1), stream=1) == ids_at(second, 1, stream=1)
         assert second.read(stream=1)["_first"].tolist() == [True, False]
 
 
@@ -169,9 +170,9 @@ def test_an_actor_does_not_overwrite_the_learners_random_state(folder, tmp_path)
         actor.extend(steps(0, 99))
         with mmbuf.open(folder, "r+") as learner:
             learner.sample(5)
-        with mmbuf.open(folder) as reader:
+        with mmbuf.open(folder, seed=1) as reader:
             expected = reader.sample(9)["_id"]
-    with mmbuf.open(folder) as resumed:
+    with mmbuf.open(folder, "r+") as resumed:
         assert_same(resumed.sample(9)["_id"], expected)
 
 

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import assert_frequencies, assert_uniform, steps
+from helpers import assert_frequencies, assert_uniform, ids_at, serials, steps
 from reference import Reference
 
 import mmbuf
@@ -62,7 +62,7 @@ def test_n_step_stops_at_a_truncation(buffer):
         "reward": 1.5,
         "truncated": True,
         "action": 4,
-        "_id": 0,
+        "_id": ids_at(buffer, 0),
         "_discount": 0.25,
     }
 
@@ -98,7 +98,9 @@ def test_sequences(wrapped, length, n_step, pad, cross_episodes):
 def test_sequences_without_replacement_from_one_stream(wrapped):
     reference = Reference(wrapped)
     own = [
-        each for each, mass in masses(reference, reference.starts(2)).items() if mass and each >> 47
+        each
+        for each, mass in masses(reference, reference.starts(2)).items()
+        if mass and wrapped.locate(each)[1]
     ]
     batch = wrapped.sample_sequences(len(own), 2, replace=False, stream=2, fields=["action"])
     assert sorted(batch["_id"][:, 0]) == own
@@ -222,7 +224,9 @@ def test_a_flush_changes_no_draw(tmp_path):
             buffer.extend(done=(np.arange(60_012) % 2 == 1) & (np.arange(60_012) < 60_000))
             if flushes:
                 buffer.flush()
-            drawn.append([buffer.sample_sequences(4, 8)["_id"].tolist() for _ in range(3)])
+            drawn.append(
+                [serials(buffer, buffer.sample_sequences(4, 8)).tolist() for _ in range(3)]
+            )
     assert drawn[0] == drawn[1]
 
 
@@ -234,5 +238,5 @@ def test_a_monte_carlo_return_takes_little_memory(folder):
         batch = buffer.sample(256, n_step=30_000, gamma=1)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert batch["reward"].tolist() == (30_000 - batch["_id"]).tolist()
+    assert batch["reward"].tolist() == (30_000 - serials(buffer, batch)).tolist()
     assert peak < 5e6

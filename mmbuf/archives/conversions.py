@@ -14,6 +14,7 @@ from .buffers import BufferSource, Origin, locate
 from .detect import open_sources
 from .exports.minari_reader import is_minari_export
 from .exports.reader import is_export
+from .reshaping.selection import selected
 from .source import Progress
 from .targets import Target
 
@@ -43,7 +44,7 @@ def export_hdf5(
     with disk_errors(target.path), closing(BufferSource(folder, budget)) as source:
         is_minari = target.path.is_dir() and is_minari_export(target.path)
         target.overwrite = overwrite or is_minari or is_export(target.path)
-        target.write(source, [folder], budget, room_bytes)
+        target.write(selected(source, {}, None, None), [folder], budget, room_bytes)
 
 
 def import_archive(
@@ -58,6 +59,7 @@ def import_archive(
     compress: Any = None,
     fields: Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
+    roles: Mapping[str, str | None] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
     allow_external: bool = False,
@@ -70,7 +72,17 @@ def import_archive(
     origins, budget, room_bytes = _locate_all(source, memory)
     packing = Packing.parse(frame_stack, store_as, compress)
     target = Target(absolute(path), None, None, capacity, streams, alpha, packing, False, progress)
-    _copy(origins, target, budget, room_bytes, fields, max_episode_steps, allow_external, rename)
+    _copy(
+        origins,
+        target,
+        budget,
+        room_bytes,
+        fields,
+        max_episode_steps,
+        allow_external,
+        rename,
+        roles,
+    )
     return open(target.path, "r+", memory=budget.total)
 
 
@@ -88,6 +100,7 @@ def convert(
     compress: Any = None,
     fields: Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
+    roles: Mapping[str, str | None] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
     allow_external: bool = False,
@@ -105,7 +118,9 @@ def convert(
     if layout is None and (path.suffix.lower() in _HDF5_SUFFIXES or part_size is not None):
         layout = "flat"
     goal = Target(path, layout, part_size, capacity, streams, alpha, packing, overwrite, progress)
-    _copy(origins, goal, budget, room_bytes, fields, max_episode_steps, allow_external, rename)
+    _copy(
+        origins, goal, budget, room_bytes, fields, max_episode_steps, allow_external, rename, roles
+    )
 
 
 def _copy(
@@ -117,13 +132,16 @@ def _copy(
     max_episode_steps: int | None,
     allow_external: bool,
     rename: Mapping[str, str] | None,
+    roles: Mapping[str, str | None] | None,
 ) -> None:
     # A checkpoint keeps its ids and random state only where nothing about it is to change.
-    changes = [fields, max_episode_steps, rename or None, *origins[1:]]
+    changes = [fields, max_episode_steps, rename or None, roles or None, *origins[1:]]
     if all(change is None for change in changes) and target.restores(origins[0]):
         target.restore(origins[0], budget, room_bytes)
         return
-    with open_sources(origins, budget, fields, max_episode_steps, allow_external, rename) as opened:
+    with open_sources(
+        origins, budget, fields, max_episode_steps, allow_external, rename, roles
+    ) as opened:
         target.write(opened, origins, budget, room_bytes)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from .. import trees
 from ..arguments import whole_number
 from ..errors import ArgumentError, FormatError, NotFoundError, SchemaError, disk_errors
+from ..roles import Roles, checked_roles
 from ..sampling.selection import field_names
 from ..storage.budget import Budget
 from ..storage.folder import holds_buffer
@@ -75,10 +76,12 @@ def open_sources(
     max_episode_steps: int | None,
     allow_external: bool,
     rename: Mapping[str, str] | None,
+    roles: Mapping[str, str | None] | None = None,
 ) -> Iterator[Source]:
     """One source, or several as one. Then each needs only some of the names in `rename`."""
     names, unused = None if fields is None else field_names(fields), set(checked_renaming(rename))
-    options = names, max_episode_steps, allow_external, rename, unused if len(paths) > 1 else None
+    shared = unused if len(paths) > 1 else None
+    options = names, max_episode_steps, allow_external, rename, shared, checked_roles(roles)
     with ExitStack() as stack:
         sources = [
             stack.enter_context(closing(open_source(path, budget, *options))) for path in paths
@@ -96,6 +99,7 @@ def open_source(
     allow_external: bool = False,
     rename: Mapping[str, str] | None = None,
     unused: set[str] | None = None,
+    roles: Roles | None = None,
 ) -> Source:
     """With `unused`, it may lack names in `rename`, and takes those that it has out of the set."""
     if max_episode_steps is not None:
@@ -111,7 +115,7 @@ def open_source(
             template = source.schema.template
             left = {old: new for old, new in left.items() if trees.prune(template, [old])}
             unused -= {*left, *request.renamed}
-        return selected(source, left, fields)
+        return selected(source, left, fields, roles)
     except BaseException:
         source.close()
         raise

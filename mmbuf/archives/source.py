@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import dtypes
 from ..arguments import format_size
 from ..errors import DiskError
 from ..packing import Packing
+from ..roles import END_FLAGS
 from ..schema import Schema
 from ..storage.budget import Budget, dataset_bytes
 from ..values import Array
@@ -131,6 +133,24 @@ def reported(slabs: Iterable[Slab], total: int, progress: Progress | None) -> It
         done += len(slab.first)
         if progress is not None:
             progress(done, total)
+
+
+def flag_of(schema: Schema, arrays: Sequence[Array], role: str) -> Flags:
+    """For each row and agent; for one agent, and never set, if no field has the role."""
+    rows, numbers = (
+        len(arrays[0]),
+        sorted(schema.playing(role), key=lambda n: schema.leaves[n].path),
+    )
+    if role == "done" and schema.playing("not_done"):
+        return ~flag_of(schema, arrays, "not_done")
+    own = [dtypes.widened(arrays[number]).reshape(rows, -1) != 0 for number in numbers]
+    return np.hstack(own) if own else np.zeros((rows, 1), bool)
+
+
+def has_ended(schema: Schema, arrays: Sequence[Array]) -> Flags:
+    """For each row, whether every agent has an end flag set."""
+    terminated, truncated, done = (flag_of(schema, arrays, role) for role in END_FLAGS)
+    return np.asarray((terminated | truncated | done).all(axis=1))
 
 
 class Continuity:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..archives.source import Progress, Room, Slab, Source, reported
-from ..schema import END_FLAGS, Leaf
+from ..archives.source import Progress, Room, Slab, Source, has_ended, reported
+from ..schema import Leaf
 from ..values import Array
 
 _MOST_POINTS = 20_000
@@ -22,13 +22,13 @@ class Episodes:
     def __init__(self, source: Source, room: Room, progress: Progress) -> None:
         self._schema, total = source.schema, sum(source.lengths)
         self.count = self.without_successor = 0
-        self.has_rewards = bool(source.schema.under("reward"))
+        self.has_rewards = bool(source.schema.playing("reward"))
         # For each: its number, how far through its stream it ended, its length and its return.
         self.points: Array = np.empty((0, 4))
         self._every = 1
         self._least, self._most = np.full(2, np.inf), np.full(2, -np.inf)
         self._sums = np.zeros(2)
-        observed = source.schema.under(source.schema.observation or "")
+        observed = source.schema.playing("obs")
         images = [number for number in observed if is_image(source.schema.leaves[number])]
         self.frames: dict[str, dict[int, Array]] = {
             source.schema.leaves[number].path: {} for number in images[:_STRIPS]
@@ -53,24 +53,18 @@ class Episodes:
         rows = len(slab.first)
         rewards = np.zeros(rows)
         with np.errstate(all="ignore"):
-            for number in self._schema.under("reward"):
+            for number in self._schema.playing("reward"):
                 rewards += dtypes.widened(slab.arrays[number]).reshape(rows, -1).sum(axis=1)
             groups, stops = np.cumsum(slab.first), np.append(np.flatnonzero(slab.first), rows)
             totals = np.stack([np.bincount(groups), np.bincount(groups, rewards)], axis=1)
             totals[0] += before
         is_whole = ~np.isnan(totals[:, 0])
-        is_whole[-1] &= is_last and (not slab.has_next[-1] or self._has_ended(slab))
+        is_whole[-1] &= is_last and (
+            not slab.has_next[-1] or has_ended(self._schema, slab.arrays)[-1]
+        )
         self._add(position + stops[is_whole], totals[is_whole])
         self.without_successor += int((~slab.has_next).sum())
         return np.full(2, np.nan) if is_last else np.asarray(totals[-1])
-
-    def _has_ended(self, slab: Slab) -> bool:
-        """Whether every agent has an end flag set in the last row."""
-        ended: Any = False
-        for name in END_FLAGS:
-            if own := [slab.arrays[number][-1].ravel() != 0 for number in self._schema.under(name)]:
-                ended = ended | np.concatenate(own)
-        return bool(np.all(ended))
 
     def _add(self, stops: Array, totals: Array) -> None:
         if not len(totals):

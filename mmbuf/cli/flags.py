@@ -34,10 +34,10 @@ def names(text: str) -> list[str]:
 
 
 def renamings(text: str) -> list[tuple[str, str]]:
-    """`OLD=NEW,OLD=NEW`."""
+    """`A=B,A=B`."""
     pairs = [(old.strip(), new.strip()) for old, _, new in (n.rpartition("=") for n in names(text))]
     if not all(map(all, pairs)):
-        raise ArgumentTypeError(f"it takes OLD=NEW, not {text!r}")
+        raise ArgumentTypeError(f"it takes pairs of names, as in A=B, not {text!r}")
     return pairs
 
 

@@ -124,6 +124,13 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         metavar="OLD=NEW,...",
         help="rename fields, or say which array is obs, action and so on",
     )
+    parser.add_argument(
+        "--roles",
+        action="extend",
+        type=flags.renamings,
+        metavar="ROLE=FIELD,...",
+        help="say which field is the reward, terminated and so on, and keep its name",
+    )
     _add_memory(parser)
     parser.add_argument(
         "--max-episode-steps",
@@ -139,6 +146,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
 def _reading(options: argparse.Namespace) -> dict[str, Any]:
     return {
         "rename": dict(options.rename or ()),
+        "roles": {role: None if name == "none" else name for role, name in options.roles or ()},
         "memory": options.memory,
         "max_episode_steps": options.max_episode_steps,
         "allow_external": options.allow_external,

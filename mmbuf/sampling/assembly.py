@@ -44,7 +44,7 @@ class Assembler:
         if selection is None:
             if len(self._selections) >= _MOST_SELECTIONS:
                 self._selections.clear()
-            selection = Selection(self.reader.layout, fields, marks)
+            selection = Selection(self.reader.layout, self.reader.files.state.ids, fields, marks)
             self._selections[fields, marks] = selection
         return selection
 
@@ -59,11 +59,7 @@ class Assembler:
         except _LappedError:
             return None
         if plan.mask is not None:
-            padding = np.flatnonzero(~plan.mask)
-            for _, array in trees.walk(batch):
-                if array.size:
-                    array.reshape(len(ids), -1).view(np.uint8)[padding] = 0
-            ids[padding] = -1
+            blank(batch, np.flatnonzero(~plan.mask))
             batch["_mask"] = plan.mask.ravel()
         if plan.ids.ndim > 1:
             batch = reshaped(batch, plan.ids.shape)
@@ -97,7 +93,8 @@ class Assembler:
                 rewards = self._read(ids[rows] + offsets[within], columns)
                 for total, array in zip(totals, rewards, strict=True):
                     np.add.at(total, rows, (array.astype(np.float64).T * factors).T)
-            return [total.astype(first.dtype) for total, first in zip(totals, firsts, strict=True)]
+            kinds = [np.float32 if each.dtype.kind in "biu" else each.dtype for each in firsts]
+            return [total.astype(kind) for total, kind in zip(totals, kinds, strict=True)]
 
     def _read(self, ids: Int64s, columns: Columns) -> list[Array]:
         status, row, arrays = self.reader.attempt(ids, columns, 0)
@@ -106,6 +103,14 @@ class Assembler:
         if status != OK:
             raise self.reader.fault(status, int(ids[row]))
         return arrays
+
+
+def blank(batch: Batch, rows: Int64s) -> None:
+    """Turn some rows of a flat batch into padding."""
+    for _, array in trees.walk(batch):
+        if array.size:
+            array.reshape(len(array), -1).view(np.uint8)[rows] = 0
+    batch["_id"][rows] = -1
 
 
 def reshaped(batch: Batch, lead: tuple[int, ...]) -> Batch:

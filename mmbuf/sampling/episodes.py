@@ -35,7 +35,7 @@ def episode_stats(reader: Reader | None) -> dict[str, Any]:
     """The number of complete episodes, and the least, mean and greatest length and return."""
     count, lengths, returns = 0, _Summary(), _Summary()
     if reader is not None:
-        rewards = reader.layout.schema.under("reward")
+        rewards = reader.layout.schema.playing("reward")
         held = episodes.held_episodes(reader.files, -1)
         for span in episodes.spans(reader.files, held, complete=True):
             count += len(span.starts)

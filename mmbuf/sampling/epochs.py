@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..storage.files import Files
-from ..storage.kernels.tables import POSITION_MASK, STREAM_SHIFT
+from ..storage.kernels.tables import STREAM_SHIFT
 from .choice import NOTHING, Choice, Chooser, Window, ranked, too_few
 from .draws import permute
 
@@ -29,11 +29,6 @@ def shuffled_pass(
         starts = ranked(firsts, counts, ranks)[1]
         waiting = waiting.joined(chooser.fitting(starts, np.ones(len(starts)), window))
         least = 1 if done + len(ranks) == total else n
-        while len((waiting := still_held(files, waiting)).starts) >= least:
+        while len((waiting := waiting.only(files.state.holds(waiting.starts))).starts) >= least:
             yield waiting.only(slice(n))
             waiting = waiting.only(slice(n, None))
-
-
-def still_held(files: Files, choice: Choice) -> Choice:
-    oldest = files.state.bounds()[0][choice.starts >> STREAM_SHIFT]
-    return choice.only(choice.starts & POSITION_MASK >= oldest)

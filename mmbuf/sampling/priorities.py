@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ArgumentError, MissingRowError
+from ..errors import ArgumentError
 from ..storage.kernels.jit import bound
 from ..storage.kernels.tables import (
     ERA,
@@ -126,7 +126,7 @@ class Priorities:
         while True:
             status, count = self._call(updates.update, self._alpha, ids, priorities, work)
             if status == UNKNOWN_ID:
-                raise MissingRowError(f"the transition with id {ids[count]} was never stored")
+                raise self._files.state.ids.missing(ids[count], "was never stored in this buffer")
             if status == BAD_PRIORITY:
                 raise _bad_priority(priorities[count])
             if self._succeeded(status):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arguments import real_number, whole_number
+from ..arguments import real_number, switch, whole_number
 from ..storage import episodes
 from ..storage.kernels.gather import DRAWABLE_ONLY
 from ..storage.kernels.tables import OK, Int64s
@@ -44,10 +44,13 @@ class Request(NamedTuple):
         n = whole_number("n", n, 0, MOST_ROWS)
         if window is not None:
             length = whole_number("length", window.length, 1, MOST_ROWS // max(1, n))
-            window = Window(length, bool(window.pad), bool(window.cross_episodes))
+            window = Window(
+                length, switch("pad", window.pad), switch("cross_episodes", window.cross_episodes)
+            )
         n_step = None if n_step is None else whole_number("n_step", n_step, 1, MOST_ROWS)
         names = None if fields is None else field_names(fields)
-        return cls(n, window, n_step, real_number("gamma", gamma, 1), replace, stream, names)
+        gamma, replace = real_number("gamma", gamma, 1), switch("replace", replace)
+        return cls(n, window, n_step, gamma, replace, stream, names)
 
 
 class Sampler:
@@ -58,10 +61,9 @@ class Sampler:
         self.priorities = None if alpha is None else Priorities(reader, alpha)
         self.chooser = Chooser(reader, random, self.priorities)
 
-    def quick(
-        self, n: int, beta: float, replace: bool, stream: int, fields: Names | None
-    ) -> Batch | None:
+    def quick(self, request: Request, beta: float) -> Batch | None:
         """Transitions in two kernel calls. None if they meet anything out of the way."""
+        n, _, _, _, replace, stream, fields = request
         selection = self.assembler.selection(fields)
         if self.priorities is None:
             ids = self.chooser.uniform(n, replace, stream)
@@ -76,7 +78,7 @@ class Sampler:
             return None
         batch = selection.batch(ids, arrays)
         if self.priorities is not None:
-            batch["_weight"] = self.priorities.weights(masses, real_number("beta", beta))
+            batch["_weight"] = self.priorities.weights(masses, beta)
         return batch
 
     def sample(self, request: Request, beta: float) -> Batch:

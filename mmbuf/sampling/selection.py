@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import trees
 from ..errors import ArgumentError
-from ..schema import END_FLAGS
+from ..storage.ids import Ids
 from ..storage.kernels.tables import FIRST, NO_NEXT, Int64s
 from ..storage.layout import Layout
 from ..storage.reader import Columns
@@ -31,7 +31,8 @@ def field_names(fields: Iterable[str]) -> Names:
 class Selection:
     """Not thread-safe. With no `fields`, all of them. `marks` are added in either case."""
 
-    def __init__(self, layout: Layout, fields: Names | None, marks: Names) -> None:
+    def __init__(self, layout: Layout, ids: Ids, fields: Names | None, marks: Names) -> None:
+        self._issue = ids.issue
         template, marks = layout.schema.template, (*marks, *(fields or ()))
         if fields is not None:
             template = layout.schema.select(name for name in fields if name not in _KEYS)
@@ -48,7 +49,9 @@ class Selection:
         # For n-step rows: which arrays are the first step's, the last step's, and sums.
         def role(number: int) -> int:
             name = layout.schema.leaves[number].name
-            return 2 if name == "reward" else int(name.startswith("next_") or name in END_FLAGS)
+            return (
+                2 if name == layout.schema.roles.get("reward") else int(name in layout.schema.late)
+            )
 
         roles = [[number for number in numbers if role(number) == each] for each in range(3)]
         self.early = Columns(layout, roles[0], **extras)
@@ -62,7 +65,7 @@ class Selection:
 
     def batch(self, ids: Int64s, arrays: list[Array]) -> Batch:
         batch: Batch = dict(zip(self._names, arrays)) or trees.fill(self._template, arrays)  # noqa: B905
-        batch["_id"] = ids
+        batch["_id"] = self._issue(ids)
         if len(arrays) > self._count:
             if self._first:
                 batch["_first"] = arrays[-1] & FIRST != 0

@@ -29,7 +29,9 @@ class Intake:
         nodes: list[Any] = []
         self._describe(layout.schema.template, -1, 0, nodes)
         self._nodes = np.concatenate(nodes)
-        summed = [self._nodes[self._leaf_rows[number]] for number in layout.schema.under("reward")]
+        summed = [
+            self._nodes[self._leaf_rows[number]] for number in layout.schema.playing("reward")
+        ]
         self.sums_rewards = [node["is_float"] for node in summed] in ([], [True])
         if summed and self.sums_rewards:
             summed[0]["sums"] = rewards.ctypes.data

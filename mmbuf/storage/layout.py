@@ -8,7 +8,7 @@ from ..arguments import whole_number
 from ..errors import ArgumentError
 from ..forms import Form
 from ..packing import Packing
-from ..schema import STEP_FIELDS, Schema
+from ..schema import Schema
 from .kernels.tables import (
     EPISODE,
     LINKS_AT,
@@ -114,8 +114,9 @@ class Layout:
         for number, log in enumerate(logs):
             offset = self.links_at[-1] if number == 0 else 0
             for path in log.fields:
-                for part, prefix in enumerate(("", "next_")[: 1 + log.paired]):
-                    self.spots[schema.numbers[prefix + path]] = Spot(number, part, offset)
+                self.spots[schema.numbers[path]] = Spot(number, 0, offset)
+                if log.paired:
+                    self.spots[schema.numbers[schema.twin_path(path)]] = Spot(number, 1, offset)
                 offset += self.forms[schema.numbers[path]].frame_bytes
 
     @classmethod
@@ -196,7 +197,7 @@ class Layout:
             form, log = self.forms[number], logs[spot.log]
             is_paired = bool(spot.part) or form.leaf.name in schema.pairs
             if (form.depth, is_paired) != (log.depth, log.paired) or (
-                spot.log and form.leaf.name in STEP_FIELDS
+                spot.log and form.leaf.name in schema.step_fields
             ):
                 raise ValueError(f"{form.leaf.path} is in the wrong log")
         for number, log in enumerate(logs):
@@ -239,14 +240,14 @@ def _bare_logs(
 
 def _groups(schema: Schema, forms: list[Form]) -> list[list[str]]:
     """The leaves of the step log and of each frame log. A leaf of no bytes is in none."""
-    twins = {f"next_{name}" for name in schema.pairs}
+    twins = set(schema.pairs.values())
     forms = [form for form in forms if form.leaf.nbytes and form.leaf.name not in twins]
     sizes = {form.leaf.path: form.depth * form.frame_bytes for form in forms}
     largest = sorted(sizes, key=lambda path: -sizes[path])[:_MOST_HUGE]
     groups: dict[tuple[str, str, int], list[str]] = {("steps", "", 1): []}
     for leaf, depth, *_ in forms:
         is_framed = leaf.name in schema.pairs or depth > 1
-        if not is_framed and (sizes[leaf.path] < _WIDE_BYTES or leaf.name in STEP_FIELDS):
+        if not is_framed and (sizes[leaf.path] < _WIDE_BYTES or leaf.name in schema.step_fields):
             key = ("steps", "", 1)
         elif leaf.path in largest and sizes[leaf.path] >= _HUGE_BYTES:
             key = ("huge", leaf.path, depth)

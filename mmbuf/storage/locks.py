@@ -17,7 +17,7 @@ NAME = "writer.lock"
 
 # In the order in which they may be taken. `docs/format.md` says what each guards.
 GATE, TURN, BLOCKS, LEASE, PRIORITIES = range(5)
-OPEN = 5
+OPEN, RANDOM_STATE = 5, 6
 STREAMS = 1 << 16  # and on: a byte for each
 _WRITERS = 1 << 32  # and as many again: any one byte for each writable handle
 

@@ -10,9 +10,11 @@ from typing import Any
 from ..arguments import real_number, whole_number
 from ..errors import ArgumentError, FormatError
 from ..packing import Packing
+from ..roles import Roles, checked_roles
 from ..schema import Schema
 from . import system
-from .kernels.tables import MAX_STREAMS, POSITION_MASK
+from .ids import Ids, new_offset
+from .kernels.tables import ID_MASK, MAX_STREAMS, POSITION_MASK
 from .layout import Layout
 from .npy import damaged
 
@@ -34,10 +36,13 @@ class Manifest:
     packing: Packing = field(default_factory=Packing)
     layout: Layout | None = None
     lineage: str = field(default_factory=lambda: uuid.uuid4().hex)
+    id_offset: int = field(default_factory=new_offset)
+    roles: Roles | None = None  # as they were given, until the schema has them
 
     def __post_init__(self) -> None:
         whole_number("streams", self.streams, 1, MAX_STREAMS)
         whole_number("capacity", self.capacity, 1, POSITION_MASK // 2)
+        whole_number("id_offset", self.id_offset, 0, ID_MASK)
         if self.alpha is not None:
             real_number("alpha", self.alpha)
         if self.capacity < self.streams:
@@ -49,12 +54,16 @@ class Manifest:
     def stream_rows(self) -> int:
         return self.capacity // self.streams
 
+    @property
+    def ids(self) -> Ids:
+        return Ids(self.id_offset, self.streams)
+
     def with_schema(self, schema: Schema) -> "Manifest":
         packing, shape = self.packing.resolved(schema), (self.streams, self.stream_rows)
         layout = Layout.plan(schema, packing, *shape, self.alpha is not None)
         # What could not be read back must never be written.
         Layout.from_json(layout.to_json(), Schema.from_json(schema.to_json()), packing, *shape)
-        return replace(self, packing=packing, layout=layout)
+        return replace(self, packing=packing, layout=layout, roles=None)
 
     def write(self, folder: Path) -> None:
         """Replace the file in one durable step."""
@@ -62,16 +71,25 @@ class Manifest:
             "format": "mmbuf",
             "version": VERSION,
             "lineage": self.lineage,
+            "id_offset": self.id_offset,
             "capacity": self.capacity,
             "streams": self.streams,
             "alpha": self.alpha,
             **self.packing._asdict(),
+            "roles": self.roles,
             "schema": self.layout and self.layout.schema.to_json(),
             **(self.layout.to_json() if self.layout else {}),
         }
         content["checksum"] = checksum(content)
         text = json.dumps(content, indent=1) + "\n"
         system.write_durably(folder / NAME, folder / DRAFT_NAME, text.encode())
+
+    @classmethod
+    def described(cls, content: dict[str, Any], streams: int) -> "Manifest":
+        """All but the layout, from the JSON of a manifest or a checkpoint."""
+        settings = content["capacity"], streams, content["alpha"], read_packing(content)
+        identity = str(content["lineage"]), content.get("id_offset", 0)
+        return cls(*settings, None, *identity, checked_roles(content.get("roles")))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -81,12 +99,11 @@ class Manifest:
             capacity, streams = content["capacity"], content["streams"]
             if type(capacity) is not int or type(streams) is not int:
                 raise TypeError("capacity and streams must be integers")
-            packing = read_packing(content)
-            bare = cls(capacity, streams, content["alpha"], packing, None, str(content["lineage"]))
+            bare = cls.described(content, streams)
             if content["schema"] is None:
                 return bare
             schema = Schema.from_json(content["schema"])
-            layout = Layout.from_json(content, schema, packing, streams, bare.stream_rows)
+            layout = Layout.from_json(content, schema, bare.packing, streams, bare.stream_rows)
             if (layout.priority_log is None) != (bare.alpha is None):
                 raise ValueError("alpha and the priority log do not go together")
         except PARSE_ERRORS as error:

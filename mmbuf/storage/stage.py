@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import dtypes
 from ..forms import Form
-from ..schema import END_FLAGS
+from ..roles import FLAGS
 from ..values import Array, fit
 from .intake import Intake
 from .kernels.intake import ONE
@@ -60,7 +60,9 @@ class Stage:
             column(layout.spots.get(number, Spot(0, 0, 0)), form)
             for number, form in enumerate(self._forms)
         ]
-        self._rewards = [(self._forms[n], self._columns[n]) for n in layout.schema.under("reward")]
+        self._rewards = [
+            (self._forms[n], self._columns[n]) for n in layout.schema.playing("reward")
+        ]
         self._schema, self._intake = layout.schema, Intake(layout, self._columns, self.rewards)
 
     def put(self, fields: dict[str, Any], rows: int = ONE) -> None:
@@ -76,7 +78,7 @@ class Stage:
         for number in numbers:
             form, place = self._forms[number], self._columns[number][: abs(rows)]
             place[...] = _stored(form, form.leaf.array(values[number], lead)).reshape(place.shape)
-            if self._intake.sums_rewards and form.leaf.name == "reward":
+            if self._intake.sums_rewards and form.leaf.name == self._schema.roles.get("reward"):
                 self._sum_rewards(abs(rows))
 
     def put_many(self, arrays: Sequence[Array], start: int, stop: int) -> None:
@@ -119,13 +121,13 @@ def checked_arrays(forms: Sequence[Form], values: Sequence[Any], rows: int) -> l
 
 
 def end_flag_table(layout: Layout) -> Records:
-    """Where each agent's end flags are in the step record. A lone flag stands for all agents."""
+    """Where each agent's flags are in the step record. A lone flag stands for all agents."""
     schema = layout.schema
     kinds = []
-    for name in END_FLAGS:
+    for role in FLAGS:
         elements = []
         # Sorted, so that dicts of agents line up whatever the order of their keys.
-        for number in sorted(schema.under(name), key=lambda number: schema.leaves[number].path):
+        for number in sorted(schema.playing(role), key=lambda number: schema.leaves[number].path):
             leaf, mask = schema.leaves[number], -1
             size = leaf.dtype.itemsize
             if dtypes.is_float(leaf.dtype):  # Without its sign bit, -0.0 is not set either.

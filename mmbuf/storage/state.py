@@ -1,8 +1,10 @@
 """`state.npy`: each stream's counters, and the saved random state."""
 
+import secrets
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .kernels.tables import (
     COMMITTED,
@@ -15,6 +17,7 @@ from .kernels.tables import (
     FLOOR,
     POSITION_MASK,
     SEAL,
+    STREAM_SHIFT,
     Int64s,
 )
 from .manifest import Manifest
@@ -23,7 +26,7 @@ from .npy import MappedArray, damaged, read_only
 NAME = "state.npy"
 
 # The first row of the file belongs to the whole buffer.
-WRITING, SEEDED, SEED, RANDOM, IGNORED_UPDATES = range(5)
+WRITING, SEEDED, SEED, RANDOM, IGNORED_UPDATES, LAST_CLEARING = range(6)
 # For SEEDED, in a buffer that has no seed: its first writable handle continues the random state.
 JUST_RESTORED = 2
 
@@ -43,7 +46,7 @@ class State:
         self.header: Int64s = self.file.array[0]
         self.counters: Int64s = self.file.array[1:]
         self.view: Int64s = read_only(self.counters)
-        self.stream_rows = manifest.stream_rows
+        self.stream_rows, self.ids = manifest.stream_rows, manifest.ids
         self.hidden = np.full((manifest.streams, 3), -1, np.int64)  # See `Disk`.
         try:
             self._check(folder / NAME)
@@ -65,6 +68,15 @@ class State:
         is_hidden = self.view[:, ERA] == self.hidden[:, 0]
         ends = np.where(is_hidden, self.hidden[:, 1], self.view[:, COMMITTED])
         return np.minimum(np.maximum(self.view[:, FLOOR], ends - self.stream_rows), ends), ends
+
+    def holds(self, ids: Int64s) -> NDArray[np.bool_]:
+        """Which of some rows that were added have been neither evicted nor cleared."""
+        oldest: Int64s = self.bounds()[0][ids >> STREAM_SHIFT]
+        return ids & POSITION_MASK >= oldest
+
+    def note_clearing(self) -> None:
+        """Tell those who read ahead. Two writers that counted at once could hide one count."""
+        self.header[LAST_CLEARING] = secrets.randbits(63)
 
     def _check(self, path: Path) -> None:
         # In this order, because each only grows under a live writer.

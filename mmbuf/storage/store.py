@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import FormatError, NotFoundError, ReadOnlyError, disk_errors
 from ..packing import Packing
+from ..roles import Roles
 from ..schema import Schema
 from . import folder as folders
 from . import locks, recovery, system
@@ -87,12 +88,16 @@ class Store:
             self.writer = Writer(self.reader, self.locks)
         return self.writer
 
-    def settle(self, schema: Schema | None, packing: Packing | None = None) -> Writer | None:
+    def settle(
+        self, schema: Schema | None, packing: Packing | None = None, roles: Roles | None = None
+    ) -> Writer | None:
         """Set the options, and then the schema for good, unless a handle has already set one."""
         with disk_errors(self.folder), self.locks.held(GATE):
             planned = stored = self.require_in_place()
             if stored.layout is None and packing is not None:
                 planned = replace(stored, packing=packing.over(stored.packing))
+            if stored.layout is None and roles is not None:
+                planned = replace(planned, roles=roles)
             if stored.layout is None and schema is not None:
                 planned = planned.with_schema(schema)
                 assert planned.layout is not None
@@ -103,6 +108,15 @@ class Store:
                 planned.write(self.folder)
             self.manifest = planned
         return self.require_writable()
+
+    def rule_out(self, roles: list[str]) -> None:
+        """Record that no field plays these roles, as none did."""
+        assert self.layout is not None
+        with disk_errors(self.folder), self.locks.held(GATE):
+            stored = self.require_in_place()
+            for layout in filter(None, (stored.layout, self.layout)):
+                layout.schema.roles.update(dict.fromkeys(roles))
+            stored.write(self.folder)
 
     def flush(self) -> None:
         with disk_errors(self.folder):

@@ -35,7 +35,6 @@ from .kernels.tables import (
     FLOOR,
     NO_ROOM,
     OK,
-    POSITION_MASK,
     SEAL,
     STREAM_SHIFT,
     Bytes,
@@ -107,13 +106,13 @@ class Writer:
     def add_fields(
         self, fields: dict[str, Any], flags: Bytes, priorities: Int64s, streams: int | Int64s
     ) -> Int64s:
-        """Check all the rows, and then do as `add_rows` does."""
+        """Check all the rows, and then do as `add_rows` does. The next call may reuse the ids."""
         if not 0 < len(flags) <= self._stage.rows:
             arrays = checked_arrays(self.forms, self.schema.flatten(fields), len(flags))
             return self.add_rows(arrays, flags, priorities, streams)
         self._stage.put(fields, len(flags))
         self._require_claims(streams)
-        return self._add_staged(flags, priorities, streams).copy()
+        return self._add_staged(flags, priorities, streams)
 
     def add_rows(
         self, arrays: Sequence[Array], flags: Bytes, priorities: Int64s, streams: int | Int64s
@@ -158,6 +157,7 @@ class Writer:
             try:
                 with self._locks.unleased(patient=True):
                     counters[streams, FLOOR], counters[streams, EPISODE_FLOOR] = ends, episodes
+                    self._state.note_clearing()
                 self._files.sync_state()
                 self.blocks.reclaim(survey(self._reader, streams, ends, episodes))
                 self._state.seal(streams)
@@ -174,6 +174,7 @@ class Writer:
         least[stream] = position
         with disk_errors(self._files.folder):
             self.flusher.flush(patient=True, least=least)
+        self._state.note_clearing()
 
     def finish(self) -> None:
         """Flush, and mark the claimed streams as closed in good order."""
@@ -247,8 +248,8 @@ class Writer:
         self._files.require_sound()
         cursors, layout = self._pen.cursors[stream].tolist(), self._layout
         wanted = [cursor[WANTED] for cursor in cursors]
-        if wanted[0] > POSITION_MASK - layout.waiting_rows:
-            raise DiskError(f"stream {stream} has used up its {POSITION_MASK + 1:,} positions")
+        if wanted[0] >= (positions := self._state.ids.positions) - layout.waiting_rows:
+            raise DiskError(f"stream {stream} has used up its {positions:,} positions")
         evicted = wanted[0] - int(self.blocks.tails[stream, 0]) - layout.stream_rows
         waiting, unsynced = self._weigh()
         waiting = max(waiting, evicted / layout.waiting_rows)

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,13 +12,14 @@ import ray
 from ...arguments import PathArgument, checked_seed, real_number, whole_number
 from ...errors import ArgumentError, MissingRowError, UnsupportedError
 from ...lookup import places
-from ...prefetch import Beta, ahead, beta_schedule
+from ...prefetch import Beta, Read, ahead, beta_schedule
 from ...sampling.assembly import reshaped
 from ...sampling.choice import Window
 from ...sampling.sampler import Request
 from ...sampling.selection import field_names
-from ...steps import integers, merged, optional_window, priority_updates, row_count, stream_list
-from ...tensors import tensor_maker
+from ...steps import merged, optional_window, priority_updates, row_count, stream_list
+from ...tensors import Device
+from ...values import integers
 from .._columns import rows_of
 from . import _whole
 from ._batches import Batch, joined
@@ -218,18 +220,19 @@ class ShardedBuffer:
         window = optional_window(length, pad, cross_episodes)
         n, depth = whole_number("n", n, 1), whole_number("prefetch", prefetch)
         request = Request.checked(n, window, n_step, gamma, replace, self._or_all(stream), fields)
-        betas, deliver = beta_schedule(beta), dict if device is None else tensor_maker(device)
+        betas, on = beta_schedule(beta), None if device is None else Device(device)
+        deliver: Any = dict if on is None else lambda batch: on.moved(on.staged(batch))
         if epochs is not None:
             passes = range(whole_number("epochs", epochs))
             batches = (b for _ in passes for b in self._draws.shuffled_pass(request, self._random))
-            return ahead(map(deliver, batches), depth)
+            return ahead((partial(Read, batch, bool) for batch in batches), depth, on)
         return self._draws.endless(request, betas, deliver, depth)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set a priority for each id. Evicted rows, and ids of -1, are ignored."""
         if self.alpha is None:
             raise ArgumentError("update_priorities needs a buffer that was created with alpha=")
-        ids, priorities = priority_updates(ids, priorities)
+        ids, priorities = priority_updates(integers("ids", ids), priorities)
         ids, priorities = ids[ids != -1], priorities[ids != -1]
         check_priorities(priorities, self.alpha)
         routes = self._routes(ids).items()

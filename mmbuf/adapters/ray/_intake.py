@@ -48,7 +48,9 @@ def agreed_intake(
     if schema is None:
         schema, store_as = links.one(0, "settle", None)
         if schema is None:
-            own = Intake(Schema.infer(_unmarked(fields), len(lead)), store_as, links.plan.alpha)
+            own = Intake(
+                Schema.infer(_unmarked(fields), len(lead), None), store_as, links.plan.alpha
+            )
             own.rows(fields, lead)  # Rows that are refused fix nothing.
             schema, store_as = links.one(0, "settle", own.schema.tree)
         links.every("settle", schema, skip=True)

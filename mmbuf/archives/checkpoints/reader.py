@@ -1,6 +1,7 @@
 """Reading a checkpoint: restoring it exactly, or as a source like any other."""
 
 import itertools
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -14,7 +15,6 @@ from ...storage import state
 from ...storage.budget import Budget
 from ...storage.kernels.tables import COMMITTED, DURABLE, ERA, FLOOR
 from ...storage.locks import GATE, Locks
-from ...storage.manifest import Manifest
 from ...storage.npy import damaged
 from ...storage.store import Store
 from ...storage.temporary import scratch_folder
@@ -63,10 +63,10 @@ class Checkpoint:
 
     def part_slabs(self, part: Part, room: Room) -> Slabs:
         source = ExportSource(self.require(part))
-        schema, found = self.record.schema, (source.name, source.lengths, source.schema.to_json())
+        schema, found = self.record.schema, (source.name, source.lengths, source.schema.leaves)
         if (
             schema is None
-            or found != (part.token, part.lengths, schema.to_json())
+            or found != (part.token, part.lengths, schema.leaves)
             or source.packing != self.record.settings.packing
         ):
             raise damaged(self.folder / part.name, "it is not of this checkpoint")
@@ -110,7 +110,7 @@ class Checkpoint:
         record, settings = self.record, self.record.settings
         for part in record.files:
             self.require(part)
-        new = Manifest(settings.capacity, settings.streams, settings.alpha, settings.packing)
+        new = replace(settings, lineage=uuid.uuid4().hex)
         with closing(Store(folder, replace(budget, maps=False), writable=True, new=new)) as store:
             counters, streams = store.state.counters, np.arange(settings.streams)
             store.state.header[state.SEEDED :] = record.header[state.SEEDED :]

@@ -54,11 +54,13 @@ class Record(NamedTuple):
             "format": _KIND,
             "version": manifest.VERSION,
             "lineage": settings.lineage,
+            "id_offset": settings.id_offset,
             "generation": self.generation,
             "info": self.info,
             "capacity": settings.capacity,
             "alpha": settings.alpha,
             **settings.packing._asdict(),
+            "roles": settings.roles,
             "schema": self.schema and self.schema.to_json(),
             "inode": self.inode,
             **{name: getattr(self, name).tolist() for name in _BY_STREAM},
@@ -78,9 +80,8 @@ class Record(NamedTuple):
         try:
             oldest, ends, eras = np.array([content[name] for name in _BY_STREAM[:3]], np.int64)
             tips = np.array(content["tips"], np.int64).reshape(len(ends), TIPS)
-            packing, lineage = manifest.read_packing(content), str(content["lineage"])
             record = cls(
-                Manifest(content["capacity"], len(ends), content["alpha"], packing, None, lineage),
+                Manifest.described(content, len(ends)),
                 None if content["schema"] is None else Schema.from_json(content["schema"]),
                 int(content["generation"]),
                 int(content["inode"]),
@@ -95,7 +96,7 @@ class Record(NamedTuple):
             )
             record._check()
             if record.schema is not None:
-                packing.forms(record.schema)
+                record.settings.packing.forms(record.schema)
         except (*PARSE_ERRORS, AttributeError) as error:
             raise damaged(folder / NAME, str(error)) from error
         return record

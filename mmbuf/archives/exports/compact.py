@@ -26,7 +26,10 @@ class Compact:
         for number, form in enumerate(self._forms):
             leaf, is_paired = form.leaf, form.leaf.name in schema.pairs
             if leaf.nbytes and (is_paired or form.depth > 1) and schema.own(leaf) == leaf:
-                numbers = [number, *([schema.numbers[f"next_{leaf.path}"]] if is_paired else [])]
+                numbers = [
+                    number,
+                    *([schema.numbers[schema.twin_path(leaf.path)]] if is_paired else []),
+                ]
                 self._framed.append(_Framed(numbers, [self._forms[each] for each in numbers]))
         self.datasets: Shapes = {}
         self._whole = dict(enumerate(self._forms))

@@ -11,9 +11,10 @@ from ...packing import Packing
 from ...schema import Leaf, Schema
 from ...values import Array
 from ..chunks.reader import Rows
-from ..source import Slab
+from ..source import Slab, flag_of
 
 _D4RL_NAMES = {
+    "obs": "observations",
     "action": "actions",
     "reward": "rewards",
     "terminated": "terminals",
@@ -51,12 +52,10 @@ class Flat:
 
     def __init__(self, schema: Schema, packing: Packing) -> None:
         self._schema, tree = schema, schema.tree
-        wanted = dict(_D4RL_NAMES)
-        if schema.observation:
-            wanted[schema.observation] = "observations"
-            wanted[f"next_{schema.observation}"] = "next_observations"
-        if "terminated" not in tree and "truncated" not in tree:
-            wanted["done"] = "terminals"
+        by_role = _D4RL_NAMES | {f"next_{schema.observation}": "next_observations"}
+        if not (schema.roles.get("terminated") or schema.roles.get("truncated")):
+            by_role["done"] = "terminals"
+        wanted = {schema.roles.get(role): root for role, root in by_role.items()}
         taken, roots = {"mmbuf", "episode_terminals"}, {}
         for name in sorted(tree, key=lambda name: name not in wanted):
             root = wanted.get(name, escape(name))
@@ -66,10 +65,10 @@ class Flat:
             taken.add(root)
         self.names = {leaf.path: dataset_name(roots[leaf.name], leaf) for leaf in schema.leaves}
         self.derived = ["episode_terminals"]
-        self._done_and_truncated = [schema.numbers.get(name, -1) for name in ("done", "truncated")]
-        if "terminals" not in taken and all(
-            number >= 0 and schema.leaves[number].shape == () for number in self._done_and_truncated
-        ):
+        done = schema.playing("done") or schema.playing("not_done")
+        flags = [schema.leaves[number] for number in done + schema.playing("truncated")]
+        is_single = all(len(leaf.keys) == 1 and leaf.shape == () for leaf in flags)
+        if "terminals" not in taken and done and is_single:
             self.derived.append("terminals")
         self.datasets: Shapes = {
             **{self.names[leaf.path]: (leaf.shape, leaf.dtype) for leaf in schema.leaves},
@@ -80,8 +79,8 @@ class Flat:
         yield from zip(self.names.values(), slab.arrays, strict=True)
         yield "episode_terminals", np.append(slab.first[1:], not is_followed)
         if "terminals" in self.derived:
-            done, truncated = (slab.arrays[number] != 0 for number in self._done_and_truncated)
-            yield "terminals", done & ~truncated
+            done, truncated = (flag_of(self._schema, slab.arrays, r) for r in ("done", "truncated"))
+            yield "terminals", (done & ~truncated)[:, 0]
 
     def join(self, readers: dict[str, Rows], count: int) -> list[Array]:
         return [

@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import ArgumentError, warn
 from ...schema import Field, Leaf, Schema
 from ...values import Array
-from ..source import Flags, Slab
+from ..source import Flags, Slab, flag_of
 from .layouts import Shapes, dataset_name, escape
 
 PRIORITY = "mmbuf/priority"
@@ -21,16 +21,16 @@ class MinariLayout:
     """The observation has one row more than the rest. Fields that Minari lacks are `infos`."""
 
     def __init__(self, schema: Schema, has_priorities: bool) -> None:
-        if schema.observation is None or not schema.under("action"):
+        if schema.observation is None or not schema.playing("action"):
             raise ArgumentError(
                 "the minari layout needs the fields obs and action; rename (--rename) can give "
                 f"those names to any of {', '.join(schema.tree)}"
             )
         self._schema = schema
         self.own = schema.under(schema.observation)
-        self.following = schema.under(f"next_{schema.observation}")
-        roots = {schema.observation: "observations", "action": "actions"}
-        self._roots = roots | {f"next_{schema.observation}": "observations"}
+        self.following = schema.under(twin := schema.pairs.get(schema.observation))
+        roots = {schema.observation: "observations", schema.roles["action"]: "actions"}
+        self._roots = roots | {twin: "observations"}
         self.names = [self._name(leaf) for leaf in schema.leaves]
         self.datasets: Shapes = {"rewards": ((), np.dtype(np.float32))}
         self.datasets |= dict.fromkeys(_FLAGS.values(), _BOOL)
@@ -54,10 +54,11 @@ class MinariLayout:
                 parts.append(f"_index_{key}" if type(node) is tuple else escape(key))
                 node = node[key]
             return "/".join(parts)
-        if leaf.path == "reward" and leaf.dtype.kind == "f" and leaf.dtype.isbuiltin != 2:
+        role = next((role for role, name in self._schema.roles.items() if name == leaf.path), "")
+        if role == "reward" and leaf.dtype.kind == "f" and leaf.dtype.isbuiltin != 2:
             return "rewards"
-        if leaf.path in _FLAGS and leaf[2:] == _BOOL:
-            return _FLAGS[leaf.path]
+        if role in _FLAGS and leaf[2:] == _BOOL:
+            return _FLAGS[role]
         return dataset_name(f"infos/{escape(leaf.name)}", leaf)
 
     def warn(self) -> None:
@@ -74,7 +75,7 @@ class MinariLayout:
         }
         arrays.setdefault("rewards", np.zeros(len(slab.first), np.float32))
         truncated = self._flag(slab, "truncated")
-        has_own = self._schema.under("terminated")
+        has_own = self._schema.playing("terminated")
         terminated = self._flag(slab, "terminated") if has_own else self._flag(slab, "done")
         arrays["terminations"] = terminated if has_own else terminated & ~truncated
         arrays["truncations"] = truncated
@@ -86,11 +87,9 @@ class MinariLayout:
             name = self.names[number]
             yield name, self._encoded(name, slab.arrays[number][-1:])
 
-    def _flag(self, slab: Slab, name: str) -> Flags:
+    def _flag(self, slab: Slab, role: str) -> Flags:
         """Whether it is set for every agent."""
-        rows = len(slab.first)
-        own = [slab.arrays[number].reshape(rows, -1) != 0 for number in self._schema.under(name)]
-        return np.asarray(np.hstack(own).all(axis=1)) if own else np.zeros(rows, bool)
+        return np.asarray(flag_of(self._schema, slab.arrays, role).all(axis=1))
 
     def _encoded(self, name: str, array: Array) -> Array:
         if name in self.texts:
@@ -101,7 +100,7 @@ class MinariLayout:
             self._ranges[name] = min(low, int(array.min())), max(high, int(array.max()))
         return array
 
-    def space(self, field: str) -> str:
+    def space(self, role: str) -> str:
         """The Gymnasium space, as Minari writes it. A box is as wide as its dtype."""
 
         def described(node: Any) -> str:
@@ -112,7 +111,7 @@ class MinariLayout:
                 return f'{{"type": "Dict", "subspaces": {{{", ".join(pairs)}}}}}'
             return self._leaf_space(self.names[node], self._schema.leaves[node])
 
-        return described(self._schema.template[field])
+        return described(self._schema.template[self._schema.roles[role]])
 
     def _leaf_space(self, name: str, leaf: Leaf) -> str:
         if name in self.texts:

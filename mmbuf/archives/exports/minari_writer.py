@@ -50,7 +50,7 @@ def write_minari(
         "jpeg_encoding": False,
         "dataset_size": round(main.stat().st_size / 1e6, 1),
         "minari_version": _VERSION_WITH_IMAGES if has_images else _VERSION,
-        "observation_space": layout.space(schema.leaves[layout.own[0]].name),
+        "observation_space": layout.space("obs"),
         "action_space": layout.space("action"),
     }
     with (data / METADATA_FILE).open("w", encoding="utf-8") as text_file:

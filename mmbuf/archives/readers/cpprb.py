@@ -4,7 +4,7 @@ import numpy as np
 
 from ... import trees
 from ...errors import FormatError
-from ...schema import END_FLAGS
+from ...roles import END_FLAGS
 from ...values import Array
 from ..source import Continuity
 from . import flat

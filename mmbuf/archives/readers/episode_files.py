@@ -12,7 +12,7 @@ import numpy as np
 
 from ... import trees
 from ...errors import FormatError
-from ...schema import END_FLAGS
+from ...roles import END_FLAGS
 from ..hdf5 import read_errors
 from .common import naming, npy
 from .common.columns import Column, Joined, Marks, Tree, but_not, each, flags, values

@@ -7,7 +7,8 @@ from urllib.parse import unquote
 
 from ... import dtypes, trees
 from ...errors import FormatError
-from ...schema import MAX_DEPTH, STEP_FIELDS
+from ...roles import STEP_FIELDS
+from ...schema import MAX_DEPTH
 from .common import naming
 from .common.columns import Column, Tree, but_not, each, ring
 from .common.probe import Probe

@@ -8,6 +8,7 @@ import numpy as np
 from ... import dtypes, trees
 from ...errors import SchemaError
 from ...packing import Packing
+from ...roles import Roles
 from ...schema import Field, Schema
 from ...values import fit
 from ..source import Room, Slab, Slabs, Source
@@ -74,7 +75,16 @@ def _common_schema(sources: Sequence[Source], names: Sequence[str]) -> Schema:
                     f"{Field(leaf.shape, leaf.dtype)} in {name}"
                 )
             fields[leaf.path] = Field(known.shape, dtype)
-    return Schema.declare(trees.transform(first.tree, lambda keys, _: fields[trees.path_of(keys)]))
+    roles: Roles = {}
+    for source, name in zip(sources, names, strict=True):
+        for role, field in source.schema.roles.items():
+            if roles.setdefault(role, field) != field:
+                raise SchemaError(
+                    f"{role} is {roles[role]!r} in an earlier source, and {field!r} in {name}; say "
+                    "which is meant with roles (--roles)"
+                )
+    tree = trees.transform(first.tree, lambda keys, _: fields[trees.path_of(keys)])
+    return Schema.declare(tree, roles)
 
 
 class Newest:

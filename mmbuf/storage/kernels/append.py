@@ -44,7 +44,7 @@ from .tables import (
     Records,
 )
 
-TERMINATED, TRUNCATED, DONE = range(3)
+TERMINATED, TRUNCATED, DONE, NOT_DONE, IS_FIRST = range(5)  # as in `roles.FLAGS`
 
 
 @kernel
@@ -108,7 +108,7 @@ def _mark_episodes(
     total, started = pen.returns[stream], 0
     for row in range(first_row, first_row + rows):
         step = staged(logs, pen, 0, row)
-        flags = load8(step + FLAGS_AT) | _ending(pen.end_flags, step)
+        flags = load8(step + FLAGS_AT) | _ending(pen.end_flags, step) | _start(pen.end_flags, step)
         if follows > OPEN_EPISODE or (follows == NOTHING and not flags & NOT_FIRST):
             flags |= FIRST
         for number in range(1, disk.episode_log):
@@ -169,6 +169,15 @@ def _is_set(flag: Any, step: int) -> bool:
 
 
 @helper
+def _start(end_flags: Records, step: int) -> int:
+    """FIRST if every agent starts anew."""
+    for agent in range(len(end_flags)):
+        if not _is_set(end_flags[agent, IS_FIRST], step):
+            return 0
+    return FIRST if len(end_flags) else 0
+
+
+@helper
 def _ending(end_flags: Records, step: int) -> int:
     """LAST if every agent has ended, and TERMINAL too if none of them bootstraps."""
     ending = LAST | TERMINAL if len(end_flags) else 0
@@ -176,6 +185,8 @@ def _ending(end_flags: Records, step: int) -> int:
         terminated = _is_set(end_flags[agent, TERMINATED], step)
         truncated = _is_set(end_flags[agent, TRUNCATED], step)
         done = _is_set(end_flags[agent, DONE], step)
+        if end_flags[agent, NOT_DONE].size:
+            done = not _is_set(end_flags[agent, NOT_DONE], step)
         if not (terminated or truncated or done):
             return 0
         if not (terminated if end_flags[agent, TERMINATED].size else done and not truncated):

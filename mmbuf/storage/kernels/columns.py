@@ -15,6 +15,7 @@ from .machine import (
     move16,
     move32,
     move64,
+    never_inline,
     start_of,
     weave,
 )
@@ -86,9 +87,16 @@ def join(target: int, frames: int, frame_bytes: int, depth: int, column: Any) ->
             weave(target + 4 * done, source + done, frame_bytes)
             done += 16
     for frame in range(depth):
-        for run in range(done, runs):
-            at = source + frame * frame_bytes + run * size
-            _move(target + (run * depth + frame) * size, at, size)
+        at = source + frame * frame_bytes + done * size
+        _spread(target + (done * depth + frame) * size, depth * size, at, size, runs - done)
+
+
+@routine
+def _spread(target: int, stride: int, source: int, size: int, count: int) -> None:
+    """Copy adjacent runs of `size` bytes to places that are `stride` apart."""
+    never_inline()  # Within two loops, LLVM 22.1 drops the branch of `_move` for 17 to 128 bytes.
+    for run in range(count):
+        _move(target + run * stride, source + run * size, size)
 
 
 @helper

@@ -97,6 +97,10 @@ def _fence(builder: Any) -> None:
     builder.fence("acquire")
 
 
+def _never_inline(builder: Any) -> None:
+    builder.function.attributes.add("noinline")
+
+
 def _prefetch(builder: Any, address: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
     function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
@@ -149,6 +153,7 @@ move1, move2, move4, move8, move16, move32, move64 = (_mover(1 << power) for pow
 
 store_release = _instruction(2, _store_release)
 fence = _instruction(0, _fence)  # No load before it happens after a load that follows it.
+never_inline = _instruction(0, _never_inline)  # the routine that this is in
 prefetch = _instruction(1, _prefetch)  # Into the processor's cache. It never faults.
 copy = _instruction(3, _copy)  # (target, source, size), which may overlap.
 fill = _instruction(3, _fill)  # (target, byte, size)

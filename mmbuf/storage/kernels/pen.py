@@ -25,7 +25,7 @@ class Pen(NamedTuple):
 
     stage: Bytes  # for each log in turn, an array (rows, parts, frame bytes)
     starts: Int64s  # (logs, 2): where that array starts in the stage, and the records to write
-    end_flags: Records  # END_FLAG, (agents, 3); a size of zero where the schema lacks the flag
+    end_flags: Records  # END_FLAG, (agents, roles); a size of zero where the schema lacks the flag
     cursors: Int64s  # (streams, logs, CURSORS)
     follows: Bytes  # (streams,)
     returns: NDArray[np.float64]  # (streams,): of the newest episode so far, or NaN if unknown

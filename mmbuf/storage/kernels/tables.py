@@ -11,11 +11,12 @@ Records = NDArray[Any]
 
 HEADER_BYTES = 4096  # of every .npy file, so that the data starts on a page
 
-# An id is stream, era and position, from the high bits to the low.
+# A stored id is stream, era and position, from the high bits to the low.
 ERA_SHIFT, STREAM_SHIFT = 40, 47
 POSITION_MASK = (1 << ERA_SHIFT) - 1
 ERA_MASK = (1 << (STREAM_SHIFT - ERA_SHIFT)) - 1
 MAX_STREAMS = 1 << (63 - STREAM_SHIFT)
+ID_MASK = (1 << 63) - 1
 
 # The columns of a stream's counters, which fill one cache line.
 COMMITTED, DURABLE, FLOOR, ERA, EPISODES, DURABLE_EPISODES, EPISODE_FLOOR, SEAL = range(8)

@@ -1,6 +1,5 @@
 """Telling from their names which arrays are the observations, the actions and so on."""
 
-import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -8,33 +7,13 @@ import numpy as np
 
 from .... import trees
 from ....errors import FormatError, SchemaError
-from ....schema import END_FLAGS
+from ....roles import END_FLAGS, NEXT_FORMS, OBSERVATIONS, SPELLINGS, STEMS, plain
 from .columns import Column, Tree, each, flags
 from .npy import nested
 from .runs import Request
 
 STANDARD = ("obs", "next_obs", "action", "reward", *END_FLAGS)
 
-# Spellings are in lower case and without separators, the likeliest first.
-_OBSERVATIONS = (
-    ["observations", "observation", "obs", "obses", "ob", "o"],
-    ["states", "state", "s"],
-)
-_NEXT_FORMS = ("next{}", "{}next", "new{}", "{}2", "{}tp1", "{}prime")
-_SPELLINGS = {
-    "action": ["actions", "action", "acts", "act", "acs", "a"],
-    "reward": ["rewards", "reward", "rews", "rew", "r"],
-    "terminated": [
-        *("terminals", "terminated", "terminations", "terminal", "termination", "terminateds"),
-        *("isterminal", "terms"),
-    ],
-    "truncated": [
-        *("timeouts", "truncated", "truncations", "timeout", "truncation", "truncateds"),
-        "truncs",
-    ],
-    "done": ["dones", "done", "d", "donesfloat", "isdone"],
-}
-_NOT_DONE = ["notdones", "notdone"]
 _LISTED = 30
 
 
@@ -46,15 +25,18 @@ def standard_fields(found: Tree, request: Request) -> Tree:
         if field not in fields and (name := _spelled(rest, spellings, request)) is not None:
             fields[field] = rest.pop(name)
 
-    families = [family for family in _OBSERVATIONS if _spelled(rest, family, request) is not None]
+    families = [family for family in OBSERVATIONS if _spelled(rest, family, request) is not None]
     # Beside both observations and states, "next_states" is not the next observation.
-    stems = families[0] if len(families) > 1 else [s for family in _OBSERVATIONS for s in family]
+    stems = families[0] if len(families) > 1 else STEMS
     if "obs" not in fields or not families:
-        claim("next_obs", [form.format(stem) for form in _NEXT_FORMS for stem in stems])
+        claim("next_obs", [form.format(stem) for form in NEXT_FORMS for stem in stems])
     claim("obs", stems)
-    for field, spellings in _SPELLINGS.items():
-        claim(field, spellings)
-    if "done" not in fields and (name := _spelled(rest, _NOT_DONE, request)) is not None:
+    for field in ("action", "reward", *END_FLAGS):
+        claim(field, SPELLINGS[field])
+    if (
+        "done" not in fields
+        and (name := _spelled(rest, SPELLINGS["not_done"], request)) is not None
+    ):
         fields["done"] = each(rest.pop(name), lambda column: flags(np.logical_not, column))
     request.leave_out(*(name for name in rest if name in STANDARD))
     if both := sorted(fields.keys() & rest.keys() - set(STANDARD)):
@@ -150,7 +132,7 @@ def _renamed(found: Tree, request: Request) -> tuple[Tree, Tree]:
             branch, name = branch[name.partition("/")[0]], name.partition("/")[2]
         if name in branch:
             node = branch.pop(name)
-            if new in END_FLAGS and _plain(name) in _NOT_DONE:
+            if new in END_FLAGS and plain(name) in SPELLINGS["not_done"]:
                 node = each(node, lambda column: flags(np.logical_not, column))
             moved.append((new, node))
             request.renamed.add(old)
@@ -159,21 +141,17 @@ def _renamed(found: Tree, request: Request) -> tuple[Tree, Tree]:
 
 def _twin(old: str, names: Collection[str], request: Request) -> str:
     """The name of the array that follows `old`, however it is spelled."""
-    stems = next((family for family in _OBSERVATIONS if _plain(old) in family), [_plain(old)])
-    forms = (form.format(stem) for stem in [_plain(old), *stems] for form in _NEXT_FORMS)
+    stems = next((family for family in OBSERVATIONS if plain(old) in family), [plain(old)])
+    forms = (form.format(stem) for stem in [plain(old), *stems] for form in NEXT_FORMS)
     exact = f"next_{old}"
     return exact if exact in names else _spelled(names, forms, request) or exact
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_.-]", "", name.lower())
 
 
 def _spelled(names: Iterable[str], spellings: Iterable[str], request: Request) -> str | None:
     spelled: dict[str, list[str]] = {}
     for name in names:
         if not name.startswith("_"):
-            spelled.setdefault(_plain(name), []).append(name)
+            spelled.setdefault(plain(name), []).append(name)
     for spelling in spellings:
         if len(matches := spelled.get(spelling, [])) > 1:
             raise FormatError(

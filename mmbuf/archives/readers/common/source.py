@@ -7,7 +7,8 @@ import numpy as np
 from .... import trees
 from ....errors import warn
 from ....packing import Packing
-from ....schema import END_FLAGS, Leaf, Schema
+from ....roles import END_FLAGS
+from ....schema import Leaf, Schema
 from ....values import Array, fit
 from ... import hdf5
 from ...chunks.reader import Rows

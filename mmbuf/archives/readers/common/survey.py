@@ -8,7 +8,8 @@ import numpy as np
 from .... import dtypes, trees
 from ....arguments import format_size
 from ....errors import ArgumentError, FormatError
-from ....schema import END_FLAGS, STEP_FIELDS, Field, Schema
+from ....roles import END_FLAGS, STEP_FIELDS
+from ....schema import Field, Schema
 from ... import hdf5
 from .columns import BOOL, Column, flags, scan
 from .datasets import Dataset
