@@ -22,8 +22,9 @@ class ReplayBufferSamples(NamedTuple):
 class ReplayBuffer(SlotBuffer):
     """Draws the same batches as CleanRL's buffer, from a folder.
 
-    The folder `path` is created or resumed at first use; with none, it is temporary. A pickle is a
-    snapshot of the rows. `memory` and the options after it are those of `mmbuf.ReplayBuffer`.
+    The folder `path` is created at first use, or with `resume` its rows are taken over; with none,
+    it is temporary. A pickle is a snapshot of the rows. `memory` and the options after it are those
+    of `mmbuf.ReplayBuffer`.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class ReplayBuffer(SlotBuffer):
         handle_timeout_termination: bool = True,
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
@@ -54,6 +56,7 @@ class ReplayBuffer(SlotBuffer):
             optimize_memory_usage,
             handle_timeout_termination,
             path,
+            resume,
             memory=memory,
             frame_stack=frame_stack,
             store_as=store_as,

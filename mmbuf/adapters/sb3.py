@@ -1,5 +1,13 @@
 """A `replay_buffer_class` for Stable-Baselines3's off-policy algorithms."""
 
+# ruff: noqa: E402
+import stable_baselines3
+
+from ._versions import require_version
+
+require_version("stable-baselines3", stable_baselines3.__version__, "2.9", "3")
+
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,10 +27,13 @@ __all__ = ["ReplayBuffer"]
 class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
     """Stands in for the plain, Dict and n-step buffers, and draws the same batches as they do.
 
-    The folder `path` is created or resumed at first use; with none, it is temporary. A pickle is a
-    snapshot of the rows. `memory` and the options after it are those of `mmbuf.ReplayBuffer`.
-    `gamma` is by default that of the model that builds it.
+    The folder `path` is created at first use; with none, it is temporary. Its rows are taken over
+    by a model that was loaded, or with `resume`. A pickle is a snapshot of the rows. `memory` and
+    the options after it are those of `mmbuf.ReplayBuffer`. `n_steps` and `gamma` are by default
+    those of the model that builds it.
     """
+
+    _LOCAL = (*SlotBuffer._LOCAL, "_resets")
 
     def __init__(
         self,
@@ -34,18 +45,38 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
         compress: str | None = None,
     ) -> None:
-        if gamma is None:  # The model passes its own only to the stock class.
-            gamma = getattr(model_running("_setup_model"), "gamma", 0.99)
+        options: dict[str, Any] = {
+            "handle_timeout_termination": handle_timeout_termination,
+            "n_steps": n_steps,
+            "gamma": gamma,
+            "path": path,
+            "resume": resume,
+            "memory": memory,
+            "frame_stack": frame_stack,
+            "store_as": store_as,
+            "compress": compress,
+        }
+        model = model_running("_setup_model")
+        is_its_own = hasattr(model, "replay_buffer_kwargs") and model.replay_buffer is None
+        if is_its_own:
+            options = _with_saved(model, options)
+        n_steps, gamma = options.pop("n_steps"), options.pop("gamma")
+        if n_steps is None:  # A model passes these two only to the stock class.
+            n_steps = model.n_steps if is_its_own else 1
+        if gamma is None:
+            gamma = getattr(model, "gamma", 0.99)
         self.n_steps = whole_number("n_steps", n_steps, 1)
         self.gamma = real_number("gamma", gamma, 1)
+        self._resets = _Resets(model)
         super().__init__(  # It stops short of the original's, which allocates every slot.
             buffer_size,
             observation_space,
@@ -53,13 +84,14 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
             get_device(device),
             n_envs,
             optimize_memory_usage,
-            handle_timeout_termination,
-            path,
-            memory=memory,
-            frame_stack=frame_stack,
-            store_as=store_as,
-            compress=compress,
+            **options,
         )
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Store one step of each environment."""
+        if self._resets.has_happened():
+            self._starts = True
+        super().add(obs, next_obs, action, reward, done, infos)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw transitions, as tensors on `device`, normalized if `env` is a `VecNormalize`."""
@@ -87,8 +119,11 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
         """Not mmbuf's own n-step: each reward is normalized first, and the sum is in float32."""
         steps, newest = np.arange(self.n_steps), newest[:, np.newaxis]
         window = np.minimum(serials[:, np.newaxis] + steps, newest)
-        ahead = self.mmbuf.take(window, stream=envs[:, np.newaxis], fields=["reward", *FLAGS])
-        last = (has_ended(ahead) | (window == newest) | (steps == steps[-1])).argmax(axis=1)
+        fields = ["reward", *FLAGS, "_first"]
+        ahead = self.mmbuf.take(window, stream=envs[:, np.newaxis], fields=fields)
+        stops = has_ended(ahead) | (window == newest) | (steps == steps[-1])
+        stops[:, :-1] |= ahead["_first"][:, 1:]
+        last = stops.argmax(axis=1)
         counts = last[:, np.newaxis] + 1
         terms = self._normalize_reward(ahead["reward"], env) * self.gamma ** steps.astype("f4")
         return {
@@ -98,10 +133,44 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
             "discounts": self.gamma ** counts.astype("f4"),
         }
 
+    def _succeed(self, model: Any) -> Any:
+        replaced, self._resets = super()._succeed(model), _Resets(model)
+        if isinstance(replaced, ReplayBuffer):
+            if replaced.n_steps > 1 or "n_steps" in model.replay_buffer_kwargs:
+                self.n_steps, self.gamma = replaced.n_steps, replaced.gamma
+            if "handle_timeout_termination" in model.replay_buffer_kwargs:
+                self.handle_timeout_termination = replaced.handle_timeout_termination
+        return replaced
+
     @property
     def dones(self) -> LazyArray:
         view = super().dones
         return _Dones(view, (self.pos - 1) % len(view)) if self.optimize_memory_usage else view
+
+
+def _with_saved(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """`load` replaces `replay_buffer_kwargs` whole, so the model is saved with a second copy."""
+    # A model that an earlier release saved has none.
+    is_loaded = hasattr(model, "_mmbuf_kwargs") or model.num_timesteps > 0
+    saved, given = getattr(model, "_mmbuf_kwargs", {}), model.replay_buffer_kwargs
+    kept = {name: saved[name] for name in options if name in saved and name not in given}
+    model.replay_buffer_kwargs = model._mmbuf_kwargs = {**given, **kept}
+    return options | kept | ({"resume": True} if is_loaded else {})
+
+
+class _Resets:
+    """`learn` tells the buffer nothing when it resets the environments, and their observations may
+    be just those at which they stopped. But it then makes the model a new array of starts."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model and weakref.ref(model)  # A cycle would keep the folder in use.
+        self._starts: Any = None
+
+    def has_happened(self) -> bool:
+        """Since the last call."""
+        before = self._starts
+        self._starts = getattr(self._model and self._model(), "_last_episode_starts", None)
+        return self._starts is not before
 
 
 class _Dones(LazyArray):

@@ -1,7 +1,9 @@
+import multiprocessing
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from helpers import assert_same
+from helpers import IS_LINUX, assert_same
 from stable_baselines3 import DQN
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
@@ -14,6 +16,7 @@ BOX = spaces.Box(-1, 1, (3,))
 DICT = spaces.Dict({"position": BOX, "room": spaces.Discrete(4)})
 IMAGE = spaces.Box(0, 255, (84, 84, 1), np.uint8)
 CHOICE = spaces.Discrete(3)
+PROCESSES = multiprocessing.get_context("fork" if IS_LINUX else "spawn")
 
 
 class Noise(gymnasium.Env):
@@ -45,6 +48,7 @@ def model_of(
     is_normalized=False,
     kind=ReplayBuffer,
     options=None,
+    buffer_size=31,
     **settings,
 ):
     env = make_vec_env(lambda: Noise(space, CHOICE if algorithm is DQN else BOX), n_envs)
@@ -52,7 +56,7 @@ def model_of(
     return algorithm(
         "MultiInputPolicy" if space is DICT else "MlpPolicy",
         VecNormalize(env, norm_obs_keys=keys) if is_normalized else env,
-        buffer_size=31,
+        buffer_size=buffer_size,
         learning_starts=10,
         batch_size=16,
         train_freq=1 if "optimize_memory_usage" in settings else 2,
@@ -64,10 +68,10 @@ def model_of(
     )
 
 
-def pair(space=BOX, action_space=CHOICE, path=None, **options):
+def pair(space=BOX, action_space=CHOICE, path=None, resume=False, **options):
     """The adapter and the buffer that it stands in for, with ten slots for two environments."""
     arguments = 21, space, action_space, "cpu", 2
-    ours = ReplayBuffer(*arguments, path=path, **options)
+    ours = ReplayBuffer(*arguments, path=path, resume=resume, **options)
     if isinstance(space, spaces.Dict):
         return ours, buffers.DictReplayBuffer(*arguments)
     kind = buffers.NStepReplayBuffer if "n_steps" in options else buffers.ReplayBuffer
@@ -75,16 +79,25 @@ def pair(space=BOX, action_space=CHOICE, path=None, **options):
 
 
 def fill(filled, count, seed=0):
+    """With steps that go on from the newest."""
     first = filled[0]
     env = make_vec_env(lambda: Noise(first.observation_space, first.action_space), 2, seed)
     env.action_space.seed(seed)
     obs = env.reset()
+    if first.size() and not isinstance(obs, dict):
+        obs = first.next_observations[first.pos - 1].reshape(obs.shape)
     for _ in range(count):
         actions = np.array([env.action_space.sample() for _ in range(2)])
         next_obs, *outcome = env.step(actions)
         for buffer in filled:
             buffer.add(obs, next_obs, actions, *outcome)
         obs = next_obs
+
+
+def cut(stock):
+    """Make the original's n-step returns stop at its newest step, as at a timeout."""
+    newest = stock.pos - 1
+    stock.timeouts[newest] = np.maximum(stock.timeouts[newest], 1 - stock.dones[newest])
 
 
 def assert_same_draws(ours, theirs):

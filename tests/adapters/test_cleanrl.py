@@ -8,6 +8,7 @@ from gymnasium import spaces
 from helpers import run_python
 from stable_baselines3.common import buffers
 
+from mmbuf import errors
 from mmbuf.adapters.cleanrl import ReplayBuffer
 
 
@@ -63,13 +64,30 @@ def test_batches_match(name, n_envs, is_lean):
 
 
 def test_a_truncation_ends_an_episode_and_a_folder_resumes(folder):
-    def make_buffers(*both_spaces):
-        return [ReplayBuffer(100, *both_spaces, path=folder)]
+    def run(steps, **options):
+        def make_buffers(*both_spaces):
+            return [ReplayBuffer(100, *both_spaces, path=folder, **options)]
 
-    play("Pendulum-v1", 1, 30, make_buffers)[0].close()
-    [buffer] = play("Pendulum-v1", 1, 5, make_buffers)
+        return play("Pendulum-v1", 1, steps, make_buffers)[0]
+
+    run(30).close()
+    with pytest.raises(errors.ExistsError, match=r"30 transitions.*resume=True.*another path"):
+        run(1)
+    buffer = run(5, resume=True)
     assert (buffer.size(), buffer.dones[:].any()) == (35, False)
     assert np.flatnonzero(buffer.mmbuf.read()["_first"]).tolist() == [0, 14, 28, 30]
+
+
+@pytest.mark.parametrize("mask", ["_final_obs", "_final_observation"])
+def test_episodes_end_though_the_observation_stays_the_same(folder, mask):
+    for resume in (False, True):
+        both_spaces = [spaces.Discrete(2)] * 2
+        buffer = ReplayBuffer(20, *both_spaces, n_envs=2, path=folder, resume=resume)
+        for infos in ({}, {mask: np.array([False, True])}, {}):
+            buffer.add([0, 0], [0, 0], [0, 0], [0, 0], [False, False], infos)
+        firsts = [buffer.mmbuf.read(stream=stream)["_first"] for stream in range(2)]
+        buffer.close()
+    assert [np.flatnonzero(each).tolist() for each in firsts] == [[0, 3], [0, 2, 3, 5]]
 
 
 def test_timeouts_in_a_gymnasium_info_are_not_dones():

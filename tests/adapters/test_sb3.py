@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import assert_same, snapshot
-from sb3_helpers import BOX, DICT, IMAGE, Noise, assert_same_draws, fill, model_of, pair
+from sb3_helpers import BOX, DICT, IMAGE, Noise, assert_same_draws, cut, fill, model_of, pair
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
@@ -36,11 +36,12 @@ def test_training_gives_the_same_weights(algorithm, space, n_envs, is_normalized
     weights, is_lean = [], "optimize_memory_usage" in options
     for kind in (None, ReplayBuffer):
         own, settings = {"handle_timeout_termination": not is_lean}, {**options, "gamma": 0.9}
-        if kind and "n_steps" in options:
-            own["n_steps"] = settings.pop("n_steps")
         model = model_of(algorithm, space, n_envs, is_normalized, kind, own, **settings)
         untrained = model.policy.parameters_to_vector()
-        model.learn(66).learn(24, reset_num_timesteps=not is_lean)
+        model.learn(66)
+        if not kind and "n_steps" in options:
+            cut(model.replay_buffer)
+        model.learn(24, reset_num_timesteps=not is_lean)
         assert model.replay_buffer.full
         weights.append(model.policy.parameters_to_vector())
     assert not np.array_equal(untrained, weights[0])
@@ -77,6 +78,17 @@ def test_batches_counters_and_arrays_match(space, action_space, options):
 def test_gamma_is_the_models_unless_given():
     for options, gamma in (({}, 0.9), ({"gamma": 0.5}, 0.5)):
         assert model_of(gamma=0.9, options=options).replay_buffer.gamma == gamma
+
+
+@pytest.mark.parametrize("frame_stack", [None, 2])
+def test_n_step_returns_stop_at_a_break_and_only_there(frame_stack):
+    options = {"n_steps": 3, "gamma": 1, "frame_stack": frame_stack}
+    ours = ReplayBuffer(9, spaces.Box(0, 99, (2,)), spaces.Discrete(2), **options)
+    for number, reward in ((0, 1), (1, 2), (7, 4), (8, 8), (9, 16)):
+        ours.add(np.full(2, number), np.full(2, number + 1), [0], [reward], [False], [{}])
+    batch = ours._get_samples(np.arange(5))
+    assert batch.rewards.ravel().tolist() == [3, 2, 28, 24, 16]
+    assert batch.next_observations[:, 0].tolist() == [2, 2, 10, 10, 10]
 
 
 def test_n_steps_with_dict_observations():
@@ -127,7 +139,7 @@ def test_what_cannot_be_done_is_refused():
     for space in (spaces.Tuple([BOX]), spaces.Dict({"inner": DICT}), spaces.Text(3)):
         with pytest.raises(errors.UnsupportedError, match="space"):
             ReplayBuffer(10, space, BOX)
-    for options in ({"n_steps": 0}, {"gamma": 2}, {"path": 3}, {"n_envs": 0}):
+    for options in ({"n_steps": 0}, {"gamma": 2}, {"path": 3}, {"resume": "no"}, {"n_envs": 0}):
         with pytest.raises(errors.ArgumentError):
             ReplayBuffer(10, BOX, BOX, **options)
     ours.close()
@@ -183,12 +195,11 @@ def test_a_folder_resumes(folder, steps):
     assert (ours.size(), ours.rewards[0].any(), folder.exists()) == (0, False, False)
     fill([ours, theirs], steps)
     ours.close()
-    ours = pair(path=folder, n_steps=2)[0]
+    ours = pair(path=folder, resume=True, n_steps=2)[0]
     assert_same_draws(ours, theirs)
+    cut(theirs)
     fill([ours, theirs], 9, seed=1)
     assert_same_draws(ours, theirs)
-    with pytest.raises(errors.ArgumentError, match="schema"):
-        pair(DICT, path=folder)[0].size()
 
 
 def test_streams_of_unequal_length_resume(folder):
@@ -197,7 +208,7 @@ def test_streams_of_unequal_length_resume(folder):
     for _ in range(2):
         ours.mmbuf.add(row, terminated=False, truncated=False)
     ours.close()
-    ours = pair(path=folder)[0]
+    ours = pair(path=folder, resume=True)[0]
     with pytest.warns(UserWarning, match="from 0 to 2"):
         assert ours.size() == 0
     for count in (3, 11):
@@ -276,5 +287,5 @@ def test_a_converted_stock_pickle_resumes(folder, tmp_path):
     model = model_of(n_envs=2, kind=None).learn(20)
     model.save_replay_buffer(tmp_path / "stock.pkl")
     mmbuf.convert(tmp_path / "stock.pkl", folder, capacity=model.buffer_size)
-    ours = model_of(n_envs=2, options={"path": folder}).replay_buffer
+    ours = model_of(n_envs=2, options={"path": folder, "resume": True}).replay_buffer
     assert_same_draws(ours, model.replay_buffer)

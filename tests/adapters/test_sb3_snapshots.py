@@ -2,18 +2,24 @@
 
 import copy
 import gc
+import os
 import pickle
 import shutil
+import signal
+import warnings
 import zlib
+from pathlib import Path
 
 import pytest
-from helpers import assert_same, marked, snapshot
-from sb3_helpers import BOX, CHOICE, DICT, Noise, assert_same_draws, fill, model_of, pair
+from gymnasium import spaces
+from helpers import IS_LINUX, assert_same, marked
+from sb3_helpers import BOX, CHOICE, DICT, PROCESSES, Noise, assert_same_draws, fill, model_of, pair
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import CheckpointCallback
 
 import mmbuf
 from mmbuf import errors
+from mmbuf.adapters._slot_buffer import unpacking
 from mmbuf.adapters.sb3 import ReplayBuffer
 
 
@@ -52,6 +58,7 @@ def test_a_copy_keeps_settings_and_is_independent(duplicate):
     other = duplicate(ours)
     assert (other.label, other.mmbuf.stats()["memory_bytes"]) == ("mine", 40_000_000)
     assert_same_draws(other, ours)
+    ours.n_steps = other.n_steps = 1  # since only the copy starts new episodes
     fill([ours, other], 2)
     assert_same_draws(other, ours)
     other.reset()
@@ -64,30 +71,181 @@ def test_training_from_a_checkpoint_gives_the_same_weights(tmp_path):
         saved = tmp_path / str(len(weights))
         callback = CheckpointCallback(20, saved, save_replay_buffer=True)
         model_of(n_envs=2, kind=kind, options=options).learn(70, callback)
-        model = model_of(n_envs=2, kind=kind, options=options)
-        model = DQN.load(saved / "rl_model_40_steps", model.env)
+        env, options = model_of(n_envs=2).env, options and {"path": tmp_path / "back"}
+        model = DQN.load(saved / "rl_model_40_steps", env, replay_buffer_kwargs=options)
         model.load_replay_buffer(saved / "rl_model_replay_buffer_40_steps")
         weights.append(model.learn(20, reset_num_timesteps=False).policy.parameters_to_vector())
     assert_same(*weights)
 
 
-def test_loading_beside_a_buffer_in_use_loses_nothing(folder, tmp_path):
-    options = {"path": folder}
-    model = model_of(options=options).learn(8)
-    model.save_replay_buffer(tmp_path / "saved")
-    old = model.learn(4).replay_buffer
-    old.mmbuf.flush()
-    before = snapshot(folder)
-    for number in (1, 2):
-        with pytest.warns(UserWarning, match=rf"is in \S*replay.restored-{number}$"):
-            model.load_replay_buffer(tmp_path / "saved")
-    assert (snapshot(folder), options) == (before, {"path": folder})
-    assert_same(model.replay_buffer.mmbuf.read(), old.mmbuf.read(0, 8))
-    model.learn(6).save(tmp_path / "model")
+def save(model, home):
+    model.save(home / "model")
+    model.save_replay_buffer(home / "saved")
+    return model
+
+
+def resumed(home, **options):
+    """The standard way."""
+    model = DQN.load(home / "model", Noise(BOX, CHOICE), **options)
+    model.load_replay_buffer(home / "saved")
+    return model
+
+
+def ended(model):
+    """Close its buffer, and return the rows."""
+    rows = marked(model.replay_buffer.mmbuf.read())
     model.replay_buffer.close()
-    assert DQN.load(tmp_path / "model", Noise(BOX, CHOICE)).learn(2).replay_buffer.size() == 16
-    folders = ["replay", "replay.restored-1", "replay.restored-2"]
-    assert names_in(tmp_path) == ["model.zip", *folders, "saved.pkl"]
+    return rows
+
+
+def rows_in(folder):
+    with mmbuf.open(folder) as buffer:
+        return marked(buffer.read())
+
+
+@pytest.mark.parametrize("is_fresh_disk", [False, True])
+def test_resumes_leave_one_folder_and_drop_no_rows(folder, tmp_path, is_fresh_disk):
+    rows = ended(save(model_of(options={"path": folder}).learn(8), tmp_path))
+    if is_fresh_disk:
+        shutil.rmtree(folder)
+    for later in (0, 40, 42):  # By the second, the ring has no row of the snapshot's left.
+        with warnings.catch_warnings(record=True) as said:
+            warnings.filterwarnings("always", "the run in")
+            model = resumed(tmp_path)
+        assert [f"for {later} transitions" in str(each.message) for each in said] == [True][:later]
+        assert_same(marked(model.replay_buffer.mmbuf.read()), rows)
+        model.learning_starts = 99
+        rows = ended(model.learn(2 if later else 40))
+        assert names_in(tmp_path) == ["model.zip", "replay", "saved.pkl"]
+    assert ended(resumed(tmp_path, replay_buffer_kwargs={"path": None}))["obs"].shape == (8, 3)
+
+
+def test_a_snapshot_replaces_only_a_folder_that_it_went_on_from(folder, tmp_path):
+    ended(save(model_of(options={"path": folder}).learn(8), tmp_path))
+    shutil.copytree(folder, fork := tmp_path / "fork")
+    forked = ended(DQN.load(tmp_path / "model", Noise(BOX, CHOICE), **at(fork)).learn(2))
+    rows = ended(save(resumed(tmp_path, **at(tmp_path / "elsewhere")).learn(4), tmp_path))
+
+    with pytest.raises(errors.ExistsError, match="the snapshot lacks"):
+        resumed(tmp_path, **at(fork))
+    assert_same(rows_in(fork), forked)
+    (folder / "notes.txt").touch()
+    with pytest.raises(errors.ExistsError, match=r"notes\.txt"):
+        resumed(tmp_path, **at(folder))
+    (folder / "notes.txt").unlink()
+    with mmbuf.open(folder, "r+"), pytest.raises(errors.BusyError):
+        resumed(tmp_path, **at(folder))
+    assert_same(ended(resumed(tmp_path, **at(folder))), rows)
+    assert names_in(tmp_path) == ["elsewhere", "fork", "model.zip", "replay", "saved.pkl"]
+
+
+def at(path):
+    return {"replay_buffer_kwargs": {"path": path}}
+
+
+@pytest.mark.parametrize("loader", ["the same model", "a new model", "after a new run's reset"])
+def test_going_back_is_refused_until_the_rows_are_dropped(folder, tmp_path, loader):
+    model = save(model_of(options={"path": folder}).learn(8), tmp_path)
+    saved = marked(model.replay_buffer.mmbuf.read())
+    model.learn(4)
+    if loader != "the same model":
+        ended(model)
+        model = model_of(options={"path": folder})
+    if "reset" in loader:
+        model.replay_buffer.reset()
+        ended(model.learn(10))
+        model = DQN.load(tmp_path / "model", Noise(BOX, CHOICE))
+    rows = rows_in(folder)
+    with pytest.raises(errors.ExistsError, match=r"another path.*replay_buffer\.reset\(\)"):
+        model.load_replay_buffer(tmp_path / "saved")
+    assert_same(rows_in(folder), rows)
+    model.replay_buffer.reset()
+    model.load_replay_buffer(tmp_path / "saved")
+    assert_same(rows_in(folder), saved)
+    assert model.learn(2).replay_buffer.size() == 10
+
+
+def test_a_model_goes_on_after_loading_what_it_just_saved(folder, tmp_path):
+    model = save(model_of(options={"path": folder}).learn(8), tmp_path)
+    old = model.replay_buffer
+    model.load_replay_buffer(tmp_path / "saved")
+    assert model.learn(2).replay_buffer.size() == 10
+    with pytest.raises(errors.ClosedError):
+        old.size()
+
+
+def test_a_snapshot_with_no_history_resumes_again(folder):
+    stored = Path(__file__).parent / "stored/version-1/sb3.pkl"
+    settings = {"space": spaces.Box(-99, 99, (2,)), "n_envs": 2, "buffer_size": 11}
+    model = model_of(options={"path": folder}, **settings)
+    model.load_replay_buffer(stored)
+    assert (model.replay_buffer.n_steps, model.replay_buffer.gamma) == (2, 0.5)
+    model.learn(4).replay_buffer.close()
+    model = model_of(options={"path": folder, "resume": True}, **settings)
+    with pytest.warns(UserWarning, match="went on for 4 transitions"):
+        model.load_replay_buffer(stored)
+
+
+def load_and_die(home, module, name, is_after):
+    call = getattr(module, name)
+
+    def fatal(*arguments, **options):
+        if name != "rename" or arguments[1] == home / "replay":
+            if is_after:
+                call(*arguments, **options)
+            os.kill(os.getpid(), signal.SIGKILL)
+        call(*arguments, **options)
+
+    setattr(module, name, fatal)
+    resumed(home, **at(home / "replay"))
+
+
+@pytest.mark.skipif(not IS_LINUX, reason="needs fork")
+def test_a_killed_load_is_whole_or_not_at_all_and_the_next_tidies_up(folder, tmp_path):
+    old = ended(save(model_of(options={"path": folder}).learn(8), tmp_path))
+    new = ended(save(resumed(tmp_path, replay_buffer_kwargs={"path": None}).learn(2), tmp_path))
+    for *moment, rows in [
+        (mmbuf.archives.buffers, "add_slab", True, old),
+        (unpacking.system, "rename", False, old),
+        (unpacking.system, "rename", True, new),
+    ]:
+        (process := PROCESSES.Process(target=load_and_die, args=(tmp_path, *moment))).start()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        assert_same(rows_in(folder), rows)
+    assert_same(ended(resumed(tmp_path, **at(folder))), new)
+    assert names_in(tmp_path) == ["model.zip", "replay", "saved.pkl"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"n_envs": 8}, "n_envs=2, not n_envs=8"),
+        ({"n_envs": 8, "kind": None, "options": None}, "n_envs=2, not n_envs=8"),
+        ({"space": DICT}, r"observation_space=float32 of shape \(3,\), not"),
+        ({"buffer_size": 7}, "8 transitions.*buffer_size=8 or more"),
+    ],
+)
+def test_a_snapshot_that_does_not_fit_is_refused(folder, tmp_path, settings, words):
+    model_of(n_envs=2).learn(8).save_replay_buffer(tmp_path / "saved")
+    model = model_of(**{"n_envs": 2, "options": {"path": folder}, **settings})
+    with pytest.raises(errors.ArgumentError, match=words):
+        model.load_replay_buffer(tmp_path / "saved")
+    assert names_in(tmp_path) == ["saved.pkl"]
+
+
+def test_the_loading_models_settings_apply(folder, tmp_path):
+    saving = model_of(buffer_size=8, options={"n_steps": 2}).learn(10)
+    saving.save_replay_buffer(tmp_path / "saved")
+    options = {"path": folder, "handle_timeout_termination": False}
+    model = model_of(buffer_size=12, n_steps=3, gamma=0.5, options=options)
+    model.load_replay_buffer(tmp_path / "saved")
+    buffer = model.replay_buffer
+    assert (buffer.n_steps, buffer.gamma, buffer.handle_timeout_termination) == (3, 0.5, False)
+    assert (buffer.buffer_size, buffer.size(), buffer.pos) == (12, 8, 8)
+    assert_same(ended(model), ended(saving))
+    model.save(tmp_path / "model")
+    assert DQN.load(tmp_path / "model").replay_buffer.size() == 8
 
 
 @pytest.mark.parametrize("is_there", [False, True])

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from ... import ReplayBuffer, export_hdf5, trees
-from ...arguments import PathArgument, absolute, whole_number
+from ...arguments import PathArgument, absolute, switch, whole_number
 from ...errors import (
     ClosedError,
     NotEnoughDataError,
@@ -20,25 +20,31 @@ from ...errors import (
     UnsupportedError,
     warn,
 )
-from .._backing import claiming, holds_buffer, open_buffer, remove_with
+from .._backing import Settings, claiming, holds_buffer, open_buffer, remove_with, require_same
 from .._callers import loading_model
 from .._lazy import LazyArray
 from .._parcel import Outgoing
 from .._ring import Ring
-from .spaces import each, leaf, sampled_shape
-from .unpacking import redirect, unpack
+from .history import begin_stretch, history_of, includes
+from .spaces import described, each, leaf, sampled_shape
+from .unpacking import Snapshot
 
 Array = NDArray[Any]
 
 FLAGS = ("terminated", "truncated")
 FIELDS = ("obs", "action", "reward", "next_obs", *FLAGS)
 _TIMEOUT = "TimeLimit.truncated"
-# What a snapshot leaves out, and `_attach` makes anew.
-_LOCAL = ("_path", "_options", "_buffer", "_origin", "_is_closed", "_schema")
+_FINALS = ("_final_obs", "_final_observation")  # Gymnasium's masks of the episodes that ended
 
 
 class SlotBuffer:
     """Its counters are read from the buffer each time, so they cannot disagree with it."""
+
+    # What a snapshot leaves out, and `_attach` makes anew.
+    _LOCAL: tuple[str, ...] = (
+        *("_path", "_resume", "_options", "_schema", "_buffer", "_is_closed"),
+        *("_origin", "_starts", "_has_added"),
+    )
 
     def __init__(
         self,
@@ -50,6 +56,7 @@ class SlotBuffer:
         optimize_memory_usage: bool,
         handle_timeout_termination: bool,
         path: PathArgument | None,
+        resume: bool,
         **options: Any,
     ) -> None:
         self.n_envs = whole_number("n_envs", n_envs, 1)
@@ -58,19 +65,18 @@ class SlotBuffer:
         self.observation_space, self.action_space = observation_space, action_space
         self.device, self.optimize_memory_usage = device, optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self._attach(None if path is None else absolute(path), options)
+        self._attach(None if path is None else absolute(path), switch("resume", resume), options)
         self.obs_shape = each(self.observation_space, lambda space, _: sampled_shape(space))
         self.action_dim = int(np.prod(action_space.shape))
 
-    def _attach(self, path: Path | None, options: dict[str, Any]) -> None:
-        self._path, self._options, self._is_closed = path, options, False
+    def _attach(self, path: Path | None, resume: bool, options: dict[str, Any]) -> None:
+        self._path, self._resume, self._options = path, resume, options
+        self._schema = _schema_of(self)
         self._buffer: ReplayBuffer | None = None
+        self._is_closed = self._has_added = False
         self._origin = 0  # of the ring
-        obs = each(self.observation_space, lambda space, _: leaf(space))
-        shape, dtype = leaf(self.action_space)
-        action = shape, np.dtype(np.float32) if dtype == np.float64 else dtype
-        leaves = obs, action, np.float32, obs, bool, bool
-        self._schema: dict[str, Any] = dict(zip(FIELDS, leaves, strict=True))
+        # Which of the next rows start an episode, even if they seem to follow the stored ones.
+        self._starts: Any = True
 
     @property
     def mmbuf(self) -> ReplayBuffer:
@@ -79,7 +85,14 @@ class SlotBuffer:
             if self._is_closed:
                 raise ClosedError("the buffer is closed")
             options = {"streams": self.n_envs, "schema": self._schema, **self._options}
-            self._buffer = open_buffer(self, self._path, self._capacity, **options)
+            self._buffer = open_buffer(
+                self,
+                self._path,
+                self._capacity,
+                resume=self._resume,
+                arguments=_arguments,
+                **options,
+            )
             oldest, ends = self._buffer.bounds()
             held, self._origin = ends - oldest, self._ring().origin
             if held.max() > held.min() + 1:  # A kill inside `add` leaves a difference of one.
@@ -94,6 +107,12 @@ class SlotBuffer:
         self._is_closed = True
         if self._buffer is not None:
             self._buffer.close()
+
+    def _let_go(self) -> None:
+        """Of the folder at `path`, until the next use."""
+        if self._buffer is not None:
+            self._buffer.close()
+            self._buffer, self._resume = None, True
 
     def size(self) -> int:
         """The slots in use."""
@@ -116,9 +135,11 @@ class SlotBuffer:
         _refuse_counter("full")
 
     def reset(self) -> None:
-        """Drop every transition, from the disk too."""
+        """Drop every transition, from the disk too, whichever run stored it."""
         if self._exists():
+            self._resume = True
             claiming(self.mmbuf.clear)
+            begin_stretch(self.mmbuf, {})
             self._origin = self._ring().origin
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
@@ -134,7 +155,10 @@ class SlotBuffer:
             "terminated": done * ~timeouts,
             "truncated": timeouts,
         }
+        if self._starts is not None:
+            steps["_first"] = np.full(self.n_envs, self._starts, bool)
         claiming(self.mmbuf.add_batch, steps)
+        self._starts, self._has_added = _ended_in(infos), True
 
     def _observations(self, name: str, obs: Any) -> Any:
         def rows(space: Any, key: str | None) -> Array:
@@ -271,29 +295,48 @@ class SlotBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle is a snapshot: it holds the rows, and names no folder."""
+        attributes = {name: value for name, value in vars(self).items() if name not in self._LOCAL}
         return {
             "rows": Outgoing(partial(export_hdf5, self.mmbuf, layout="compact"), self.mmbuf.path),
             "pos": self.pos,
+            "history": history_of(self.mmbuf),
             "memory": self._options["memory"],
-            "attributes": {name: value for name, value in vars(self).items() if name not in _LOCAL},
+            "attributes": attributes,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        model, path, options = loading_model(), None, {"memory": state["memory"]}
-        if isinstance(replaced := getattr(model, "replay_buffer", None), SlotBuffer):
-            path, options = replaced._path, replaced._options
-        with closing(state["rows"]) as parcel:
-            folder = unpack(parcel.file(), path, options)
         vars(self).update(state["attributes"])
-        self._attach(folder, options)
-        ends = self.mmbuf.bounds()[1]
-        if path is None:
-            self._path = None
-            remove_with(self, self.mmbuf)
-        if self.full:
-            self._origin = int(ends[0]) - state["pos"]
-        if path is not None and folder != path:
-            redirect(model, path, folder)
+        model, slots = loading_model(), self.buffer_size
+        with closing(state["rows"]) as parcel:
+            self._attach(None, True, {"memory": state["memory"]})
+            replaced = self._succeed(model)
+            snapshot = Snapshot(parcel.file(), state.get("history"), self._capacity, self._options)
+            if self._path is None:
+                self._path = snapshot.unpack()
+                remove_with(self, self.mmbuf)
+                self._path = None
+            else:
+                is_resuming = replaced._resume and not replaced._has_added
+                snapshot.unpack_to(self._path, is_resuming, replaced._let_go)
+                _ = self.mmbuf  # which may refuse the folder
+                replaced.close()
+        if self.size() == self.buffer_size == slots and includes(
+            snapshot.history, history_of(self.mmbuf)
+        ):
+            self._origin = int(self._ring().ends[0]) - state["pos"]
+
+    def _succeed(self, model: Any) -> Any:
+        """Take the place and the settings of the loading model's buffer, and return that one."""
+        if (replaced := getattr(model, "replay_buffer", None)) is not None:
+            saved, given = (
+                _arguments(Settings(None, buffer.n_envs, None, _schema_of(buffer)))
+                for buffer in (self, replaced)
+            )
+            require_same("the snapshot", saved, given)
+        if isinstance(replaced, SlotBuffer):
+            self._path, self._options = replaced._path, replaced._options
+            self._capacity, self.buffer_size = replaced._capacity, replaced.buffer_size
+        return replaced
 
     def __copy__(self) -> "SlotBuffer":
         return copy.deepcopy(self)
@@ -302,6 +345,30 @@ class SlotBuffer:
 def has_ended(batch: dict[str, Any]) -> Array:
     ended: Array = batch["terminated"] | batch["truncated"]
     return ended
+
+
+def _ended_in(infos: Any) -> Any:
+    """CleanRL's scripts pass no truncations, but Gymnasium's infos tell."""
+    if isinstance(infos, Mapping):
+        return next((infos[key] for key in _FINALS if key in infos), None)
+    return None
+
+
+def _schema_of(buffer: Any) -> dict[str, Any]:
+    obs = each(buffer.observation_space, lambda space, _: leaf(space))
+    shape, dtype = leaf(buffer.action_space)
+    action = shape, np.dtype(np.float32) if dtype == np.float64 else dtype
+    return dict(zip(FIELDS, (obs, action, np.float32, obs, bool, bool), strict=True))
+
+
+def _arguments(settings: Settings) -> dict[str, Any]:
+    schema = settings.schema or {}
+    return {
+        "buffer_size": settings.capacity,
+        "n_envs": settings.streams,
+        "observation_space": described(schema.get("obs")),
+        "action_space": described(schema.get("action")),
+    }
 
 
 def _refuse_counter(name: str) -> NoReturn:

@@ -27,5 +27,12 @@ def leaf(space: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     return tuple(space.shape or ()), np.dtype(space.dtype)
 
 
+def described(node: Any) -> Any:
+    """A `leaf`, or a dict of them, as a message shows it."""
+    if isinstance(node, dict):
+        return {key: described(child) for key, child in node.items()}
+    return node and f"{node[1]} of shape {node[0]}"
+
+
 def sampled_shape(space: Any) -> tuple[int, ...]:
     return (1,) if isinstance(space, spaces.Discrete) else tuple(space.shape)

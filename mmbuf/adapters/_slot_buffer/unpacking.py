@@ -1,44 +1,101 @@
-"""Where the rows of a snapshot go. They never replace others."""
+"""Where the rows of a snapshot go. They never replace rows that it has not seen."""
 
-import itertools
-import re
-from contextlib import suppress
+import errno
+import gc
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ... import convert, import_archive
-from ...errors import BusyError, ExistsError, warn
-from .._backing import remove_temporary, temporary_folder
+from ... import import_archive, open
+from ...archives.exports.reader import ExportSource
+from ...arguments import counted
+from ...errors import ArgumentError, BusyError, ExistsError, disk_errors, warn
+from ...storage import system
+from ...storage.locks import is_being_written
+from .._backing import holds_buffer, remove_temporary, temporary_folder
+from .history import FILE_NAME, History, begin_stretch, history_of, includes
 
 
-def unpack(export: Path, path: Path | None, options: dict[str, Any]) -> Path:
-    """Make a buffer at `path`, or beside it if that is taken, or else a temporary one."""
-    if path is None:
-        return _unpack_temporary(export, options)
-    with suppress(OSError):
-        path.resolve().rmdir()  # which removes only an empty folder
-    name, folder, numbers = re.sub(r"\.restored-\d+$", "", path.name), path, itertools.count(1)
-    while True:
-        if not folder.exists():
-            with suppress(ExistsError, BusyError):  # Another process came first.
-                # `convert` would take a name such as replay.h5 for that of an export.
-                import_archive(export, folder, **options).close()
-                return folder
-        folder = path.with_name(f"{name}.restored-{next(numbers)}")
+class Snapshot:
+    """The export in a pickle, on its way to a buffer of `capacity` with these `options`."""
+
+    def __init__(
+        self, export: Path, history: History | None, capacity: int, options: dict[str, Any]
+    ) -> None:
+        self._export, self._capacity, self._options = export, capacity, options
+        source = ExportSource(export)
+        self._rows = sum(source.lengths)
+        # One that records no history is related only to the folders that were made from it.
+        self.history = {source.name: 1} if history is None else history
+        if (least := max(source.lengths) * len(source.lengths)) > capacity:
+            raise ArgumentError(
+                f"the snapshot holds {counted(self._rows, 'transition')}, and buffer_size="
+                f"{capacity} has no room for all; give the model buffer_size={least} or more"
+            )
+
+    def unpack(self, within: Path | None = None) -> Path:
+        """To a buffer in a new `temporary_folder`."""
+        folder = temporary_folder(within)
+        try:
+            folder.rmdir()
+            options = {"capacity": self._capacity, **self._options}
+            with import_archive(self._export, folder, **options) as buffer:
+                begin_stretch(buffer, self.history)
+        except BaseException:
+            remove_temporary(folder)
+            raise
+        return folder
+
+    def unpack_to(self, path: Path, is_resuming: bool, let_go: Callable[[], None]) -> None:
+        """Unless the folder holds these rows already or, for a run that is resuming, later ones.
+
+        `let_go` closes the caller's own handle on the folder.
+        """
+        if holds_buffer(path) and self._yields_to(path, is_resuming):
+            return
+        with disk_errors(path := path.resolve()):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            folder = self.unpack(path.parent)
+            try:
+                let_go()
+                if is_taken := path.exists():
+                    _require_free(path, folder)
+                if not (holds_buffer(path) and self._yields_to(path, is_resuming)):  # once more
+                    system.rename(folder, path, swap=is_taken)
+                    system.sync_path(path.parent)
+            finally:
+                remove_temporary(folder)
+
+    def _yields_to(self, path: Path, is_resuming: bool) -> bool:
+        with open(path, memory=self._options["memory"]) as stored:
+            rows, capacity, history = len(stored), stored.capacity, history_of(stored)
+        is_ahead = includes(history, self.history)
+        if rows == 0 or includes(self.history, history):
+            return is_ahead and rows > 0 and (rows, capacity) == (self._rows, self._capacity)
+        if not (is_ahead and is_resuming):
+            why = (
+                "this folder holds transitions that the snapshot lacks. To go on with them, leave "
+                "out load_replay_buffer (a new model needs resume=True); to go on with the "
+                "snapshot's, give another path, or drop them first with replay_buffer.reset()"
+            )
+            raise ExistsError(errno.EEXIST, why, str(path))
+        later = sum(history.values()) - sum(self.history.values())
+        warn(
+            f"the run in {path} went on for {counted(later, 'transition')} after this snapshot, "
+            "and resumes from there; to go back to the snapshot, give another path, or call "
+            "replay_buffer.reset() first"
+        )
+        return True
 
 
-def redirect(model: Any, path: Path, folder: Path) -> None:
-    """Or else the model, once saved and loaded, would resume the rows that it has left behind."""
-    if "path" in getattr(model, "replay_buffer_kwargs", ()):
-        model.replay_buffer_kwargs = {**model.replay_buffer_kwargs, "path": str(folder)}
-    warn(f"{path} is taken, and stays as it is; the loaded buffer is in {folder}")
-
-
-def _unpack_temporary(export: Path, options: dict[str, Any]) -> Path:
-    folder = temporary_folder()
-    try:
-        convert(export, folder, overwrite=True, **options)
-    except BaseException:
-        remove_temporary(folder)
-        raise
-    return folder
+def _require_free(path: Path, new: Path) -> None:
+    ours = {each.name for each in new.iterdir()} | {f"{FILE_NAME}.draft"}
+    names = {each.name for each in path.iterdir()}
+    if others := names - ours if holds_buffer(path) else names:
+        why = f"a load would replace this folder, which holds {min(others)}; move that elsewhere"
+        raise ExistsError(errno.EEXIST, why, str(path))
+    if is_being_written(path):
+        gc.collect()  # A dropped model may linger in a cycle.
+        if is_being_written(path):
+            why = "another buffer has this folder open; close it, or give another path"
+            raise BusyError(errno.EWOULDBLOCK, why, str(path))
