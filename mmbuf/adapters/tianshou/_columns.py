@@ -1,8 +1,10 @@
 """`buffer.obs` and its siblings."""
 
+from collections.abc import ItemsView
 from functools import partial
 from typing import Any
 
+import numpy as np
 from tianshou.data import Batch
 
 from ... import trees
@@ -20,6 +22,21 @@ class Columns(Batch):  # type: ignore[misc]
         if key != "rew":  # Multi-agent algorithms swap in each agent's rewards for a moment.
             refuse_rewrite()
         super().__setattr__(key, value)
+
+    def items(self) -> ItemsView[str, Any]:
+        """A stock buffer's `update` allocates like these, and objects for what is not an array."""
+        return {
+            key: _Posing(node._read, node.shape, node.dtype)
+            if isinstance(node, LazyArray)
+            else node
+            for key, node in vars(self).items()
+        }.items()
+
+
+class _Posing(LazyArray):
+    """Passes `isinstance(it, np.ndarray)`. A true subclass would let NumPy read empty memory."""
+
+    __class__ = np.ndarray  # type: ignore[assignment]
 
 
 def columns(slots: Slots, indices: range) -> Any:
