@@ -25,7 +25,7 @@ _STACK = (4, 84, 84)
 _FRAME_BYTES = 84 * 84
 # The collector holds the episode that ended last while it reads the next, each with `obs_next`.
 _IN_FLIGHT = 2 * _EPISODE_STEPS * 2 * 4 * _FRAME_BYTES
-_SLOT_BYTES = 12  # that Tianshou needs as real arrays
+_SLOT_BYTES = 13  # that are kept as real arrays
 _KINDS = {"VectorReplayBuffer": {}, "PrioritizedVectorReplayBuffer": {"alpha": 0.6, "beta": 0.4}}
 
 

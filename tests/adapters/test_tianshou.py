@@ -1,6 +1,7 @@
 """Tianshou's stock buffers are the reference throughout."""
 
 import copy
+import importlib
 import json
 import pickle
 import warnings
@@ -9,30 +10,36 @@ import gymnasium
 import h5py
 import numpy as np
 import pytest
+import tianshou
 import tianshou.data as stock
 import torch
 from helpers import IS_LINUX, assert_frequencies, assert_uniform, run_python
-from tianshou.algorithm import DQN, TD3, Algorithm
-from tianshou.algorithm.modelfree.ddpg import ContinuousDeterministicPolicy
-from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
-from tianshou.algorithm.optim import AdamOptimizerFactory
+from tianshou.algorithm import Algorithm
 from tianshou.data import Batch, Collector
 from tianshou.data.buffer.buffer_base import MalformedBufferError
 from tianshou.data.collector import EpisodeRolloutHookMCReturn
 from tianshou.env import DummyVectorEnv
-from tianshou.trainer import OffPolicyTrainerParams
-from tianshou.utils.net.common import Net
-from tianshou.utils.net.continuous import ContinuousActorDeterministic, ContinuousCritic
+from tianshou_helpers import (
+    KINDS,
+    add_to_all,
+    assert_alike,
+    assert_batches,
+    dqn,
+    each_kind,
+    environments,
+    make,
+    reprioritize,
+    restart,
+    step,
+    td3,
+    train,
+    uncompiled_reference,  # noqa: F401
+)
 
 import mmbuf
 from mmbuf import errors
 from mmbuf.adapters import tianshou as ours
 
-KINDS = {
-    "ReplayBuffer": {"size": 11},
-    "VectorReplayBuffer": {"total_size": 22, "buffer_num": 3},
-    "PrioritizedVectorReplayBuffer": {"total_size": 22, "buffer_num": 3, "alpha": 0.6, "beta": 0.4},
-}
 OPTIONS = [
     {},
     {"stack_num": 3},
@@ -40,85 +47,6 @@ OPTIONS = [
     {"stack_num": 4, "ignore_obs_next": True, "save_only_last_obs": True},
     {"stack_num": 2, "save_only_last_obs": True, "sample_avail": True},
 ]
-each_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-@pytest.fixture(autouse=True)
-def _uncompiled_reference(monkeypatch):
-    """The stock buffers' loops are the same in plain Python, and take ten seconds to compile."""
-    for module in (stock.buffer.manager, stock.utils.segtree):
-        for name, function in list(vars(module).items()):
-            if hasattr(function, "py_func"):
-                monkeypatch.setattr(module, name, function.py_func)
-
-
-def make(module, kind, **options):
-    return getattr(module, kind)(**KINDS[kind], **options)
-
-
-def random_steps(random, count):
-    def obs():
-        pixels = random.integers(256, size=(count, 4, 3), dtype=np.uint8)
-        return Batch(pixels=pixels, arm=Batch(joints=random.random((count, 4), np.float32)))
-
-    return Batch(
-        obs=obs(),
-        act=random.integers(5, size=count),
-        rew=random.random(count, np.float32),
-        terminated=random.random(count) < 0.2,
-        truncated=random.random(count) < 0.2,
-        obs_next=obs(),
-        info=Batch(lives=random.integers(3, size=count)),
-        policy=Batch(),
-    )
-
-
-def add_to_all(buffers, random, times=1):
-    """The same steps for a random subset of the environments, which give the same results."""
-    count = getattr(buffers[0], "buffer_num", 1)
-    for _ in range(times):
-        ids = random.permutation(count)[: random.integers(1, count + 1)]
-        steps = random_steps(random, len(ids))
-        arguments = (steps[0],) if count == 1 and random.random() < 0.5 else (steps, ids)
-        first, *others = (buffer.add(*arguments) for buffer in buffers)
-        for result in others:
-            np.testing.assert_allclose(result, first, rtol=1e-6)
-
-
-def step(number=0, **changes):
-    fields = {"obs": [number, 0.5], "act": number, "rew": 1, "terminated": 0, "truncated": 0}
-    return Batch(fields | changes)
-
-
-def assert_batches(actual, expected):
-    assert actual.get_keys() == expected.get_keys()
-    for key, value in expected.items():
-        if isinstance(value, Batch):
-            assert_batches(actual[key], value)
-        elif key == "weight":
-            np.testing.assert_allclose(actual[key], value, rtol=1e-5)
-        else:
-            np.testing.assert_array_equal(actual[key], value, strict=True)
-
-
-def assert_alike(actual, expected):
-    assert (len(actual), actual.maxsize) == (len(expected), expected.maxsize)
-    assert actual.options == expected.options
-    indices = expected.sample_indices(0)
-    for name, arguments in {"sample_indices": [0], "prev": [indices], "next": [indices]}.items():
-        assert (getattr(actual, name)(*arguments) == getattr(expected, name)(*arguments)).all()
-    assert actual.unfinished_index().tolist() == expected.unfinished_index().tolist()
-    assert actual.last_index.tolist() == expected.last_index.tolist()
-    for index in (slice(None), indices[::-2], int(indices[0])) if len(indices) else ():
-        assert_batches(actual[index], expected[index])
-
-
-def reprioritize(buffers, random):
-    if hasattr(buffers[0], "update_weight"):
-        indices = random.choice(buffers[0].sample_indices(0), 4)
-        errors = torch.tensor(random.normal(size=4) * 3, dtype=torch.float32)
-        for buffer in buffers:
-            buffer.update_weight(indices, errors)
 
 
 @each_kind
@@ -213,26 +141,6 @@ def test_sample_avail_draws_full_stacks_evenly():
     assert_uniform(actual.sample_indices(9000).tolist(), expected.sample_indices(0).tolist())
 
 
-@each_kind
-def test_a_folder_resumes(kind, tmp_path):
-    random = np.random.default_rng(1)
-    expected = make(stock, kind)
-    for _ in range(5):
-        actual = make(ours, kind, path=tmp_path / "replay")
-        add_to_all([expected, actual], random, 6)
-        assert_alike(actual, expected)
-        actual.close()
-    with pytest.raises(errors.ArgumentError, match="ignore_obs_next"):
-        make(ours, kind, path=tmp_path / "replay", ignore_obs_next=True)
-    resumed = make(ours, kind, path=tmp_path / "replay")
-    with pytest.warns(UserWarning, match="reset_buffer=False"):
-        resumed.reset()
-    add_to_all([resumed], random, 2)
-    before = resumed[:]
-    resumed.close()
-    assert_batches(make(ours, kind, path=tmp_path / "replay")[:], before)
-
-
 def test_hasnull_follows_the_steps_that_are_held(tmp_path):
     buffer = ours.ReplayBuffer(3, path=tmp_path / "replay")
     assert not buffer.hasnull()
@@ -240,7 +148,7 @@ def test_hasnull_follows_the_steps_that_are_held(tmp_path):
         buffer.add(step(obs=[0, np.nan if turn in (1, 6) else 1.0]))
         if turn > 5:
             buffer.close()
-            buffer = ours.ReplayBuffer(3, path=tmp_path / "replay")
+            buffer = ours.ReplayBuffer(3, path=tmp_path / "replay", resume=True)
         assert buffer.hasnull() == buffer[:].hasnull() == has_nan
 
 
@@ -296,7 +204,7 @@ def test_rows_added_underneath_are_noticed():
 
 @each_kind
 @pytest.mark.parametrize("way", ["hdf5", "stock", "pickle", "deepcopy"])
-def test_a_copy_carries_on_as_the_original_would(kind, way, tmp_path):
+def test_a_copy_carries_on_and_a_load_restarts(kind, way, tmp_path):
     random, file = np.random.default_rng(2), tmp_path / "buffer.h5"
     pair = expected, original = [make(module, kind, stack_num=2) for module in (stock, ours)]
     add_to_all(pair, random, 17)
@@ -310,6 +218,8 @@ def test_a_copy_carries_on_as_the_original_would(kind, way, tmp_path):
             pickle.loads(pickle.dumps(original)) if way == "pickle" else copy.deepcopy(original)
         )
     original.reset()
+    if way != "deepcopy":
+        restart(expected)
     assert_alike(actual, expected)
     add_to_all([expected, actual], random, 6)
     assert_alike(actual, expected)
@@ -379,6 +289,28 @@ def test_temporary_folders_go_with_their_buffers():
     assert not any(folder.exists() for folder in folders)
 
 
+@each_kind
+@pytest.mark.parametrize("options", OPTIONS[:3], ids=lambda options: "-".join(options))
+def test_a_stock_buffer_is_updated_from_ours(kind, options):
+    random = np.random.default_rng(4)
+    sources = [make(module, kind, **options) for module in (stock, ours)]
+    targets = expected, actual = [stock.ReplayBuffer(30, **options) for _ in sources]
+    for _ in range(3):
+        add_to_all(sources, random, 7)
+        assert actual.update(sources[1]).tolist() == expected.update(sources[0]).tolist()
+        assert_alike(actual, expected)
+        assert type(actual.obs.pixels) is type(actual.act) is np.ndarray
+    add_to_all(targets, random, 3)
+    assert_alike(actual, expected)
+
+
+@pytest.mark.parametrize("version", ["1.2.0", "2.0.1", "3.0.0"])
+def test_other_versions_are_refused(version, monkeypatch):
+    monkeypatch.setattr(tianshou, "__version__", version)
+    with pytest.raises(errors.UnsupportedError, match=f'{version} .*"tianshou>=2.1,<3"'):
+        importlib.reload(ours)
+
+
 def test_update_and_from_data():
     random = np.random.default_rng(3)
     source = make(stock, "VectorReplayBuffer")
@@ -392,54 +324,6 @@ def test_update_and_from_data():
     loaded = ours.ReplayBuffer.from_data(*data)
     assert loaded[:].obs_next.tolist() == obs[1:].tolist()
     assert loaded.truncated.nonzero()[0].tolist() == [0, 4, 6]
-
-
-def environments(name, count=2):
-    envs = DummyVectorEnv([lambda: gymnasium.make(name, max_episode_steps=15)] * count)
-    envs.seed(0)
-    return envs
-
-
-def dqn():
-    net = Net(state_shape=4, action_shape=2, hidden_sizes=[8])
-    space = gymnasium.spaces.Discrete(2)
-    policy = DiscreteQLearningPolicy(model=net, action_space=space, eps_training=0.3)
-    return DQN(policy=policy, optim=AdamOptimizerFactory(), n_step_return_horizon=3)
-
-
-def td3():
-    def critic():
-        net = Net(state_shape=3, action_shape=1, hidden_sizes=[8], concat=True)
-        return ContinuousCritic(preprocess_net=net)
-
-    net, optim = Net(state_shape=3, hidden_sizes=[8]), AdamOptimizerFactory()
-    policy = ContinuousDeterministicPolicy(
-        actor=ContinuousActorDeterministic(preprocess_net=net, action_shape=1),
-        action_space=gymnasium.spaces.Box(-2, 2, (1,)),
-        exploration_noise="default",
-    )
-    return TD3(policy=policy, policy_optim=optim, critic=critic(), critic_optim=optim)
-
-
-def train(build, envs, buffer):
-    np.random.seed(0)
-    torch.manual_seed(0)
-    algorithm = build()
-    collector = Collector(algorithm, envs, buffer, exploration_noise=True)
-    result = algorithm.run_training(
-        OffPolicyTrainerParams(
-            training_collector=collector,
-            max_epochs=1,
-            epoch_num_steps=200,
-            collection_step_num_env_steps=10,
-            update_step_num_gradient_steps_per_sample=0.2,
-            batch_size=16,
-            show_progress=False,
-            verbose=False,
-        )
-    )
-    assert result.update_step > 0
-    return torch.cat([weights.ravel() for weights in algorithm.parameters()])
 
 
 @pytest.mark.parametrize(("build", "name"), [(dqn, "CartPole-v1"), (td3, "Pendulum-v1")])
@@ -498,7 +382,7 @@ MEMORY = """
             obs = np.random.default_rng(number).random(12_500)
             buffer.add(Batch(obs=obs, act=0, rew=0, terminated=False, truncated=False))
         buffer.close()
-        buffer = ReplayBuffer(rows, path=home / "replay", memory="32MB")
+        buffer = ReplayBuffer(rows, path=home / "replay", resume=True, memory="32MB")
         assert not buffer.hasnull()
         yield "fill"
         with open(home / "pickle", "wb") as file:

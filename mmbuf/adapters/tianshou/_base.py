@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import tianshou.data
 from tianshou.data import Batch
 
 from ... import ReplayBuffer, trees
-from ...arguments import PathArgument, whole_number
+from ...arguments import PathArgument, counted, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError, warn
+from ...steps import stream_list
+from .._backing import Settings
 from .._columns import rows_of
 from .._lazy import checked_indices, refuse_rewrite
 from ._columns import Columns, columns
@@ -18,6 +21,7 @@ from ._rows import FIELDS, KEYS, Array, Intake, Tree, batch_of, tree_of
 from ._slots import DERIVED, Slots, slabs
 
 _STACKED = ("obs", "next_obs", "info", "policy")
+STORAGE = ("memory", "frame_stack", "store_as", "compress")
 _REJECTION_ROUNDS = 64
 
 
@@ -26,24 +30,39 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
 
     _intake: Intake
 
-    def _open(self, size: int, path: PathArgument | None, **options: Any) -> None:
+    def _open(self, total: int, path: PathArgument | None, **options: Any) -> None:
         if options["frame_stack"] and self._save_only_last_obs:
             raise ArgumentError(
                 "save_only_last_obs leaves no stack for frame_stack to share; use one of them"
             )
-        self._storage = {name: options[name] for name in options.keys() - {"alpha", "seed"}}
+        self._storage = {name: options[name] for name in STORAGE}
         self._is_temporary = path is None
-        self._slots = slots = Slots(path, size, len(self._rings), **options)
+        size, arguments = -(-total // len(self._rings)), partial(self._arguments, total)
+        self._slots = slots = Slots(path, size, len(self._rings), arguments=arguments, **options)
         for ring in self._rings:
             ring.maxsize, ring._indices = size, range(size)
         self.maxsize, self._indices = slots.total, range(slots.total)
         try:
             self._follow()
             if "next_obs" in (slots.schema or ()) and not self._save_obs_next:
-                raise ArgumentError(f"the buffer in {path} was made with ignore_obs_next=False")
+                raise ArgumentError(
+                    f"the buffer in {path} was made with ignore_obs_next=False; give the same to "
+                    "go on with its rows, or start a new buffer with another path"
+                )
         except BaseException:
             self.close()
             raise
+        self._restart()
+
+    def _arguments(self, total: int, settings: Settings) -> Tree:
+        """Those of the constructor that lead to `settings`. It was asked for `total` slots."""
+        raise NotImplementedError
+
+    def _restart(self) -> None:
+        """The environments of a new run do not go on with the episodes of the last one."""
+        self._slots.cut_newest(np.arange(len(self._rings)))
+        for ring in self._rings:
+            ring._ep_return, ring._ep_len, ring._ep_start_idx = 0.0, 0, ring._insertion_idx
         self._is_just_resumed = len(self) > 0
 
     @property
@@ -56,13 +75,18 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
         self.mmbuf.close()
 
     def reset(self, keep_statistics: bool = False) -> None:
-        """Drop every step, from the disk too."""
-        if self._is_just_resumed and not self._is_temporary:
+        """Drop every step, from the disk too, unless they were resumed or loaded just now.
+
+        Scripts begin with `collector.reset()`, which calls this, and there may be no other copy.
+        """
+        self._catch_up()
+        if self._is_just_resumed and len(self):
             warn(
-                f"reset() drops the {len(self):,} steps that were resumed from {self.mmbuf.path}; "
-                "collector.reset(reset_buffer=False) keeps them"
+                f"reset() keeps the {counted(len(self), 'transition')} that this run resumed or "
+                "loaded, as collector.reset(reset_buffer=False) does without a warning. To empty "
+                "the buffer, call buffer.mmbuf.clear() first"
             )
-        self._is_just_resumed = False
+            return
         statistics = [(ring._ep_return, ring._ep_len) for ring in self._rings]
         self.mmbuf.clear()
         self._follow()
@@ -103,6 +127,8 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             raise NotEnoughDataError("the buffer has had no step yet")
         if key in self._reserved_keys or FIELDS.get(key, key) in slots.schema:
             refuse_rewrite()
+        if not self._is_temporary:
+            raise unkept(key, "path")
         if values.dtype.kind not in "biufc":
             raise UnsupportedError(f"{key} must be an array of numbers, not of {values.dtype}")
         if index is None and len(values) != self.maxsize:
@@ -117,8 +143,6 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
         array[indices] = values
         slots.arrays[key] = array
         self._show_columns()
-        if not self._is_temporary:
-            warn(f"{key} is kept by save_hdf5 and by pickles, but not in {self.mmbuf.path}")
 
     def hasnull(self) -> bool:
         """Whether a step that is held has a NaN. Steps are checked as they arrive."""
@@ -151,7 +175,10 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             steps[key] = trees.transform(steps[key], _last_frame)
         rows = self._intake.rows(steps, len(streams), self._slots.schema)
         with self._writing():
-            ids = self.mmbuf.add_batch(rows | self._marks(len(streams)), streams=streams)
+            marks = self._marks(len(streams))
+            if (first := self._slots.starts_episode(stream_list(streams, len(self._rings)))).any():
+                marks["_first"] = first
+            ids = self.mmbuf.add_batch(rows | marks, streams=streams)
             serials, numbers = self.mmbuf.locate(ids)
             indices = self._slots.note(numbers, serials, rows)
             done, rings = self._slots.arrays["done"][indices], self._rings
@@ -175,7 +202,9 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             # Data sets may end an episode by `done` alone, and here that is derived.
             rows["truncated"] |= np.logical_and(steps["done"], ~rows["terminated"])
             with self._writing():
-                ids = self.mmbuf.extend(rows | self._marks(count), stream=stream)
+                is_first = self._slots.starts_episode(np.array([stream])) & (np.arange(count) == 0)
+                marks = self._marks(count) | {"_first": is_first}
+                ids = self.mmbuf.extend(rows | marks, stream=stream)
                 serials, streams = self.mmbuf.locate(ids)
                 self._slots.note(streams, serials, rows)
                 self._move_cursor(stream)
@@ -225,6 +254,7 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
         self._meta = columns(self._slots, range(self.maxsize))
         for stream, ring in enumerate(self._rings):
             ring._meta = columns(self._slots, range(stream * size, (stream + 1) * size))
+            ring._cuts = self._slots.cuts[stream * size : (stream + 1) * size]
 
     def _draw(self, count: int) -> Array:
         """To find full stacks, Tianshou lists every index. Rejection needs no such memory."""
@@ -269,6 +299,13 @@ def stock_options(
         "sample_avail": bool(sample_avail),
         "random_seed": random_seed,
     }
+
+
+def unkept(key: str, argument: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"a folder cannot keep {key!r}, which set_array_at_key sets, so a resumed run would lack "
+        f"it. Leave out {argument}=, and save the buffer with save_hdf5, which keeps it"
+    )
 
 
 def _last_frame(_: trees.Keys, stacks: Array) -> Array:

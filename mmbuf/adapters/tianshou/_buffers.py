@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -10,19 +11,22 @@ from tianshou.data import to_numpy
 
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, UnsupportedError
+from .._backing import Settings
 from .._columns import greatest_priority, rows_of
 from .._lazy import LazyArray, checked_indices
-from ._base import stock_options
+from ._base import DiskBuffer, stock_options
+from ._ring import Ring
 from ._rows import Array, Intake, Tree
 from ._snapshots import SavableBuffer
 
 _LEAST_PRIORITY = np.finfo(np.float32).eps.item()  # which Tianshou adds to each
 
 
-class ReplayBuffer(SavableBuffer):
+class ReplayBuffer(SavableBuffer, Ring):
     """Tianshou's `ReplayBuffer`, in the folder `path` or in a temporary one.
 
-    An existing folder is resumed. The keyword-only arguments are those of `mmbuf.ReplayBuffer`.
+    The steps in an existing folder are taken over only with `resume`. The other keyword-only
+    arguments are those of `mmbuf.ReplayBuffer`.
     """
 
     _SETTINGS = ("size",)
@@ -37,6 +41,7 @@ class ReplayBuffer(SavableBuffer):
         random_seed: int = 42,
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         frame_stack: Any = None,
         store_as: Any = None,
@@ -48,7 +53,7 @@ class ReplayBuffer(SavableBuffer):
         super().__init__(1, **stock_options(*options))
         self._random_seed, self._intake = random_seed, Intake(None)
         packing = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
-        self._open(whole_number("size", size, 1), path, memory=memory, **packing)
+        self._open(whole_number("size", size, 1), path, resume=resume, memory=memory, **packing)
 
     @classmethod
     def from_data(
@@ -70,12 +75,13 @@ class ReplayBuffer(SavableBuffer):
         data |= {"terminated": terminated, "truncated": truncated, "done": done}
         if any(len(each) != len(obs) for each in data.values()):
             raise ArgumentError("all datasets must have the same length")
-        made = cls(len(obs), **options)
-        if len(made):
-            made.close()
-            raise ArgumentError(f"{made.mmbuf.path} holds steps; from_data needs a new folder")
-        made._extend(0, range(len(obs)), partial(rows_of, data))
-        made._follow()
+
+        def fill(draft: Self) -> None:
+            draft._extend(0, range(len(obs)), partial(rows_of, data))
+
+        folder = options.pop("path", None)
+        made = cls._assemble(folder, options | {"size": len(obs)}, fill=fill)
+        made._restart()
         return made
 
     def add(self, batch: Any, buffer_ids: Sequence[int] | Array | None = None) -> tuple[Array, ...]:
@@ -92,12 +98,22 @@ class ReplayBuffer(SavableBuffer):
             indices = buffer.sample_indices(0)
         finally:
             buffer.stack_num = stack_num
-        start = self._insertion_idx
-        self._extend(0, range(len(indices)), lambda rows: buffer._meta[indices[rows]])
+        start, stops = self._insertion_idx, np.empty(0, int)
+        if isinstance(buffer, DiskBuffer) and len(indices):
+            stops = np.flatnonzero(buffer._slots.cuts[indices]) + 1
+        for first, stop in pairwise([0, *stops, len(indices)]):
+            if first:
+                self._slots.cut_newest(np.array([0]))
+            self._extend(0, range(first, stop), lambda rows: buffer._meta[indices[rows]])
         return np.asarray((start + np.arange(len(indices))) % self.maxsize)
 
     def _settings(self) -> Tree:
         return {"size": self.maxsize}
+
+    def _arguments(self, total: int, settings: Settings) -> Tree:
+        if settings.streams != 1:
+            return {"class": "VectorReplayBuffer"}
+        return {"class": "ReplayBuffer", "size": settings.capacity}
 
 
 class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # type: ignore[misc]
@@ -116,6 +132,7 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
         sample_avail: bool = False,
         random_seed: int = 42,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         frame_stack: Any = None,
         store_as: Any = None,
@@ -124,15 +141,15 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
     ) -> None:
         _refuse(unknown)
         count = whole_number("buffer_num", buffer_num, 1)
-        size = -(-whole_number("total_size", total_size, 1) // count)
+        total = whole_number("total_size", total_size, 1)
         options = stack_num, ignore_obs_next, save_only_last_obs, sample_avail, random_seed
-        rings = [tianshou.data.ReplayBuffer(1, **stock_options(*options)) for _ in range(count)]
+        rings = [Ring(1, **stock_options(*options)) for _ in range(count)]
         tianshou.data.ReplayBufferManager.__init__(self, rings)
         self._random_seed, self._intake = random_seed, Intake(self._reserved_keys)
-        self._extend_offset = np.arange(count + 1) * size
+        self._extend_offset = np.arange(count + 1) * -(-total // count)
         self._offset = self._extend_offset[:-1]
         packing = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
-        self._open(size, path, memory=memory, **packing)
+        self._open(total, path, resume=resume, memory=memory, **packing)
 
     def add(self, batch: Any, buffer_ids: Sequence[int] | Array | None = None) -> tuple[Array, ...]:
         """Store one step for each environment, or for each listed one."""
@@ -142,14 +159,12 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
         """The index of the step before, or the same one at the start of an episode."""
         starts, places, lengths, newest = self._in_ring(index)
         before = (places - 1) % lengths
-        is_end = self.done[starts + before] | (starts + before == newest)
-        return starts + (before + is_end) % lengths
+        return starts + (before + self._is_last(starts + before, newest)) % lengths
 
     def next(self, index: Any) -> Any:
         """The index of the step after, or the same one at the end of an episode."""
         starts, places, lengths, newest = self._in_ring(index)
-        is_end = self.done[starts + places] | (starts + places == newest)
-        return starts + (places + ~is_end) % lengths
+        return starts + (places + ~self._is_last(starts + places, newest)) % lengths
 
     def update(self, buffer: Any) -> Array:
         raise UnsupportedError("a vector buffer has no update(), in Tianshou either; use add()")
@@ -162,6 +177,9 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
         lengths = np.maximum(self._lengths[streams], 1)
         return self._offset[streams], places, lengths, self.last_index[streams]
 
+    def _is_last(self, indices: Array, newest: Array) -> Any:
+        return self.done[indices] | self._slots.cuts[indices] | (indices == newest)
+
     def _sum_up(self) -> None:
         super()._sum_up()
         self._lengths = self._slots.lengths
@@ -169,6 +187,11 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
 
     def _settings(self) -> Tree:
         return {"total_size": self.maxsize, "buffer_num": self.buffer_num}
+
+    def _arguments(self, total: int, settings: Settings) -> Tree:
+        capacity, count = settings.capacity or 0, settings.streams or 1
+        is_rounded = 0 <= capacity - total < count
+        return {"total_size": total if is_rounded else capacity, "buffer_num": count}
 
 
 class PrioritizedVectorReplayBuffer(
@@ -237,8 +260,12 @@ class PrioritizedVectorReplayBuffer(
 
         return LazyArray(read, (self.maxsize,), float)
 
-    def _open(self, size: int, path: PathArgument | None, **options: Any) -> None:
-        super()._open(size, path, alpha=self._alpha, seed=self._random_seed, **options)
+    def _open(self, total: int, path: PathArgument | None, **options: Any) -> None:
+        super()._open(total, path, alpha=self._alpha, seed=self._random_seed, **options)
+
+    def _arguments(self, total: int, settings: Settings) -> Tree:
+        kind = "PrioritizedVectorReplayBuffer" if settings.alpha else "VectorReplayBuffer"
+        return {"class": kind, **super()._arguments(total, settings), "alpha": settings.alpha}
 
     def _marks(self, count: int) -> Tree:
         return {"_priority": np.full(count, self._max_prio)}

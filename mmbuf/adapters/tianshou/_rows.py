@@ -63,6 +63,8 @@ class Intake:
     def rows(self, steps: Tree, count: int, schema: Tree | None) -> Tree:
         if missing := [key for key in REQUIRED if key not in steps]:
             raise SchemaError(f"a batch must have {', '.join(missing)}")
+        if schema is not None and "obs_next" in steps and "next_obs" not in schema:
+            raise SchemaError("the stored steps have no obs_next; pass ignore_obs_next=True")
         strict = {key: steps[key] for key in _STRICT if key in steps}
         for keys, array in trees.walk(strict):
             if not _is_numeric(array):
@@ -73,7 +75,7 @@ class Intake:
         rows = {FIELDS.get(key, key): node for key, node in strict.items()}
         for name, dtype in {"reward": float, **dict.fromkeys(FLAGS, bool)}.items():
             if type(rows[name]) is dict or (name in FLAGS and rows[name].size != count):
-                raise SchemaError(f"{name} must have one entry for each of {count} steps")
+                raise SchemaError(f"{KEYS.get(name, name)} needs one entry for each step")
             rows[name] = rows[name].astype(dtype)
         others = {key: node for key, node in steps.items() if key not in (*_STRICT, "done")}
         return rows | self._optional(dict(trees.walk(others)), count, schema)

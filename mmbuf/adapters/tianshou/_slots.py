@@ -12,7 +12,7 @@ import numpy as np
 from ... import trees
 from ...arguments import PathArgument
 from ...errors import ArgumentError, disk_errors
-from .._backing import open_buffer
+from .._backing import Arguments, open_buffer
 from ._rows import FIELDS, FLAGS, REQUIRED, Array, Tree, nan_rows
 
 DERIVED = ("rew", *FLAGS, "done")
@@ -30,10 +30,26 @@ class Slots:
 
     Tianshou hands whole columns to Numba, so `arrays` mirrors those few in mapped files. They have
     no names and are rebuilt on opening, so that a crash cannot leave them out of step.
+
+    `cuts` is mapped likewise. It marks each row that is not done, and that its episode does not go
+    on from. The folder has this as the `_first` of the following row.
     """
 
-    def __init__(self, path: PathArgument | None, size: int, count: int, **options: Any) -> None:
-        self.mmbuf = open_buffer(self, path, size * count, streams=count, **options)
+    cuts: Array  # It comes with the schema.
+
+    def __init__(
+        self,
+        path: PathArgument | None,
+        size: int,
+        count: int,
+        *,
+        resume: bool,
+        arguments: Arguments,
+        **options: Any,
+    ) -> None:
+        self.mmbuf = open_buffer(
+            self, path, size * count, resume=resume, arguments=arguments, streams=count, **options
+        )
         self.size, self.total = size, size * count
         self.schema: Tree | None = None
         self.arrays: dict[str, Array] = {}
@@ -58,15 +74,35 @@ class Slots:
         """Start again from what the buffer holds. A full ring may be turned to any cursor."""
         self._learn_schema()
         oldest, ends = self.mmbuf.bounds()
+        unchanged = np.flatnonzero(ends == self.ends)
+        still_cut = unchanged[self.starts_episode(unchanged)]
         for stream in np.flatnonzero(oldest >= self.ends).tolist():  # No known row is left.
-            for array in self.arrays.values():
+            for array in (*self.arrays.values(), self.cuts) if self.schema else ():
                 array[self._span(stream)] = 0
         origins = self._origins if cursors is None else ends - cursors
         self._origins = np.where(ends - oldest == self.size, origins, oldest)
-        for stream, serials, rows in self._scan(["reward", *FLAGS], oldest, ends):
+        for stream, serials, rows in self._scan(["reward", *FLAGS, "_first"], oldest, ends):
             self._mirror(self.indices(stream, serials), rows)
+            self._cut(stream, serials[rows["_first"] & (serials > oldest[stream])] - 1)
         self.oldest, self.ends = oldest, ends
+        self.cut_newest(still_cut)
         self._newest_nans = None if self.lengths.any() else np.full(len(ends), -1)
+
+    def cut_newest(self, streams: Array) -> None:
+        """Let the next row of each of these streams start an episode."""
+        if len(held := streams[self.lengths[streams] > 0]):
+            self._cut(held, self.ends[held] - 1)
+
+    def starts_episode(self, streams: Array) -> Array:
+        """Whether each stream is empty or cut. After a row that is done, the core knows."""
+        is_empty: Array = self.lengths[streams] == 0
+        if self.schema is None:
+            return is_empty
+        return np.asarray(is_empty | self.cuts[self.indices(streams, self.ends[streams] - 1)])
+
+    def _cut(self, streams: Any, serials: Array) -> None:
+        indices = self.indices(streams, serials)
+        self.cuts[indices] = ~self.arrays["done"][indices].ravel()
 
     def _learn_schema(self) -> None:
         if self.schema is not None or (schema := self.mmbuf.schema) is None:
@@ -79,7 +115,7 @@ class Slots:
             )
         self.arrays = {key: self.new_array(schema["terminated"].shape, bool) for key in DERIVED[1:]}
         self.arrays["rew"] = self.new_array(schema["reward"].shape, float)
-        self.schema = schema
+        self.cuts, self.schema = self.new_array((), bool), schema
 
     def new_array(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Zeros for each slot, on the buffer's disk."""
@@ -156,7 +192,7 @@ class Slots:
             return 0.0, 0
         span, cursor = self._span(stream), self.cursors[stream]
         rewards, done = self.arrays["rew"][span], self.arrays["done"][span]
-        newest_first = np.append(np.roll(done, -cursor)[::-1], True)
+        newest_first = np.append(np.roll(done.ravel() | self.cuts[span], -cursor)[::-1], True)
         length = int(newest_first.argmax())
         start = cursor - length
         wrapped = rewards[len(rewards) + min(start, 0) :]
@@ -172,3 +208,4 @@ class Slots:
         values = rows["reward"], terminated, truncated, np.logical_or(terminated, truncated)
         for key, value in zip(DERIVED, values, strict=True):
             self.arrays[key][indices] = value
+        self.cuts[indices] = False

@@ -6,11 +6,8 @@
 import copy
 import errno
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -21,10 +18,12 @@ import numpy as np
 from ... import export_hdf5, import_archive
 from ...arguments import PathArgument, absolute
 from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors, warn
-from .._backing import remove_temporary, remove_with, temporary_folder
+from ...storage import system
+from ...storage.folder import make_folder
+from .._backing import remove_temporary, remove_with, scratch_folder, temporary_folder
 from .._columns import rows_of
 from .._parcel import Outgoing
-from ._base import DiskBuffer, stock_options
+from ._base import STORAGE, DiskBuffer, stock_options, unkept
 from ._rows import Tree
 from ._slots import DERIVED
 
@@ -35,7 +34,7 @@ _REBUILT = {
     *("_indices", "_save_obs_next", "_save_only_last_obs", "_sample_avail", "_random_state"),
     *("_size", "_insertion_idx", "_ep_return", "_ep_len", "_ep_start_idx", "_random_seed"),
     *("_offset", "_extend_offset", "_lengths", "_alpha", "_beta", "_weight_norm", "_max_prio"),
-    *("_slots", "_intake", "_storage", "_is_temporary", "_is_just_resumed"),
+    *("_slots", "_intake", "_storage", "_is_temporary", "_is_just_resumed", "_cuts"),
 }
 
 
@@ -48,21 +47,20 @@ class SavableBuffer(DiskBuffer):
             raise UnsupportedError(f"snapshots always use gzip; leave out {compression=}")
         self._catch_up()
         target = absolute(path).resolve()
-        with (
-            disk_errors(target),
-            tempfile.TemporaryDirectory(".partial", f"{target.name}.", target.parent) as workshop,
-        ):
-            draft = Path(workshop, target.name)
+        with disk_errors(target), scratch_folder(target.parent) as scratch:
+            draft = scratch / "snapshot.h5"
             if len(self):
                 export_hdf5(self.mmbuf, draft, layout="compact")
             with h5py.File(draft, "a") as file:
                 group = file.create_group(_GROUP)
                 group.attrs["state"] = json.dumps(self._state(), default=lambda a: a.tolist())
+                if len(self):
+                    group.create_dataset("cuts", data=self._slots.cuts, compression="gzip")
                 for number, key in enumerate(self._own_keys()):
                     group[str(number)] = self._slots.arrays[key]
-            with draft.open("r+b") as written:
-                os.fsync(written.fileno())
-            draft.replace(target)
+            system.sync_path(draft)
+            system.replace(draft, target)
+            system.sync_path(target.parent)
 
     @classmethod
     def load_hdf5(
@@ -81,33 +79,75 @@ class SavableBuffer(DiskBuffer):
             raise UnsupportedError(f"batches hold arrays, never tensors; leave out {device=}")
         options: Tree = {"memory": memory, "compress": compress}
         options |= {"frame_stack": frame_stack, "store_as": store_as}
-        source = absolute(path)
+        loaded = cls._load(absolute(path), folder, options)
+        loaded._restart()
+        return loaded
+
+    @classmethod
+    def _load(cls, source: Path, folder: PathArgument | None, options: Tree) -> Self:
+        """The buffer as it was saved, in the middle of its episodes."""
         if source.exists() and not h5py.is_hdf5(source):
             raise FormatError(f"{source} is not an HDF5 file")
         with disk_errors(source), h5py.File(source, "r") as file:
-            is_own = _GROUP in file
-            state = _own_state(file) if is_own else _stock_state(file)
+            state = _own_state(file) if _GROUP in file else _stock_state(file)
             if state["settings"].keys() != set(cls._SETTINGS):
                 raise ArgumentError(
-                    f"{path} holds another kind of buffer than {cls.__name__}: one with "
+                    f"{source} holds another kind of buffer than {cls.__name__}: one with "
                     f"{', '.join(state['settings'])}"
                 )
-            with _new_folder(folder) as home:
-                if is_own and state["rows"]:
-                    _import(source, home, options)
-                loaded = cls(**state["settings"], **state["options"], path=home, **options)
-                try:
-                    if is_own:
-                        loaded._restore(state, file[_GROUP])
-                    else:
-                        loaded._copy_stock(state, file["_meta"])
-                except BaseException:
-                    loaded.close()
-                    raise
-        loaded._is_temporary = folder is None
-        if folder is None:
-            remove_with(loaded._slots, loaded.mmbuf)
+            keywords = state["settings"] | state["options"] | options
+            if _GROUP not in file:
+                fill = partial(cls._copy_stock, state=state, meta=file["_meta"])
+                return cls._assemble(folder, keywords, fill=fill, cursors=state["cursors"])
+            if state["keys"] and folder is not None:
+                raise unkept(state["keys"][0], "folder")
+            loaded = cls._assemble(folder, keywords, archive=source if state["rows"] else None)
+            try:
+                loaded._restore(state, file[_GROUP])
+            except BaseException:
+                loaded.close()
+                raise
         return loaded
+
+    @classmethod
+    def _assemble(
+        cls,
+        folder: PathArgument | None,
+        keywords: Tree,
+        *,
+        archive: Path | None = None,
+        fill: Callable[[Self], None] | None = None,
+        cursors: Sequence[int] | None = None,
+    ) -> Self:
+        """A buffer with the steps of an `archive`, or with those that `fill` adds to it.
+
+        It is made beside its folder, so that a kill cannot leave a part for a later run to resume.
+        """
+        home = temporary_folder() if folder is None else absolute(folder).resolve()
+        keywords = keywords | {"resume": True}
+        try:
+            _make_way(home)
+            with disk_errors(home), scratch_folder(home.parent) as scratch:
+                draft = scratch / "buffer"
+                if archive is not None:
+                    import_archive(archive, draft, **{n: keywords[n] for n in STORAGE}).close()
+                with closing(cls(**keywords, path=draft)) as made:
+                    if fill is not None:
+                        fill(made)
+                del made  # Windows moves no folder that holds a mapped file.
+                system.rename(draft, home, swap=False)
+                system.sync_path(home.parent)
+            made = cls(**keywords, path=home)
+        except BaseException:
+            remove_temporary(home)
+            raise
+        made._is_temporary = folder is None
+        if folder is None:
+            remove_with(made._slots, made.mmbuf)
+        if fill is not None and len(made):
+            made._follow(cursors)
+            made._slots.cuts[:] = False  # Tianshou's own data knows no ends but `done`.
+        return made
 
     def __getstate__(self) -> Tree:
         """A pickle holds every step, and loads into a temporary folder."""
@@ -121,8 +161,18 @@ class SavableBuffer(DiskBuffer):
         # A subclass's constructor may take other arguments.
         kind: Any = next(each for each in type(self).__mro__ if "_SETTINGS" in vars(each))
         with closing(state["rows"]) as parcel:
-            loaded = kind.load_hdf5(parcel.file(), **state["options"])
+            loaded = kind._load(parcel.file(), None, state["options"])
+        if state.get("is_copy"):
+            loaded._is_just_resumed = False
+        else:
+            loaded._restart()
         self.__dict__.update(vars(loaded) | state["attributes"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle's, a copy's episodes go on, since there has been no restart."""
+        other = memo[id(self)] = type(self).__new__(type(self))
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo) | {"is_copy": True})
+        return other
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)
@@ -148,6 +198,8 @@ class SavableBuffer(DiskBuffer):
 
     def _restore(self, state: Tree, group: Any) -> None:
         self._follow(state["cursors"])
+        if "cuts" in group:
+            group["cuts"].read_direct(self._slots.cuts)
         for ring, (total, length, start) in zip(self._rings, state["episodes"], strict=True):
             ring._ep_return = np.array(total) if isinstance(total, list) else total
             ring._ep_len, ring._ep_start_idx = length, start
@@ -157,7 +209,8 @@ class SavableBuffer(DiskBuffer):
             dataset = group[str(number)]
             self._slots.arrays[key] = self._slots.new_array(dataset.shape[1:], dataset.dtype)
             dataset.read_direct(self._slots.arrays[key])
-        self._show_columns()
+        if state["keys"]:
+            self._show_columns()
 
     def _copy_stock(self, state: Tree, meta: Any) -> None:
         read, size = partial(rows_of, _datasets(meta, self.maxsize)), self._slots.size
@@ -165,7 +218,6 @@ class SavableBuffer(DiskBuffer):
             start = stream * size
             self._extend(stream, range(start + cursor, start + rows), read)
             self._extend(stream, range(start, start + cursor), read)
-        self._follow(state["cursors"])
 
 
 def _own_state(file: Any) -> Tree:
@@ -213,27 +265,16 @@ def _datasets(node: Any, slots: int) -> Any:
     return node if is_array else np.broadcast_to(np.array(None), slots)
 
 
-@contextmanager
-def _new_folder(folder: PathArgument | None) -> Iterator[Path]:
-    """An empty folder of our own, which is removed again if the block fails."""
-    home = temporary_folder() if folder is None else absolute(folder)
-    if folder is not None:
-        try:
-            home.mkdir(parents=True)
-        except FileExistsError:
-            raise ExistsError(errno.EEXIST, "load_hdf5 needs a new folder", str(home)) from None
+def _make_way(home: Path) -> None:
+    with disk_errors(home):
+        make_folder(home.parent)
     try:
-        yield home
-    except BaseException:
-        shutil.rmtree(home, ignore_errors=True)
-        remove_temporary(home)
-        raise
-
-
-def _import(source: Path, home: Path, options: Tree) -> None:
-    """`import_archive` makes its own folder, which would not have the permissions of `home`."""
-    made = home / "imported"
-    import_archive(source, made, **options).close()
-    for entry in sorted(made.iterdir(), key=lambda entry: entry.suffix == ".json"):
-        entry.rename(home / entry.name)  # The manifest goes last: it says that a buffer is here.
-    made.rmdir()
+        home.rmdir()
+    except FileNotFoundError:
+        pass
+    except OSError:
+        why = (
+            "a load needs a new folder; give another, or delete this one. To go on with a buffer "
+            "that is in it, give the constructor path= and resume=True"
+        )
+        raise ExistsError(errno.EEXIST, why, str(home)) from None
