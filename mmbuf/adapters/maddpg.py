@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arguments import PathArgument, whole_number
+from ..arguments import PathArgument, counted, whole_number
 from ..errors import NotEnoughDataError, SchemaError, UnsupportedError
 from ._backing import open_buffer
 from ._ring import Ring
@@ -19,7 +19,10 @@ _FIELDS = ("obs", "action", "reward", "done", "next_obs")
 
 
 class Buffer:
-    """Keeps the newest `max_size` steps. A row is one step of all the agents."""
+    """Keeps the newest `max_size` steps. A row is one step of all the agents.
+
+    Steps that are already at `path` are used only with `resume`.
+    """
 
     def __init__(
         self,
@@ -27,6 +30,7 @@ class Buffer:
         batch_size: int,
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         store_as: Any = None,
         compress: str | None = None,
@@ -34,7 +38,16 @@ class Buffer:
         self.max_size = whole_number("max_size", max_size, 1)
         self.batch_size = whole_number("batch_size", batch_size, 1, self.max_size)
         options = {"memory": memory, "store_as": store_as, "compress": compress}
-        self.mmbuf = open_buffer(self, path, self.max_size, streams=1, **options)
+        self.mmbuf = open_buffer(
+            self,
+            path,
+            self.max_size,
+            resume=resume,
+            arguments=lambda settings: {"max_size": settings.capacity},
+            streams=1,
+            **options,
+        )
+        self._marks = {"_first": True}  # An earlier run's last episode does not go on.
 
     def __len__(self) -> int:
         return len(self.mmbuf)
@@ -59,16 +72,20 @@ class Buffer:
         for name in ("r", "done"):
             if any(entry.ndim for entry in entries[name]):
                 raise SchemaError(f"{name} needs a single number for each agent")
+        if any(entry.item() not in (0, 1) for entry in entries["done"]):
+            raise SchemaError("done must be true or false for each agent; apply any discount later")
         # The first step fixes the dtypes, and its whole numbers say nothing of the later ones.
         seen = np.result_type(*{entry.dtype for entry in entries["obs"] + entries["obs_"]})
         dtype = seen if seen in (np.uint8, np.float32) else np.float64
         self.mmbuf.add(
+            self._marks,
             obs=_joined(entries["obs"], dtype),
             action=_joined(entries["actions"], np.float64),
             reward=_joined(entries["r"], np.float64),
             done=_joined(entries["done"], np.bool_),
             next_obs=_joined(entries["obs_"], dtype),
         )
+        self._marks = {}
 
     def sample(self) -> tuple[Any, ...]:
         """`obs, actions, r, done, obs_` of distinct steps, as float64 `[agents, batch_size, ...]`.
@@ -78,8 +95,8 @@ class Buffer:
         ring = self._ring()
         if ring.held < self.batch_size:
             raise NotEnoughDataError(
-                f"a batch needs {self.batch_size:,} steps, and the buffer holds {ring.held:,}; "
-                "wait for over_batch_size"
+                f"a batch needs {counted(self.batch_size, 'step')}, and the buffer holds "
+                f"{ring.held:,}; wait for over_batch_size"
             )
         # Slots from the global generator, so that `random.seed` keeps its meaning.
         slots = np.array(random.sample(range(ring.held), self.batch_size))

@@ -50,12 +50,24 @@ def test_a_folder_is_resumed(folder):
     for number in range(25):
         buffer.store(*step(number, UNLIKE))
     buffer.close()
-    with pytest.raises(errors.ArgumentError, match="capacity"):
-        Buffer(30, 20, path=folder)
-    buffer = Buffer(20, 20, path=folder, memory="32MB")
+    with pytest.raises(errors.ExistsError, match=r"20 transitions.*resume=True.*another path"):
+        Buffer(20, 20, path=folder)
+    with pytest.raises(errors.ArgumentError, match="max_size=20, not max_size=30"):
+        Buffer(30, 20, path=folder, resume=True)
+    buffer = Buffer(20, 20, path=folder, resume=True, memory="32MB")
     assert (len(buffer), buffer.position, buffer.over_batch_size) == (20, 5, True)
     buffer.store(*step(25, UNLIKE))
     assert sorted(-buffer.sample()[2][0]) == list(range(6, 26))
+
+
+def test_an_episode_does_not_go_on_after_a_restart(folder):
+    for _ in range(2):
+        buffer = Buffer(20, 1, path=folder, resume=True)
+        for _ in range(2):
+            buffer.store([[0]], [[0]], [1], [False], [[0]])
+        starts = buffer.mmbuf.read()["_first"].tolist()
+        buffer.close()
+    assert starts == [True, False, True, False]
 
 
 def test_observations_are_stored_once_and_in_their_own_type():
@@ -80,6 +92,7 @@ def test_whole_numbers_in_the_first_step_do_not_narrow_the_later_ones():
         (2, {"a": 0, "b": 0, "c": 0}, "dict"),
         (2, [None] * 3, "real numbers"),
         (3, step(0)[4], "single number"),
+        (3, [0.95, 0, 0.95], "true or false"),
         (0, np.zeros((3, 15)), "shape"),
     ],
 )
