@@ -102,7 +102,7 @@ def test_the_scheme_gains_fields_and_the_callers_does_not():
 def test_draws_are_those_of_a_ring_of_slots_across_wraps_and_resuming(folder):
     slots, added = {}, 0
     for count in (1, 2, 1, 3, 12, 2, 1, 4):
-        buffer = plain(path=folder)
+        buffer = plain(path=folder, resume=True)
         assert (buffer.episodes_in_buffer, buffer.buffer_index) == (len(slots), added % 5)
         buffer.insert_episode_batch(episodes(range(added, added + count)))
         slots |= {name % 5: name for name in range(added, added + count)}
@@ -142,7 +142,7 @@ def test_a_checkpoint_becomes_a_folder_to_resume(folder, tmp_path):
         old.insert_episode_batch(episodes(names))
         mmbuf.checkpoint(old.mmbuf, tmp_path / "saved")
     mmbuf.import_archive(tmp_path / "saved", folder).close()
-    new = prioritized(path=folder)
+    new = prioritized(path=folder, resume=True)
     new.insert_episode_batch(episodes([7]))
     assert_same(new[:], episodes([5, 6, 7, 3, 4]))
 
@@ -182,8 +182,10 @@ def test_episodes_that_a_crash_cut_short_are_never_drawn(folder, make):
         rows["pymarl"]["episode"][:], rows["pymarl"]["step"][:] = 4, range(STEPS - 1)
         buffer.mmbuf.extend(rows | {"done": np.zeros(STEPS - 1, bool), "_priority": np.zeros(8)})
         buffer.close()
-        buffer = make(3, path=folder)
+        buffer = make(3, path=folder, resume=True)
     assert (buffer.episodes_in_buffer, buffer.buffer_index) == (2, 1)
+    buffer._batch_class = EpisodeBatch
+    assert names_of(buffer.sample_latest(1)) == [3]
     buffer.insert_episode_batch(episodes([4], [2]))
     assert_same(buffer[:], episodes([3, 4, 2], [STEPS, 2, STEPS]))
     if make is prioritized:
@@ -194,7 +196,7 @@ def test_a_resumed_buffer_finds_the_batch_class_where_pymarl_has_it(folder, tmp_
     buffer = plain(path=folder)
     buffer.insert_episode_batch(episodes([1]))
     buffer.close()
-    buffer = plain(path=folder)
+    buffer = plain(path=folder, resume=True)
     with pytest.raises(errors.UnsupportedError, match="insert a batch first"):
         buffer.sample(1)
     (tmp_path / "components").mkdir()
@@ -210,7 +212,7 @@ def test_priorities_weights_and_resuming(folder):
     buffer.insert_episode_batch(episodes(range(7)))
     buffer.update_priorities([0, 1, 2, 3, 4], [4.0, 9.0, 2.0, 0.25, 1.0])
     buffer.close()
-    buffer = prioritized(path=folder)
+    buffer = prioritized(path=folder, resume=True)
     buffer.insert_episode_batch(episodes([7]))  # It takes slot 2, and the greatest priority.
     masses, drawn = np.sqrt([4, 9, 9, 0.25, 1]), []
     for _ in range(300):
@@ -224,8 +226,42 @@ def test_priorities_weights_and_resuming(folder):
             buffer.update_priorities(slots, priorities)
     assert buffer.max_priority == 9
     buffer.close()
-    with pytest.raises(errors.ArgumentError, match="PrioritizedReplayBuffer"):
-        plain(path=folder)
+    with pytest.raises(errors.ArgumentError, match="made with class=PrioritizedReplayBuffer"):
+        plain(path=folder, resume=True)
+
+
+@pytest.mark.parametrize("make", [plain, prioritized])
+def test_a_new_run_is_refused_the_folder_of_an_earlier_one(folder, make):
+    first = make(path=folder)
+    with pytest.raises(errors.BusyError, match="a path of its own"):
+        make(path=folder)
+    first.insert_episode_batch(episodes([1, 2]))
+    first.close()
+    with pytest.raises(errors.ExistsError, match=r"resume=True.*another path"):
+        make(path=folder)
+    assert make(path=folder, resume=True).episodes_in_buffer == 2
+
+
+def test_other_settings_are_named_as_pymarl_names_them(folder):
+    def resumed(scheme=SCHEME, size=60, steps=26):
+        return ReplayBuffer(scheme, GROUPS, size, steps, PREPROCESS, path=folder, resume=True)
+
+    buffer = resumed()
+    buffer.insert_episode_batch(episodes([1], [20], 26))
+    buffer.close()
+    wider = SCHEME | {"obs": {"vshape": 4, "group": "agents"}}
+    for call, why in (
+        (lambda: resumed(size=120), "with buffer_size=60, not buffer_size=120;"),
+        (lambda: resumed(steps=30), "with max_seq_length=26, not max_seq_length=30;"),
+        (lambda: resumed(size=9, steps=9), r"\(buffer_size \+ 1\) \* max_seq_length=1586,"),
+        (lambda: resumed(wider), r"scheme\['obs'\]=\(\(2, 3\).* not scheme\['obs'\]=\(\(2, 4\)"),
+        (lambda: resumed(SCHEME | {"state": {"vshape": 1}}), "not scheme=.*'state'"),
+        (lambda: prioritized(path=folder, resume=True), "with class=ReplayBuffer"),
+        (lambda: resumed(size=121, steps=13).sample(1), "20 rows, but max_seq_length is 13"),
+    ):
+        with pytest.raises(errors.ArgumentError, match=why):
+            call()
+    assert resumed().episodes_in_buffer == 1
 
 
 def test_bad_input_and_unsupported_calls_change_nothing():

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from ...arguments import PathArgument, real_number, whole_number
+from ...arguments import PathArgument, counted, real_number, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError
-from .._backing import open_buffer
+from .._backing import Settings, open_buffer
 from .._columns import chunks, column, greatest_priority, search
-from ._layout import EPISODE, STEP, Layout, numbered
+from ._layout import EPISODE, STEP, Layout, described, numbered
 
 # Freeing rows takes a sync, so replaced episodes wait until they are this much, and this share.
 _WAITING_BYTES, _WAITING_SHARE = 1 << 20, 32
@@ -21,7 +21,8 @@ _WAITING_BYTES, _WAITING_SHARE = 1 << 20, 32
 class ReplayBuffer:
     """Keeps the newest `buffer_size` episodes, in `path` or in a temporary folder.
 
-    Batches come back on `device`, and the buffer itself keeps nothing there.
+    Episodes that are already at `path` are used only with `resume`. Batches come back on `device`,
+    and the buffer itself keeps nothing there.
     """
 
     _alpha: float | None = None
@@ -36,6 +37,7 @@ class ReplayBuffer:
         device: Any = "cpu",
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         store_as: Any = None,
         compress: str | None = None,
@@ -50,6 +52,8 @@ class ReplayBuffer:
             self,
             path,
             (self.buffer_size + 1) * self.max_seq_length,  # The oldest stays until it is replaced.
+            resume=resume,
+            arguments=self._arguments,
             streams=1,
             memory=memory,
             schema=self._layout.schema,
@@ -58,9 +62,6 @@ class ReplayBuffer:
             store_as=store_as,
             compress=compress,
         )
-        if self.mmbuf.alpha != self._alpha:
-            self.close()
-            raise ArgumentError(f"{path} has priorities; resume it as a PrioritizedReplayBuffer")
         self._waiting_rows = _WAITING_BYTES // self.mmbuf.stats()["transition_bytes"]
         self._held = range(0)  # the numbers of the episodes
         self._start = 0  # the serial number of the first one's first row
@@ -99,8 +100,10 @@ class ReplayBuffer:
 
     def sample_latest(self, batch_size: int) -> Any:
         """The newest episodes; but a uniform draw where their slots would wrap, as in pymarl2."""
-        start = self.buffer_index - self._require(batch_size)
-        return self.uni_sample(batch_size) if start < 0 else self[start : self.buffer_index]
+        batch_size, stop = self._require(batch_size), self._held.stop
+        if batch_size > self.buffer_index:
+            return self.uni_sample(batch_size)
+        return self[np.arange(stop - batch_size, stop) % self.episodes_in_buffer]
 
     def __getitem__(self, item: Any) -> Any:
         """The episodes in some slots, and perhaps a slice of their time."""
@@ -132,6 +135,20 @@ class ReplayBuffer:
         held = f"{self.episodes_in_buffer}/{self.buffer_size} episodes"
         return f"{type(self).__name__}({held} in {str(self.mmbuf.path)!r})"
 
+    def _arguments(self, settings: Settings) -> dict[str, Any]:
+        """A folder records only the product of the two sizes. Either may explain another one."""
+        rows, slots, steps = settings.capacity or 0, self.buffer_size + 1, self.max_seq_length
+        sizes = {"(buffer_size + 1) * max_seq_length": rows}
+        if rows % steps == 0 and rows % slots:
+            sizes = {"buffer_size": rows // steps - 1}
+        elif rows % slots == 0 and rows % steps:
+            sizes = {"max_seq_length": rows // slots}
+        elif rows == slots * steps:
+            sizes |= {"buffer_size": self.buffer_size, "max_seq_length": steps}
+        kind = ReplayBuffer if settings.alpha is None else PrioritizedReplayBuffer
+        fields = described(settings.schema or {})
+        return {"class": kind.__name__, "alpha": settings.alpha, **sizes, **fields}
+
     def _marks(self, is_last: Any) -> dict[str, Any]:
         return {}
 
@@ -159,7 +176,7 @@ class ReplayBuffer:
         batch_size = whole_number("batch_size", batch_size, 1)
         if not self.can_sample(batch_size):
             raise NotEnoughDataError(
-                f"cannot draw {batch_size} episodes from {self.episodes_in_buffer}"
+                f"cannot draw {counted(batch_size, 'episode')} from {self.episodes_in_buffer:,}"
             )
         return batch_size
 
@@ -175,6 +192,11 @@ class ReplayBuffer:
     def _read(self, last_rows: Any) -> Any:
         count, steps = len(last_rows), self.max_seq_length
         starts = last_rows - column(self.mmbuf, STEP, last_rows)
+        if (longest := (last_rows + 1 - starts).max(initial=0)) > steps:
+            raise ArgumentError(
+                f"a stored episode has {longest} rows, but max_seq_length is {steps}; "
+                "resume with the buffer_size and max_seq_length that the folder was made with"
+            )
         episodes = map(self.mmbuf.take, map(np.arange, starts, last_rows + 1))
         data = self._layout.data(episodes, count, self.device)
         kind = self._batch_class or _usual_batch_class()
@@ -197,6 +219,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         device: Any = "cpu",
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         store_as: Any = None,
         compress: str | None = None,
@@ -212,6 +235,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             preprocess,
             device,
             path=path,
+            resume=resume,
             memory=memory,
             store_as=store_as,
             compress=compress,

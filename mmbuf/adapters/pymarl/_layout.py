@@ -94,6 +94,15 @@ def numbered(episode: Rows, number: int) -> Rows:
     return rows | {"_first": steps == 0}
 
 
+def described(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored schema in the scheme's terms, for an error to name what differs."""
+    own = schema.get("pymarl", {})
+    fields = {key: schema[key] for key in schema if key not in ("pymarl", *_END_FLAGS)}
+    fields |= {key: own[key] for key in own if key in _END_FLAGS}
+    forms = {f"scheme[{key!r}]": form for key, form in fields.items()}
+    return {"scheme": sorted(fields) or None, **forms}
+
+
 def _completed(scheme: Mapping[str, Any], preprocess: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of the scheme, with the derived fields and `filled`."""
     if reserved := {"filled", "pymarl"} & scheme.keys():
