@@ -2,14 +2,16 @@ import collections
 import copy
 import gc
 import multiprocessing
+import os
 import shutil
+import signal
 import tempfile
 
 import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import assert_frequencies
+from helpers import assert_frequencies, run_python
 from tensordict import TensorDict, lazy_stack
 from torchrl import data as stock
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
@@ -26,6 +28,7 @@ from mmbuf.adapters.torchrl import (
     Storage,
 )
 from mmbuf.cli.meter import PeakMemory
+from mmbuf.storage import system
 
 EPISODE = 7
 
@@ -148,7 +151,7 @@ def test_unusual_entries_come_back_from_a_reopened_folder(folder):
     buffer = stock.ReplayBuffer(storage=Storage(4, path=folder))
     buffer.extend(lazy_stack(data.unbind(0)))
     buffer.storage.close()
-    buffer = stock.ReplayBuffer(storage=Storage(4, path=folder))
+    buffer = stock.ReplayBuffer(storage=Storage(4, path=folder, resume=True))
     assert_same(buffer[:4], data)
     buffer.dumps(folder.parent / "saved")
     buffer.loads(folder.parent / "saved")
@@ -185,7 +188,7 @@ def test_an_export_has_the_usual_fields(tmp_path):
         for name, tensor in expected.items():
             np.testing.assert_array_equal(file[name][:], tensor.numpy(), strict=True)
     mmbuf.import_archive(tmp_path / "replay.h5", tmp_path / "copy").close()
-    assert_same(replay(Storage(20, path=tmp_path / "copy"))[:10], buffer[:10])
+    assert_same(replay(Storage(20, path=tmp_path / "copy", resume=True))[:10], buffer[:10])
 
 
 def test_a_stock_sampler_that_needs_only_indices_works():
@@ -281,8 +284,8 @@ def test_slices_are_drawn_by_the_priority_of_their_first_step():
     assert buffer.sample(12)["action"].tolist() == [1, 2, 3, 4, 5, 6] * 2
 
 
-def prioritized(path, envs=None):
-    storage = Storage(20, path=path, ndim=1 + bool(envs))
+def prioritized(path, envs=None, resume=False):
+    storage = Storage(20, path=path, ndim=1 + bool(envs), resume=resume)
     return replay(storage, sampler=PrioritizedSampler(20, alpha=0.6, beta=0.4))
 
 
@@ -302,11 +305,9 @@ def test_a_saved_buffer_goes_on_as_the_original_would(tmp_path, way, envs):
     original, twin = buffers
     if way == "resume":
         twin.storage.close()
-        twin = prioritized(tmp_path / "twin", envs)
+        twin = prioritized(tmp_path / "twin", envs, resume=True)
     elif way == "state_dict":
-        earlier = twin.state_dict()
         torch.save(twin.state_dict(), tmp_path / "state.pt")
-        shutil.rmtree(earlier["_storage"]["snapshot"])
         twin.extend(rollout(100, 130, envs))
         twin.state_dict()
         twin.load_state_dict(torch.load(tmp_path / "state.pt"))
@@ -320,17 +321,274 @@ def test_a_saved_buffer_goes_on_as_the_original_would(tmp_path, way, envs):
     assert_same(twin.sample(64), original.sample(64))
 
 
-def test_snapshots_share_files_and_never_change(folder):
-    buffer, states = replay(Storage(20, path=folder)), []
-    for start in (0, 5, 10):
-        buffer.extend(rollout(start, start + 5))
-        states.append((buffer.state_dict(), buffer[:20]))
-        if start == 5:
-            buffer.load_state_dict(states[0][0])
-    assert max(part.stat().st_nlink for part in folder.parent.glob("*.snapshots/*/rows-*")) > 1
-    for state, rows in states:
+def actions(buffer):
+    return sorted(buffer[:20]["action"].flatten().tolist())
+
+
+def save(buffer, way, place):
+    buffer.dumps(place) if way == "dumps" else torch.save(buffer.state_dict(), place)
+
+
+def load(buffer, way, place):
+    buffer.loads(place) if way == "dumps" else buffer.load_state_dict(torch.load(place, mmap=True))
+
+
+def earlier_run(folder, way="dumps", saved=4, added=6, envs=None):
+    """It saves in "saved", beside its folder, and then goes on."""
+    buffer = prioritized(folder, envs)
+    buffer.extend(rollout(0, saved, envs))
+    save(buffer, way, folder.with_name("saved"))
+    if added > saved:
+        buffer.extend(rollout(saved, added, envs))
+    buffer.storage.close()
+    return folder.with_name("saved")
+
+
+@pytest.mark.parametrize("envs", [None, 2])
+def test_a_new_run_does_nothing_with_an_earlier_ones_rows(folder, envs):
+    early = prioritized(folder, envs)
+    saved = earlier_run(folder, envs=envs)
+    for buffer in (early, prioritized(folder, envs)):
+        assert "Storage(20" in repr(buffer)
+        for call in (
+            len,
+            lambda b: b.extend(rollout(0, 1, envs)),
+            lambda b: b.sample(1),
+            lambda b: b[0],
+            lambda b: b.empty(),
+            lambda b: b.dumps(saved),
+            lambda b: b.state_dict(),
+        ):
+            with pytest.raises(errors.ExistsError, match=r"resume=True.*another path"):
+                call(buffer)
+    assert prioritized(folder, envs, resume=True).storage.shape[0] == 6
+    with pytest.raises(errors.ArgumentError, match="resume"):
+        Storage(20, resume="no")
+
+
+@pytest.mark.parametrize(
+    ("way", "envs", "added"), [("dumps", None, 6), ("state_dict", 2, 6), ("dumps", 2, 27)]
+)
+def test_loading_at_the_start_keeps_the_rows_that_came_after_the_save(folder, way, envs, added):
+    saved, expected = earlier_run(folder, way, 4, added, envs), prioritized(None, envs)
+    expected.extend(rollout(0, added, envs))
+    buffer = prioritized(folder, envs)
+    for _ in range(2):  # A trainer may hold a replay buffer under two names.
+        with pytest.warns(UserWarning, match="keeps what it holds"):
+            load(buffer, way, saved)
+    assert buffer.write_count == added
+    assert torch.equal(*(each.extend(rollout(50, 52, envs)) for each in (buffer, expected)))
+    assert_same(buffer[:20], expected[:20])
+    load(buffer, way, saved)  # Later in a run, it is a wish to go back.
+    assert buffer.storage.shape[0] == 4
+
+
+def test_a_sampler_with_its_own_state_hears_of_the_rows_after_the_save(folder):
+    class Listening(stock.RandomSampler):
+        def mark_update(self, index, *, storage=None):
+            heard.extend(index.tolist())
+
+    saved, heard = earlier_run(folder, saved=18, added=22), []
+    replay(Storage(20, path=folder), sampler=Listening()).loads(saved)
+    assert heard == [18, 19, 0, 1]
+
+
+def test_runs_that_start_from_one_save_share_no_rows_unless_they_resume(folder):
+    saved = earlier_run(folder, added=4)
+    for adds in (False, False, True):
+        buffer = prioritized(folder)
+        buffer.loads(saved)
+        if adds:
+            buffer.extend(rollout(4, 5))
+        buffer.storage.close()
+    with pytest.raises(errors.ExistsError, match=r"5 transitions.*resume=True; .*another path"):
+        prioritized(folder).loads(saved)
+    for path, resume, count in ((folder, True, 5), (folder.with_name("other"), False, 4)):
+        buffer = prioritized(path, resume=resume)
+        buffer.loads(saved)
+        assert actions(buffer) == list(range(count))
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("count", [0, 3, 6])
+def test_another_runs_save_does_not_replace_the_only_copy_of_rows(folder, count, resume):
+    earlier_run(folder)
+    other = prioritized(None)
+    if count:
+        other.extend(rollout(100, 100 + count))
+    with pytest.raises(errors.ExistsError, match="resume=True and load nothing"):
+        prioritized(folder, resume=resume).load_state_dict(other.state_dict())
+    assert actions(prioritized(folder, resume=True)) == list(range(6))
+
+
+def test_a_save_that_a_kill_left_ahead_of_its_writer_goes_on(folder):
+    saved = earlier_run(folder)
+    prioritized(folder, resume=True).storage.dumps(saved / "storage")
+    buffer = prioritized(None)
+    buffer.loads(saved)
+    assert buffer.extend(rollout(6, 8)).tolist() == [6, 7]
+
+
+@pytest.mark.parametrize("envs", [None, 2])
+@pytest.mark.parametrize("way", ["resume", "loads"])
+def test_no_slice_crosses_a_restart(folder, way, envs):
+    def add(start, stop):
+        """Neither the ids nor the observations show the seam."""
+        data = TensorDict({"action": torch.arange(start, stop)}, stop - start)
+        for key in ("observation", ("next", "observation"), ("collector", "traj_ids")):
+            data[key] = torch.zeros(stop - start, dtype=torch.long)
+        buffer.extend(torch.stack([data] * envs) if envs else data)
+
+    def make(**options):
+        storage = Storage(20, path=folder, ndim=1 + bool(envs), **options)
+        return replay(storage, sampler=SliceSampler(slice_len=2))
+
+    buffer = make()
+    add(0, 3)
+    buffer.dumps(folder.with_name("saved"))
+    buffer.storage.close()
+    buffer = make(resume=way == "resume")
+    if way == "loads":
+        buffer.loads(folder.with_name("saved"))
+    add(3, 5)
+    add(5, 7)
+    assert set(buffer.sample(400)["action"][::2].tolist()) == {0, 1, 3, 4, 5}
+
+
+def test_state_dicts_hold_their_rows_and_leave_nothing_on_the_disk(tmp_path):
+    home = tmp_path / "home"
+    for number in range(4):
+        buffer = replay(Storage(20, path=home / "replay"))
+        if number:
+            load(buffer, "state_dict", tmp_path / f"{number - 1}.pt")
+        buffer.extend(rollout(number * 5, number * 5 + 5))
+        state = buffer.state_dict()
+        torch.save(state, tmp_path / f"{number}.pt")
+        buffer.storage.close()
+        assert os.listdir(home) == ["replay"]
+    shutil.rmtree(home)
+    buffer = replay(Storage(20))
+    for number in range(4):
+        buffer.load_state_dict(torch.load(tmp_path / f"{number}.pt"))
+        assert actions(buffer) == list(range(number * 5 + 5))
+    buffer.empty()
+    buffer.load_state_dict(copy.deepcopy(state))
+    max(state["_storage"]["snapshot"].values(), key=len)[:100] = 0
+    with pytest.raises(errors.FormatError):
         buffer.load_state_dict(state)
-        assert_same(buffer[:20], rows)
+    assert actions(buffer) == list(range(20))
+
+
+def test_a_state_dict_that_names_its_checkpoint_loads(folder):
+    storage = Storage(20)
+    storage.load_state_dict({"snapshot": str(earlier_run(folder) / "storage")})
+    assert actions(storage) == list(range(4))
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_a_killed_load_is_whole_or_nothing_and_the_next_clears_up(tmp_path, folder, is_swapped):
+    def work():
+        def die(*arguments, **options):
+            if is_swapped:
+                rename(*arguments, **options)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        buffer = prioritized(folder, resume=True)
+        buffer.extend(rollout(6, 8))
+        rename, system.rename = system.rename, die
+        load(buffer, "state_dict", saved)
+
+    saved = earlier_run(folder, "state_dict")
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+    assert len(os.listdir(tmp_path)) == 4
+    buffer = prioritized(folder, resume=True)
+    assert actions(buffer) == list(range(4 if is_swapped else 8))
+    buffer.extend(rollout(8, 9))
+    load(buffer, "state_dict", saved)
+    assert sorted(os.listdir(tmp_path)) == ["replay", "saved"]
+
+
+def test_a_killed_runs_temporary_folder_is_removed_by_the_next(tmp_path, folder, monkeypatch):
+    def work():
+        buffer = prioritized(None)
+        buffer.loads(saved)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    saved = earlier_run(folder)
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    [left] = tmp_path.glob("mmbuf-*")
+    prioritized(None).loads(saved)
+    assert not left.exists()
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_a_real_trainer_saves_and_resumes(tmp_path, folder, is_legacy):
+    from torchrl.checkpoint import Checkpoint
+    from torchrl.collectors import Collector
+    from torchrl.trainers import ReplayBufferTrainer, Trainer
+
+    for frames in (20, 40):
+        env = GymEnv("CartPole-v1")
+        policy = QValueActor(MLP(4, 2, num_cells=[4]), spec=env.action_spec)
+        loss, buffer = (
+            DQNLoss(policy, action_space=env.action_spec),
+            replay(Storage(99, path=folder)),
+        )
+        SoftUpdate(loss, eps=0.9)
+        trainer = Trainer(
+            collector=Collector(env, policy, frames_per_batch=10, total_frames=frames),
+            total_frames=frames,
+            frame_skip=1,
+            optim_steps_per_batch=1,
+            loss_module=loss,
+            optimizer=torch.optim.Adam(loss.parameters()),
+            progress_bar=False,
+            save_trainer_file=tmp_path / "trainer",
+            checkpoint=None if is_legacy else Checkpoint(),
+        )
+        ReplayBufferTrainer(buffer, 4).register(trainer)
+        if frames > 20:
+            trainer.load_from_file(tmp_path / "trainer")
+        trainer.train()
+        assert len(buffer) == frames
+        buffer.storage.close()
+    assert sorted(os.listdir(tmp_path)) == ["replay", "trainer"]
+
+
+@pytest.mark.parametrize("strict_length", [False, True])
+def test_slices_of_steps_that_do_not_follow_each_other_are_refused(strict_length):
+    def filled(data):
+        buffer = replay(Storage(30), sampler=SliceSampler(slice_len=3, strict_length=strict_length))
+        buffer.extend(data)
+        return buffer
+
+    data = rollout(0, 28).exclude("agents", "pixels", ("next", "agents"), ("next", "pixels"))
+    data["state"], data["next", "state"] = torch.rand(2, 28)
+    assert len(filled(data).sample(30)) == 30
+    unnamed = data.exclude("observation", ("next", "observation"))
+    for jumping in (stock.MultiStep(0.9, 3)(data), unnamed):
+        with pytest.raises(errors.UnsupportedError, match="MultiStep"):
+            filled(jumping).sample(30)
+
+
+@pytest.mark.parametrize("version", ["0.10.1", "0.16.0"])
+def test_another_version_of_torchrl_is_refused_at_import(tmp_path, version):
+    (tmp_path / f"torchrl-{version}.dist-info").mkdir()
+    (tmp_path / f"torchrl-{version}.dist-info/METADATA").write_text(f"Version: {version}")
+    code = """
+    sys.path.insert(0, sys.argv[1])
+    try:
+        import mmbuf.adapters.torchrl
+    except mmbuf.errors.UnsupportedError as error:
+        print(error)
+    """
+    assert f"0.15 to below 0.16, and {version} is installed" in run_python(code, tmp_path)
 
 
 def test_a_failed_load_loses_nothing(tmp_path):
@@ -359,9 +617,9 @@ def test_loading_replaces_no_rows_that_it_should_not(tmp_path, folder):
     uniform.extend(rollout(0, 5))
     buffer = prioritized(folder)
     buffer.extend(rollout(0, 3))
-    buffer.dumps(tmp_path / "saved")
     buffer.extend(rollout(3, 9))
-    with pytest.raises(errors.ArgumentError, match="alpha=None"):
+    buffer.dumps(tmp_path / "saved")
+    with pytest.raises(errors.ArgumentError, match="state dict was made with alpha=None"):
         buffer.load_state_dict(uniform.state_dict())
     second = prioritized(folder)
     with pytest.raises(errors.BusyError):
@@ -369,7 +627,7 @@ def test_loading_replaces_no_rows_that_it_should_not(tmp_path, folder):
     buffer.storage.close()
     with pytest.raises(errors.ClosedError):
         buffer.loads(tmp_path / "saved")
-    assert prioritized(folder)[:20]["action"].tolist() == list(range(9))
+    assert prioritized(folder, resume=True)[:20]["action"].tolist() == list(range(9))
 
 
 def test_a_temporary_folder_stays_private_and_is_not_left_by_a_failed_load(tmp_path, monkeypatch):
@@ -378,19 +636,19 @@ def test_a_temporary_folder_stays_private_and_is_not_left_by_a_failed_load(tmp_p
     buffer.extend(rollout(0, 5))
     buffer.dumps(tmp_path / "saved")
     buffer.loads(tmp_path / "saved")
-    folder = buffer.storage.mmbuf.path
-    assert folder.stat().st_mode & 0o777 == 0o700
+    home = buffer.storage.mmbuf.path.parent
+    assert home.stat().st_mode & 0o777 == 0o700
     next((tmp_path / "saved/storage").glob("rows-*")).write_bytes(b"")
     with pytest.raises(errors.FormatError):
         replay(Storage(20)).loads(tmp_path / "saved")
-    assert set(tmp_path.glob("mmbuf-*")) <= {folder}
+    assert set(tmp_path.glob("mmbuf-*")) == {home}
 
 
 def test_a_dropped_buffer_does_not_keep_its_folder(folder):
     gc.disable()
     try:
         for start in (0, 5):
-            buffer = replay(Storage(20, path=folder))
+            buffer = replay(Storage(20, path=folder, resume=True))
             buffer.extend(rollout(start, start + 5))
     finally:
         gc.enable()
@@ -420,12 +678,20 @@ def test_options_at_torchrls_defaults_are_accepted():
 def test_a_folder_with_other_settings_is_refused(folder):
     buffer = replay(Storage(20, path=folder, ndim=2))
     buffer.extend(rollout(0, 5, 2))
+    buffer.dumps(saved := folder.with_name("saved"))
     buffer.storage.close()
-    for size, ndim in ((30, 2), (20, 1)):
-        with pytest.raises(errors.ArgumentError, match="max_size=20 and ndim=2"):
-            Storage(size, path=folder, ndim=ndim)
+    for size, ndim, why in ((31, 2, "max_size=20, not max_size=31"), (20, 1, "ndim=2, not ndim=1")):
+        with pytest.raises(errors.ArgumentError, match=why):
+            Storage(size, path=folder, ndim=ndim, resume=True)
+        with pytest.raises(errors.ArgumentError, match=why):
+            replay(Storage(size, ndim=ndim)).loads(saved)
     with pytest.raises(errors.ArgumentError, match="alpha"):
-        prioritized(folder, 2)
+        prioritized(folder, 2, resume=True)
+    wider = replay(Storage(20, ndim=2))
+    wider.extend(rollout(0, 2, 4))
+    with pytest.raises(errors.ArgumentError, match="environments=2, not environments=4"):
+        wider.loads(saved)
+    assert len(wider) == 8
 
 
 def test_environments_that_a_kill_left_uneven_are_resumed(folder):
@@ -433,8 +699,8 @@ def test_environments_that_a_kill_left_uneven_are_resumed(folder):
     buffer.extend(rollout(0, 4, 2))
     buffer.storage.mmbuf.extend(buffer.storage.mmbuf.read(2, stream=0), stream=0)
     buffer.storage.close()
-    with pytest.warns(UserWarning, match="the 2 oldest"):
-        buffer = prioritized(folder, 2)
+    with pytest.warns(UserWarning, match="ahead by 2 transitions"):
+        buffer = prioritized(folder, 2, resume=True)
     buffer.extend(rollout(4, 6, 2))
     assert buffer[:2]["action"].tolist() == [[2, 3, 2, 3, 4, 5], list(range(700, 706))]
     counts = collections.Counter(map(tuple, buffer.sample(600)["index"].tolist()))
@@ -456,7 +722,6 @@ def changed(key, value):
         (lambda b: b.set_at_("action", torch.tensor(9), 0), errors.UnsupportedError),
         (lambda b: b.update_(b[:5]), errors.UnsupportedError),
         (lambda b: b.storage.set(2, rollout(0, 1)[0]), errors.UnsupportedError),
-        (lambda b: b.state_dict(), errors.UnsupportedError),
         (lambda b: b.register_save_hook(print), errors.UnsupportedError),
         (copy.deepcopy, errors.UnsupportedError),
         (lambda b: b.extend(changed("text", "words")), errors.UnsupportedError),
@@ -518,6 +783,23 @@ def test_another_process_reads_the_same_rows_and_is_no_second_writer(tmp_path):
     assert buffer.extend(rollout(25, 27)).tolist() == [5, 6]
 
 
+def test_a_process_from_before_a_load_does_not_read_the_rows_that_were_replaced(folder):
+    def work():
+        loaded.wait()
+        with pytest.raises(errors.UnsupportedError, match="after loads"):
+            buffer.sample(1)
+
+    saved, context = earlier_run(folder), multiprocessing.get_context("fork")
+    buffer, loaded = prioritized(None), context.Event()
+    buffer.extend(rollout(10, 12))
+    child = context.Process(target=work, daemon=True)
+    child.start()
+    buffer.loads(saved)
+    loaded.set()
+    child.join()
+    assert child.exitcode == 0
+
+
 def test_filling_sampling_and_saving_stay_within_the_budget(tmp_path):
     def use(name, rounds):
         sampler = PrioritizedSliceSampler(rounds * 20, 0.6, 0.4, slice_len=2)
@@ -527,6 +809,8 @@ def test_filling_sampling_and_saving_stay_within_the_budget(tmp_path):
             frames = torch.arange(number * 20, number * 20 + 21).repeat(6250, 1).T
             buffer.extend(TensorDict({"pixels": frames[:-1], ("next", "pixels"): frames[1:]}, 20))
             buffer.sample(16)
+        buffer.dumps(tmp_path / f"{name}-saved")
+        buffer.loads(tmp_path / f"{name}-saved")
         buffer.load_state_dict(buffer.state_dict())
         assert buffer[-1]["next", "pixels"][0] == rounds * 20
         storage.close()

@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from torchrl.data.replay_buffers import samplers, writers
 
 from ...errors import UnsupportedError
@@ -32,9 +34,14 @@ def adopt(owner: Any) -> float | None:
         raise UnsupportedError(
             f"{type(writer).__name__} would replace stored rows; use the default writer"
         )
-    if isinstance(sampler, OwnSampler):
-        # It would give every row the default priority, over those that the folder has kept.
+    if isinstance(writer, writers.RoundRobinWriter):
+        for load in ("loads", "load_state_dict"):
+            setattr(writer, load, partial(_load_writer, owner, load))
+    if isinstance(sampler, OwnSampler) or owner._storage._buffer is None:
+        # It would give every row the default priority, over those that the folder has kept, and
+        # would count the rows before a load could say that they are this run's.
         owner._initialize_prioritized_sampler = _keep_priorities
+    if isinstance(sampler, OwnSampler):
         return sampler._alpha
     name = type(sampler).__name__
     if isinstance(sampler, samplers.ConsumingSampler):
@@ -52,6 +59,18 @@ def adopt(owner: Any) -> float | None:
 
 def _keep_priorities() -> None:
     pass
+
+
+def _load_writer(owner: Any, load: str, *arguments: Any, **options: Any) -> None:
+    """The writer is loaded last, and the storage may have rows that came after its save."""
+    writer = owner._writer
+    getattr(type(writer), load)(writer, *arguments, **options)
+    ring, counted = writer._storage._ring(), writer._write_count
+    writer._cursor, writer._write_count = ring.cursor, max(counted, ring.written)
+    newer = min(ring.written - counted, ring.held)
+    if newer > 0 and not isinstance(owner._sampler, OwnSampler):
+        slots = torch.arange(ring.cursor - newer, ring.cursor) % ring.rows
+        owner.mark_update(writer._replicate_index(slots))
 
 
 def adds_index(owners: Iterable[Any]) -> bool:

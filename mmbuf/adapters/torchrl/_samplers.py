@@ -15,14 +15,18 @@ from torchrl.data.replay_buffers import samplers
 
 from ...arguments import PathArgument, absolute, real_number, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError, disk_errors
+from ...storage.system import write_durably
+from .._columns import column
 from ._indices import resolve
 from ._parts import OwnSampler, refuse
-from ._storage import Storage
+from ._storage import TRAJECTORY_KEYS, Storage
 
 _Drawn = dict[str, Any]
 
 _FILE_NAME = "mmbuf_sampler.json"
 _MOST_DOUBLINGS = 10
+_INSPECTED_ROWS, _FEW_JUMPS = 64, 4
+_END_KEYS = [("next", flag) for flag in ("done", "terminated", "truncated")]
 _SLICE_OPTIONS = {
     "strict_length",
     "truncated_key",
@@ -124,7 +128,8 @@ class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: igno
     def dumps(self, path: PathArgument) -> None:
         with disk_errors(folder := absolute(path)):
             folder.mkdir(exist_ok=True)
-            (folder / _FILE_NAME).write_text(json.dumps(self.state_dict()))
+            text = json.dumps(self.state_dict())
+            write_durably(folder / _FILE_NAME, folder / f"{_FILE_NAME}.draft", text.encode())
 
     def loads(self, path: PathArgument) -> None:
         with disk_errors(folder := absolute(path)):
@@ -191,6 +196,8 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
         buffer, pad = _buffer(storage, self), not self.strict_length
         if self._alpha is None and buffer.alpha is not None:
             raise UnsupportedError("this buffer draws by priority; use PrioritizedSliceSampler")
+        if length > 1:
+            _require_consecutive_steps(storage)
 
         def windows(n: int) -> _Drawn:
             beta = 0 if self._alpha is None else self.beta
@@ -253,13 +260,36 @@ def _buffer(storage: Any, sampler: OwnSampler) -> Any:
     return storage.mmbuf
 
 
+def _require_consecutive_steps(storage: Storage) -> None:
+    """A jump in observations ends a trajectory. Where most steps jump, TorchRL would see none."""
+    ring = storage._ring()
+    slots = np.arange(ring.cursor - min(ring.held, _INSPECTED_ROWS), ring.cursor) % ring.rows
+    if len(slots) <= _FEW_JUMPS:
+        return
+    is_start = column(storage.mmbuf, "_first", ring.serials(slots[1:]))
+    if is_start.sum() <= _FEW_JUMPS:
+        return
+    marks = storage._read((slots, 0)[: storage.ndim], [*TRAJECTORY_KEYS, *_END_KEYS])
+    is_marked = np.zeros_like(is_start)
+    for key in (*TRAJECTORY_KEYS, *_END_KEYS):
+        if (values := marks.get(key, None)) is not None:
+            rows = values.reshape(len(slots), -1)
+            is_marked |= (rows[:-1] if key in _END_KEYS else rows[1:] != rows[:-1]).any(-1).numpy()
+    if (is_start & ~is_marked).sum() > max(_FEW_JUMPS, (~is_marked).sum() / 2):
+        raise UnsupportedError(
+            'slices need steps whose observation is the one under "next" in the step before, and '
+            "most of the newest differ. Store the steps before MultiStep shifts them; if the "
+            'policy rewrites a state, name what the environment gives "observation" or "pixels"'
+        )
+
+
 def _draw(storage: Storage, count: int, draw: Callable[[int], _Drawn]) -> _Drawn:
     """`count` draws with their "slots" and "streams". Those that have no slot are made again."""
     rounds, found = [], 0
     for doublings in range(_MOST_DOUBLINGS):
         drawn = draw(count << doublings)
         serials, streams = storage.mmbuf.locate(drawn["_id"])
-        slots = np.where(drawn["_id"] < 0, -1, storage._ring().slots(serials, streams))
+        slots = np.where(serials < 0, -1, storage._ring().slots(serials, streams))
         drawn, is_kept = {**drawn, "slots": slots, "streams": streams}, slots >= 0
         rounds.append({name: array[is_kept] for name, array in drawn.items()})
         found += int(is_kept.sum())

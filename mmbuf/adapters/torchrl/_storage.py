@@ -1,5 +1,6 @@
 """`Storage`: what a TorchRL replay buffer writes to and reads from."""
 
+import multiprocessing
 import os
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
@@ -11,7 +12,7 @@ import torch
 from torchrl.data.replay_buffers import storages
 
 from ... import ReplayBuffer, convert
-from ...arguments import PathArgument, absolute, whole_number
+from ...arguments import PathArgument, absolute, counted, switch, whole_number
 from ...errors import (
     ArgumentError,
     BusyError,
@@ -21,11 +22,14 @@ from ...errors import (
     warn,
 )
 from .._backing import (
+    Settings,
     claiming,
     holds_buffer,
     open_buffer,
     remove_temporary,
     remove_with,
+    require_new_run,
+    require_same,
     temporary_folder,
 )
 from .._columns import rows_of
@@ -33,16 +37,17 @@ from .._ring import Ring
 from . import _parts
 from ._fields import Entries, Fields, Key
 from ._indices import resolve
-from ._saving import Saved
+from ._saving import Saved, newer_rows, packed, read_saved, require_no_rows, unpacked
 
-_TRAJECTORY_KEYS = (("collector", "traj_ids"), ("episode",))
+TRAJECTORY_KEYS = (("collector", "traj_ids"), ("episode",))
 
 
 # TorchRL has a default collate function only for its own kinds of storage, such as this one.
 class Storage(storages.TensorStorage):  # type: ignore[misc]
     """In the place of `LazyTensorStorage` or `LazyMemmapStorage`. Reads return copies.
 
-    With `ndim=2`, each environment is a stream. A buffer that is already at `path` is resumed.
+    With `ndim=2`, each environment is a stream. Rows that are already at `path` are used only
+    with `resume`, or after a load of what their run saved.
     """
 
     max_size: int
@@ -54,6 +59,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         max_size: int,
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         ndim: int = 1,
         device: Any = "cpu",
@@ -79,18 +85,23 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
             "store_as": store_as,
             "compress": compress,
         }
+        self._resume = switch("resume", resume)
         self._alpha: float | None = None
         self._buffer: ReplayBuffer | None = None
         self._known_fields: Fields | None = None
         self._origin = 0  # of the ring
         self._creator = os.getpid()
-        if self._path is not None and holds_buffer(self._path):
+        self._is_starting = True  # so that any rows in the folder are from an earlier run
+        self._is_at_seam = True  # so that the next row starts a trajectory, whatever its id
+        self._loads, self._shared_loads = 0, multiprocessing.RawValue("q", 0)
+        if self._resume and self._path is not None and holds_buffer(self._path):
             self._open(self._path)
 
     @property
     def mmbuf(self) -> ReplayBuffer:
         """The buffer underneath. `loads` and `load_state_dict` replace it with another."""
         if self._buffer is None and self.ndim > 1:
+            self._require_own_rows()
             raise NotEnoughDataError("there is no buffer until a write shows how many streams")
         return self._created(1)
 
@@ -100,11 +111,13 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
             self._buffer.close()
 
     def __len__(self) -> int:
+        self._require_own_rows()
         ring = self._ring()
         return ring.held * len(ring.ends)
 
     @property
     def shape(self) -> Any:
+        self._require_own_rows()
         ring = self._ring()
         return torch.Size((ring.held, len(ring.ends))[: self.ndim])
 
@@ -133,48 +146,30 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         self._saved().write(self.mmbuf, absolute(path))
 
     def loads(self, path: PathArgument) -> None:
-        """Replace the rows with those that `dumps` saved. If that fails, they stay."""
-        self._ring()  # which raises once closed: the folder may be another run's by now
-        if self._path is None and os.getpid() != self._creator:
-            raise UnsupportedError("only the process that made a temporary storage can load it")
-        saved, previous = Saved.read(absolute(path)), self._buffer
-        saved.require(path, self._rows(saved.streams) * saved.streams, self.ndim, self._alpha)
-        folder = previous.path if previous is not None else self._path or temporary_folder()
-        is_ours = previous is not None or (folder.is_dir() and not any(folder.iterdir()))
-        self.close()
-        try:
-            options = {"alpha": self._alpha, "overwrite": is_ours, **self._options}
-            claiming(convert, path, folder, **options)
-        except BaseException:
-            if previous is not None:
-                self._open(folder)
-            elif self._path is None:
-                remove_temporary(folder)
-            raise
-        self._open(folder)
-        self._origin = int(self._ring().ends[0]) - saved.written
-        self._align_writers()
-        self._bump_mutation_revision()
+        """Replace the rows with those that `dumps` saved. If that fails, they stay.
+
+        So they do at the start of a run, if they go on from that save: it lacks the newest.
+        """
+        self._load(absolute(path), f"the save in {path}")
 
     def state_dict(self) -> dict[str, Any]:
-        """Save the rows in a new folder under `PATH.snapshots`, and name it."""
-        if not len(self):
-            return {"snapshot": None}
-        if self._path is None:
-            raise UnsupportedError(
-                "state_dict keeps its rows beside the storage's folder, which is temporary; "
-                "give the storage a path, or use dumps"
-            )
-        return {"snapshot": str(self._saved().write_snapshot(self.mmbuf))}
+        """It holds the rows, compressed, in tensors that lie on the disk."""
+        return {"snapshot": packed(self._saved(), self.mmbuf) if len(self) else None}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "snapshot" not in state_dict:
             raise UnsupportedError("this state is another storage's; extend from that storage")
-        if state_dict["snapshot"] is None:
+        snapshot = state_dict["snapshot"]
+        if snapshot is None:
+            if self._is_starting and self._path is not None:
+                require_no_rows(self._path)
             self._empty()
             self._align_writers()
+        elif isinstance(snapshot, str):  # Format 1 names a checkpoint.
+            self.loads(snapshot)
         else:
-            self.loads(state_dict["snapshot"])
+            with unpacked(snapshot, self._path) as folder:
+                self._load(folder, "this state dict")
 
     @property
     def checkpointer(self) -> None:
@@ -216,6 +211,12 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         )
 
     @property
+    def _is_full(self) -> bool:
+        """Printing a replay buffer asks, so this must work before a load."""
+        ring = self._ring()
+        return ring.held == ring.rows
+
+    @property
     def _len_along_dim0(self) -> int:
         return self._ring().held
 
@@ -231,12 +232,23 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         return -(-self.max_size // streams)
 
     def _empty(self) -> None:
+        self._require_own_rows()
         if self._buffer is not None:
             claiming(self._buffer.clear)
         self._origin = self._ring().origin
         self._bump_mutation_revision()
 
+    def _require_own_rows(self) -> None:
+        """Not in the constructor, since a run that resumes builds its storage before it loads."""
+        if self._buffer is None and self._path is not None and not self._resume:
+            require_new_run(self._path)
+
     def _ring(self) -> Ring:
+        if self._loads != self._shared_loads.value:
+            raise UnsupportedError(
+                "another process has loaded other rows into this storage; "
+                "start the processes that use it after loads or load_state_dict"
+            )
         if self._buffer is None:
             return Ring(self.max_size, 0, 0, np.zeros(1, np.int64))
         oldest, ends = self._buffer.bounds()
@@ -251,6 +263,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         return self._known_fields
 
     def _read(self, index: Any, keys: list[Key] | None) -> Any:
+        self._require_own_rows()
         ring, fields = self._ring(), self._fields()
         slots, streams = resolve(ring, index, self.ndim)
         if fields is None:
@@ -274,7 +287,10 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         streams = lead[1] if self.ndim > 1 else 1
         buffer, ring = self._created(streams), self._ring()
         if streams != buffer.streams:
-            raise SchemaError(f"the storage holds {buffer.streams} environments, not {streams}")
+            raise SchemaError(
+                f"the storage holds {counted(buffer.streams, 'environment')}, not {streams}; "
+                "use as many, or start a new storage with another path"
+            )
         if (slots.ravel() != (ring.cursor + np.arange(slots.size)) % ring.rows).any():
             raise UnsupportedError(
                 f"rows are only appended, and the next slot is {ring.cursor}, not {slots.flat[0]}"
@@ -284,6 +300,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
             tensors = {key: tensor[None] for key, tensor in tensors.items()}
         steps = fields.to_steps(tensors, lead)
         steps["_first"] = self._trajectory_starts(tensors, lead, ring)
+        self._is_starting, self._is_at_seam = False, True  # A write that fails leaves a gap.
         if self.ndim == 1:
             claiming(buffer.extend, steps)
         # A value that is refused must not leave some environments ahead of the others.
@@ -293,12 +310,13 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         else:
             for stream in range(streams):
                 claiming(buffer.extend, rows_of(steps, np.s_[:, stream]), stream=stream)
+        self._is_at_seam = False
 
     def _trajectory_starts(self, tensors: dict[Key, Any], lead: tuple[int, ...], ring: Ring) -> Any:
         """A change of trajectory id need not come with an end flag, or a jump in observations."""
         starts = torch.zeros(lead, dtype=torch.bool)
-        starts[:1] = ring.held == 0
-        for key in tensors.keys() & _TRAJECTORY_KEYS if lead[0] else ():
+        starts[:1] = self._is_at_seam or ring.held == 0
+        for key in tensors.keys() & TRAJECTORY_KEYS if lead[0] else ():
             ids = tensors[key].cpu().reshape(*lead, -1)
             starts[1:] |= (ids[1:] != ids[:-1]).any(-1)
             if ring.held:
@@ -314,27 +332,80 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
             capacity = self._rows(streams) * streams
             seed = (self._rng or torch).initial_seed()
             options = {"streams": streams, "alpha": self._alpha, "seed": seed, **self._options}
-            self._buffer = open_buffer(self, self._path, capacity, **options)
+            self._buffer = open_buffer(
+                self, self._path, capacity, resume=self._resume, arguments=_arguments, **options
+            )
             self.max_size = capacity
         return self._buffer
+
+    def _load(self, source: Path, subject: str) -> None:
+        self._ring()  # which raises once closed: the folder may be another run's by now
+        if self._path is None and os.getpid() != self._creator:
+            raise UnsupportedError("only the process that made a temporary storage can load it")
+        saved, record = read_saved(source)
+        self._require_fit(subject, saved.max_size, saved.streams, saved.ndim)
+        if self._alpha not in (None, saved.alpha):
+            raise ArgumentError(
+                f"{subject} was made with alpha={saved.alpha}, and the sampler has {self._alpha}; "
+                "load it with the sampler that it had, and extend this replay buffer from that one"
+            )
+        folder = self._path if self._is_starting else None
+        if folder is not None and (newer := newer_rows(folder, saved, record, self._resume)):
+            warn(
+                f"{folder} goes on from {subject} by {counted(newer, 'transition')}, so the "
+                "storage keeps what it holds; to go back to the save, give another path"
+            )
+            if self._buffer is None:
+                self._open(folder)
+            self._origin = int(record.ends[0]) - saved.written
+        else:
+            self._replace(source)
+            self._origin = int(self._ring().ends[0]) - saved.written
+        self._is_at_seam = True
+        self._align_writers()
+        self._bump_mutation_revision()
+
+    def _replace(self, source: Path) -> None:
+        previous = self._buffer
+        folder = previous.path if previous is not None else self._path or temporary_folder()
+        is_ours = holds_buffer(folder) or (folder.is_dir() and not any(folder.iterdir()))
+        self.close()
+        try:
+            options = {"alpha": self._alpha, "overwrite": is_ours, **self._options}
+            claiming(convert, source, folder, **options)
+        except BaseException:
+            if previous is not None:
+                self._open(folder)
+            elif self._path is None:
+                remove_temporary(folder)
+            raise
+        self._open(folder)
+        self._is_starting = False
+        self._loads = self._shared_loads.value = self._loads + 1
 
     def _open(self, folder: Path) -> None:
         buffer = ReplayBuffer(folder, **self._options)
         if self._path is None:
             remove_with(self, buffer)
-        capacity, streams = buffer.capacity, buffer.streams
-        if capacity != self._rows(streams) * streams or (streams > 1 and self.ndim == 1):
+        try:
+            ndim = 2 if buffer.streams > 1 else None
+            self._require_fit(f"the buffer in {folder}", buffer.capacity, buffer.streams, ndim)
+        except BaseException:
             buffer.close()
-            raise ArgumentError(
-                f"the buffer in {folder} needs max_size={capacity}"
-                f"{' and ndim=2' if streams > 1 else ''}; give that, or use another folder"
-            )
-        self._buffer, self._known_fields, self.max_size = buffer, None, capacity
+            raise
+        self._buffer, self._known_fields, self.max_size = buffer, None, buffer.capacity
         if spare := len(buffer) - len(self):
             warn(
-                f"the environments in {folder} have unequal numbers of rows, as after a kill, so "
-                f"the {spare:,} oldest are left out"
+                f"some environments in {folder} are ahead by {counted(spare, 'transition')} in "
+                "all, as after a kill in a write, so as many of their oldest are not drawn"
             )
+
+    def _require_fit(self, subject: str, max_size: int, streams: int, ndim: int | None) -> None:
+        fits = self._rows(streams) * streams == max_size
+        stored = {"max_size": None if fits else max_size, "ndim": ndim, "environments": streams}
+        environments = None if self._buffer is None else self._buffer.streams
+        given = {"max_size": self.max_size, "ndim": self.ndim, "environments": environments}
+        require_same(subject, stored, given)
 
     def _require_alpha(self, alpha: float | None) -> None:
         """The sampler has the exponent, and a buffer is created with it."""
@@ -358,3 +429,8 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         ring = self._ring()
         _parts.move_writers(self._owners(), ring.cursor, ring.written)
         self._set_last_cursor((ring.cursor - 1) % ring.rows if ring.held else None)
+
+
+def _arguments(settings: Settings) -> dict[str, Any]:
+    capacity, streams, alpha, _ = settings
+    return {"max_size": capacity, "environments": streams, "alpha": alpha}
