@@ -16,6 +16,7 @@ from mmbuf.archives.buffers import locate
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 IS_LINUX = sys.platform == "linux"
+RELEASED_VERSIONS = [1]  # of the format. Each has files under `stored/`.
 
 OPTIONS = {
     "plain": {},

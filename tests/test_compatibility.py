@@ -1,7 +1,7 @@
 """What each version of the format stored must open, whole, in every later release.
 
 The files under `stored/` are never changed, and neither are `rows` and `SETTINGS`, which say what
-they hold. When the version rises, running this file and then `test_compatibility_odd.py` adds a
+they hold. When a version is released, running this file and then `test_compatibility_odd.py` adds a
 folder for it.
 """
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, faults_in, plain, snapshot
+from helpers import RELEASED_VERSIONS, assert_same, faults_in, plain, snapshot, stored_ids
 
 import mmbuf
 from mmbuf import trees
@@ -74,7 +74,7 @@ def assert_holds(buffer, added=ADDED, keeps_ids=True):
         if buffer.alpha is not None:
             assert_same(found["_priority"], priorities(stream, start, stop))
         if keeps_ids:
-            assert_same(found["_id"], (stream << 47) + np.arange(start, stop))
+            assert_same(stored_ids(buffer, found["_id"]), (stream << 47) + np.arange(start, stop))
 
 
 def assert_next_draw(buffer, version):
@@ -88,8 +88,9 @@ def version(request):
     assert snapshot(STORED / request.param) == before
 
 
-def test_the_current_version_is_stored():
-    assert f"version-{VERSION}" in VERSIONS
+def test_every_released_version_is_stored():
+    assert [f"version-{number}" for number in RELEASED_VERSIONS] == VERSIONS
+    assert set(range(1, VERSION)) <= set(RELEASED_VERSIONS)
 
 
 @pytest.mark.parametrize("name", SETTINGS)

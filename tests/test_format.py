@@ -86,9 +86,9 @@ def edit_manifest(folder, change):
 
 
 def test_a_newer_version_is_refused(closed):
-    edit_manifest(closed, lambda content: content.update(version=2))
+    edit_manifest(closed, lambda content: content.update(version=3))
     before = snapshot(closed)
-    with pytest.raises(errors.FormatError, match=r"version 2.*upgrade"):
+    with pytest.raises(errors.FormatError, match=r"version 3.*upgrade"):
         mmbuf.ReplayBuffer(closed)
     assert snapshot(closed) == before
 

@@ -10,6 +10,7 @@ from ..buffer import ReplayBuffer, open
 from ..errors import ArgumentError, disk_errors
 from ..packing import Packing
 from ..storage.budget import Budget
+from .ancestry import ancestry_of, require_heir
 from .buffers import BufferSource, Origin, locate
 from .detect import open_sources
 from .exports.minari_reader import is_minari_export
@@ -34,16 +35,20 @@ def export_hdf5(
 ) -> None:
     """Write a buffer, or the buffer in a folder, to gzip HDF5.
 
-    With `part_size`, `path` becomes a folder of files no larger than that. An earlier export at
-    `path` is replaced once the new one is whole; any other file only with `overwrite`. An open
-    buffer's export shares its budget, unless `memory` gives another.
+    With `part_size`, `path` becomes a folder of files no larger than that. An export at `path`
+    of this buffer, or of one that it was restored from, is replaced once the new one is whole;
+    anything else only with `overwrite`. An open buffer's export shares its budget, unless `memory`
+    gives another.
     """
     folder, budget, room_bytes = locate(buffer, memory)
     # A layout of None would mean a buffer.
-    target = Target(absolute(path), layout or "", part_size, progress=progress)
+    target = Target(absolute(path), layout or "", part_size, overwrite=overwrite, progress=progress)
     with disk_errors(target.path), closing(BufferSource(folder, budget)) as source:
-        is_minari = target.path.is_dir() and is_minari_export(target.path)
-        target.overwrite = overwrite or is_minari or is_export(target.path)
+        target.ancestry = ancestry_of(folder)
+        if not target.overwrite and _holds_export(target.path):
+            writer = (None, *ancestry_of(target.path))[-1]
+            require_heir(target.ancestry, target.path, writer, "an export")
+            target.overwrite = True
         target.write(selected(source, {}, None, None), [folder], budget, room_bytes)
 
 
@@ -123,6 +128,10 @@ def convert(
     )
 
 
+def _holds_export(path: Path) -> bool:
+    return is_export(path) or (path.is_dir() and is_minari_export(path))
+
+
 def _copy(
     origins: list[Path],
     target: Target,
@@ -139,6 +148,9 @@ def _copy(
     if all(change is None for change in changes) and target.restores(origins[0]):
         target.restore(origins[0], budget, room_bytes)
         return
+    if len(origins) == 1 and fields is None:
+        with disk_errors(origins[0]):
+            target.ancestry = ancestry_of(origins[0])
     with open_sources(
         origins, budget, fields, max_episode_steps, allow_external, rename, roles
     ) as opened:

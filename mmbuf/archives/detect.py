@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from .. import trees
-from ..arguments import whole_number
+from ..arguments import switch, whole_number
 from ..errors import ArgumentError, FormatError, NotFoundError, SchemaError, disk_errors
 from ..roles import Roles, checked_roles
 from ..sampling.selection import field_names
@@ -105,7 +105,13 @@ def open_source(
     if max_episode_steps is not None:
         max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
     room = Room.within(working_bytes(budget), None)
-    request = Request(path, room, checked_renaming(rename), max_episode_steps, allow_external)
+    request = Request(
+        path,
+        room,
+        checked_renaming(rename),
+        max_episode_steps,
+        switch("allow_external", allow_external),
+    )
     with disk_errors(path):
         source = _open(request, budget)
     try:

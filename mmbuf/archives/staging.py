@@ -14,7 +14,7 @@ from ..storage.folder import holds_buffer, make_folder
 
 _LOCK = "mmbuf-partial.lock"
 _BUFFER_NAMES = re.compile(
-    r"mmbuf\.json(\.draft)?|(state|blocks|owners|updates)\.npy|segments|writer\.lock"
+    r"(mmbuf|history)\.json(\.draft)?|(state|blocks|owners|updates)\.npy|segments|writer\.lock"
     r"|(steps|frames\d+|episodes|priorities)-\d+\.npy"
 )
 _OUR_NAMES = re.compile(

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..arguments import parse_size, real_number, whole_number
+from ..arguments import parse_size, real_number, switch, whole_number
 from ..errors import ArgumentError, disk_errors, warn
 from ..packing import Packing
 from ..storage.budget import Budget
@@ -39,9 +39,10 @@ class Target:
     packing: Packing = field(default_factory=Packing)
     overwrite: bool = False
     progress: Progress | None = None
+    ancestry: tuple[str, ...] = ()  # of the source, which a copy of all its rows inherits
 
     def __post_init__(self) -> None:
-        layout = self.layout
+        layout, self.overwrite = self.layout, switch("overwrite", self.overwrite)
         if layout is not None and layout not in LAYOUTS:
             raise ArgumentError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
         if layout not in (None, "compact") and any(self.packing):
@@ -80,10 +81,13 @@ class Target:
             with staged(self.path, self.overwrite) as path:
                 room = Room.within(room_bytes, source.schema, path.parent)
                 room.require_disk(self._least_bytes(source, packing, most_rows), self.path)
-                source = self._reshaped(source, streams, most_rows, room)
+                rows, source = sum(source.lengths), self._reshaped(source, streams, most_rows, room)
+                ancestry = self.ancestry if sum(source.lengths) == rows else ()
                 fitting = streams * max(1, *source.lengths)
                 capacity = self.capacity or (source.capacity and max(source.capacity, fitting))
-                contents = Contents(source.schema, packing, source.lengths, capacity, alpha)
+                contents = Contents(
+                    source.schema, packing, source.lengths, capacity, alpha, False, ancestry
+                )
                 if isinstance(source, BufferSource):
                     is_alike = packing[:2] == source.packing[:2]
                     source.is_indexed = self.layout == "compact" and is_alike
@@ -92,7 +96,9 @@ class Target:
                 with closing(source.slabs(room)) as read:
                     slabs = reported(read, sum(source.lengths), self.progress)
                     if self.layout is None:
-                        manifest = Manifest(capacity or fitting, streams, alpha, packing)
+                        manifest = Manifest(
+                            capacity or fitting, streams, alpha, packing, ancestors=ancestry
+                        )
                         write_buffer(slabs, source.schema, path, manifest, budget)
                     elif self.layout == "minari":
                         write_minari(slabs, contents, path, self.path.name, room)

@@ -19,8 +19,8 @@ from .layout import Layout
 from .npy import damaged
 
 NAME, DRAFT_NAME = "mmbuf.json", "mmbuf.json.draft"
-VERSION = 1
-_MOST_BYTES = 1 << 22
+VERSION = 2
+_MOST_BYTES, _MOST_ANCESTORS = 1 << 22, 100
 
 # What parsing a damaged description can raise.
 PARSE_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError, SyntaxError)
@@ -37,6 +37,7 @@ class Manifest:
     layout: Layout | None = None
     lineage: str = field(default_factory=lambda: uuid.uuid4().hex)
     id_offset: int = field(default_factory=new_offset)
+    ancestors: tuple[str, ...] = ()  # the lineages that it was restored from, oldest first
     roles: Roles | None = None  # as they were given, until the schema has them
 
     def __post_init__(self) -> None:
@@ -58,6 +59,22 @@ class Manifest:
     def ids(self) -> Ids:
         return Ids(self.id_offset, self.streams)
 
+    @property
+    def ancestry(self) -> tuple[str, ...]:
+        return (*self.ancestors[-_MOST_ANCESTORS:], self.lineage)
+
+    def describe(self) -> dict[str, Any]:
+        """The JSON that a checkpoint has in common with the manifest."""
+        return {
+            "lineage": self.lineage,
+            "ancestors": self.ancestors,
+            "id_offset": self.id_offset,
+            "capacity": self.capacity,
+            "alpha": self.alpha,
+            **self.packing._asdict(),
+            "roles": self.roles,
+        }
+
     def with_schema(self, schema: Schema) -> "Manifest":
         packing, shape = self.packing.resolved(schema), (self.streams, self.stream_rows)
         layout = Layout.plan(schema, packing, *shape, self.alpha is not None)
@@ -70,13 +87,8 @@ class Manifest:
         content = {
             "format": "mmbuf",
             "version": VERSION,
-            "lineage": self.lineage,
-            "id_offset": self.id_offset,
-            "capacity": self.capacity,
+            **self.describe(),
             "streams": self.streams,
-            "alpha": self.alpha,
-            **self.packing._asdict(),
-            "roles": self.roles,
             "schema": self.layout and self.layout.schema.to_json(),
             **(self.layout.to_json() if self.layout else {}),
         }
@@ -89,7 +101,8 @@ class Manifest:
         """All but the layout, from the JSON of a manifest or a checkpoint."""
         settings = content["capacity"], streams, content["alpha"], read_packing(content)
         identity = str(content["lineage"]), content.get("id_offset", 0)
-        return cls(*settings, None, *identity, checked_roles(content.get("roles")))
+        ancestors = tuple(map(str, content.get("ancestors", ())))
+        return cls(*settings, None, *identity, ancestors, checked_roles(content.get("roles")))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -31,7 +31,7 @@ class Saved(NamedTuple):
 
     def write(self, buffer: ReplayBuffer, folder: Path) -> None:
         saved = self._replace(digest=_digest(buffer, *buffer.bounds()))
-        checkpoint(buffer, folder, info={"torchrl": saved._asdict()})
+        checkpoint(buffer, folder, info={"torchrl": saved._asdict()}, overwrite=True)
 
 
 def read_saved(folder: Path) -> tuple[Saved, Record]:

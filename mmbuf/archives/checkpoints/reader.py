@@ -110,7 +110,7 @@ class Checkpoint:
         record, settings = self.record, self.record.settings
         for part in record.files:
             self.require(part)
-        new = replace(settings, lineage=uuid.uuid4().hex)
+        new = replace(settings, lineage=uuid.uuid4().hex, ancestors=settings.ancestry)
         with closing(Store(folder, replace(budget, maps=False), writable=True, new=new)) as store:
             counters, streams = store.state.counters, np.arange(settings.streams)
             store.state.header[state.SEEDED :] = record.header[state.SEEDED :]

@@ -49,18 +49,12 @@ class Record(NamedTuple):
         return [*self.parts, *([self.priorities] if self.priorities else [])]
 
     def write(self, folder: Path) -> None:
-        settings = self.settings
         content = {
             "format": _KIND,
             "version": manifest.VERSION,
-            "lineage": settings.lineage,
-            "id_offset": settings.id_offset,
+            **self.settings.describe(),
             "generation": self.generation,
             "info": self.info,
-            "capacity": settings.capacity,
-            "alpha": settings.alpha,
-            **settings.packing._asdict(),
-            "roles": settings.roles,
             "schema": self.schema and self.schema.to_json(),
             "inode": self.inode,
             **{name: getattr(self, name).tolist() for name in _BY_STREAM},

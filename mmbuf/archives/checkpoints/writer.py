@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...arguments import PathArgument, absolute
+from ...arguments import PathArgument, absolute, switch
 from ...buffer import ReplayBuffer
 from ...errors import ArgumentError, ExistsError, FormatError, disk_errors
 from ...sampling.choice import CANDIDATES, ranked
@@ -24,6 +24,7 @@ from ...storage.locks import GATE, PRIORITIES, Locks
 from ...storage.reader import Columns, Reader, ids_of
 from ...storage.store import Store
 from .. import hdf5
+from ..ancestry import require_heir
 from ..buffers import indexed_slabs, locate
 from ..chunks.writer import ChunkWriter
 from ..exports.writer import ATTRIBUTE, Contents, write_export
@@ -43,12 +44,15 @@ def checkpoint(
     *,
     info: Any = None,
     memory: int | str | None = "auto",
+    overwrite: bool = False,
 ) -> None:
     """Save a buffer as it is now, writing only what the checkpoint in `folder` lacks.
 
     That checkpoint stays whole until the new one is. `import_archive` restores it exactly. `info`
-    is any JSON, such as the training step. Other threads and processes may go on adding.
+    is any JSON, such as the training step. Other threads and processes may go on adding. Only
+    `overwrite` replaces the checkpoint of a buffer that is not this one, nor was restored as it.
     """
+    overwrite = switch("overwrite", overwrite)
     try:
         info = json.loads(json.dumps(info, default=_plain_number))
     except (TypeError, ValueError, RecursionError) as error:
@@ -66,6 +70,8 @@ def checkpoint(
         before = _read(target)
         if before is None:
             system.sync_path(target)  # The lock file marks what follows as ours.
+        elif not overwrite:
+            require_heir(store.manifest.ancestry, target, before.settings.lineage, "a checkpoint")
         _sweep(target, before)
         with ExitStack() as frozen:
             with handle.turn() if handle else nullcontext():

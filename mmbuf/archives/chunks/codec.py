@@ -1,11 +1,11 @@
-"""HDF5's shuffle and gzip filters, outside HDF5, so that threads can run them side by side."""
+"""HDF5's shuffle, gzip and Fletcher-32 filters, outside HDF5, so that threads can run them."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...storage.kernels.jit import kernel
+from ...storage.kernels.jit import helper, kernel
 from ...storage.kernels.tables import Bytes
 
 try:
@@ -30,11 +30,28 @@ def encode(chunk: Bytes, shuffle_bytes: int) -> bytes:
         _shuffle(chunk, planes, shuffle_bytes, False)
         chunk = planes
     compressed: bytes = zlib.compress(chunk.data, LEVEL)
-    return compressed
+    return compressed + _checksum(compressed)
 
 
-def decode(stored: bytes, size: int, deflated: bool, shuffle_bytes: int) -> Bytes:
-    """The inverse of `encode`. Raises `ValueError` unless it gives exactly `size` sound bytes."""
+def checked(stored: bytes) -> memoryview:
+    """A chunk less its Fletcher-32, which covers the compressed bytes.
+
+    Deflate's own Adler-32 covers the data, where one flipped bit of the stream can swap runs of
+    bytes and keep both of its sums.
+    """
+    body = memoryview(stored)[:-4]
+    own = _checksum(body)
+    if stored[-4:] not in (own, own[1::-1] + own[:1:-1]):  # as HDF5 wrote it before 1.6.3
+        raise ValueError("a chunk does not match its checksum")
+    return body
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return _fletcher32(np.frombuffer(data, np.uint8)).to_bytes(4, "little")
+
+
+def decode(stored: bytes | memoryview, size: int, deflated: bool, shuffle_bytes: int) -> Bytes:
+    """Undo `encode`, after `checked`. Raises `ValueError` unless that gives `size` sound bytes."""
     if deflated:
         inflater = _inflater()
         try:
@@ -51,6 +68,28 @@ def decode(stored: bytes, size: int, deflated: bool, shuffle_bytes: int) -> Byte
     chunk = np.empty_like(planes)
     _shuffle(planes, chunk, shuffle_bytes, True)
     return chunk
+
+
+@kernel
+def _fletcher32(data: Bytes) -> int:
+    """Over big-endian words, the last padded with zero. Only zeros give a sum of zero."""
+    low = high = 0
+    for start in range(0, len(data) - 1, 1 << 16):
+        block = data[start : start + (1 << 16)]
+        count, plain, weighted = len(block) // 2, 0, 0
+        for at in range(count):  # No sum depends on another, so LLVM vectorises this.
+            word = 256 * block[2 * at] + block[2 * at + 1]
+            plain, weighted = plain + word, weighted + (count - at) * word
+        low, high = _folded(low + plain), _folded(high + count * low + weighted)
+    if len(data) % 2:
+        low = _folded(low + 256 * data[-1])
+        high = _folded(high + low)
+    return high << 16 | low
+
+
+@helper
+def _folded(total: int) -> int:
+    return (total - 1) % 0xFFFF + 1 if total else 0
 
 
 @kernel

@@ -154,8 +154,9 @@ def _band_rows(dataset: Any, start: int, stop: int) -> Iterator[slice]:
 def _chunks(dataset: Any, bands: Iterator[slice], pool: ThreadPoolExecutor, ahead: int) -> Pieces:
     """Each chunk, cut to the rows wanted and the edges: band after band, and tile after tile."""
     pipeline, shape, dtype = filters(dataset), dataset.chunks, dataset.dtype
+    is_checked = pipeline[-1:] == [h5py.h5z.FILTER_FLETCHER32]
     is_ours = (
-        pipeline in ([_SHUFFLE, _DEFLATE], [_DEFLATE], [])
+        pipeline[: len(pipeline) - is_checked] in ([_SHUFFLE, _DEFLATE], [_DEFLATE], [])
         and dtype.subdtype is None
         and not dtype.hasobject
         and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
@@ -165,7 +166,8 @@ def _chunks(dataset: Any, bands: Iterator[slice], pool: ThreadPoolExecutor, ahea
     settings = size, _DEFLATE in pipeline, dtype.itemsize * (_SHUFFLE in pipeline)
 
     def decode(stored: bytes, corner: tuple[int, ...], box: tuple[slice, ...]) -> Array:
-        chunk: Array = codec.decode(stored, *settings).view(dtype).reshape(shape)
+        body = codec.checked(stored) if is_checked else stored
+        chunk: Array = codec.decode(body, *settings).view(dtype).reshape(shape)
         cuts = zip(box, corner, strict=True)
         return chunk[tuple(slice(axis.start - low, axis.stop - low) for axis, low in cuts)]
 

@@ -60,6 +60,7 @@ class ChunkWriter:
             shuffle=dtype.itemsize > 1,
             compression="gzip",
             compression_opts=codec.LEVEL,
+            fletcher32=True,
         )
         self._datasets.append(DatasetWriter(self, dataset))
         return self._datasets[-1]

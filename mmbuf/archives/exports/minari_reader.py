@@ -19,17 +19,17 @@ from .writer import KIND, Contents
 
 def is_minari_export(path: Path) -> bool:
     """Once Minari has added episodes to it, it is an ordinary data set of Minari's."""
-    return _describe(path) is not None
+    return describe_minari(path) is not None
 
 
 class MinariExportSource:
     format = "mmbuf export (minari)"
 
     def __init__(self, path: Path) -> None:
-        self._path, description = main_file(path) or path, _describe(path) or {}
+        self._path, description = main_file(path) or path, describe_minari(path) or {}
         with hdf5.read_errors(self._path):
             contents = Contents.read(description)
-        self.schema, self.packing, self.lengths, self.capacity, self.alpha, _ = contents
+        self.schema, self.packing, self.lengths, self.capacity, self.alpha, *_ = contents
         self._layout = MinariLayout(self.schema, self.alpha is not None)
 
     def slabs(self, room: Room) -> Slabs:
@@ -78,7 +78,7 @@ class MinariExportSource:
                 yield Slab(stream, arrays, first, going_on, taken.get(PRIORITY))
 
 
-def _describe(given: Path) -> dict[str, Any] | None:
+def describe_minari(given: Path) -> dict[str, Any] | None:
     path = main_file(given) or given
     if not path.is_file() or not h5py.is_hdf5(path):
         return None

@@ -42,7 +42,7 @@ class ExportSource:
                 self.paths.append(path / part_name(len(self.paths)))
                 description = self._describe_part(len(self.paths) - 1)
                 lengths += description["stream_lengths"]
-        self.schema, self.packing, _, self.capacity, self.alpha, _ = contents
+        self.schema, self.packing, _, self.capacity, self.alpha, _, self.ancestry = contents
         self.lengths: list[int] = lengths.tolist()
 
     def slabs(self, room: Room) -> Slabs:

@@ -33,6 +33,7 @@ class Contents(NamedTuple):
     capacity: int | None
     alpha: float | None
     eras: bool = False
+    ancestry: tuple[str, ...] = ()  # of the buffer that it is all of, if there is one
 
     def describe(self) -> dict[str, Any]:
         """The keys that the description has in every layout, but for `stream_lengths`."""
@@ -43,6 +44,7 @@ class Contents(NamedTuple):
             "alpha": self.alpha,
             **self.packing._asdict(),
             "schema": self.schema.to_json(),
+            "ancestry": self.ancestry,
         }
 
     @classmethod
@@ -52,7 +54,8 @@ class Contents(NamedTuple):
         lengths = np.array(description["stream_lengths"], np.int64).tolist()
         capacity, alpha = description["capacity"], description["alpha"]
         manifest.Manifest(capacity or len(lengths), len(lengths), alpha)  # which checks them
-        return cls(schema, packing, lengths, capacity, alpha)
+        ancestry = tuple(map(str, description.get("ancestry", ())))
+        return cls(schema, packing, lengths, capacity, alpha, False, ancestry)
 
 
 def attribute_of(description: dict[str, Any]) -> np.bytes_:
@@ -125,7 +128,7 @@ class _Part:
             name: ((), dtype) for name, (_, dtype) in self._marks.items()
         }
         self._row_bytes = expanded(schema.row_bytes + 8 * len(schema.leaves) + 8)
-        described = json.dumps([schema.to_json(), packing, lengths, self._layout.names])
+        described = json.dumps([contents.describe(), lengths, self._layout.names])
         self._description_bytes = 2 * len(described) + 8192
         # Unfinished chunks count at their full size, so a small part needs small ones.
         allowance = room.writing if most_bytes is None else min(room.writing, most_bytes // 2)

@@ -98,6 +98,7 @@ def _fence(builder: Any) -> None:
 
 
 def _never_inline(builder: Any) -> None:
+    builder.function.attributes.discard("alwaysinline")  # which it may have from its caller
     builder.function.attributes.add("noinline")
 
 
