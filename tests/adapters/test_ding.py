@@ -2,17 +2,23 @@
 
 import copy
 import gc
+import importlib
+import itertools
+import multiprocessing
+import os
 import random
+import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import disks
 import h5py
 import numpy as np
 import pytest
 import torch
 from examples import run_examples
-from helpers import ROOT, assert_frequencies
+from helpers import IS_LINUX, ROOT, assert_frequencies, assert_uniform
 
 import mmbuf
 from mmbuf import errors
@@ -108,6 +114,11 @@ def fill(buffer, count, **options):
     ]
 
 
+def with_priorities(*arguments, power=0.6, **options):
+    buffer = Buffer(*arguments, **options)
+    return buffer.use(PriorityExperienceReplay(buffer, priority_power_factor=power))
+
+
 def numbers(items):
     return [item.data["number"] for item in items]
 
@@ -143,11 +154,11 @@ def test_dqn_learns_the_same_weights_as_with_the_deque():
 
 
 def test_dqn_writes_priorities_back():
-    def prioritized():
+    def make():
         buffer = Buffer(1000)
         return buffer.use(middleware.PriorityExperienceReplay(buffer, IS_weight=True))
 
-    runs = [train(prioritized, 8, priority=True, priority_IS_weight=True) for _ in range(2)]
+    runs = [train(make, 8, priority=True, priority_IS_weight=True) for _ in range(2)]
     buffer, batches, weights = runs[0]
     assert len({item.meta["priority"] for item in buffer}) > 20
     assert len({step.priority_IS.item() for step in batches[-1]}) > 1
@@ -215,7 +226,7 @@ def test_items_come_back_in_their_types_even_after_resuming(folder, kind):
     buffer = Buffer(10, path=folder)
     index = buffer.push(data, meta).index
     buffer.close()
-    buffer = Buffer(10, path=folder)
+    buffer = Buffer(10, path=folder, resume=True)
     first, second = buffer.sample(indices=[index, index])
     first.data["obs"]["b"] += 1
     for item in (second, buffer.get(0), buffer.get_by_index(index)):
@@ -228,7 +239,7 @@ def test_items_come_back_in_their_types_even_after_resuming(folder, kind):
 def test_windows_stay_within_an_episode_of_one_run(folder, size, options):
     warnings.filterwarnings("ignore", "more than 2 episodes")
     for _ in range(2):  # The second run uses the same episode ids.
-        buffer = Buffer(size, path=folder, **options)
+        buffer = Buffer(size, path=folder, resume=True, **options)
         fill(buffer, 200)
         windows = buffer.sample(100, groupby="env", unroll_len=10, replace=True)
         buffer.close()
@@ -289,7 +300,7 @@ def test_only_a_lack_of_data_makes_the_fetcher_skip():
     with pytest.raises(errors.UnsupportedError, match="groupby"):
         fetch(buffer.view().use(PriorityExperienceReplay(buffer)), 2)
     with pytest.raises(SampleError, match="never"):
-        fetch(Buffer(5, streams=3))  # which holds 3
+        fetch(Buffer(3))
     buffer.close()
     with pytest.raises(SampleError, match="closed"):
         fetch(buffer)
@@ -307,6 +318,7 @@ def test_what_would_change_a_stored_row_is_refused():
         lambda: buffer.use(middleware.use_time_check(buffer, 2)),
         lambda: buffer.use(middleware.staleness_check(buffer, 2)),
         lambda: buffer.push([item.data]),
+        lambda: buffer.sample(indices=[index], sample_range=slice(1)),
         lambda: copy.deepcopy(buffer),
     ):
         with pytest.raises(errors.UnsupportedError):
@@ -440,6 +452,218 @@ def test_a_save_that_does_not_fit_loses_nothing(tmp_path):
     assert (tmp_path / "pickle.hkl").is_dir()
     with pytest.raises(errors.FormatError, match="did not write"):
         Buffer(10, path=tmp_path / "foreign")
+
+
+def save_of(target, count, **options):
+    buffer = Buffer(4096)
+    fill(buffer, count, **options)
+    buffer.save_data(target)
+    return target
+
+
+def test_only_a_resumed_run_takes_over_rows(folder):
+    buffer = Buffer(131, path=folder)
+    with pytest.raises(errors.BusyError, match="of its own"):
+        Buffer(131, path=folder)
+    fill(buffer, 1)
+    buffer.close()
+    with pytest.raises(errors.ExistsError, match=r"1 transition of .* resume=True"):
+        Buffer(131, path=folder)
+    for options, words in [
+        ({"size": 263}, "size=132, not size=263;"),
+        ({"size": 1}, "size=132, not size=1;"),
+        ({"size": 132, "streams": 4}, "streams=2, not streams=4;"),
+    ]:
+        with pytest.raises(errors.ArgumentError, match=words):
+            Buffer(path=folder, resume=True, **options)
+    for size in (131, 132):
+        assert Buffer(size, path=folder, resume=True).count() == 1
+
+
+def test_a_folder_of_format_1_resumes_and_loads(tmp_path, folder):
+    mmbuf.import_archive(STORED / "version-1/ding", folder, capacity=21).close()
+    buffer = with_priorities(21, path=folder, resume=True, power=0.5)
+    buffer.load_data(STORED / "version-1/ding")
+    buffer.push(stored_item(9)[0], {"env": 0, "priority": 11.0})
+    assert [item.meta["priority"] for item in buffer] == pytest.approx(range(1, 12))
+    buffer.save_data(tmp_path / "save")
+    buffer.clear()
+    buffer.load_data(tmp_path / "save")
+    assert (buffer.count(), buffer.mmbuf.capacity) == (11, 22)
+
+
+@pytest.mark.parametrize(("size", "envs"), [(320, 4), (331, 1)])
+def test_a_buffer_keeps_as_many_rows_as_its_size(tmp_path, size, envs):
+    pushed, loaded = Buffer(size), Buffer(size)
+    fill(pushed, size, envs=envs)
+    loaded.load_data(save_of(tmp_path / "save", size, envs=envs))
+    assert numbers(pushed) == numbers(loaded) == list(range(size))
+    loaded.load_data(save_of(tmp_path / "save", 350, envs=envs))
+    assert numbers(loaded) == list(range(350 - loaded.mmbuf.capacity, 350))
+
+
+def test_windows_are_drawn_from_the_rows_that_filled_the_last_streams():
+    buffer = Buffer(400, streams=5)
+    for number in range(400):
+        buffer.push({"number": number}, {"env": number % 4})
+    windows = buffer.sample(200, groupby="env", unroll_len=5, replace=True)
+    assert max(window[0].data["number"] for window in windows) > 360
+    assert {tuple(np.diff(numbers(window))) for window in windows} == {(4, 4, 4, 4)}
+
+
+def test_stored_priorities_do_not_weight_windows(folder):
+    buffer = with_priorities(64, path=folder)
+    for number in range(9):
+        buffer.push({"number": number}, {"env": 0, "priority": 1 + 999 * (number == 0)})
+    buffer.close()
+    buffer = Buffer(64, path=folder, resume=True)
+    windows = buffer.sample(300, groupby="env", unroll_len=2, replace=True)
+    assert_uniform([window[0].data["number"] for window in windows], range(8))
+
+
+def test_priorities_are_not_read_under_another_power(tmp_path, folder):
+    buffer = with_priorities(10, path=folder)
+    buffer.push({"priority": 9.0, "x": 1})
+    buffer.save_data(tmp_path / "save")
+    buffer.close()
+    for call in (
+        lambda: with_priorities(10, path=folder, resume=True, power=1),
+        lambda: with_priorities(10, power=1).load_data(tmp_path / "save"),
+    ):
+        with pytest.raises(errors.ArgumentError, match=r"priority_power_factor=0\.6, not .*=1;"):
+            call()
+    assert with_priorities(10, path=folder, resume=True)[0].meta["priority"] == pytest.approx(9)
+
+
+def test_an_index_of_another_buffer_changes_no_row(tmp_path):
+    own, other = with_priorities(10), with_priorities(10)
+    foreign = other.push({"x": 1}).index
+    assert own.update(foreign, None, {"priority": 5.0}) is False
+    replaced = own.push({"x": 2}).index
+    assert own.update(foreign, None, {"priority": 5.0}) is False
+    with pytest.raises(KeyError, match="another buffer"):
+        own.sample(indices=[foreign])
+    other.save_data(tmp_path / "save")
+    own.load_data(tmp_path / "save")
+    for index in (foreign, replaced):
+        assert own.update(index, None, {"priority": 5.0}) is False
+    assert [(item.data, item.meta) for item in own] == [({"x": 1}, {"priority": 1})]
+
+
+@pytest.mark.parametrize("size", [256, 50])
+def test_loading_the_latest_save_at_start_up_drops_no_row(tmp_path, folder, size):
+    buffer, latest = Buffer(size, path=folder, streams=1), tmp_path / "latest.hkl"
+    for step in interleaved(60, envs=1):
+        buffer.push(step)
+        if step["number"] == 39:
+            buffer.save_data(latest)
+    buffer.close()
+    buffer, held = Buffer(size, path=folder, resume=True), list(range(60))[-size:]
+    buffer.load_data(latest)
+    assert numbers(buffer) == held
+    with pytest.raises(errors.ExistsError, match=f"drop {len(held)} transitions"):
+        buffer.load_data(save_of(tmp_path / "other", 40))
+    buffer.push(step)
+    with pytest.raises(errors.ExistsError, match=r"clear\(\) first"):
+        buffer.load_data(latest)
+    assert numbers(buffer) == [*held, 59][-size:]
+    buffer.clear()
+    buffer.load_data(latest)
+    assert numbers(buffer) == list(range(40))
+
+
+@pytest.mark.parametrize("is_temporary", [False, True])
+def test_loads_keep_the_views_and_the_options_and_leave_nothing(tmp_path, folder, is_temporary):
+    buffer = Buffer(256, path=None if is_temporary else folder, store_as="float16")
+    if not is_temporary:
+        buffer.close()
+        buffer = Buffer(256, path=folder)
+    view, source, paths = buffer.view(), save_of(tmp_path / "save", 20), set()
+    for _ in range(2):
+        paths.add(buffer.mmbuf.path)
+        buffer.load_data(source)
+        buffer.save_data(tmp_path / "again")
+    fill(view, 3)
+    assert numbers(buffer) == [*range(20), 0, 1, 2]
+    assert all((item.data["obs"] == np.float16(item.data["obs"])).all() for item in view)
+    assert {path for path in paths if path.exists()} <= {buffer.mmbuf.path}
+    assert set(os.listdir(tmp_path)) - {"replay"} == {"save", "again"}
+
+
+def test_a_load_replaces_neither_other_files_nor_a_folder_in_use(tmp_path, folder):
+    buffer, source = Buffer(256, path=folder), save_of(tmp_path / "save", 20)
+    fill(buffer, 5)
+    with mmbuf.open(folder, "r+"), pytest.raises(errors.BusyError, match="close that"):
+        buffer.load_data(source)
+    buffer.save_data(folder / "inside")
+    with pytest.raises(errors.ExistsError, match="inside; move"):
+        buffer.load_data(source)
+    fill(buffer, 1)
+    assert numbers(buffer) == [0, 1, 2, 3, 4, 0]
+    (folder / "inside").rename(tmp_path / "outside")
+    buffer.load_data(source)
+    assert buffer.count() == 20
+
+
+def is_killed(call, step):
+    """Call in a child, which gets SIGKILL before that step of I/O, if it comes to it."""
+
+    taken = itertools.count()
+
+    def count(_):
+        if next(taken) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def arm():
+        disks.watch(pytest.MonkeyPatch(), count)
+
+    child = multiprocessing.get_context("fork").Process(target=call, args=(arm,))
+    child.start()
+    child.join()
+    assert child.exitcode in (0, -signal.SIGKILL)
+    return bool(child.exitcode)
+
+
+@pytest.mark.skipif(not IS_LINUX, reason="forks")
+def test_a_killed_load_is_whole_or_not_at_all_and_the_next_run_tidies_up(tmp_path, folder):
+    source, counts = save_of(tmp_path / "save", 40, envs=1), []
+    Buffer(64).load_data(source)  # so that no child loads a kernel
+
+    def load(arm):
+        buffer = Buffer(64, path=folder)
+        fill(buffer, 5, envs=1)
+        arm()
+        buffer.load_data(source)
+
+    for step in range(0, 10_000, 29):
+        was_killed = is_killed(load, step)
+        buffer = Buffer(64, path=folder, resume=True)
+        assert numbers(buffer) in (list(range(5)), list(range(40)))
+        assert {path.parent.name for path in tmp_path.glob("*/*")} == {"replay", "save"}
+        counts.append(buffer.count())
+        buffer.clear()
+        buffer.close()
+        if not was_killed:
+            break
+    assert (counts[0], counts[-1]) == (5, 40)
+    assert counts == sorted(counts)
+
+
+@pytest.mark.skipif(not IS_LINUX, reason="forks")
+def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
+    buffer = Buffer(64)
+    fill(buffer, 5, envs=1)
+    assert is_killed(lambda arm: (arm(), buffer.save_data(tmp_path / "first")), 12)
+    assert any(tmp_path.glob("*/*"))
+    buffer.save_data(tmp_path / "second")
+    assert os.listdir(tmp_path) == ["second"]
+
+
+@pytest.mark.parametrize("version", ["v0.5.2", "v0.6.0"])
+def test_another_version_is_refused(monkeypatch, version):
+    monkeypatch.setattr(ding, "__version__", version)
+    with pytest.raises(errors.UnsupportedError, match=f"DI-engine .* {version} is installed"):
+        importlib.reload(mmbuf.adapters.ding)
 
 
 def test_memory_follows_neither_the_capacity_nor_the_data(tmp_path):

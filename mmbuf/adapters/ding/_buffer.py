@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -13,27 +12,24 @@ import torch
 from ding.data import buffer as ding
 from ding.data.buffer.middleware import PriorityExperienceReplay
 
-from ... import trees
-from ...arguments import PathArgument, absolute, parse_size, real_number, whole_number
+from ... import ReplayBuffer, trees
+from ...arguments import PathArgument, absolute, counted, parse_size, real_number, whole_number
 from ...errors import (
     ArgumentError,
     Error,
-    FormatError,
     MissingRowError,
     NotEnoughDataError,
     UnsupportedError,
 )
-from .._backing import holds_buffer, open_buffer
 from .._columns import greatest_priority, rows_of
 from . import _draws, _saves
+from ._folder import Folder
 from ._items import OWN, decode, encode
-from ._priority import stand_in, without_priority
-from ._rows import NUMBER, Rows, in_order, stream_count
+from ._priority import require_power, stand_in, without_priority
+from ._rows import NUMBER, Rows, in_order
 
 _DELETING = ("use_time_check", "staleness_check")
 _EPSILON = 1e-5  # DI-engine adds it to each updated priority.
-# Windows do not span streams. Where that would leave out more than one in this many, scan.
-_LOST_WINDOWS = 8
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -57,7 +53,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
     """Keeps the newest `size` transitions, in `path` or in a temporary folder.
 
     Up to `streams` environments may interleave their steps, and still share observations.
-    `save_data` writes files of at most `part_size`.
+    `save_data` writes files of at most `part_size`. Only with `resume` may `path` hold rows.
     """
 
     def __init__(
@@ -66,6 +62,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         sliced: bool = False,
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         streams: int | None = None,
         part_size: int | str = "1GB",
@@ -77,26 +74,22 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         self.sliced, self._part_size = sliced, parse_size("part_size", part_size)
         self._priority: Any = None
         self._lock = threading.RLock()
-        if streams is None and (path is None or not holds_buffer(absolute(path))):
-            streams = stream_count(self.size)
-        self.mmbuf = open_buffer(
-            self,
-            path,
-            self.size,
-            streams=streams,
-            memory=memory,
-            # It follows `set_pkg_seed`, yet leaves the global generator as it is.
-            seed=hash(random.getstate()[1]) % 2**63,
-            # The middleware, and its exponent, come later. So a stored priority is the power.
-            alpha=1,
-            frame_stack=frame_stack,
-            store_as=store_as,
-            compress=compress,
-        )
-        if OWN not in (self.mmbuf.schema or [OWN]):
-            self.close()
-            raise FormatError(f"{path} holds a buffer that this adapter did not write")
-        self._rows = Rows(self.mmbuf)
+        self._saving = threading.RLock()  # Pushes and draws go on during a save, but no load.
+        packing = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
+        self._folder = Folder(self.size, path, resume, streams, memory=memory, **packing)
+
+    @property
+    def mmbuf(self) -> ReplayBuffer:
+        """The buffer underneath. `load_data` closes it, and puts another in its place."""
+        return self._rows.buffer
+
+    @property
+    def _rows(self) -> Rows:
+        return self._folder.rows
+
+    @property
+    def _power(self) -> Any:
+        return None if self._priority is None else self._priority.priority_power_factor
 
     @_in_turn
     def use(self, func: Callable[..., Any]) -> "Buffer":
@@ -108,6 +101,8 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         if isinstance(func, PriorityExperienceReplay):
             if self._priority is not None:
                 raise UnsupportedError("this buffer has a PriorityExperienceReplay already")
+            subject = f"the buffer in {self.mmbuf.path}"
+            require_power(self.mmbuf, func.priority_power_factor, subject)
             func, self._priority = stand_in(func, self), func
             self._find_max_priority()
         self._middleware.append(func)
@@ -123,7 +118,8 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
                 has_own = hasattr(data, "keys") and "priority" in data
                 meta["priority"] = data.pop("priority") if has_own else self._priority.max_priority
             stored, mass = without_priority(stored), self._mass(meta["priority"])
-        return ding.BufferedData(data, str(self._rows.add(encode(data, stored), mass)), meta)
+        row_id = self._rows.add(encode(data, stored), mass, self._power)
+        return ding.BufferedData(data, str(row_id), meta)
 
     @ding.apply_middleware("sample")  # type: ignore[untyped-decorator]
     @_in_turn
@@ -144,11 +140,13 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
             if indices:
                 if groupby or size not in (None, len(indices)):
                     raise ArgumentError("indices go with neither groupby nor another size")
+                if sample_range is not None:
+                    raise UnsupportedError("indices do not go with sample_range")
                 return self._get([_id_of(index) for index in indices])
             size = whole_number("size", size, 1)
             most = self._rows.stream_rows * self.mmbuf.streams
             if size > most and not (replace or ignore_insufficient or self._priority):
-                raise ArgumentError(f"a buffer of {most} will never have {size} to draw")
+                raise ArgumentError(f"a buffer of size={self.size} will never have {size} to draw")
             if self._priority is not None:
                 return self._sample_by_priority(size, groupby or sample_range)
             if groupby:
@@ -165,11 +163,11 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
     @ding.apply_middleware("update")  # type: ignore[untyped-decorator]
     @_in_turn
     def update(self, index: str, data: Any = None, meta: dict[str, Any] | None = None) -> bool:
-        """Set a priority, which is all that can change. False if the row is gone."""
+        """Set a priority, which is all that can change. False if this buffer has no such row."""
         try:
             row_id = _id_of(index)
             own = self.mmbuf.get(row_id, fields=[OWN])[OWN]
-        except MissingRowError:
+        except (MissingRowError, NotEnoughDataError):
             return False
         fixed = meta if meta is None or self._priority is None else without_priority(meta)
         if data is not None or not (fixed is None or _is_same(fixed, own["meta"])):
@@ -180,6 +178,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         if self._priority is not None and meta is not None and "priority" in meta:
             priority = real_number("priority", meta["priority"]) + _EPSILON
             self.mmbuf.update_priorities([row_id], self._mass(priority))
+            self._rows.is_weighted = True
             self._priority.max_priority = max(self._priority.max_priority, priority)
         return True
 
@@ -190,9 +189,10 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
     @_in_turn
     def clear(self) -> None:
         self.mmbuf.clear()
-        self._rows.restart()
+        self._folder.rows = Rows(self.mmbuf)
         self._find_max_priority()
 
+    @_in_turn
     def count(self) -> int:
         return len(self.mmbuf)
 
@@ -201,7 +201,9 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         """By position, oldest first."""
         count, idx = self.count(), whole_number("idx", idx, None)
         if not -count <= idx < count:
-            raise MissingRowError(f"there is no position {idx} among {count} transitions")
+            raise MissingRowError(
+                f"there is no position {idx} among {counted(count, 'transition')}"
+            )
         serials = self._rows.edges(idx % count)
         streams = np.flatnonzero(serials < self.mmbuf.bounds()[1])
         rows = self.mmbuf.take(serials[streams], stream=streams, fields=[NUMBER])
@@ -216,13 +218,17 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
 
     def save_data(self, file_name: PathArgument) -> None:
         """Write a folder of compressed HDF5 parts. An earlier save stays until that is whole."""
-        _saves.save(self.mmbuf, absolute(file_name), self._part_size)
+        with self._saving:
+            _saves.save(self.mmbuf, absolute(file_name), self._part_size)
 
-    @_in_turn
     def load_data(self, file_name: PathArgument) -> None:
-        """Replace the rows with those that `save_data` wrote."""
-        _saves.load(self._rows, absolute(file_name))
-        self._find_max_priority()
+        """Replace the rows with those that `save_data` wrote, whole or not at all.
+
+        Rows that this run resumed stay if they go on from that save, and otherwise refuse it.
+        """
+        with self._saving, self._lock:
+            _saves.load(self._folder, absolute(file_name), self._power)
+            self._find_max_priority()
 
     def close(self) -> None:
         self.mmbuf.close()
@@ -230,8 +236,7 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
     def __copy__(self) -> "Buffer":
         """A view: the same rows, under middleware of its own."""
         view = type(self).__new__(type(self))
-        # It keeps this buffer alive, and so any temporary folder.
-        view.__dict__.update(self.__dict__, _middleware=[], _priority=None, _viewed=self)
+        view.__dict__.update(self.__dict__, _middleware=[], _priority=None)
         return view
 
     def __reduce__(self) -> NoReturn:
@@ -281,8 +286,8 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
             )
         length = whole_number("unroll_len", length, 1, self.size) if length else None
         is_usual = key == "env" and replace and positions is None and not self.sliced
-        longest = 0 if self._rows.is_crowded else self._rows.stream_rows // _LOST_WINDOWS
-        if is_usual and length and length <= longest:
+        rows = self._rows
+        if is_usual and length and length <= rows.longest_window() and not rows.is_weighted:
             with suppress(NotEnoughDataError):  # Only the scan can be sure of that.
                 batch = self.mmbuf.sample_sequences(size, length)
                 return [decode(rows_of(batch, window)) for window in range(size)]
@@ -291,11 +296,10 @@ class Buffer(ding.Buffer):  # type: ignore[misc]
         return [self._get(ids) for ids in groups]
 
     def _mass(self, priority: Any) -> float:
-        return float(real_number("priority", priority) ** self._priority.priority_power_factor)
+        return float(real_number("priority", priority) ** self._power)
 
     def _root(self, mass: float) -> float:
-        power = self._priority.priority_power_factor
-        return float(mass ** (1 / power)) if power else 1.0
+        return float(mass ** (1 / self._power)) if self._power else 1.0
 
     def _find_max_priority(self) -> None:
         if self._priority is not None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ... import ReplayBuffer
+from ...arguments import counted
 from ...errors import NotEnoughDataError
 from .._columns import at, chunks, column
 from ._items import OWN
@@ -21,7 +22,7 @@ Span = tuple[Any, Any]
 def steps(buffer: ReplayBuffer, span: Span, size: int, replace: bool) -> dict[str, Any]:
     starts, stops = span
     totals = np.cumsum(stops - starts)
-    ranks = np.array(_drawn(range(totals[-1]), size, replace, "transitions"))
+    ranks = np.array(_drawn(range(totals[-1]), size, replace, "transition"))
     streams = np.searchsorted(totals, ranks, side="right")
     return buffer.take(stops[streams] - totals[streams] + ranks, stream=streams)
 
@@ -41,7 +42,7 @@ def groups(
         for name, count in zip(names, np.bincount(inverse).tolist(), strict=True):
             counts[name] = counts.get(name, 0) + count
     fitting = [name for name, count in counts.items() if count >= (length or 1)]
-    drawn = _drawn(fitting, size, replace, "groups")
+    drawn = _drawn(fitting, size, replace, "group")
     members: dict[Any, list[Any]] = {name: [] for name in drawn}
     for batch, names, inverse in _names(buffer, span, key):
         for place, name in enumerate(names):
@@ -81,5 +82,5 @@ def _names(buffer: ReplayBuffer, span: Span, key: str) -> Iterator[tuple[Any, li
 
 def _drawn(population: Any, size: int, replace: bool, what: str) -> list[Any]:
     if len(population) < (1 if replace else size):
-        raise NotEnoughDataError(f"cannot draw {size} {what} from {len(population)}")
+        raise NotEnoughDataError(f"cannot draw {counted(size, what)} from {len(population)}")
     return random.choices(population, k=size) if replace else random.sample(population, size)

@@ -14,7 +14,7 @@ from treevalue.tree.common import TreeStorage
 
 from ...errors import SchemaError, UnsupportedError
 
-# The field beside the transition's own. It has `meta`, `kinds`, `number` and `run`.
+# The field beside the transition's own. It has `meta`, `kinds`, `number`, `run` and `power`.
 OWN = "ding"
 
 

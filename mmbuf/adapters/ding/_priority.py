@@ -4,9 +4,13 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from ding.data.buffer import middleware
 
+from ... import ReplayBuffer
 from ...errors import UnsupportedError
+from .._backing import require_same
+from ._rows import POWER, has_power, scan
 
 _KEYS = ("priority", "priority_idx", "priority_IS")
 
@@ -33,6 +37,14 @@ def stand_in(original: Any, buffer: Any) -> PriorityExperienceReplay:
         )
     original.sum_tree = original.min_tree = None
     return PriorityExperienceReplay(buffer)
+
+
+def require_power(buffer: ReplayBuffer, power: float, subject: str) -> None:
+    """Priorities are stored raised to their power, and would mean something else under another."""
+    for powers in scan(buffer, POWER) if has_power(buffer) else ():
+        if len(others := powers[~np.isnan(powers) & (powers != np.float32(power))]):
+            stored = {"priority_power_factor": str(others[0])}
+            require_same(subject, stored, dict.fromkeys(stored, power))
 
 
 def without_priority(meta: dict[str, Any]) -> dict[str, Any]:

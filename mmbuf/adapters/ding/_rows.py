@@ -5,7 +5,9 @@ each running episode borrows a stream. It moves on once it has used up that stre
 rows, which makes the streams together fill and evict as one queue would.
 """
 
+import functools
 import heapq
+import math
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -17,25 +19,30 @@ from ...errors import warn
 from .._columns import chunks, column, search
 from ._items import OWN
 
-NUMBER, RUN = f"{OWN}/number", f"{OWN}/run"
+NUMBER, RUN, POWER = f"{OWN}/number", f"{OWN}/run", f"{OWN}/power"
 _MOST_STREAMS, _LEAST_STREAM_ROWS = 32, 64
 _MERGE_BYTES = 4_000_000
+_LOST_WINDOWS = 8  # One in this many may be left out.
 
 
 def stream_count(size: int) -> int:
-    """Enough for the usual collectors, and if possible a divisor, so that no row is wasted."""
+    """Enough for the usual collectors, and if possible a divisor, so that the size is exact."""
     most = min(_MOST_STREAMS, max(1, size // _LEAST_STREAM_ROWS))
     return next((count for count in range(most, most // 2, -1) if size % count == 0), most)
 
 
 class Rows:
     """A row's `number` counts the pushes before it. Its `run` changes on resuming and loading,
-    because a new collector uses the same episode ids again."""
+    because a new collector uses the same episode ids again. Its `power` is the exponent of the
+    priority that it was pushed with, or NaN."""
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer, self.stream_rows = buffer, buffer.capacity // buffer.streams
-        self.is_crowded = False  # More episodes have run at once than there are streams.
+        self._has_power = buffer.schema is None or has_power(buffer)
+        self._is_crowded = False  # More episodes have run at once than there are streams.
+        self._shares = self._shared_at = 0  # how often a stream changed hands to fill up, and when
         self.restart()
+        self.resumed = self._number  # Rows of lower numbers were in the folder when it was opened.
 
     def restart(self) -> None:
         """Forget the running episodes, and go on from the rows that are held."""
@@ -43,27 +50,49 @@ class Rows:
         self._displaced: deque[Any] = deque(maxlen=1024)
         self._left = [0] * self.buffer.streams  # the rows to write to each before moving on
         self._written_at = [0] * self.buffer.streams
-        self._number = self.run = 0
-        oldest, ends = self.buffer.bounds()
-        if len(used := np.flatnonzero(oldest < ends)):
-            self._number = int(column(self.buffer, NUMBER, ends[used] - 1, used).max()) + 1
-            self.run = int(column(self.buffer, RUN, ends[used] - 1, used).max()) + 1
+        self._number, self._run = (newest(self.buffer, path) + 1 for path in (NUMBER, RUN))
 
-    def add(self, fields: dict[str, Any], mass: float, run: int | None = None) -> int:
-        own, run = fields[OWN], self.run if run is None else run
+    @functools.cached_property
+    def is_weighted(self) -> bool:
+        """Whether rows may differ in priority. Whoever changes one sets this."""
+        return any((masses != 1).any() for masses in scan(self.buffer, "_priority"))
+
+    def count_resumed(self) -> int:
+        stops = search(self.buffer, NUMBER, self.resumed, np.arange(self.buffer.streams))
+        return int((stops - self.buffer.bounds()[0]).sum())
+
+    def longest_window(self) -> int:
+        """That can be drawn within streams, and leave few out where an episode has moved."""
+        is_recent = self._number - self._shared_at < 2 * self.buffer.capacity
+        moves = self.buffer.streams + self._shares * is_recent
+        return 0 if self._is_crowded else self.buffer.capacity // moves // _LOST_WINDOWS
+
+    def add(self, fields: dict[str, Any], mass: float, power: float | None) -> int:
+        own = fields[OWN]
+        own["run"] = np.int32(self._run)
+        if self._has_power:
+            own["power"] = np.float32(math.nan if power is None else power)
         name = own["meta"].get("env", fields.get("env_data_id"))
-        episode = run, str(name.tolist() if isinstance(name, np.ndarray) else name)
+        episode = self._run, str(name.tolist() if isinstance(name, np.ndarray) else name)
         stream = before = self._running.get(episode)
         if stream is None or not self._left[stream]:
             stream = self._choose(episode)
-        own["number"], own["run"] = np.int64(self._number), np.int32(run)
+        own["number"] = np.int64(self._number)
         row_id = self.buffer.add(fields, stream=stream, _first=stream != before, _priority=mass)
         self._left[stream] -= 1
         self._written_at[stream] = self._number = self._number + 1
         self._running.pop(episode, None)
         if not np.all(fields.get("done", False)):
             self._running[episode] = stream
+        if mass != 1:
+            self.is_weighted = True
         return row_id
+
+    def restore(self, fields: dict[str, Any], mass: float) -> None:
+        """Add a saved row under its own number and run. After the last, `restart`."""
+        own = fields[OWN]
+        self._number, self._run = int(own["number"]), int(own["run"])
+        self.add(fields, mass, own.pop("power", None))
 
     def _choose(self, episode: Any) -> int:
         abandoned = self._number - self.buffer.capacity
@@ -77,16 +106,21 @@ class Rows:
         if not free:
             self._displaced.append(next(iter(self._running)))
             free = [self._running.pop(self._displaced[-1])]
-            if episode in self._displaced and not self.is_crowded:
-                self.is_crowded = True
+            if episode in self._displaced and not self._is_crowded:
+                self._is_crowded = True
                 warn(
                     f"more than {self.buffer.streams} episodes run at once, so some observations "
                     "are stored twice; pass streams= with the number of environments"
                 )
+        oldest, ends = self.buffer.bounds()
+        room = self.stream_rows - (ends - oldest)
+        if room.any() and not room[free].any():  # Nothing is evicted until the buffer is full.
+            free = [min(np.flatnonzero(room).tolist(), key=room.item)]
+            self._running = {other: at for other, at in self._running.items() if at != free[0]}
+            self._shares, self._shared_at = self._shares + 1, self._number
         if begun := [stream for stream in free if self._left[stream]]:
             return min(begun, key=self._left.__getitem__)
-        oldest, ends = (each[free] for each in self.buffer.bounds())
-        room = self.stream_rows - (ends - oldest)
+        oldest, room = oldest[free], room[free]
         if room.any():
             at = int(np.argmin(np.where(room > 0, room, self.stream_rows + 1)))
             left = room[at]
@@ -114,6 +148,24 @@ class Rows:
             else:
                 high = middle
         return search(buffer, NUMBER, low, streams)
+
+
+def has_power(buffer: ReplayBuffer) -> bool:
+    """Rows of format 1 have none."""
+    return "power" in (buffer.schema or {}).get(OWN, ())
+
+
+def newest(buffer: ReplayBuffer, path: str) -> int:
+    """The newest row's number or run, or -1 if there are no rows."""
+    oldest, ends = buffer.bounds()
+    used = np.flatnonzero(oldest < ends)
+    return int(column(buffer, path, ends[used] - 1, used).max()) if len(used) else -1
+
+
+def scan(buffer: ReplayBuffer, path: str) -> Iterator[Any]:
+    """One array of all rows, a piece at a time."""
+    for stream, span in enumerate(zip(*buffer.bounds(), strict=True)):
+        yield from (column(buffer, path, serials, stream) for serials in chunks(*span))
 
 
 def in_order(buffer: ReplayBuffer) -> Iterator[tuple[dict[str, Any], int]]:
