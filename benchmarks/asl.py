@@ -108,7 +108,8 @@ def run(folder: Path, scale: float) -> None:
             }
             report(alternate(adds, 7, rows // 7 + 1), "ms", {})
         settle(folder)
-        with SharedData(opt, path=folder / "replay") as shared:  # with no claim on the streams
+        # Opened anew, it has no claim on the streams.
+        with SharedData(opt, path=folder / "replay", resume=True) as shared:
             ours, targets = {"mmbuf": shared.sample}, dict.fromkeys(_PEERS, 3.0)
             theirs = {
                 _PEERS[0]: peer.sample,

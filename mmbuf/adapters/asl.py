@@ -4,8 +4,10 @@ Only the small values that coordinate the processes go through a manager.
 """
 
 import collections
+import multiprocessing
 import os
 import pickle
+import signal
 import threading
 from multiprocessing.managers import BaseManager
 from typing import Any
@@ -15,8 +17,9 @@ import torch
 from numpy.typing import NDArray
 
 from ..arguments import PathArgument, whole_number
-from ..errors import ClosedError, SchemaError, UnsupportedError
-from ._backing import open_buffer
+from ..errors import BusyError, ClosedError, SchemaError, UnsupportedError
+from ._backing import Settings, open_buffer
+from ._columns import rows_of
 
 __all__ = ["SharedData"]
 
@@ -28,6 +31,7 @@ class SharedData:
 
     Make it in the main process, keep it there until the others end, and pass it to each of them.
     `opt` has `buffersize`, `train_envs`, `batch_size`, `B_dvc` and `L_dvc`.
+    Only with `resume` may `path` hold transitions.
     """
 
     def __init__(
@@ -35,6 +39,7 @@ class SharedData:
         opt: Any,
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         obs_shape: tuple[int, ...] = (4, 84, 84),
         frame_stack: int | None = 4,
@@ -54,6 +59,8 @@ class SharedData:
             self,
             path,
             capacity,
+            resume=resume,
+            arguments=_arguments,
             streams=envs,
             memory=memory,
             schema={"obs": obs, "next_obs": obs, **_COLUMNS},
@@ -61,9 +68,9 @@ class SharedData:
             compress=compress,
         )
         self._waiting: dict[str, Any] | None = None
-        self._adder = os.getpid()
+        self._adder, self._unstored = os.getpid(), np.arange(envs)
         manager: Any = _Manager()
-        manager.start()
+        manager.start(_end_with_parent)
         self._manager, self._creator, self._proxy = manager, os.getpid(), manager.Board()
 
     def add(self, s: Any, a: Any, r: Any, dw: Any, ct: Any) -> None:
@@ -79,9 +86,11 @@ class SharedData:
         }
         # A forked child may have other environments than those of the step that it inherits.
         if self._waiting is not None and self._adder == os.getpid():
-            self.mmbuf.add_batch(self._waiting, next_obs=step["obs"])
+            self._store({**self._waiting, "next_obs": step["obs"]})
             step["_first"] = ~self._waiting["consistent"]
-        self._waiting, self._adder = step, os.getpid()
+        else:
+            step["_first"] = np.ones(envs, bool)
+        self._waiting, self._adder, self._unstored = step, os.getpid(), np.arange(envs)
 
     def sample(self) -> tuple[torch.Tensor, ...]:
         """`s, a, r, s_next, dw, ct` on `L_dvc`, each with `batch_size` rows."""
@@ -148,6 +157,19 @@ class SharedData:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_manager": None, "_waiting": None}
 
+    def _store(self, rows: dict[str, Any]) -> None:
+        """A full disk may take some environments' rows, which a repeated call must leave out."""
+        envs, ends = self._unstored, self.mmbuf.bounds()[1]
+        if len(envs) < len(ends):
+            rows = rows_of(rows, envs)
+        try:
+            self.mmbuf.add_batch(rows, streams=envs)
+        except BusyError:  # What the streams have gained is another actor's.
+            raise
+        except BaseException:
+            self._unstored = envs[self.mmbuf.bounds()[1][envs] == ends[envs]]
+            raise
+
     @property
     def _board(self) -> Any:
         self._require_open()
@@ -201,6 +223,23 @@ class _Manager(BaseManager):
 
 
 _Manager.register("Board", _Board)
+
+
+def _end_with_parent() -> None:
+    """Left behind by a kill, the manager would run for ever, and keep a temporary folder alive."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it removes its socket
+    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
+
+
+def _arguments(settings: Settings) -> dict[str, Any]:
+    obs = (settings.schema or {}).get("obs")
+    shape = obs[0] if isinstance(obs, tuple) else None
+    return {"buffersize": settings.capacity, "train_envs": settings.streams, "obs_shape": shape}
 
 
 def _copied(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:

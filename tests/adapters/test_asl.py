@@ -1,15 +1,21 @@
+import errno
 import multiprocessing
+import os
 import pickle
+from pathlib import Path
+from time import monotonic, sleep
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import IS_LINUX, assert_same, assert_uniform, faults_in
+from helpers import IS_LINUX, assert_same, assert_uniform, faults_in, start_python
 
 import mmbuf
 from mmbuf import errors
 from mmbuf.adapters.asl import SharedData
+from mmbuf.storage.blocks import Blocks
+from mmbuf.storage.temporary import scratch_folder
 
 ENVS, SHAPE = 3, (4, 6, 8)
 
@@ -152,12 +158,65 @@ def test_frames_are_stored_once(folder, compress, frames):
 def test_resuming_joins_no_steps_across_the_gap(shared, folder):
     play(shared, 0, 6)
     shared.close()
-    with SharedData(settings(), path=folder, obs_shape=SHAPE) as resumed:
+    with pytest.raises(errors.ExistsError, match=r"15 transitions .* resume=True"):
+        SharedData(settings(), path=folder, obs_shape=SHAPE)
+    with SharedData(settings(), path=folder, resume=True, obs_shape=SHAPE) as resumed:
         assert drawn(resumed) == set(range(5))
         play(resumed, 100, 104)
         assert drawn(resumed) == {*range(5), 100, 101, 102}
-    with pytest.raises(errors.ArgumentError, match="capacity"):
-        SharedData(settings(21), path=folder, obs_shape=SHAPE)
+    for opt, shape, words in [
+        (settings(21), SHAPE, "buffersize=60, not buffersize=63;"),
+        (settings(train_envs=2), SHAPE, "train_envs=3, not train_envs=2;"),
+        (settings(), (4, 2), r"obs_shape=\(4, 6, 8\), not"),
+    ]:
+        with pytest.raises(errors.ArgumentError, match=words):
+            SharedData(opt, path=folder, resume=True, obs_shape=shape)
+
+
+def test_a_run_starts_an_episode_even_with_the_observation_that_the_last_ended_on(shared, folder):
+    play(shared, 0, 3)
+    shared.close()
+    with SharedData(settings(), path=folder, resume=True, obs_shape=SHAPE) as resumed:
+        play(resumed, 2, 5)
+        assert resumed.mmbuf.read(stream=0)["_first"].tolist() == [True, False] * 2
+
+
+def test_a_call_repeated_after_a_full_disk_stores_nothing_twice(shared, monkeypatch):
+    def reserve(blocks, log, stream, *span, real=Blocks.reserve):
+        if stream == 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(blocks, log, stream, *span)
+
+    play(shared, 0, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Blocks, "reserve", reserve)
+        for _ in range(2):
+            with pytest.raises(errors.DiskError):
+                play(shared, 1, 2)
+            assert shared.mmbuf.stats()["stream_lengths"] == [1, 0, 0]
+    play(shared, 1, 4)
+    assert shared.mmbuf.stats()["stream_lengths"] == [3, 3, 3]
+    assert drawn(shared) == {0, 1, 2}
+
+
+@pytest.mark.skipif(not IS_LINUX, reason="sends SIGKILL")
+def test_a_kill_leaves_no_manager_and_so_no_temporary_folder():
+    code = """
+        import os
+        from types import SimpleNamespace
+        from mmbuf.adapters.asl import SharedData
+        opt = SimpleNamespace(buffersize=9, train_envs=1, batch_size=1, B_dvc="cpu", L_dvc="cpu")
+        shared = SharedData(opt)
+        print(shared.mmbuf.path.parent, shared._manager._process.pid, flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    with start_python(code) as process:
+        home, manager = process.stdout.readline().split()
+    deadline = monotonic() + 60
+    while Path(home).exists():
+        assert monotonic() < deadline, os.kill(int(manager), 9)
+        with scratch_folder(Path(home).parent):
+            sleep(0.05)
 
 
 def play_elsewhere(shared):
