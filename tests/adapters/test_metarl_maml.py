@@ -166,6 +166,27 @@ def test_clearing_drops_one_task_or_all(store):
         store.get(receipts[0])
 
 
+def test_only_a_resumed_run_takes_over_episodes(store, folder):
+    receipt = store.add(0, collected([0]))
+    store.close()
+    with pytest.raises(errors.ExistsError, match=r"1 transition of .* resume=True"):
+        EpisodeStore(3, 200, path=folder)
+    with pytest.raises(errors.ArgumentError, match="tasks=3, steps_per_task=200, not tasks=2, "):
+        EpisodeStore(2, 300, path=folder, resume=True)
+    with EpisodeStore(3, 200, path=folder, resume=True) as resumed:
+        assert numbers_in(resumed.get(receipt)) == [0]
+    with pytest.raises(errors.NotFoundError, match="steps_per_task"):
+        EpisodeStore(path=folder.with_name("none"))
+
+
+def test_a_receipt_of_another_store_is_refused(store):
+    with EpisodeStore(3, 200, store_as={"action": "float16"}) as other:
+        own, foreign = store.add(0, collected([1])), other.add(0, collected([10]))
+        assert (own[:3], other.get(foreign).lengths) == (foreign[:3], [6])
+    with pytest.raises(errors.ArgumentError, match="not from the store"):
+        store.get(foreign)
+
+
 def test_bad_input_is_named_and_stores_nothing(store):
     receipt = store.add(0, collected([1, 2]))
 

@@ -89,17 +89,39 @@ def test_a_resumed_buffer_draws_as_before(buffer, folder):
         buffer.add_path(task, rollout(task, length))
         rings[task].add(rollout(task, length))
     buffer.close()
-    with MultiTaskReplayBuffer(ROOM, ENV, np.array(TASKS), path=folder) as resumed:
+    with MultiTaskReplayBuffer(ROOM, ENV, np.array(TASKS), path=folder, resume=True) as resumed:
         for task, ring in rings.items():
             ring.assert_matches(resumed, task, 0)
             resumed.add_path(task, rollout(1, 35))
             ring.add(rollout(1, 35))
             ring.assert_matches(resumed, task, 1)
     with pytest.raises(errors.ArgumentError, match="same order"):
-        MultiTaskReplayBuffer(ROOM, ENV, sorted(TASKS), path=folder)
+        MultiTaskReplayBuffer(ROOM, ENV, sorted(TASKS), path=folder, resume=True)
     (folder / "tasks.json").write_text("[")
     with pytest.raises(errors.FormatError, match="damaged"):
+        MultiTaskReplayBuffer(ROOM, ENV, TASKS, path=folder, resume=True)
+
+
+def test_only_a_resumed_run_takes_over_steps_and_it_starts_an_episode(buffer, folder):
+    with pytest.raises(errors.BusyError, match="of its own"):
         MultiTaskReplayBuffer(ROOM, ENV, TASKS, path=folder)
+    step = 7, [0] * 3, [0, 0], 0, False, [0] * 3
+    buffer.add_sample(*step)
+    buffer.close()
+    with pytest.raises(errors.ExistsError, match=r"1 transition of .* resume=True"):
+        MultiTaskReplayBuffer(ROOM, ENV, TASKS, path=folder)
+    narrow = SimpleNamespace(observation_space=ENV.action_space, action_space=ENV.action_space)
+    for arguments, words in [
+        ((80, ENV, TASKS), "max_replay_buffer_size=40, not max_replay_buffer_size=80;"),
+        ((ROOM, ENV, [7]), r"len\(tasks\)=3, not"),
+        ((ROOM, narrow, TASKS), r"observation_space of flat shape=\(3,\), not"),
+    ]:
+        with pytest.raises(errors.ArgumentError, match=words):
+            MultiTaskReplayBuffer(*arguments, path=folder, resume=True)
+    with MultiTaskReplayBuffer(ROOM, ENV, TASKS, path=folder, resume=True) as resumed:
+        for _ in range(2):
+            resumed.add_sample(*step)
+        assert resumed.mmbuf.read(stream=0)["_first"].tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("add", [MultiTaskReplayBuffer.add_path, add_by_step])

@@ -4,7 +4,9 @@ Pickles name `Receipt` and `Episodes`, so they must stay in this module.
 """
 
 import copy
+import errno
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -12,9 +14,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...arguments import PathArgument, real_number, whole_number
-from ...errors import ArgumentError, BusyError, NotEnoughDataError, SchemaError, UnsupportedError
-from .._backing import open_buffer
+from ...arguments import PathArgument, absolute, counted, real_number, switch, whole_number
+from ...errors import (
+    ArgumentError,
+    BusyError,
+    NotEnoughDataError,
+    NotFoundError,
+    SchemaError,
+    UnsupportedError,
+)
+from .._backing import Settings, holds_buffer, open_buffer
 from .._columns import rows_of
 
 _Rows = dict[str, NDArray[Any]]
@@ -22,6 +31,7 @@ _Result = TypeVar("_Result")
 
 _PATIENCE_SECONDS = 60
 _MOST_DRAWS = 100
+_CHECKED = "action", "reward", "advantage"
 
 
 class Receipt(NamedTuple):
@@ -31,6 +41,7 @@ class Receipt(NamedTuple):
     start: int
     stop: int
     logs: dict[str, Any]
+    checksum: int | None = None  # Another store has the same serial numbers. Format 1 has none.
 
 
 class Episodes:
@@ -70,7 +81,8 @@ class Episodes:
 class EpisodeStore:
     """Keeps the newest `steps_per_task` steps of each of `tasks` tasks, numbered from zero.
 
-    Pass it to the workers: any of them may add to any task. To resume a folder, give only `path`.
+    Pass it to the workers: any of them may add to any task. To go on with the episodes in
+    `path`, give `resume`, or neither number.
     """
 
     def __init__(
@@ -79,6 +91,7 @@ class EpisodeStore:
         steps_per_task: int | None = None,
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         device: Any = "cpu",
         seed: int | None = None,
@@ -90,10 +103,15 @@ class EpisodeStore:
         if tasks is not None or steps_per_task is not None or path is None:
             tasks = whole_number("tasks", tasks, 1)
             capacity = tasks * whole_number("steps_per_task", steps_per_task, 1)
+        elif not holds_buffer(absolute(path)):
+            why = "there is no store here; give tasks and steps_per_task to create one"
+            raise NotFoundError(errno.ENOENT, why, str(absolute(path)))
         self.mmbuf = open_buffer(
             self,
             path,
             capacity,
+            resume=switch("resume", resume) or capacity is None,
+            arguments=_arguments,
             streams=tasks,
             memory=memory,
             seed=seed,
@@ -108,14 +126,15 @@ class EpisodeStore:
         count, room = len(rows["done"]), self.mmbuf.capacity // self.mmbuf.streams
         if count > room:
             raise ArgumentError(
-                f"the episodes have {count:,} steps, but steps_per_task is {room:,}"
+                f"the episodes have {counted(count, 'step')}, but steps_per_task is {room:,}"
             )
         logs = dict(getattr(episodes, "logs", {}))
         # A handle keeps a stream until it closes, and another worker may get this task next.
         with copy.copy(self.mmbuf) as writer:
             _in_turn(lambda: writer.extend(rows, stream=stream))
             stop = int(writer.bounds()[1][stream])
-        return Receipt(stream, stop - count, stop, logs)
+            stored = writer.take(np.arange(stop - count, stop), stream=stream, fields=_CHECKED)
+        return Receipt(stream, stop - count, stop, logs, _checksum(stored))
 
     def get(self, receipt: Receipt) -> Episodes:
         """The batch that `add` stored, or `MissingRowError` if newer ones have displaced it."""
@@ -123,7 +142,7 @@ class EpisodeStore:
             raise ArgumentError(f"get takes what add returned, not {receipt!r}")
         rows = self.mmbuf.take(np.arange(receipt.start, receipt.stop), stream=receipt.task)
         stops = (np.flatnonzero(rows["done"]) + 1).tolist()
-        if not stops or stops[-1] != len(rows["done"]):
+        if stops[-1:] != [len(rows["done"])] or receipt.checksum not in (None, _checksum(rows)):
             raise ArgumentError(f"this receipt is not from the store in {self.mmbuf.path}")
         spans = map(slice, [0, *stops], stops)
         return Episodes([rows_of(rows, span) for span in spans], self._device, receipt.logs)
@@ -160,6 +179,15 @@ class EpisodeStore:
         if isinstance(task, Mapping):
             raise ArgumentError("give the task's number, such as its index in your list of tasks")
         return whole_number("task", task, 0, self.mmbuf.streams - 1)
+
+
+def _arguments(settings: Settings) -> dict[str, Any]:
+    capacity, tasks = settings.capacity, settings.streams
+    return {"tasks": tasks, "steps_per_task": capacity and tasks and capacity // tasks}
+
+
+def _checksum(rows: _Rows) -> int:
+    return zlib.crc32(b"".join(rows[name].tobytes() for name in _CHECKED))
 
 
 def _in_turn(write: Callable[[], _Result]) -> _Result:

@@ -20,7 +20,7 @@ from ...errors import (
     UnsupportedError,
     disk_errors,
 )
-from .._backing import open_buffer
+from .._backing import Settings, open_buffer
 from .._ring import Ring
 
 _Batch = dict[str, NDArray[Any]]
@@ -30,6 +30,7 @@ class MultiTaskReplayBuffer:
     """Keeps the newest `max_replay_buffer_size` steps of each task.
 
     Plain batches are drawn with `np.random`, and equal PEARL's from the same seed.
+    Only with `resume` may `path` hold steps.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class MultiTaskReplayBuffer:
         tasks: Iterable[Hashable],
         *,
         path: PathArgument | None = None,
+        resume: bool = False,
         memory: int | str | None = "auto",
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
@@ -53,6 +55,8 @@ class MultiTaskReplayBuffer:
             self,
             path,
             size * len(names),
+            resume=resume,
+            arguments=_arguments,
             streams=len(names),
             memory=memory,
             schema=form.schema,
@@ -281,6 +285,16 @@ def _width(space: Any) -> int:
     if hasattr(space, "flat_dim"):
         return int(space.flat_dim)
     raise UnsupportedError(f"{space} is not a Box, Discrete or Tuple space; flatten it to a Box")
+
+
+def _arguments(settings: Settings) -> dict[str, Any]:
+    capacity, tasks = settings.capacity, settings.streams
+    size = capacity and tasks and capacity // tasks
+    found = {"max_replay_buffer_size": size, "len(tasks)": tasks}
+    for name, space in ("obs", "env.observation_space"), ("action", "env.action_space"):
+        field = (settings.schema or {}).get(name)
+        found[f"{space} of flat shape"] = field[0] if isinstance(field, tuple) else None
+    return found
 
 
 def _agree_on_tasks(file: Path, tasks: list[str]) -> None:
