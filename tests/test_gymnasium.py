@@ -1,3 +1,6 @@
+import importlib
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -83,6 +86,31 @@ def test_steps_past_the_end_are_kept_where_nothing_resets(buffer):
     for _ in range(4):
         env.step(1)
     assert len(buffer) == len(inner.log) == 4
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_new_run_starts_an_episode_even_where_the_last_one_stood(folder, is_vector):
+    def still():
+        return gymnasium.wrappers.TransformObservation(Counter(9), lambda _: 0, spaces.Discrete(1))
+
+    for _ in range(2):
+        with mmbuf.ReplayBuffer(folder, 10) as buffer:
+            vector = gymnasium.vector.SyncVectorEnv([still])
+            env = RecordVector(vector, buffer) if is_vector else Record(still(), buffer)
+            env.reset()
+            for _ in range(2):
+                env.step(np.ones(1, int) if is_vector else 1)
+            firsts = buffer.read()["_first"].tolist()
+    assert firsts == [True, False] * 2
+
+
+@pytest.mark.parametrize("version", ["1.0.0", "2.0.0"])
+def test_another_version_is_refused_before_what_it_lacks_is_missed(monkeypatch, version):
+    monkeypatch.setattr(gymnasium, "__version__", version)
+    monkeypatch.delattr(gymnasium.vector, "AutoresetMode")
+    monkeypatch.delitem(sys.modules, Record.__module__)
+    with pytest.raises(errors.UnsupportedError, match=f"gymnasium .* {version} is installed"):
+        importlib.import_module(Record.__module__)
 
 
 def test_misuse(buffer):

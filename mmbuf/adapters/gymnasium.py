@@ -6,10 +6,15 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from .. import ReplayBuffer
+from ..arguments import counted
 from ..errors import ArgumentError
+from ._versions import require_version
+
+require_version("gymnasium", gymnasium.__version__, "1.1", "2")
+
+from gymnasium.vector import AutoresetMode  # noqa: E402
 
 __all__ = ["Record", "RecordVector"]
 
@@ -119,8 +124,8 @@ def _transition(*values: Any) -> dict[str, Any]:
 def _checked(streams: Sequence[int], count: int, buffer: ReplayBuffer) -> Any:
     if len(streams) != count or len(set(streams) & set(range(buffer.streams))) != count:
         raise ArgumentError(
-            f"each of {count} environments needs its own stream among the buffer's "
-            f"{buffer.streams}, not {list(streams)}"
+            f"each environment needs its own stream, but for {counted(count, 'environment')} "
+            f"{list(streams)} was given, and the buffer was made with streams={buffer.streams}"
         )
     return np.array(streams, np.int64)
 
