@@ -5,19 +5,18 @@ import errno
 import os
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from .doubts import Doubts
-from .errors import BusyError, ClosedError
+from .errors import BusyError, ClosedError, NotFoundError
 from .sampling.choice import too_few
 from .sampling.random import initial_state
 from .sampling.sampler import Request, Sampler
 from .storage.flusher import THREAD_NAME
-from .storage.locks import RANDOM_STATE
+from .storage.locks import PULSE_NAME, RANDOM_STATE
 from .storage.state import JUST_RESTORED, RANDOM, SEED, SEEDED
 from .storage.store import Store
 
@@ -54,12 +53,14 @@ class Handle:
     def store(self) -> Store:
         if self._store is None:
             raise ClosedError(f"the buffer in {self.folder} is closed")
+        if self._store.state.watch is not None:
+            self._store.state.watch.follow()
         return self._store
 
     def sampler(self, stream: int = -1) -> Sampler:
         """Raises if the buffer has no schema, and so no rows in `stream` or any other."""
+        store = self.store
         if self._sampler is None:
-            store = self.store
             if store.layout is None or store.reader is None:
                 raise too_few(1, 0, stream)
             self._sampler = Sampler(store.reader, self.random, store.manifest.alpha)
@@ -82,12 +83,10 @@ class Handle:
             self._doubts.check(request)
         return sampler
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Keep the files open for a thread with a reader of its own, without a turn."""
-        with self._reading:
-            _ = self.store  # which raises if the buffer is closed
-            yield
+    def reading(self) -> Any:
+        """The lock that keeps the files open for a thread with a reader of its own. With it held,
+        ask for `store`, which raises if they are closed."""
+        return self._reading
 
     def turn(self) -> Any:
         """The lock to hold while using `store`."""
@@ -130,9 +129,14 @@ class Handle:
         """The collector may run anywhere, and closing must wait for the locks and the flusher."""
         if self._unclosed is None:
             return
-        if self._is_nested() or threading.current_thread().name == THREAD_NAME:
-            threading.Thread(target=self.close, daemon=False).start()
+        if self._is_nested() or threading.current_thread().name in (THREAD_NAME, PULSE_NAME):
+            threading.Thread(target=self.abandon, daemon=False).start()
         else:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Close for an owner who did not, and who may have deleted the folder on purpose."""
+        with suppress(NotFoundError):
             self.close()
 
     def after_fork(self) -> None:
@@ -150,7 +154,7 @@ def _after_fork() -> None:
 @atexit.register
 def _close_all() -> None:
     for handle in list(_open_handles):
-        handle.close()
+        handle.abandon()
 
 
 if hasattr(os, "register_at_fork"):

@@ -64,6 +64,7 @@ def batch_jobs(
                 clearing = handle.store.state.header.item(LAST_CLEARING)
                 plan = make_plan(handle.drawing(request))
             with handle.reading():
+                _ = handle.store
                 batch = assembler.assemble(plan)
 
         def is_stale() -> bool:

@@ -1,5 +1,9 @@
 import itertools
+import os
+import sys
 import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -128,3 +132,64 @@ def test_tensors(buffer):
     assert (batch["obs"]["brain"].tolist(), batch["obs"]["big"].tolist()) == ([1.5] * 2, [258] * 2)
     with pytest.raises(errors.SchemaError, match="'name'"):
         next(buffer.batches(2, device=device))
+
+
+@pytest.mark.parametrize("options", [{}, {"length": 3, "pad": True}, {"n_step": 2}])
+@pytest.mark.parametrize("is_own", [True, False])
+def test_no_batch_has_rows_that_were_cleared(folder, options, is_own):
+    with mmbuf.ReplayBuffer(folder, 100) as buffer, mmbuf.open(folder) as reader:
+        batches = (buffer if is_own else reader).batches(64, prefetch=3, **options)
+        for start in range(1, 2001, 100):  # as an on-policy learner does
+            buffer.clear()
+            buffer.extend(steps(start, start + 100))
+            assert next(batches)["action"].reshape(64, -1)[:, 0].min() >= start
+            buffer.clear(before=start + 49)
+            assert next(batches)["action"].reshape(64, -1)[:, 0].min() >= start + 50
+        buffer.clear()
+        with pytest.raises(errors.NotEnoughDataError):
+            next(batches)
+
+
+def test_an_epoch_loses_only_the_rows_that_were_cleared(filled):
+    batches = filled.batches(10, epochs=1, prefetch=4)
+    first = next(batches)["action"]
+    filled.clear(before=100)
+    rest = np.concatenate([batch["action"] for batch in batches])
+    assert sorted(rest) == sorted({*range(100, 150)} - {*first})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+def test_an_iterator_goes_on_in_a_forked_child(closed):
+    code = """
+        import os, signal
+        buffer = mmbuf.open(sys.argv[1], seed=0)
+        endless, epoch = buffer.batches(50), buffer.batches(50, epochs=1)
+        next(endless), next(epoch)
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+        signal.alarm(60)
+        assert sum(len(batch["_id"]) for batch in epoch) == 4950
+        print([next(endless)["action"].sum() for _ in range(9)], flush=True)
+    """
+    in_child, in_parent = run_python(code, closed).splitlines()
+    assert in_child != in_parent
+
+
+def test_only_the_consumer_touches_the_device(filled, monkeypatch):
+    """A stand-in for torch with a GPU notes which thread makes each call."""
+    calls = set()
+
+    class Tensor:
+        device = SimpleNamespace(type="cuda")
+
+        def __getattr__(self, name):
+            return lambda *_: calls.add((name, threading.current_thread().name[:5])) or self
+
+    cuda = SimpleNamespace(device=nullcontext)
+    torch = SimpleNamespace(
+        empty=lambda *_, **__: Tensor(), from_numpy=lambda _: Tensor(), cuda=cuda
+    )
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    assert len(list(filled.batches(10, epochs=1, device="cuda"))) == 10
+    assert calls == {("pin_memory", "mmbuf"), ("to", threading.current_thread().name[:5])}

@@ -194,7 +194,7 @@ def test_clear_frees_rows_and_never_reuses_ids(folder):
         buffer.clear()
     with mmbuf.open(folder, "r+") as buffer:
         assert len(buffer) == 0
-        assert buffer.add(step(0, 1000)) == old[-1] + 2
+        assert buffer.add(step(0, 1000)) == ids_at(buffer, 996)
         assert_genuine(buffer.read(stream=0), 1000)
 
 

@@ -289,6 +289,8 @@ def test_fuzzed_descriptions_are_refused_or_right(folder, tmp_path, saved, name)
                     opened.read(stream=1)
         except errors.FormatError:
             refused += 1
+        except errors.ArgumentError:  # The priorities do not fit so large an exponent.
+            assert content["alpha"] > 100
     assert refused > 200
 
 

@@ -271,3 +271,13 @@ def test_no_part_of_a_buffer_is_overwritten(closed, part):
         mmbuf.export_hdf5(closed, closed / part, overwrite=True)
     with mmbuf.open(closed) as buffer:
         assert len(buffer.read()["_id"]) == 5000
+
+
+@pytest.mark.parametrize("layout", ["flat", "minari"])
+def test_hdf5_itself_checks_every_chunk(filled, tmp_path, layout):
+    mmbuf.export_hdf5(filled, tmp_path / "x", layout=layout)
+    datasets = []
+    with h5py.File(tmp_path / ("x" if layout == "flat" else "x/data/main_data.hdf5")) as file:
+        file.visititems(lambda _, node: datasets.append(node) if hasattr(node, "dtype") else None)
+        assert all(dataset.fletcher32 and dataset[:].size for dataset in datasets)
+    assert len(datasets) > 4

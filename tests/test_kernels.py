@@ -5,8 +5,9 @@ import mmap
 import os
 import time
 import zlib
-from contextlib import closing
+from contextlib import closing, suppress
 
+import h5py
 import numpy as np
 import pytest
 import xxhash
@@ -84,12 +85,37 @@ def test_permute_is_a_permutation_in_any_pieces(total):
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8, 12])
 def test_codec(size):
     items = np.random.default_rng(size).integers(256, size=(1001, size)).astype(np.uint8)
-    stored = codec.encode(items.ravel(), size)
+    stored = codec.checked(codec.encode(items.ravel(), size))
     assert zlib.decompress(stored) == items.T.tobytes()
     assert codec.decode(stored, items.size, True, size).tobytes() == items.tobytes()
     for wrong, length in ((stored[:-2], items.size), (stored, items.size - size)):
         with pytest.raises(ValueError, match="chunk"):
             codec.decode(wrong, length, True, size)
+
+
+@pytest.mark.parametrize("size", [1, 2, 721, 65_536, 200_001])
+def test_the_checksum_of_a_chunk_is_hdf5s(tmp_path, size):
+    noise = np.random.default_rng(size).integers(256, size=size, dtype="u1")
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        for name, data in {"noise": noise, "zeros": noise * 0, "ones": noise | 255}.items():
+            dataset = file.create_dataset(name, data=data, chunks=size, fletcher32=True)
+            assert codec.checked(dataset.id.read_direct_chunk((0,))[1]) == data.tobytes()
+
+
+def test_no_flipped_bit_passes_where_adler_32_lets_some():
+    random, grids = np.random.default_rng(0), np.zeros((400, 64), "u1")
+    grids[np.arange(400), random.integers(64, size=400)] = 1
+    stored, missed = codec.encode(grids.ravel().copy(), 1), 0
+    for bit in range(8 * len(stored)):
+        flipped = bytearray(stored)
+        flipped[bit // 8] ^= 1 << bit % 8
+        with suppress(ValueError):
+            missed += (
+                codec.decode(bytes(flipped[:-4]), grids.size, True, 1) != grids.ravel()
+            ).any()
+        with pytest.raises(ValueError, match="checksum"):
+            codec.checked(bytes(flipped))
+    assert missed
 
 
 @pytest.mark.parametrize("memory", ["32MB", None])

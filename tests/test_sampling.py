@@ -1,4 +1,6 @@
 import itertools
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -161,3 +163,30 @@ def test_many_streams_leave_room_to_map_their_frames():
     schema = Schema.declare({"obs": obs, "next_obs": obs, "action": ((6,), "f4")})
     layout = Manifest(1_000_000, 1024).with_schema(schema).layout
     assert min(Budget.parse("256MB").mapped_records(layout)[:2]) > 1_100_000
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_workers_that_open_a_seeded_buffer_draw_apart(closed, mode):
+    mmbuf.ReplayBuffer(closed, seed=7).close()
+    drawn = set()
+    for _epoch in range(2):
+        with ExitStack() as stack:
+            workers = [stack.enter_context(mmbuf.open(closed, mode)) for _ in range(3)]
+            drawn |= {tuple(draws(worker)) for worker in workers}
+    assert len(drawn) == 6
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"gamma": 5}, {"gamma": "x"}, {"beta": -1}, {"replace": "no"}, {"n_step": 0}]
+)
+def test_every_draw_checks_every_argument(filled, wrong):
+    for draw in (filled.sample, partial(filled.sample_sequences, length=2), filled.batches):
+        with pytest.raises(errors.ArgumentError, match=next(iter(wrong))):
+            draw(4, **wrong)
+
+
+@pytest.mark.parametrize("name", ["pad", "cross_episodes"])
+def test_a_word_is_not_taken_for_true(filled, name):
+    for draw in (filled.sample_sequences, filled.batches):
+        with pytest.raises(errors.ArgumentError, match=f"{name} must be True or False, not 'edge'"):
+            draw(4, length=2, **{name: "edge"})

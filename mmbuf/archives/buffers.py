@@ -62,8 +62,9 @@ class BufferSource:
 
     def slabs(self, room: Room) -> Slabs:
         read = indexed_slabs if self.is_indexed else _plain_slabs
-        for stream, end in enumerate(self.ends.tolist()):
-            yield from read(self._reader, stream, range(self.oldest[stream], end), room)
+        with self._store.locks.blaming_suspension():
+            for stream, end in enumerate(self.ends.tolist()):
+                yield from read(self._reader, stream, range(self.oldest[stream], end), room)
 
     def close(self) -> None:
         self._store.close()

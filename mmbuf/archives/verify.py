@@ -48,7 +48,10 @@ def _of_buffer(path: Path, budget: Budget, room_bytes: int, progress: Progress) 
         if store.reader is not None:
             store.locks.lease()
             run_bytes = Room(room_bytes, path).slab_bytes
-            yield from audit(store.reader, store.manifest.alpha, run_bytes, progress)
+            with store.locks.blaming_suspension():
+                for fault in audit(store.reader, store.manifest.alpha, run_bytes, progress):
+                    store.locks.require_unlapsed()
+                    yield fault
     Store(path, budget, writable=False).close()  # It checks the block table.
 
 

@@ -48,7 +48,7 @@ class Blocks:
         for block in range(start // per_block, -(-stop // per_block)):
             entry, base = block % log.ring_blocks, block * per_block
             if ring[entry] == 0:
-                ring[entry] = self._locks.run(BLOCKS, self._take, number, stream) + 1
+                self._locks.run(BLOCKS, self._take, number, stream, entry)
             shift = (int(ring[entry]) - 1) * per_block - base
             self._files.segments[number].reserve(
                 max(start, base) + shift, min(stop, base + per_block) + shift
@@ -124,20 +124,22 @@ class Blocks:
             return
         is_wiped = files.segments[-1].is_solid and (always or len(freed[-1]) > 0)
         if is_wiped:
-            with self._locks.held(PRIORITIES):  # An update that began earlier may store there.
-                pass
+            self._locks.run(PRIORITIES, bool)  # An update that began earlier may store there.
             size = self._logs[-1].block_records
             for slot in freed[-1].tolist():
                 files.segments[-1].wipe(slot * size, (slot + 1) * size)
         files.sync(slice(-1, None) if is_wiped else slice(0))
-        with self._locks.held(BLOCKS):
-            for number, slots in enumerate(freed):
-                files.owners[number][slots] = 0
-            for number, slots in enumerate(freed):
-                self._punch(number, slots)
+        self._locks.run(BLOCKS, self._disown, freed)
 
-    def _take(self, number: int, stream: int) -> int:
+    def _disown(self, freed: list[Int64s]) -> None:
+        for number, slots in enumerate(freed):
+            self._files.owners[number][slots] = 0
+        for number, slots in enumerate(freed):
+            self._punch(number, slots)
+
+    def _take(self, number: int, stream: int, entry: int) -> None:
         segments, owners = self._files.segments[number], self._files.owners[number]
+        ring = self._files.rings[number][stream]
         with self._files.refreshing:
             if owners[: segments.blocks].all():
                 segments.refresh()
@@ -147,8 +149,7 @@ class Blocks:
             if slot == segments.blocks:
                 segments.grow()
                 segments.refresh()
-            owners[slot] = stream + 1
-        return slot
+            owners[slot], ring[entry] = stream + 1, slot + 1  # with no call for Ctrl-C to land in
 
     def _punch(self, number: int, slots: Int64s) -> None:
         """Punch out each run of free slots that has one of `slots`.

@@ -1,16 +1,17 @@
 """The open files behind a layout, and the tables through which the kernels reach them."""
 
+import errno
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import DiskError, Error, disk_errors
-from . import segments, system
+from ..errors import DiskError, Error, NotFoundError, disk_errors
+from . import manifest, segments, system
 from .budget import Budget
 from .kernels.tables import (
     GONE,
@@ -60,7 +61,9 @@ class Files:
             owners.array, np.cumsum([layout.most_blocks(log) for log in layout.logs])
         )
         self.journal = journal[0].array if journal else np.empty(0, np.int64)
-        inner = self._resources.enter_context(closing(system.Folder(folder / segments.FOLDER)))
+        self._inner = inner = self._resources.enter_context(
+            closing(system.Folder(folder / segments.FOLDER))
+        )
         self.segments: list[segments.Segments] = []
         self.rings = []  # each log's columns of the block table
         ring_start = first_segment = 0
@@ -85,6 +88,9 @@ class Files:
             self.rings.append(self.table.array[:, ring_start : ring_start + log.ring_blocks])
             ring_start += log.ring_blocks
             first_segment += counts[number]
+        if state.watch is not None:
+            maps = [each.view for each in (self.table, owners, *journal)]
+            state.watch.views += [maps.copy, *(log.views for log in self.segments)]
         table = read_only(self.table.array)
         shared = Disk(
             state.view,
@@ -136,6 +142,17 @@ class Files:
         with self._syncing():
             self.state.file.sync()
 
+    def require_undeleted(self) -> None:
+        """Open files take writes and syncs long after they have lost their names.
+
+        The manifest is looked for beside the segments, so a folder may be moved.
+        """
+        with suppress(FileNotFoundError):
+            os.close(self._inner.open(f"../{manifest.NAME}", False))
+            if not any(log.is_deleted() for log in self.segments):
+                return
+        raise deleted(self.folder)
+
     def require_sound(self) -> None:
         if self._failure is not None:
             why = (
@@ -163,6 +180,14 @@ class Files:
         if status == UNKNOWN_BLOCK:
             return damaged(self.folder, f"{subject} lies in a missing or cut-off segment")
         return damaged(self.folder, f"{subject} fails its check")
+
+
+def deleted(folder: Path) -> NotFoundError:
+    why = (
+        "the buffer's files were deleted while it was open, so nothing that is added can last. "
+        "This handle can still read the rows: copy them to a new buffer before you close it"
+    )
+    return NotFoundError(errno.ENOENT, why, str(folder))
 
 
 def _tables(layout: Layout) -> dict[str, tuple[str, tuple[int, ...]]]:

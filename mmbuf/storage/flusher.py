@@ -2,11 +2,13 @@
 
 import threading
 from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import Error
+from ..errors import Error, NotFoundError
 from .blocks import Blocks
 from .episodes import first_episodes
 from .files import Files
@@ -14,7 +16,6 @@ from .kernels.tables import (
     COMMITTED,
     DURABLE,
     DURABLE_EPISODES,
-    EPISODE_FLOOR,
     EPISODES,
     FLOOR,
     Int64s,
@@ -40,7 +41,9 @@ class Flusher:
         self._reader = Reader(files)
         self.turn = threading.RLock()
         self._flushes = 0
-        self._wanted, self._is_stopping = threading.Event(), False
+        self._is_stopping = False
+        # Not an `Event`, whose `set` keeps a lock if Ctrl-C lands in it.
+        self._wanted: SimpleQueue[None] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
@@ -51,11 +54,12 @@ class Flusher:
                 self._thread = thread
 
     def wake(self) -> None:
-        self._wanted.set()
+        if self._wanted.empty():
+            self._wanted.put(None)
 
     def stop(self) -> None:
         self._is_stopping = True
-        self._wanted.set()
+        self._wanted.put(None)
         with self.turn:  # Before Python 3.13, a join that Ctrl-C has interrupted waits no more.
             pass
         if self._thread is not None:
@@ -77,6 +81,11 @@ class Flusher:
         has a position for every stream, short of its end, to raise its floor to.
         """
         with self.turn:
+            try:
+                self._files.require_undeleted()
+            except NotFoundError:
+                self._is_claimed[:] = False  # So the next add claims, and meets the same fault.
+                raise
             files, reader, streams = self._files, self._reader, np.flatnonzero(self._is_claimed)
             counters, ends = files.state.counters, files.state.view[streams, COMMITTED]
             heads = counters[streams, EPISODES]  # read later, so it counts all of those rows
@@ -97,10 +106,8 @@ class Flusher:
             streams, floors, episode_log = streams[moved], floors[moved], files.layout.episode_log
             tails = record_numbers(reader, streams, floors)
             tails[:, episode_log] = first_episodes(reader, streams, floors, heads[moved])
-            with self._locks.unleased(patient) as may_free:
-                if may_free:
-                    counters[streams, FLOOR] = floors
-                    counters[streams, EPISODE_FLOOR] = tails[:, episode_log]
+            raising = partial(files.state.raise_floors, streams, floors, tails[:, episode_log])
+            may_free = self._locks.unless_leased(raising, patient)
             files.sync_state()
             if may_free:
                 self._blocks.release(streams, tails)
@@ -108,8 +115,8 @@ class Flusher:
 
     def _run(self) -> None:
         while True:
-            self._wanted.wait(PERIOD_SECONDS)
-            self._wanted.clear()
+            with suppress(Empty):
+                self._wanted.get(timeout=PERIOD_SECONDS)
             # The writer meets the same fault when it must flush.
             with self.turn, suppress(Error, OSError):
                 if self._is_stopping:

@@ -63,6 +63,11 @@ class MappedArray:
         finally:
             os.close(descriptor)
 
+    @property
+    def view(self) -> tuple[int, int, int]:
+        """The map's descriptor, address and size."""
+        return self._descriptor, *self._view
+
     def sync(self) -> None:
         system.sync_view(*self._view)
         system.sync(self._descriptor)

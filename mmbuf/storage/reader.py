@@ -173,8 +173,11 @@ class Reader:
         known, kernel = -1, self._gather
         if len(wide) >= self._split_bytes and system.core_count() > 1:
             kernel = self._gather_halves
+        remaps = (watch := self.files.state.watch) and watch.remaps
         while True:
             status, row = kernel(ids, columns.table, narrow, wide, checks, 0, rows)
+            if watch and remaps != (remaps := watch.follow()):  # It may have read stale maps.
+                continue
             if status == OK:
                 return OK, 0, arrays
             if status != UNKNOWN_BLOCK or not self.files.refresh(known):

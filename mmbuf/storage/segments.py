@@ -102,6 +102,14 @@ class Segments:
         for descriptor in self._descriptors:
             system.sync(descriptor)
 
+    def is_deleted(self) -> bool:
+        return any(os.fstat(descriptor).st_nlink == 0 for descriptor in self._descriptors)
+
+    def views(self) -> list[tuple[int, int, int]]:
+        """Each map's descriptor, address and size."""
+        rows = zip(self._descriptors, self._rows[["address", "view_bytes"]].tolist(), strict=False)
+        return [(descriptor, address, size) for descriptor, (address, size) in rows if address]
+
     def close(self) -> None:
         self._entry["blocks"] = 0  # From here on no kernel finds a record.
         while self._maps:

@@ -22,6 +22,7 @@ from .kernels.tables import (
 )
 from .manifest import Manifest
 from .npy import MappedArray, damaged, read_only
+from .overlay import CopyWatch
 
 NAME = "state.npy"
 
@@ -48,6 +49,7 @@ class State:
         self.view: Int64s = read_only(self.counters)
         self.stream_rows, self.ids = manifest.stream_rows, manifest.ids
         self.hidden = np.full((manifest.streams, 3), -1, np.int64)  # See `Disk`.
+        self.watch: CopyWatch | None = None
         try:
             self._check(folder / NAME)
         except BaseException:
@@ -73,6 +75,9 @@ class State:
         """Which of some rows that were added have been neither evicted nor cleared."""
         oldest: Int64s = self.bounds()[0][ids >> STREAM_SHIFT]
         return ids & POSITION_MASK >= oldest
+
+    def raise_floors(self, streams: Int64s, floors: Int64s, episodes: Int64s) -> None:
+        self.counters[streams, FLOOR], self.counters[streams, EPISODE_FLOOR] = floors, episodes
 
     def note_clearing(self) -> None:
         """Tell those who read ahead. Two writers that counted at once could hide one count."""

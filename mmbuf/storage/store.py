@@ -21,8 +21,10 @@ from .layout import Layout
 from .locks import GATE, Locks
 from .manifest import Manifest
 from .npy import damaged
+from .overlay import CopyWatch
 from .reader import Reader
 from .state import WRITING, State
+from .system import overlayfs
 from .writer import Writer
 
 
@@ -82,8 +84,7 @@ class Store:
             self.require_in_place()
             with disk_errors(self.folder):
                 self._open_locks()
-                with self.locks.held(GATE):
-                    self._join()
+                self.locks.run(GATE, self._join)
         if self.writer is None and self.layout is not None and self.reader is not None:
             self.writer = Writer(self.reader, self.locks)
         return self.writer
@@ -92,31 +93,14 @@ class Store:
         self, schema: Schema | None, packing: Packing | None = None, roles: Roles | None = None
     ) -> Writer | None:
         """Set the options, and then the schema for good, unless a handle has already set one."""
-        with disk_errors(self.folder), self.locks.held(GATE):
-            planned = stored = self.require_in_place()
-            if stored.layout is None and packing is not None:
-                planned = replace(stored, packing=packing.over(stored.packing))
-            if stored.layout is None and roles is not None:
-                planned = replace(planned, roles=roles)
-            if stored.layout is None and schema is not None:
-                planned = planned.with_schema(schema)
-                assert planned.layout is not None
-                self.budget.mapped_records(planned.layout)
-                folders.warn_of_size(self.folder, planned.layout)
-                Files.create(self.folder, planned.layout)
-            if planned != stored:
-                planned.write(self.folder)
-            self.manifest = planned
+        with disk_errors(self.folder):
+            self.locks.run(GATE, self._settle, schema, packing, roles)
         return self.require_writable()
 
     def rule_out(self, roles: list[str]) -> None:
         """Record that no field plays these roles, as none did."""
-        assert self.layout is not None
-        with disk_errors(self.folder), self.locks.held(GATE):
-            stored = self.require_in_place()
-            for layout in filter(None, (stored.layout, self.layout)):
-                layout.schema.roles.update(dict.fromkeys(roles))
-            stored.write(self.folder)
+        with disk_errors(self.folder):
+            self.locks.run(GATE, self._rule_out, roles)
 
     def flush(self) -> None:
         with disk_errors(self.folder):
@@ -129,6 +113,7 @@ class Store:
         """Make the committed rows survive a power loss, and nothing else. Safe inside any call."""
         with disk_errors(self.folder):
             if self.reader is not None:
+                self.reader.files.require_undeleted()
                 self.reader.files.sync()
             self.state.file.sync()
 
@@ -152,23 +137,50 @@ class Store:
         elif self.writable:
             Manifest.read(self.folder)  # Leave no lock file in a folder that is not ours.
         self._open_locks()
-        with self.locks.held(GATE, shared=not self.writable):
-            if new is not None and not holds_buffer(self.folder):
-                folders.warn_of_medium(self.folder)
-                system.sync_path(self.folder)  # The lock file marks what follows as ours.
-                State.create(self.folder, new)
-                new.write(self.folder)
-                system.sync_path(self.folder.parent)
-            self.manifest = Manifest.read(self.folder)
-            self.state = State(self.folder, self.manifest, self.writable)
-            self._resources.callback(self.state.file.close)
-            self._attach(self.manifest)
-            if self.reader is None and self.state.view[:, COMMITTED].any():
-                raise damaged(self.folder, "it counts rows, but has no schema")
-            if self.writable:
-                self._join()
-            elif self.reader is not None and not self.locks.has_writers():
-                recovery.inspect(self.reader, surveyed)
+        self.locks.run(GATE, self._enter, new, surveyed, shared=not self.writable)
+
+    def _enter(self, new: Manifest | None, surveyed: bool) -> None:
+        if new is not None and not holds_buffer(self.folder):
+            folders.warn_of_medium(self.folder)
+            system.sync_path(self.folder)  # The lock file marks what follows as ours.
+            State.create(self.folder, new)
+            new.write(self.folder)
+            system.sync_path(self.folder.parent)
+        self.manifest = Manifest.read(self.folder)
+        self.state = state = State(self.folder, self.manifest, self.writable)
+        self._resources.callback(state.file.close)
+        is_alone = not self.writable and not self.locks.has_writers()
+        if is_alone and overlayfs.is_on_overlay(state.file.view[0]):
+            state.watch = CopyWatch(state.file.view, self.locks)
+        self._attach(self.manifest)
+        if self.reader is None and state.view[:, COMMITTED].any():
+            raise damaged(self.folder, "it counts rows, but has no schema")
+        if self.writable:
+            self._join()
+        elif self.reader is not None and is_alone:
+            recovery.inspect(self.reader, surveyed)
+
+    def _settle(self, schema: Schema | None, packing: Packing | None, roles: Roles | None) -> None:
+        planned = stored = self.require_in_place()
+        if stored.layout is None and packing is not None:
+            planned = replace(stored, packing=packing.over(stored.packing))
+        if stored.layout is None and roles is not None:
+            planned = replace(planned, roles=roles)
+        if stored.layout is None and schema is not None:
+            planned = planned.with_schema(schema)
+            assert planned.layout is not None
+            self.budget.mapped_records(planned.layout)
+            folders.warn_of_size(self.folder, planned.layout)
+            Files.create(self.folder, planned.layout)
+        if planned != stored:
+            planned.write(self.folder)
+        self.manifest = planned
+
+    def _rule_out(self, roles: list[str]) -> None:
+        stored = self.require_in_place()
+        for layout in filter(None, (stored.layout, self.layout)):
+            layout.schema.roles.update(dict.fromkeys(roles))
+        stored.write(self.folder)
 
     def _open_locks(self) -> None:
         self.locks = Locks(self.folder / locks.NAME, self.writable)
@@ -202,13 +214,15 @@ class Store:
             if self.reader is not None:
                 self.reader.files.refresh()
             self.sync()
-        with self.locks.held(GATE):
-            self.locks.depart()
-            if not self.locks.has_writers():
-                if self.reader is not None:
-                    recovery.close_all(self.reader, Blocks(self.reader.files, self.locks))
-                self.state.header[WRITING] = 0
-                self.state.file.sync()
+        self.locks.run(GATE, self._depart)
+
+    def _depart(self) -> None:
+        self.locks.depart()
+        if not self.locks.has_writers():
+            if self.reader is not None:
+                recovery.close_all(self.reader, Blocks(self.reader.files, self.locks))
+            self.state.header[WRITING] = 0
+            self.state.file.sync()
 
     def _let_go(self) -> None:
         if self.writer is not None:

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,7 @@ from .kernels.pen import (
 from .kernels.tables import (
     COMMITTED,
     DURABLE,
-    EPISODE_FLOOR,
     EPISODES,
-    FLOOR,
     NO_ROOM,
     OK,
     SEAL,
@@ -130,21 +129,9 @@ class Writer:
 
     def claim(self, streams: Int64s) -> None:
         """Become the writer of all of these streams, or of no more than before."""
-        streams = streams[~self._is_claimed[streams]]
-        with disk_errors(self._files.folder), self._locks.held(GATE):
-            try:
-                for stream in streams.tolist():
-                    if not self._locks.take(STREAMS + stream):
-                        why = f"another handle is writing to stream {stream}; close it first"
-                        raise BusyError(errno.EWOULDBLOCK, why, str(self._files.folder))
-                is_lost = (self._state.view[streams, SEAL] == UNSEALED).any()
-                with self.flusher.turn if is_lost else nullcontext():
-                    self._adopt(recovery.resume(self._reader, self.blocks, streams))
-                self._state.counters[streams, SEAL] = UNSEALED
-            except BaseException:
-                self._disclaim(streams)
-                raise
-            self._is_claimed[streams] = True
+        with disk_errors(self._files.folder):
+            self._files.require_undeleted()
+            self._locks.run(GATE, self._claim, streams[~self._is_claimed[streams]])
         self.flusher.start()
 
     def clear(self, streams: Int64s) -> None:
@@ -155,9 +142,9 @@ class Writer:
             self.flusher.flush()
             ends, episodes = counters[streams, COMMITTED], counters[streams, EPISODES]
             try:
-                with self._locks.unleased(patient=True):
-                    counters[streams, FLOOR], counters[streams, EPISODE_FLOOR] = ends, episodes
-                    self._state.note_clearing()
+                raising = partial(self._state.raise_floors, streams, ends, episodes)
+                self._locks.unless_leased(raising, patient=True)
+                self._state.note_clearing()
                 self._files.sync_state()
                 self.blocks.reclaim(survey(self._reader, streams, ends, episodes))
                 self._state.seal(streams)
@@ -182,6 +169,21 @@ class Writer:
         self.flusher.flush(everything=True)
         self._state.seal(np.flatnonzero(self._is_claimed))
         self._disclaim(np.flatnonzero(self._is_claimed))
+
+    def _claim(self, streams: Int64s) -> None:
+        try:
+            for stream in streams.tolist():
+                if not self._locks.take(STREAMS + stream):
+                    why = f"another handle is writing to stream {stream}; close it first"
+                    raise BusyError(errno.EWOULDBLOCK, why, str(self._files.folder))
+            is_lost = (self._state.view[streams, SEAL] == UNSEALED).any()
+            with self.flusher.turn if is_lost else nullcontext():
+                self._adopt(recovery.resume(self._reader, self.blocks, streams))
+            self._state.counters[streams, SEAL] = UNSEALED
+        except BaseException:
+            self._disclaim(streams)
+            raise
+        self._is_claimed[streams] = True
 
     def _require_claims(self, streams: int | Int64s) -> None:
         if np.count_nonzero(~self._is_claimed[streams]):

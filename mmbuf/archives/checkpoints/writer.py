@@ -14,12 +14,12 @@ import numpy as np
 
 from ...arguments import PathArgument, absolute, switch
 from ...buffer import ReplayBuffer
-from ...errors import ArgumentError, ExistsError, FormatError, disk_errors
+from ...errors import ArgumentError, BusyError, ExistsError, FormatError, disk_errors
 from ...sampling.choice import CANDIDATES, ranked
 from ...storage import state, system
 from ...storage.budget import Budget
 from ...storage.folder import make_folder
-from ...storage.kernels.tables import ERA, STREAM_SHIFT, Int64s
+from ...storage.kernels.tables import ERA, FINISHED, STREAM_SHIFT, Int64s
 from ...storage.locks import GATE, PRIORITIES, Locks
 from ...storage.reader import Columns, Reader, ids_of
 from ...storage.store import Store
@@ -73,19 +73,27 @@ def checkpoint(
         elif not overwrite:
             require_heir(store.manifest.ancestry, target, before.settings.lineage, "a checkpoint")
         _sweep(target, before)
-        with ExitStack() as frozen:
+        with store.locks.blaming_suspension():
             with handle.turn() if handle else nullcontext():
                 store.locks.lease()
-                frozen.enter_context(store.locks.held(PRIORITIES, shared=True))
+                store.locks.visit(PRIORITIES)
                 record = _moment(store, handle.random if handle else None, before, info)
-            job = _Job(store, record, target, room_bytes)
+            updates, job = _updates(store), _Job(store, record, target, room_bytes)
             stack.callback(job.discard)
             job.plan(before)
             job.write_priorities()
-        job.write_rows()
+            if _updates(store) != updates:  # A writer overtook it.
+                raise BusyError(errno.ESTALE, "priorities changed as they were copied; try again")
+            store.locks.drop(PRIORITIES)
+            job.write_rows()
         store.locks.close()
         record = job.commit()
         _sweep(target, record)
+
+
+def _updates(store: Store) -> object:
+    """How many updates of priorities have been begun, and how many finished."""
+    return store.reader and store.reader.files.journal[: FINISHED + 1].tolist()
 
 
 def _plain_number(value: Any) -> Any:

@@ -21,6 +21,7 @@ unmap, detach, trim = posix.unmap, posix.detach, posix.trim
 
 _KEEP_SIZE, _PUNCH_HOLE = 0x01, 0x02
 _AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
+_F_OFD_SETLK = 37  # on every architecture. A Python built with old headers lacks the name.
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
@@ -71,8 +72,8 @@ def try_rename(source: Path, target: Path, swap: bool) -> bool:
 
 def try_lock(descriptor: int, start: int, count: int, shared: bool) -> bool:
     request = _FLOCK.pack(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, 0, start, count, 0)
-    return posix.set_lock(descriptor, fcntl.F_OFD_SETLK, request)
+    return posix.set_lock(descriptor, _F_OFD_SETLK, request)
 
 
 def unlock(descriptor: int, start: int, count: int) -> None:
-    posix.set_lock(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, start, count, 0))
+    posix.set_lock(descriptor, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, start, count, 0))
