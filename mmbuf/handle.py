@@ -5,7 +5,8 @@ import errno
 import os
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from .sampling.choice import too_few
 from .sampling.random import initial_state
 from .sampling.sampler import Request, Sampler
 from .storage.flusher import THREAD_NAME
-from .storage.locks import PULSE_NAME, RANDOM_STATE
+from .storage.locks import LEASE, PULSE_NAME, RANDOM_STATE, lessees
 from .storage.state import JUST_RESTORED, RANDOM, SEED, SEEDED
 from .storage.store import Store
 
@@ -92,11 +93,11 @@ class Handle:
         """The lock to hold while using `store`."""
         if self._lock._is_owned():
             raise BusyError(errno.EDEADLK, "a signal handler interrupted a call on this buffer")
-        return self._lock
+        return self._cautious_turn() if lessees else self._lock
 
     def flush(self) -> None:
         is_nested = self._is_nested()
-        with self._lock:
+        with self._cautious_turn() if lessees else self._lock:
             store = self.store
             if store.writable:
                 self._save_random(store)
@@ -116,6 +117,12 @@ class Handle:
             if store is not None:
                 self._save_random(store)
                 store.close()
+
+    def _cautious_turn(self) -> Any:
+        """An export's `progress` must not wait for an `add` that waits for that export."""
+        if self._unclosed is None or not (locks := self._unclosed.locks).is_held_here(LEASE):
+            return self._lock
+        return _held_unless(self._lock, locks.awaits_leases)
 
     def _is_nested(self) -> bool:
         is_holding = self._unclosed is not None and self._unclosed.locks.is_held_here()
@@ -144,6 +151,18 @@ class Handle:
         self.random[0], self._saved = initial_state(None), None
         if self._unclosed is not None:
             self._unclosed.after_fork()
+
+
+@contextmanager
+def _held_unless(lock: Any, is_deadlock: Callable[[], bool]) -> Iterator[None]:
+    while not lock.acquire(timeout=0.05):
+        if is_deadlock():
+            why = "another thread's add waits for this export; let progress use a handle of its own"
+            raise BusyError(errno.EDEADLK, why)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _after_fork() -> None:

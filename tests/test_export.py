@@ -254,7 +254,7 @@ def test_no_flipped_bit_in_an_export_goes_unnoticed(filled, target, tmp_path):
 
 
 def test_dropping_rows_while_a_stream_has_room_warns(noisy, tmp_path):
-    with pytest.warns(UserWarning, match="200 are dropped; capacity=3,600"):
+    with pytest.warns(UserWarning, match="drops 200; capacity=3,600"):
         mmbuf.convert(noisy, tmp_path / "copy", capacity=3000)
 
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -127,6 +128,21 @@ def test_a_slow_export_is_waited_for(folder, tmp_path, monkeypatch):
     assert export.returncode == 0
     with mmbuf.import_archive(tmp_path / "x.h5", tmp_path / "copy") as copy:
         assert copy.read()["action"].tolist() == list(range(1000))
+
+
+def test_progress_does_not_wait_for_an_add_that_waits_for_its_export(folder, tmp_path):
+    def progress(*_):
+        adding.append(pool.submit(buffer.extend, steps(100, 5000, 2000)))
+        while not buffer._handle.store.locks.awaits_leases():
+            time.sleep(0.001)
+        len(buffer)
+
+    with mmbuf.ReplayBuffer(folder, 100) as buffer, ThreadPoolExecutor(1) as pool:
+        buffer.extend(steps(0, 100, 2000))
+        adding = []
+        with pytest.raises(errors.BusyError, match="handle of its own"):
+            mmbuf.export_hdf5(buffer, tmp_path / "x.h5", progress=progress)
+        assert len(adding[0].result()) == 4900
 
 
 @needs_unlinking

@@ -103,8 +103,7 @@ def test_the_checksum_of_a_chunk_is_hdf5s(tmp_path, size):
 
 
 def test_no_flipped_bit_passes_where_adler_32_lets_some():
-    random, grids = np.random.default_rng(0), np.zeros((400, 64), "u1")
-    grids[np.arange(400), random.integers(64, size=400)] = 1
+    grids = np.random.default_rng(0).integers(3, size=(200, 49), dtype="u1")
     stored, missed = codec.encode(grids.ravel().copy(), 1), 0
     for bit in range(8 * len(stored)):
         flipped = bytearray(stored)

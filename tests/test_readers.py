@@ -130,7 +130,7 @@ def test_minari_0_4_with_jpeg_rows_of_one_length(tmp_path):
     infos = {"infos": {"x": -ROWS["obs"]}, "next_infos": {"x": -ROWS["next_obs"]}}
     assert_same(rows, marked(ROWS) | infos)
     assert read.rows["obs"][1].shape == (42, 16, 24, 3)
-    assert "declares 13 episodes, and holds 12" in read.notes
+    assert "holds 12 episodes, and declares 13" in read.notes
 
 
 def test_minari_in_arrow_is_named(tmp_path):

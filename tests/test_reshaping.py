@@ -113,7 +113,7 @@ def test_dealing_drops_nothing_that_fits(old, tmp_path, streams, capacity):
 
 
 def test_unequal_streams_are_evened_out_only_if_asked(vector, tmp_path):
-    with pytest.warns(UserWarning, match="2 are dropped.*streams=2"):
+    with pytest.warns(UserWarning, match="drops 2;.*streams=2"):
         mmbuf.convert(vector, tmp_path / "cut", capacity=48)
     mmbuf.convert(vector, tmp_path / "dealt", capacity=48, streams=2)
     assert sum(len(rows["action"]) for rows in Read(tmp_path / "dealt").streams) == 47

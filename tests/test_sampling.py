@@ -190,3 +190,10 @@ def test_a_word_is_not_taken_for_true(filled, name):
     for draw in (filled.sample_sequences, filled.batches):
         with pytest.raises(errors.ArgumentError, match=f"{name} must be True or False, not 'edge'"):
             draw(4, length=2, **{name: "edge"})
+
+
+def test_one_is_counted_in_the_singular(buffer):
+    buffer.add(done=True)
+    for draw, noun in ((buffer.sample, "transition"), (buffer.sample_episodes, "complete episode")):
+        with pytest.raises(errors.NotEnoughDataError, match=rf"holds 1 {noun}\b"):
+            draw(2, replace=False)

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..arguments import parse_size, real_number, switch, whole_number
+from ..arguments import counted, parse_size, real_number, switch, whole_number
 from ..errors import ArgumentError, disk_errors, warn
 from ..packing import Packing
 from ..storage.budget import Budget
@@ -146,9 +146,10 @@ class Target:
             dealt.may_interleave = self.layout is None
             return dealt
         if is_wasteful or (is_uneven and streams > 1):
+            kept = counted(most_rows or 0, "transition")
             warn(
-                f"each of {streams} streams keeps {most_rows:,} transitions, so {dropped:,} are "
-                f"dropped; capacity={streams * max(lengths):,} keeps all, and streams={streams} "
-                "deals the episodes out evenly"
+                f"each of {streams} streams keeps {kept}, which drops {dropped:,}; "
+                f"capacity={streams * max(lengths):,} keeps all, and streams={streams} deals the "
+                "episodes out evenly"
             )
         return Newest(source, most_rows) if dropped and most_rows else source

@@ -13,7 +13,7 @@ from ..archives.checkpoints.record import Record, is_checkpoint
 from ..archives.detect import open_source
 from ..archives.shards import describe_shards, is_sharded
 from ..archives.source import Room, Source, working_bytes
-from ..arguments import absolute, format_size
+from ..arguments import absolute, counted, format_size
 from ..buffer import open
 from ..errors import NotEnoughDataError
 from ..storage import system
@@ -50,9 +50,9 @@ def inspect(path: str, picture: str | None, memory: str | None, **options: Any) 
         with progress_bar("reading") as progress:
             episodes = Episodes(source, Room.within(working_bytes(budget), source.schema), progress)
     if lost := episodes.without_successor:
-        facts["notes"].append(f"{lost:,} transitions have no next observation")
+        facts["notes"].append(f"{counted(lost, 'transition')} with no next observation")
     if figure is not None:
-        title = f"{facts['format']}, {facts['transitions']:,} transitions"
+        title = f"{facts['format']}, {counted(facts['transitions'], 'transition')}"
         if location.name.isascii():  # Matplotlib's own font lacks Chinese, for one.
             title = f"{location.name}: {title}"
         plot.draw(figure, episodes, title, facts["streams"])
@@ -111,14 +111,14 @@ def as_json(facts: dict[str, Any]) -> str:
 
 def summary(facts: dict[str, Any]) -> str:
     return (
-        f"{facts['path']}: {facts['format']}, {facts['transitions']:,} transitions, "
+        f"{facts['path']}: {facts['format']}, {counted(facts['transitions'], 'transition')}, "
         f"{format_size(facts['disk_bytes'])} on disk"
     )
 
 
 def render(facts: dict[str, Any]) -> str:
     lengths, row_bytes = facts["stream_lengths"], facts["transition_bytes"]
-    spread = f", of {min(lengths):,} to {max(lengths):,} transitions" if len(lengths) > 1 else ""
+    spread = f", of {min(lengths):,} to {counted(max(lengths), 'transition')}" * (len(lengths) > 1)
     lines = [summary(facts)]
     if facts["generation"] is not None:
         lines.append(f"saved     generation {facts['generation']:,}")
@@ -156,7 +156,7 @@ def _episode_lines(facts: dict[str, Any]) -> list[str]:
     lengths, returns = facts["episode_length"], facts["episode_return"]
     if not lengths:
         return ["episodes  none complete"]
-    spread = "of {min:,} to {max:,} steps, mean {mean:,.1f}".format(**lengths)
+    spread = "of {min:,} to {}, mean {mean:,.1f}".format(counted(lengths["max"], "step"), **lengths)
     lines = [f"episodes  {facts['episodes']:,}, {spread}"]
     if returns:
         lines.append("returns   {min:,.6g} to {max:,.6g}, mean {mean:,.6g}".format(**returns))

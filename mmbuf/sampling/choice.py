@@ -36,9 +36,10 @@ class Window(NamedTuple):
 
     @property
     def name(self) -> str:
+        """For `too_few`."""
         if self.least_rows == 1:
-            return "transitions that may be drawn"
-        return f"windows of {self.length:,} steps" + " within one episode" * (
+            return "transition{s} that may be drawn"
+        return f"window{{s}} of {self.length:,} steps" + " within one episode" * (
             not self.cross_episodes
         )
 
@@ -210,7 +211,8 @@ def ranked(firsts: Int64s, counts: Int64s, ranks: Int64s) -> tuple[Int64s, Int64
     return which, ranks + (firsts + counts - stops)[which]
 
 
-def too_few(n: int, total: int, stream: int, what: str = "transitions") -> NotEnoughDataError:
+def too_few(n: int, total: int, stream: int, what: str = "transition{s}") -> NotEnoughDataError:
+    what = what.format(s="s" * (total != 1))
     place = "the buffer" if stream < 0 else f"stream {stream}"
     if total == 0:
         return NotEnoughDataError(f"cannot sample: {place} holds no {what}")

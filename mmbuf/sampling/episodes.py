@@ -19,7 +19,7 @@ def choose_episodes(files: Files, chooser: Chooser, n: int, replace: bool, strea
         counts = held.complete - held.low
         total = int(counts.sum())
         if total < (1 if replace else max(1, n)):
-            raise too_few(n, total, stream, "complete episodes")
+            raise too_few(n, total, stream, "complete episode{s}")
         which, numbers = ranked(held.low, counts, chooser.ranks(n, total, replace))
         streams, is_newest = held.streams[which], numbers + 1 == held.high[which]
         starts = episodes.starts_of(files, streams, numbers)

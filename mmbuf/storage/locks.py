@@ -31,6 +31,7 @@ _PULSES, _SECONDS = 1 << 40, 1 << 32  # and on: for each of the first five, a by
 PATIENCE_SECONDS = 5  # with a visitor whose pulse has stopped
 
 _every: dict[int, "weakref.ref[Locks]"] = {}  # that are open
+lessees: set[int] = set()  # those of them that have a lease
 
 Result = TypeVar("Result")
 
@@ -157,6 +158,7 @@ class Locks:
 
     def lease(self) -> None:
         """Keep writers from reusing any space, until this closes. A waiting writer goes first."""
+        lessees.add(id(self))
         self.run(TURN, self.visit, LEASE, shared=True)
 
     def unless_leased(self, call: Callable[[], object], patient: bool = False) -> bool:
@@ -169,6 +171,9 @@ class Locks:
         self._refuse_own(LEASE)
         return self.run(TURN, self._outwait_leases, call)
 
+    def awaits_leases(self) -> bool:
+        return TURN in self._taken
+
     def is_leased(self) -> bool:
         return not self.unless_leased(bool)
 
@@ -180,6 +185,7 @@ class Locks:
                 self.drop(byte)
             descriptor, self._descriptor = self._descriptor, None
         _every.pop(id(self), None)
+        lessees.discard(id(self))
         if descriptor is not None:
             os.close(descriptor)
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ...arguments import counted
 from ...errors import FormatError
 from .common import datasets, naming
 from .common.encoded import decoded
@@ -53,7 +54,7 @@ def _episodes(path: Path, request: Request) -> Runs:
         declared = _metadata(path.parent) if path.name == MAIN_FILE else {}
         count = declared.get("total_episodes", file.attrs.get("total_episodes", len(names)))
         if count != len(names):
-            request.note(f"it declares {count} episodes, and holds {len(names):,}")
+            request.note(f"it holds {counted(len(names), 'episode')}, and declares {count}")
         for name in names:
             found = _decoded(datasets.datasets_in(file[name], request.allow_external))
             fields = {_FIELDS.get(key, key): node for key, node in found.items()}

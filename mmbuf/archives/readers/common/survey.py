@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 
 from .... import dtypes, trees
-from ....arguments import format_size
+from ....arguments import counted, format_size
 from ....errors import ArgumentError, FormatError
 from ....roles import END_FLAGS, STEP_FIELDS
 from ....schema import Field, Schema
@@ -72,7 +72,7 @@ class Survey:
         if path.partition("/")[0] in STANDARD:
             raise FormatError(
                 f"{self._request.path}: {path} is {known or 'missing'} at first, and "
-                f"{found or 'missing'} after {self._rows:,} rows"
+                f"{found or 'missing'} after {counted(self._rows, 'row')}"
             )
         self._fields.pop(path, None)
         self._request.leave_out(path)
