@@ -21,6 +21,7 @@ from .sampling.tree import Floats
 from .steps import optional_window
 from .storage.episodes import held_episodes
 from .storage.kernels.tables import FLOOR, Int64s
+from .storage.state import LAST_CLEARING
 
 
 class _Arrivals(NamedTuple):
@@ -50,6 +51,7 @@ class Proposal(NamedTuple):
     masses: Floats
     least_mass: float  # of the whole buffer, above zero; or infinity
     greatest_priority: float  # of the whole buffer, or zero
+    last_clearing: int
     lineage: str
     request: Request
     is_episodes: bool
@@ -77,13 +79,14 @@ def propose(
     request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
     arrivals, extremes = _NONE, (np.inf, 0.0)
     with (handle := buffer._handle).turn():
+        origin = last_clearing(buffer), handle.store.manifest.lineage
         sampler = None if handle.store.layout is None else handle.drawing(request)
         if sampler is not None and request.n:
             random = np.random.default_rng(sampler.chooser.ranks(1, 1 << 62))
             arrivals = (_episodes if episodes else _windows)(sampler, request, random)
         if sampler is not None and sampler.priorities is not None:
             extremes = sampler.priorities.extremes()
-        return Proposal(*arrivals, *extremes, handle.store.manifest.lineage, request, episodes)
+        return Proposal(*arrivals, *extremes, *origin, request, episodes)
 
 
 def accept(buffer: ReplayBuffer, proposal: Proposal, count: int) -> Batch:
@@ -98,6 +101,12 @@ def accept(buffer: ReplayBuffer, proposal: Proposal, count: int) -> Batch:
         if (batch := sampler.assembler.assemble(plan(proposal.request, choice))) is None:
             raise MissingRowError("some of the proposed transitions have been evicted")
         return batch
+
+
+def last_clearing(buffer: ReplayBuffer) -> int:
+    """A number that each `clear` changes. It does not wait for another thread's turn."""
+    with (handle := buffer._handle).reading():
+        return int(handle.store.state.header[LAST_CLEARING])
 
 
 def _episodes(sampler: Sampler, request: Request, random: np.random.Generator) -> _Arrivals:

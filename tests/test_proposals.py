@@ -10,7 +10,7 @@ from helpers import assert_frequencies, assert_same, steps
 
 import mmbuf
 from mmbuf.errors import ArgumentError, MissingRowError
-from mmbuf.proposals import accept, propose
+from mmbuf.proposals import accept, last_clearing, propose
 
 
 @pytest.fixture
@@ -91,6 +91,8 @@ def test_what_a_proposal_tells_and_reads(make):
         accept(buffer, proposal, 9)
     with pytest.raises(ArgumentError, match="whole episodes"):
         propose(buffer, 1, episodes=True, length=2)
+    assert proposal.last_clearing == last_clearing(buffer)
     buffer.clear()
+    assert proposal.last_clearing != last_clearing(buffer)
     with pytest.raises(MissingRowError, match="evicted"):
         accept(buffer, proposal, 5)

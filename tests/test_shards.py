@@ -69,6 +69,13 @@ def test_a_wrong_part_is_an_error(saved, tmp_path, parts, message):
     assert not (tmp_path / "copy").exists()
 
 
+def test_a_role_that_only_one_part_rules_out_is_no_fault(saved, tmp_path):
+    with mmbuf.ReplayBuffer(tmp_path / "odd", roles={"truncated": None}) as odd:
+        mmbuf.export_hdf5(odd, saved / "shard-1.h5")
+    with mmbuf.import_archive(saved, tmp_path / "copy") as copy:
+        assert copy.stats()["stream_lengths"] == LENGTHS
+
+
 def test_verify_finds_a_missing_part(saved):
     shutil.rmtree(saved / "shard-0")
     assert "lacks shard-0" in faults_in(saved)[0]

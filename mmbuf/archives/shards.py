@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FormatError
+from ..schema import Schema
 from ..storage.manifest import PARSE_ERRORS, VERSION, Manifest, checksum, parse_description
 from ..storage.npy import damaged
 from ..storage.system import write_durably
@@ -30,7 +31,8 @@ def write_shards(folder: Path, draft: Path, description: dict[str, Any]) -> None
 def describe_shards(folder: Path) -> dict[str, Any]:
     content = parse_description((folder / NAME).read_bytes(), KIND, folder / NAME)
     try:
-        settings, names = Manifest(content["capacity"], content["streams"]), content["parts"]
+        offset, names = content.get("id_offset", 0), content["parts"]
+        settings = Manifest(content["capacity"], content["streams"], id_offset=offset)
         if not 0 < len(names) <= settings.streams:
             raise ValueError("its counts do not add up")
         if any(name != Path(name).name or not name.startswith("shard-") for name in names):
@@ -38,6 +40,11 @@ def describe_shards(folder: Path) -> dict[str, Any]:
     except (*PARSE_ERRORS, AttributeError) as error:
         raise damaged(folder / NAME, str(error)) from error
     return content
+
+
+def ancestry_in(content: dict[str, Any]) -> tuple[str, ...]:
+    """Of the buffer that wrote a description. One that names none stands for itself."""
+    return tuple(content.get("ancestry") or content["parts"][:1])
 
 
 def read_shards(folder: Path) -> tuple[Manifest, list[Path]]:
@@ -66,8 +73,8 @@ class ShardsSource:
             self.schema, self.alpha, self.packing = first.schema, first.alpha, first.packing
             for number, part in enumerate(self._parts):
                 streams = slice(number, None, len(paths))
-                found = part.schema.to_json(), part.alpha, part.packing, len(part.lengths)
-                wanted = self.schema.to_json(), self.alpha, self.packing, len(self.lengths[streams])
+                found = _meaning(part.schema), part.alpha, part.packing, len(part.lengths)
+                wanted = _meaning(self.schema), self.alpha, self.packing, len(self.lengths[streams])
                 if found != wanted:
                     raise damaged(paths[number], "it is not this shard of this archive")
                 self.lengths[streams] = part.lengths
@@ -88,3 +95,8 @@ class ShardsSource:
             with closing(part.slabs(room)) as slabs:
                 for slab in slabs:
                     yield slab._replace(stream=number + slab.stream * len(self._parts))
+
+
+def _meaning(schema: Schema) -> Any:
+    """A shard may have been away when the others were told that no field plays some role."""
+    return schema.leaves, {role: name for role, name in schema.roles.items() if name is not None}

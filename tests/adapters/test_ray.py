@@ -1,12 +1,16 @@
 """`ShardedBuffer` on a real cluster of three nodes, each with a home folder as its own disk."""
 
+import importlib
 import inspect
 import itertools
+import json
 import os
 import re
 import shutil
 import signal
 import socket
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -15,6 +19,7 @@ import psutil
 import pytest
 import ray
 from helpers import (
+    RELEASED_VERSIONS,
     ROOT,
     assert_frequencies,
     assert_same,
@@ -22,17 +27,21 @@ from helpers import (
     marked,
     plain,
     row,
+    snapshot,
     start_python,
     steps,
     video,
 )
+from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
 from ray.cluster_utils import Cluster
 
 import mmbuf
 from mmbuf import errors
 from mmbuf.adapters.ray import ShardedBuffer, ShardLostError
+from mmbuf.adapters.ray._links import LAST_CLEARING
 from mmbuf.adapters.ray._receipts import Receipts
-from mmbuf.storage.manifest import VERSION
+from mmbuf.archives.shards import write_shards
+from mmbuf.tensors import Device
 
 PAGE = (ROOT / "docs/adapters/ray.md").read_text("utf-8")
 # Streams 0 and 3 are on the first shard, 1 and 4 on the second, and the third has 9 rows.
@@ -141,6 +150,7 @@ def test_the_first_row_fixes_one_schema_on_nodes_of_their_own(site, opened):
     buffer.clear()
     with pytest.raises(errors.NotEnoughDataError, match="holds no transitions"):
         buffer.sample(1)
+    opened[0.5].update_priorities([], [])
     other = buffer.options()
     buffer.add(row(steps(0, 1), 0), stream=1)
     other.add(row(steps(0, 1), 0) | {"obs": [0, 0, 0], "action": np.int8(0)}, stream=2)
@@ -215,7 +225,76 @@ def test_epochs_and_tensors(uniform):
     assert sorted(passes[0]) == sorted(passes[1]) == HELD != passes[0] != passes[1]
     windows = np.concatenate([b["action"][:, 0] for b in uniform.batches(4, length=10, epochs=1)])
     assert sorted(windows) == [*range(0, 60, 10), 110, 300, 310, 320]
-    assert next(uniform.batches(8, device="cpu"))["obs"].device.type == "cpu"
+
+
+@pytest.mark.parametrize("epochs", [None, 1])
+def test_batches_are_read_ahead_and_moved_by_the_consumer(uniform, monkeypatch, epochs):
+    staged, moved, stage, move = threading.Semaphore(0), [], Device.staged, Device.moved
+    monkeypatch.setattr(Device, "staged", lambda *both: (stage(*both), staged.release())[0])
+    monkeypatch.setattr(
+        Device, "moved", lambda *both: moved.append(threading.current_thread()) or move(*both)
+    )
+    with closing(uniform.batches(8, device="cpu", epochs=epochs)) as batches:
+        assert next(batches)["obs"].device.type == "cpu"
+        assert all(staged.acquire(timeout=60) for _ in range(3))
+        assert moved == [threading.current_thread()]
+
+
+@ray.remote
+def call(buffer, name, *arguments, **options):
+    return getattr(buffer, name)(*arguments, **options)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2, 8])
+@pytest.mark.parametrize("epochs", [None, 1])
+def test_batches_have_no_row_that_another_client_cleared(uniform, epochs, prefetch):
+    batches = uniform.batches(10, epochs=epochs, prefetch=prefetch)
+    first = next(batches)["action"].tolist()
+    ray.get(call.remote(uniform, "clear", 0, before=uniform.bounds()[0][0] + 50))
+    ray.get(call.remote(uniform, "clear", 1))
+    drawn = [k for batch in itertools.islice(batches, 15) for k in batch["action"].tolist()]
+    kept = {k for k in HELD if k >= 50 and k // 100 != 1}
+    if epochs:
+        assert sorted(drawn) == sorted(kept - set(first))
+    else:
+        assert (len(drawn), set(drawn) - kept) == (150, set())
+        uniform.clear()
+        with pytest.raises(errors.NotEnoughDataError):
+            next(batches)
+
+
+def test_a_ready_batch_does_not_wait_for_a_busy_shard(uniform, site):
+    pipe = site.homes[0] / "pipe"
+    os.mkfifo(pipe)
+    links = uniform._links
+    expected = links.one(0, "propose", 0, {"stream": None}, None, False)[0].last_clearing
+    busy = links.actors[0].__ray_call__.remote(lambda _: pipe.read_bytes())
+    with pipe.open("wb"):
+        assert links.each({0: LAST_CLEARING}) == {0: expected}
+    ray.get(busy)
+
+
+def test_workers_draw_independently(uniform):
+    batches = ray.get([call.remote(uniform, "sample", 20) for _ in range(4)])
+    assert len({batch["action"].tobytes() for batch in batches}) == 4
+
+
+def test_a_fork_is_refused_and_closes_nothing(uniform):
+    batches = uniform.batches(8)
+    next(batches)
+    if (child := os.fork()) == 0:
+        refusals = 0
+        try:
+            signal.alarm(60)
+            for attempt in (batches.__next__, uniform.bounds, lambda: ShardedBuffer("~/new")):
+                with pytest.raises(errors.UnsupportedError, match="pass the handle to a Ray task"):
+                    attempt()
+                refusals += 1
+            uniform.close()
+        finally:
+            os._exit(refusals)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+    assert len(next(batches)["action"]) == 8
 
 
 def test_ids_route(prioritized):
@@ -234,10 +313,125 @@ def test_ids_route(prioritized):
     buffer.clear(3, before=serials[3] - 1)
     assert buffer.read(stream=3)["action"].tolist() == [329, 503]
 
-    with pytest.raises(errors.MissingRowError, match=f"id {ids[0] + 1} was never stored"):
-        buffer.get(ids[0] + 1)
-    with pytest.raises(errors.MissingRowError, match="never stored"):
-        buffer.update_priorities([1 << 60], 1)
+    padded = buffer.get([[-1, ids[1]], [ids[0], -1]])
+    assert padded["action"].tolist() == [[0, 501], [500, 0]]
+    assert padded["_id"].tolist() == [[-1, ids[1]], [ids[0], -1]]
+    assert buffer.get([-1])["_id"].tolist() == buffer.locate([-1])[1].tolist() == [-1]
+    buffer.clear(4)
+    with pytest.raises(errors.MissingRowError, match=f"id {ids[0]} has been evicted"):
+        buffer.get(ids)
+
+    buffer.sample(1)
+    buffer.clear()  # What the draw told of the greatest priorities is then out of date.
+    assert (buffer.get(buffer.add_batch(steps(0, 5)))["_priority"] == 1).all()
+
+
+def test_damaged_and_foreign_ids_are_refused(prioritized, uniform):
+    buffer, before = prioritized, contents(prioritized)
+    ids = buffer.sample(64)["_id"]
+    for given, message in [
+        (ids.astype(np.int32), "cut to int32"),
+        (ids.astype(np.int32).astype(np.int64), "cut to 32 bits"),
+        (ids.astype(float), "went through float64"),
+        (ids.astype(float).astype(np.int64), "went through a float"),
+        (np.append(ids, uniform.sample(8)["_id"]), "another buffer's"),
+    ]:
+        for use in (buffer.get, buffer.locate, lambda ids: buffer.update_priorities(ids, 5)):
+            with pytest.raises(errors.Error, match=message):
+                use(given)
+    assert_same(contents(buffer), before)
+
+
+def test_arguments_are_checked_as_in_one_buffer(prioritized, tmp_path):
+    with mmbuf.ReplayBuffer(tmp_path, 500, streams=5, alpha=0.5) as local:
+        fill(local)
+        for name, arguments, options in [
+            ("sample_sequences", (4, 2), {"pad": "edge"}),
+            *(("sample", (4,), {k: v}) for k, v in [("gamma", 5), ("gamma", "x"), ("beta", -1)]),
+            *(
+                ("batches", (4,), {k: -1})
+                for k in ("beta", "epochs", "prefetch", "gamma", "stream")
+            ),
+            ("sample_episodes", (4,), {"replace": "no"}),
+            ("read", (0.5,), {"stream": 3}),
+            ("clear", (3,), {"before": -1}),
+            ("take", ([1],), {"stream": 5}),
+            ("add_batch", (steps(0, 2),), {"streams": [1, 1]}),
+        ]:
+            messages = set()
+            for buffer in (local, prioritized):
+                with pytest.raises(errors.ArgumentError) as caught:
+                    getattr(buffer, name)(*arguments, **options)
+                messages.add(str(caught.value))
+            assert len(messages) == 1
+
+
+def test_roles_and_the_remedies_for_a_doubtful_draw(site):
+    """`terminal` is a distance, which only the rows of the first writer show."""
+    rows = {"x": np.arange(10), "dw": np.arange(10) % 5 == 4, "rewards": np.ones(10, np.float32)}
+    with ShardedBuffer("~/roles", 100, shards=2, roles={"obs": "x"}) as buffer:
+        buffer.extend(rows, terminal=np.arange(10), stream=1)
+        ray.get(call.remote(buffer, "extend", rows, terminal=np.ones(10, int), stream=0))
+        with pytest.raises(errors.SchemaError, match="'dw' could be an end flag") as caught:
+            buffer.sample(4, n_step=3, stream=0)
+        assert "restore(EXPORT, NEW_FOLDER, roles=...)" in str(caught.value)
+        assert "give ShardedBuffer roles={'terminated': None}" in str(caught.value)
+        buffer.export_hdf5("~/roles-export")
+        old = buffer.read(stream=0)["_id"]
+    with pytest.raises(errors.ArgumentError, match=r"roles was stored with 'x' as obs.*restore"):
+        ShardedBuffer("~/roles", roles={"obs": "terminal"})
+
+    with ShardedBuffer("~/roles", roles={"terminated": None}) as buffer:
+        batch = buffer.sample(200, n_step=3, gamma=1)
+        assert (batch["rewards"] == np.minimum(3, 10 - batch["x"])).all()
+    with ShardedBuffer.restore("~/roles-export", "~/marked", roles={"terminated": "dw"}) as buffer:
+        batch = buffer.sample(200, n_step=3, gamma=1)
+        assert (batch["rewards"] == np.minimum(3, 5 - batch["x"] % 5)).all()
+        with pytest.raises(errors.MissingRowError, match="another buffer's"):
+            buffer.get(old)
+
+        # With no next observation, nothing else shows where two writers' episodes meet.
+        buffer.clear()
+        rows["terminal"] = rows["x"]
+        buffer.extend(row(rows, slice(2)))
+        ray.get(call.remote(buffer, "extend", row(rows, slice(7))))
+        buffer.add(row(rows, 0), stream=1)
+        buffer.add_batch(row(rows, slice(2)))
+        buffer.add(row(rows, 1))
+        assert np.flatnonzero(buffer.read(stream=0)["_first"]).tolist() == [0, 2, 7, 9]
+        assert buffer.read(stream=1)["_first"].tolist() == [True, False]
+
+
+def test_a_path_in_the_cache_of_the_code_is_refused(uniform, tmp_path):
+    (tmp_path / "train.py").touch()
+
+    @ray.remote(runtime_env={"working_dir": ray_package(tmp_path)})
+    def job():
+        for attempt in (
+            lambda: ShardedBuffer("replay", 10, shards=1),
+            lambda: ShardedBuffer.restore("~/saved", "replay"),
+            lambda: uniform.checkpoint("saved"),
+            lambda: uniform.export_hdf5(os.path.abspath("exported")),
+        ):
+            with pytest.raises(errors.ArgumentError, match="Ray's cache of the working_dir"):
+                attempt()
+        return os.listdir()
+
+    assert ray.get(job.remote()) == ["train.py"]
+
+
+def ray_package(folder):
+    """Upload it as `ray job submit --working-dir` does."""
+    environment = {"working_dir": str(folder)}
+    return upload_working_dir_if_needed(environment, False, str(folder.parent))["working_dir"]
+
+
+@pytest.mark.parametrize("version", ["2.60.1", "3.0.0"])
+def test_another_version_is_refused_at_import(monkeypatch, version):
+    monkeypatch.setattr(ray, "__version__", version)
+    monkeypatch.delitem(sys.modules, "mmbuf.adapters.ray")
+    with pytest.raises(errors.UnsupportedError, match=f"{version} is installed; run pip install"):
+        importlib.import_module("mmbuf.adapters.ray")
 
 
 def test_bad_input_changes_no_shard(prioritized):
@@ -275,20 +469,22 @@ def test_odd_fields_and_packing_come_back_as_from_one_buffer(site, tmp_path):
         "narrow": np.linspace(0, 1, 6),
     }
     options = {"frame_stack": 4, "compress": "lz4", "store_as": {"narrow": ("uint8", 0, 1)}}
+    draft = site.homes[2] / f"odd/shard-00001.{'0' * 32}"  # of a creation that was killed
+    mmbuf.ReplayBuffer(draft, 7).close()
     with (
         ShardedBuffer("~/odd", 60, shards=2, streams=6, **options) as buffer,
         mmbuf.ReplayBuffer(tmp_path / "local", 60, streams=6, **options) as local,
     ):
         with pytest.raises(errors.SchemaError, match="narrow"):
             buffer.add_batch(rows | {"narrow": np.float32([0, 0, 0, 0, 0, 2])})
-        assert (len(buffer), buffer.schema) == (0, None)
+        assert (len(buffer), buffer.schema, draft.exists()) == (0, None, False)
         with pytest.raises(errors.BusyError, match="another ShardedBuffer"):
             ShardedBuffer("~/odd")
         ids = buffer.add_batch(rows)
-        assert (ids == local.add_batch(rows)).all()
-        assert_same(buffer.get(ids), local.get(ids))
+        assert_same(marked(buffer.get(ids)), marked(local.get(local.add_batch(rows))))
         batch = buffer.sample(20)
-        assert_same(plain(batch), plain(local.get(batch["_id"])))
+        serials, streams = buffer.locate(batch["_id"])
+        assert_same(plain(batch), plain(local.take(serials, stream=streams)))
 
 
 def test_stats_are_those_of_one_buffer(uniform, tmp_path):
@@ -423,20 +619,82 @@ def test_the_parts_are_one_archive(site, prioritized, tmp_path):
     with pytest.raises(errors.FormatError, match="different archives"):
         ShardedBuffer.restore("~/saved", "~/restored")
     shutil.move(next(aside.glob("shard-*")), site.homes[0] / "saved")
+    rows = next(site.homes[1].glob("saved/*/rows*"))
+    rows.rename(tmp_path / "rows")
+    with pytest.raises(errors.FormatError, match="missing"):
+        ShardedBuffer.restore("~/saved", "~/restored")
+    assert not [path for home in site.homes for path in home.glob("restored/*")]
+    (tmp_path / "rows").rename(rows)
     with ShardedBuffer.restore("~/saved", "~/restored") as restored:
         assert_same(contents(restored), expected)
         assert_same(restored.sample(64), buffer.sample(64))
+        restored.checkpoint("~/saved")
+        restored.export_hdf5(tmp_path / "shared")
+        with pytest.raises(errors.ExistsError, match="not of this buffer"):
+            buffer.checkpoint("~/saved")
         other = restored.options()
     for handle in (restored, other):
         with pytest.raises(errors.ClosedError):
             len(handle)
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("save", ["checkpoint", "export_hdf5"])
+def test_a_save_replaces_only_its_own(site, prioritized, uniform, tmp_path, save):
+    getattr(prioritized, save)(f"~/{save}")
+    before = [snapshot(home / save) for home in site.homes]
+    with pytest.raises(errors.ExistsError, match=r"not of this buffer.*overwrite=True"):
+        getattr(uniform, save)(f"~/{save}")
+    with pytest.raises(errors.ArgumentError, match="overwrite must be"):
+        getattr(uniform, save)(f"~/{save}", overwrite="no")
+    assert [snapshot(home / save) for home in site.homes] == before
+    getattr(uniform, save)(f"~/{save}", overwrite=True)
+    getattr(uniform, save)(f"~/{save}")
+    folder = site.gather(save, tmp_path / "gathered")
+    with mmbuf.import_archive(folder, tmp_path / "copy") as copy:
+        assert (len(list(folder.iterdir())), copy.alpha, len(copy)) == (4, None, len(HELD))
+
+
+def test_what_a_killed_save_left_goes_before_the_next_is_written(uniform, tmp_path):
+    uniform.export_hdf5(tmp_path)
+    before = snapshot(tmp_path)
+    leftovers = [tmp_path / f"shard-{shard:05}-0123abcd.h5" for shard in range(3)]
+    for file in leftovers:
+        file.write_bytes(b"cut short")
+    with pytest.raises(errors.ArgumentError, match="cannot hold one transition"):
+        uniform.export_hdf5(tmp_path, part_size=1)  # The first shard to fail ends it.
+    assert not all(file.exists() for file in leftovers)
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_a_checkpoint_of_format_1_keeps_its_ids_and_its_heir(site, tmp_path):
+    saved = shutil.copytree(ROOT / "tests/stored/version-1/shards", tmp_path / "saved")
+    with ShardedBuffer.restore(saved, tmp_path / "restored") as buffer:
+        assert buffer.read(stream=2)["_id"].tolist() == [2 << 47 | k for k in range(9)]
+        expected = contents(buffer)
+        buffer.checkpoint(saved)
+    assert (len(list(saved.iterdir())), faults_in(saved)) == (3, [])
+
+    # As a kill leaves it that comes when only one of the shards has its name.
+    name = json.loads((tmp_path / "restored/sharded.json").read_text())["name"]
+    (tmp_path / "restored/sharded.json").unlink()
+    (tmp_path / "restored/shard-00001").rename(tmp_path / f"restored/shard-00001.{name}")
+    with ShardedBuffer(tmp_path / "restored") as buffer:
+        assert_same(contents(buffer), expected)
+
+
+@pytest.mark.parametrize("version", RELEASED_VERSIONS)
 def test_the_folder_of_each_version_resumes(site, tmp_path, version):
     """It has `steps(100 * stream, 100 * stream + 7)` in each stream, and never changes."""
     path = shutil.copytree(ROOT / f"tests/adapters/stored/version-{version}/ray", tmp_path / "old")
+    saved = tmp_path / "saved"
+    saved.mkdir()
+    for shard in range(2):
+        mmbuf.checkpoint(path / f"shard-{shard:05}", saved / f"shard-{shard:05}-0123abcd")
+    description = {"kind": "checkpoint", "capacity": 15, "streams": 3}
+    write_shards(saved, saved / "draft", description | {"parts": sorted(os.listdir(saved))})
     with ShardedBuffer(path) as buffer:
+        buffer.checkpoint(saved)  # Format 1 did not say whose it is.
+        assert buffer.get(np.array([2 << 47 | 6, 1 << 47 | 3]))["action"].tolist() == [206, 103]
         assert (buffer.capacity, buffer.shards, buffer.streams) == (15, 2, 3)
         for stream, start in enumerate((0, 100, 200)):
             buffer.extend(steps(start + 7, start + 8), stream=stream)
@@ -475,12 +733,17 @@ def test_a_cluster_is_stopped_and_resumed_and_loses_a_node(site):
         ShardedBuffer("~/resumed", **settings, timeout=0.5)
     assert not list(site.homes[0].glob("resumed/shard-*"))
     site.start(2, 1)
-    copy = shutil.copytree(before[0]["path"], site.homes[0] / "resumed/shard-00000")
+    shutil.rmtree(site.homes[0] / "resumed")
+    with pytest.raises(errors.ExistsError, match="gone from this node, but still has a buffer on"):
+        ShardedBuffer("~/resumed", **settings)
+    copy = site.homes[0] / "resumed/shard-00000"
+    shutil.copytree(before[0]["path"], copy, copy_function=os.link)  # with the same inodes
     with pytest.raises(errors.FormatError, match="different copies of shard-00000"):
         ShardedBuffer("~/resumed")
-    shutil.rmtree(copy)
+    shutil.rmtree(copy.parent)
 
     buffer = ShardedBuffer("~/resumed")
+    assert (site.homes[0] / "resumed/sharded.json").is_file()
     for old, new in zip(before, buffer.stats()["shards"], strict=True):
         assert (old["path"], old["node"] != new["node"]) == (new["path"], True)
     assert_same(contents(buffer), expected)

@@ -6,9 +6,15 @@ from typing import Any
 import numpy as np
 
 from ... import trees
-from ._plan import Int64s
+from ...storage.kernels.tables import Int64s
 
 Batch = dict[str, Any]
+
+
+def first_ids(batch: Batch) -> Int64s:
+    """Of each transition or window. Rows go oldest first, so a window is held while this is."""
+    ids: Int64s = batch["_id"]
+    return ids if ids.ndim == 1 else ids[:, 0]
 
 
 def joined(parts: Sequence[Batch], places: Sequence[Int64s] | None = None) -> Batch:

@@ -2,32 +2,36 @@
 
 import copy
 import json
+import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import ray
 
-from ...arguments import PathArgument, checked_seed, real_number, whole_number
-from ...errors import ArgumentError, MissingRowError, UnsupportedError
+from ...arguments import PathArgument, checked_seed, real_number, switch, whole_number
+from ...errors import ArgumentError, UnsupportedError
 from ...lookup import places
-from ...prefetch import Beta, Read, ahead, beta_schedule
+from ...prefetch import Beta, beta_schedule
+from ...roles import checked_roles
 from ...sampling.assembly import reshaped
 from ...sampling.choice import Window
 from ...sampling.sampler import Request
 from ...sampling.selection import field_names
+from ...schema import Schema
 from ...steps import merged, optional_window, priority_updates, row_count, stream_list
+from ...storage.kernels.tables import Int64s
 from ...tensors import Device
 from ...values import integers
 from .._columns import rows_of
 from . import _whole
 from ._batches import Batch, joined
+from ._cluster import Cluster
 from ._draws import Draws
-from ._folders import Cluster, portable
+from ._folders import lasting, portable
 from ._intake import Intake, agreed_intake, check_priorities
+from ._links import require_own_ray
 from ._opening import close_shards, open_shards
-from ._plan import Int64s, streams_in
 
 
 class ShardedBuffer:
@@ -48,6 +52,7 @@ class ShardedBuffer:
         streams: int | None = None,
         memory: int | str | None = "auto",
         schema: Any = None,
+        roles: Mapping[str, str | None] | None = None,
         seed: int | None = None,
         alpha: float | None = None,
         frame_stack: int | Mapping[str, Any] | None = None,
@@ -59,13 +64,13 @@ class ShardedBuffer:
     ) -> None:
         settings = {"capacity": capacity, "shards": shards, "streams": streams, "alpha": alpha}
         options = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
-        options |= {"memory": memory, "schema": schema}
+        options |= {"memory": memory, "schema": schema, "roles": checked_roles(roles)}
         seed = checked_seed(seed)
         patience = _checked_patience(timeout, on_lost)
-        self._links = open_shards(portable(path), settings, options, seed, resource, *patience)
+        self._links = open_shards(lasting(path), settings, options, seed, resource, *patience)
         self._plan, self._draws = self._links.plan, Draws(self._links)
         self._intake: Intake | None = None
-        self._random, self._is_owner = np.random.default_rng(seed), True
+        self._random, self._owner = np.random.default_rng(seed), os.getpid()
 
     @classmethod
     def restore(
@@ -73,14 +78,16 @@ class ShardedBuffer:
         archive: PathArgument,
         path: PathArgument,
         *,
+        roles: Mapping[str, str | None] | None = None,
         memory: int | str | None = "auto",
         resource: str = "CPU",
         timeout: float = 120,
         on_lost: Literal["raise", "skip"] = "raise",
     ) -> "ShardedBuffer":
         """A new buffer from a sharded checkpoint or export, each shard where its part is."""
-        timeout = _checked_patience(timeout, on_lost)[0]
-        Cluster(portable(path), resource, timeout).restore(portable(archive), memory)
+        timeout, roles = _checked_patience(timeout, on_lost)[0], checked_roles(roles)
+        require_own_ray()
+        Cluster(lasting(path), resource, timeout).restore(portable(archive), memory, roles)
         return cls(path, memory=memory, resource=resource, timeout=timeout, on_lost=on_lost)
 
     @property
@@ -107,8 +114,8 @@ class ShardedBuffer:
     @property
     def schema(self) -> dict[str, Any] | None:
         """The fields as nested (shape, dtype) pairs, or None before the first transition."""
-        answers = self._links.every("settle", None, skip=self._links.skips)
-        return next((schema for schema, _ in answers.values() if schema is not None), None)
+        stored = self._stored_schema()
+        return None if stored is None else Schema.from_json(stored).tree
 
     def options(
         self, *, timeout: float | None = None, on_lost: Literal["raise", "skip"] | None = None
@@ -220,22 +227,18 @@ class ShardedBuffer:
         window = optional_window(length, pad, cross_episodes)
         n, depth = whole_number("n", n, 1), whole_number("prefetch", prefetch)
         request = Request.checked(n, window, n_step, gamma, replace, self._or_all(stream), fields)
+        epochs = None if epochs is None else whole_number("epochs", epochs)
         betas, on = beta_schedule(beta), None if device is None else Device(device)
-        deliver: Any = dict if on is None else lambda batch: on.moved(on.staged(batch))
-        if epochs is not None:
-            passes = range(whole_number("epochs", epochs))
-            batches = (b for _ in passes for b in self._draws.shuffled_pass(request, self._random))
-            return ahead((partial(Read, batch, bool) for batch in batches), depth, on)
-        return self._draws.endless(request, betas, deliver, depth)
+        return self._draws.batches(request, betas, epochs, self._random, depth, on)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set a priority for each id. Evicted rows, and ids of -1, are ignored."""
         if self.alpha is None:
             raise ArgumentError("update_priorities needs a buffer that was created with alpha=")
-        ids, priorities = priority_updates(integers("ids", ids), priorities)
-        ids, priorities = ids[ids != -1], priorities[ids != -1]
+        stored, priorities = priority_updates(self._plan.ids.resolve(ids), priorities)
+        stored, priorities = stored[stored != -1], priorities[stored != -1]
         check_priorities(priorities, self.alpha)
-        routes = self._routes(ids).items()
+        ids, routes = self._plan.ids.issue(stored), self._plan.routes(places(stored)[1]).items()
         calls = {shard: ("update_priorities", ids[at], priorities[at]) for shard, at in routes}
         self._links.each(calls, self._links.skips)
 
@@ -253,9 +256,10 @@ class ShardedBuffer:
         return joined([self._links.one(stream % self.shards, "read", start, stop, options)])
 
     def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
-        """The transitions with these ids. The shape of `ids` leads that of each array."""
-        asked = integers("ids", ids)
-        return self._gather("get", self._routes(asked.ravel()), [asked], fields)
+        """The rows with these ids, and zeros for -1. Their shape leads that of each array."""
+        streams = self.locate(ids)[1].ravel()
+        streams[streams < 0] = streams.max(initial=0)  # Padding needs no shard of its own.
+        return self._gather("get", self._plan.routes(streams), [integers("ids", ids)], fields)
 
     def take(
         self, serials: Any, *, stream: Any = None, fields: Iterable[str] | None = None
@@ -279,7 +283,7 @@ class ShardedBuffer:
 
     def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
         """The serial number and the stream of each id, held or not. Both are -1 for padding."""
-        return places(integers("ids", ids))
+        return places(self._plan.ids.resolve(ids))
 
     def stats(self) -> dict[str, Any]:
         """Those of `ReplayBuffer` for the whole, and under `shards`, where each one is."""
@@ -294,21 +298,28 @@ class ShardedBuffer:
             self._links.one(stream % self.shards, "clear", stream, before)
 
     def export_hdf5(
-        self, folder: PathArgument, *, layout: str = "flat", part_size: int | str | None = None
+        self,
+        folder: PathArgument,
+        *,
+        layout: str = "flat",
+        part_size: int | str | None = None,
+        overwrite: bool = False,
     ) -> None:
         """Have every shard export to `folder` at once. `import_archive` reads the parts as one."""
         if layout == "minari":
             raise UnsupportedError("a Minari data set has no parts; export, and then mmbuf.convert")
-        self._save("export", folder, {"layout": layout, "part_size": part_size})
+        self._save("export", folder, {"layout": layout, "part_size": part_size}, overwrite)
 
-    def checkpoint(self, folder: PathArgument, *, info: Any = None) -> None:
+    def checkpoint(
+        self, folder: PathArgument, *, info: Any = None, overwrite: bool = False
+    ) -> None:
         """Have every shard save what the checkpoint in `folder` lacks, which stays whole until the
         new one is. `import_archive` reads the parts as one."""
         try:
             info = json.loads(json.dumps(info, default=lambda number: number.tolist()))
         except (TypeError, ValueError, AttributeError, RecursionError) as error:
             raise ArgumentError(f"info must be JSON: {error}") from error
-        self._save("checkpoint", folder, {"info": info})
+        self._save("checkpoint", folder, {"info": info}, overwrite)
 
     def flush(self) -> None:
         """Wait until every transition would survive a power loss."""
@@ -316,7 +327,7 @@ class ShardedBuffer:
 
     def close(self) -> None:
         """The handle that opened the buffer flushes and ends the shards. Any other only lets go."""
-        if self._is_owner and self._links.actors is not None and ray.is_initialized():
+        if self._owner == os.getpid() and self._links.actors is not None and ray.is_initialized():
             close_shards(self._links, range(self.shards), self._links.skips)
         self._links.actors = None
 
@@ -327,7 +338,7 @@ class ShardedBuffer:
         self.close()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _links=copy.copy(state["_links"]), _is_owner=False)
+        vars(self).update(state, _links=copy.copy(state["_links"]), _owner=None)
         self._draws, self._random = Draws(self._links), np.random.default_rng()
 
     def __repr__(self) -> str:
@@ -341,9 +352,12 @@ class ShardedBuffer:
         self._intake = self._intake or agreed_intake(self._links, min(routes), fields, lead)
         rows, caller = self._intake.rows(fields, lead), self._links.caller
         parts = {s: rows_of(rows, at) if len(routes) > 1 else rows for s, at in routes.items()}
+        self._intake.settle(self._links, routes)
+        schema = self._intake.schema
+        shows_breaks = "_first" in rows or schema.observation in schema.pairs
         with caller.writing:  # A shard keeps the receipt of only one write from each process.
             call = "write", caller.name, next(caller.numbers)
-            calls = {shard: (*call, streams[at], parts[shard]) for shard, at in routes.items()}
+            calls = {s: (*call, streams[at], parts[s], shows_breaks) for s, at in routes.items()}
             for shard, stored in self._links.each(calls).items():
                 ids[routes[shard]] = stored
         return ids
@@ -356,15 +370,16 @@ class ShardedBuffer:
         parts = self._links.each(calls)
         return reshaped(joined(list(parts.values()), list(routes.values())), keys[0].shape)
 
-    def _save(self, kind: str, folder: PathArgument, options: dict[str, Any]) -> None:
-        self._links.every("settle", self.schema)  # so that an empty shard has one too
-        _whole.save(self._links, kind, portable(folder), options)
+    def _save(
+        self, kind: str, folder: PathArgument, options: dict[str, Any], overwrite: bool
+    ) -> None:
+        target, overwrite = lasting(folder), switch("overwrite", overwrite)
+        self._links.every("settle", self._stored_schema())  # so that an empty shard has one too
+        _whole.save(self._links, kind, target, options, overwrite)
 
-    def _routes(self, ids: Int64s) -> dict[int, Int64s]:
-        streams = streams_in(ids)
-        if len(unknown := ids[(streams < 0) | (streams >= self.streams)]):
-            raise MissingRowError(f"the transition with id {unknown[0]} was never stored")
-        return self._plan.routes(streams)
+    def _stored_schema(self) -> Any:
+        answers = self._links.every("settle", None, skip=self._links.skips)
+        return next((schema for schema, *_ in answers.values() if schema is not None), None)
 
     def _named(self, stream: Any) -> Any:
         if stream is None and self.streams > 1:

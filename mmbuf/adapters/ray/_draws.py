@@ -3,20 +3,28 @@
 import itertools
 import uuid
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import Error, MissingRowError, NotEnoughDataError
+from ...lookup import places as located
+from ...prefetch import Job, Read, ahead
+from ...proposals import Proposal
 from ...sampling.choice import Window, too_few
 from ...sampling.sampler import Request
+from ...storage.kernels.tables import Int64s
+from ...tensors import Device
 from .._columns import rows_of
-from ._batches import Batch, joined
-from ._links import Links
-from ._plan import Int64s
+from ._batches import Batch, first_ids, joined
+from ._links import LAST_CLEARING, Links, require_own_ray
+from ._shard import Hint
+
+_MOST_COPIES = 2  # A batch is copied only shortly before it is due, so that memory is reused.
 
 
 class _Drawn(NamedTuple):
@@ -25,6 +33,7 @@ class _Drawn(NamedTuple):
     parts: list[Batch]
     places: list[Int64s]
     ratios: Any  # for each place, the least mass over its own; None without priorities
+    clearings: dict[int, int]  # the last of each shard that gave rows
 
     def batch(self, start: int, stop: int, beta: float) -> Batch:
         cuts = [slice(*np.searchsorted(each, [start, stop])) for each in self.places]
@@ -41,81 +50,131 @@ class Draws:
 
     def __init__(self, links: Links) -> None:
         self._links = links
-        self._greatest: dict[int, float] = {}  # each shard's priority, as of the last draw
+        self._hints: dict[int, Hint] = {}  # as of the last draw
 
     def draw(self, request: Request, beta: float | None) -> Batch:
         """With no `beta`, whole episodes."""
         return self._fetch(request, beta is None).batch(0, request.n, beta or 0)
 
-    def endless(
+    def batches(
         self,
         request: Request,
         beta: Callable[[int], float],
-        deliver: Callable[[Batch], Any],
+        epochs: int | None,
+        random: np.random.Generator,
         prefetch: int,
+        device: Device | None,
     ) -> Generator[Batch, None, None]:
-        """At most `prefetch` batches ahead. While a shard reads one draw, another travels.
+        if epochs is None:
+            depth = min(prefetch, _MOST_COPIES)
+            jobs = self._endless(request, beta, prefetch, prefetch - depth)
+        else:
+            depth, jobs = prefetch, self._passes(request, epochs, random)
+        with closing(jobs):
+            yield from ahead(jobs, depth, device)
+
+    def _endless(
+        self, request: Request, beta: Callable[[int], float], prefetch: int, lead: int
+    ) -> Generator[Job, None, None]:
+        """Draws are `lead` batches ahead of the jobs. While a shard reads one, another travels.
 
         Much of a call's cost is fixed, so where there is room, a draw is cut into several batches.
-        One thread copies them, each only shortly before it is due, so that memory is reused.
         """
-        if prefetch == 0:
-            yield from (deliver(self.draw(request, beta(number))) for number in itertools.count())
         n, size = request.n, max(1, (prefetch + 1) // 3) if request.replace else 1
 
-        def copy(draw: Future[_Drawn], start: int, beta: float) -> Any:
-            return deliver(draw.result().batch(start, start + n, beta))
+        def read(pieces: list[tuple[Future[_Drawn], int]], beta: float) -> Read:
+            require_own_ray()
+            draw, start = pieces.pop() if pieces else (None, 0)  # Run again, it draws afresh.
+            drawn = self._fetch(request, False) if draw is None else draw.result()
+            return self._read(drawn.batch(start, start + n, beta), drawn.clearings)
 
-        fetchers, copier = (ThreadPoolExecutor(count, "mmbuf-batches") for count in (prefetch, 1))
+        if prefetch == 0:
+            yield from (partial(read, [], beta(number)) for number in itertools.count())
+        fetchers = ThreadPoolExecutor(prefetch, "mmbuf-batches")
         asked: deque[tuple[Future[_Drawn], int]] = deque()
-        copies: deque[Future[Batch]] = deque()
-        numbers = itertools.count()
         try:
-            while True:
-                while len(asked) + len(copies) + size <= prefetch + 1:
+            for number in itertools.count():
+                while len(asked) + size <= lead + 1:
                     draw = fetchers.submit(self._fetch, request._replace(n=n * size), False)
                     asked.extend((draw, start) for start in range(0, n * size, n))
-                while asked and len(copies) < 3:
-                    copies.append(copier.submit(copy, *asked.popleft(), beta(next(numbers))))
-                yield copies.popleft().result()
+                yield partial(read, [asked.popleft()], beta(number))
         finally:
-            for threads in (fetchers, copier):
-                threads.shutdown(wait=False, cancel_futures=True)
+            fetchers.shutdown(wait=False, cancel_futures=True)
 
-    def shuffled_pass(self, request: Request, random: np.random.Generator) -> Iterator[Batch]:
-        """Each shard makes a pass of its own, and gives to a batch by the rows that it has left."""
-        links, name, sources = self._links, uuid.uuid4().hex, self._sources(request)
-        left = np.zeros(links.plan.shards, np.int64)
-        try:
-            for shard in sources:
-                with suppress(NotEnoughDataError):
-                    call = "begin_pass", name, request.n, _options(request)
-                    left[shard] = links.each({shard: call}, links.skips).get(shard, 0)
-            if not left.any():
-                raise too_few(request.n, 0, request.stream, (request.window or Window()).name)
-            while parts := self._next_of_pass(name, left, request.n, random):
-                sizes = np.cumsum([len(part["_id"]) for part in parts])
-                yield joined(parts, np.split(random.permutation(sizes[-1]), sizes[:-1]))
-        finally:
-            with suppress(Error):
-                links.attempt(dict.fromkeys(sources, ("end_pass", name)), patient=False)
+    def _passes(
+        self, request: Request, epochs: int, random: np.random.Generator
+    ) -> Generator[Job, None, None]:
+        """Each shard makes a pass of its own, and gives to a batch by the rows that it has left.
+
+        Only the answers tell when a pass is over, so its last few jobs find nothing.
+        """
+        links, sources = self._links, self._sources(request)
+
+        def read(name: str, left: Int64s, done: list[Read]) -> Read:
+            if done and (batch := done[0].batch):  # Run again, it drops what was cleared.
+                is_held = self._are_held(batch)
+                return Read(rows_of(batch, is_held) if is_held.any() else None, bool)
+            done.append(self._next_of_pass(name, left, request.n, random))
+            return done[0]
+
+        for _ in range(epochs):
+            name, left = uuid.uuid4().hex, np.zeros(links.plan.shards, np.int64)
+            try:
+                for shard in sources:
+                    with suppress(NotEnoughDataError):
+                        call = "begin_pass", name, request.n, _options(request)
+                        left[shard] = links.each({shard: call}, links.skips).get(shard, 0)
+                if not left.any():
+                    raise too_few(request.n, 0, request.stream, (request.window or Window()).name)
+                while left.any():
+                    yield partial(read, name, left, [])
+            finally:
+                with suppress(Error):
+                    links.attempt(dict.fromkeys(sources, ("end_pass", name)), patient=False)
 
     def _next_of_pass(
         self, name: str, left: Int64s, wanted: int, random: np.random.Generator
-    ) -> list[Batch]:
-        parts = []
+    ) -> Read:
+        parts: list[Batch] = []
+        clearings: dict[int, int] = {}
         while count := min(wanted, left.sum()):
             ranks = random.choice(left.sum(), count, replace=False)
             shares = np.bincount(np.searchsorted(np.cumsum(left), ranks, "right")).tolist()
             calls = {s: ("continue_pass", name, share) for s, share in enumerate(shares) if share}
             answers = self._links.each(calls, self._links.skips)
             for shard in calls:
-                if (part := answers.get(shard)) is None:
+                part, clearing = answers.get(shard, (None, 0))
+                if part is None:
                     left[shard] = 0
                 else:
                     parts.append(part)
+                    clearings.setdefault(shard, clearing)
                     left[shard], wanted = left[shard] - len(part["_id"]), wanted - len(part["_id"])
-        return parts
+        if not parts:
+            return Read(None, bool)
+        sizes = np.cumsum([len(part["_id"]) for part in parts])
+        batch = joined(parts, np.split(random.permutation(sizes[-1]), sizes[:-1]))
+        return self._read(batch, clearings)
+
+    def _read(self, batch: Batch, clearings: dict[int, int]) -> Read:
+        """Any client may have cleared rows, so only the shards can tell."""
+
+        def is_stale() -> bool:
+            now = self._links.each(dict.fromkeys(clearings, LAST_CLEARING), self._links.skips)
+            return not (now.items() <= clearings.items() or self._are_held(batch).all())
+
+        return Read(batch, is_stale)
+
+    def _are_held(self, batch: Batch) -> Any:
+        links, plan = self._links, self._links.plan
+        serials, streams = located(plan.ids.resolve(first_ids(batch)))
+        calls, oldest = (
+            dict.fromkeys(plan.routes(streams), ("bounds",)),
+            np.zeros(plan.streams, int),
+        )
+        for shard, bounds in links.each(calls, links.skips).items():
+            oldest[shard :: plan.shards] = bounds[0]
+        return serials >= oldest[streams]
 
     def _sources(self, request: Request) -> list[int]:
         shards = self._links.plan.shards
@@ -131,7 +190,7 @@ class Draws:
         links, wanted, sources = self._links, max(1, request.n), self._sources(request)
         is_weighted = links.plan.alpha is not None and not episodes
         options = _options(request) | {"episodes": episodes}
-        hints = self._greatest_elsewhere()
+        hints = self._hints
         calls = {s: ("propose", wanted, options, hints.get(s), len(sources) == 1) for s in sources}
         if is_weighted:  # The least mass may be on any shard.
             for shard in set(range(links.plan.shards)) - set(sources):
@@ -141,9 +200,7 @@ class Draws:
             raise links.lost(sources[0], "no other shard can give this draw")
         shards, proposals = list(answers), [proposal for proposal, _ in answers.values()]
         if is_weighted:
-            self._greatest = {
-                s: p.greatest_priority for s, p in zip(shards, proposals, strict=True)
-            }
+            self._hints = _hints(dict(zip(shards, proposals, strict=True)))
 
         times = np.concatenate([proposal.times for proposal in proposals])
         if len(times) < wanted:
@@ -162,13 +219,17 @@ class Draws:
         least = min(proposal.least_mass for proposal in proposals)
         masses = np.concatenate([proposal.masses for proposal in proposals])[earliest]
         ratios = np.minimum(least / masses, 1) if is_weighted else None
-        return _Drawn(list(parts.values()), list(places.values()), ratios)
+        clearings = {shard: answers[shard][0].last_clearing for shard in places}
+        return _Drawn(list(parts.values()), list(places.values()), ratios, clearings)
 
-    def _greatest_elsewhere(self) -> dict[int, float]:
-        """For the shards to give to new rows, where it exceeds their own."""
-        known = self._greatest
-        *_, second, first = sorted([0.0, 0.0, *known.values()])
-        return {shard: second if own == first else first for shard, own in known.items()}
+
+def _hints(proposals: dict[int, Proposal]) -> dict[int, Hint]:
+    """For the shards to give to new rows, where it exceeds their own."""
+    *_, second, first = sorted([0.0, 0.0, *(each.greatest_priority for each in proposals.values())])
+    return {
+        shard: (own.last_clearing, second if own.greatest_priority == first else first)
+        for shard, own in proposals.items()
+    }
 
 
 def _options(request: Request) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Checking rows before they are sent, so that one shard cannot store what another refuses."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,14 @@ _MARKS = {"_first": bool, "_has_next": bool, "_priority": float}
 class Intake:
     def __init__(self, schema: Schema, store_as: Any, alpha: float | None) -> None:
         self.schema, self._alpha = schema, alpha
+        self._settled: set[int] = set()
         self._forms = Packing(store_as=store_as).forms(schema)
+
+    def settle(self, links: Links, shards: Collection[int]) -> None:
+        """A shard that missed the first write would otherwise guess a schema of its own."""
+        if unsettled := set(shards) - self._settled:
+            links.each(dict.fromkeys(unsettled, ("settle", self.schema.to_json())))
+            self._settled |= unsettled
 
     def rows(self, fields: dict[str, Any], lead: tuple[int, ...]) -> Batch:
         """Arrays in main memory, of the schema's dtypes, with a first axis over the rows."""
@@ -44,17 +52,15 @@ def agreed_intake(
     links: Links, shard: int, fields: dict[str, Any], lead: tuple[int, ...]
 ) -> Intake:
     """For the schema that `shard` has. If it has none, shard 0 decides between first writers."""
-    schema, store_as = links.one(shard, "settle", None)
+    schema, store_as, _ = links.one(shard, "settle", None)
     if schema is None:
-        schema, store_as = links.one(0, "settle", None)
+        schema, store_as, roles = links.one(0, "settle", None)
         if schema is None:
-            own = Intake(
-                Schema.infer(_unmarked(fields), len(lead), None), store_as, links.plan.alpha
-            )
-            own.rows(fields, lead)  # Rows that are refused fix nothing.
-            schema, store_as = links.one(0, "settle", own.schema.tree)
+            own = Schema.infer(_unmarked(fields), len(lead), roles)
+            Intake(own, store_as, links.plan.alpha).rows(fields, lead)  # Refused, they fix nothing.
+            schema, store_as, _ = links.one(0, "settle", own.to_json())
         links.every("settle", schema, skip=True)
-    return Intake(Schema.declare(schema), store_as, links.plan.alpha)
+    return Intake(Schema.from_json(schema), store_as, links.plan.alpha)
 
 
 def _unmarked(fields: dict[str, Any]) -> dict[str, Any]:

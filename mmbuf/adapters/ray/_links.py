@@ -1,6 +1,7 @@
 """Calling shards: all at once, within a timeout, and without letting calls pile up."""
 
 import itertools
+import os
 import threading
 import uuid
 from collections.abc import Iterable, Mapping
@@ -10,11 +11,13 @@ from typing import Any
 import ray
 from ray import exceptions
 
-from ...errors import ClosedError, Error
+from ...errors import ClosedError, Error, UnsupportedError
 from ._plan import Plan
 from ._shard import ShardLostError
 
 Calls = Mapping[int, tuple[Any, ...]]  # for each shard, a method's name and its arguments
+
+LAST_CLEARING = ("last_clearing",)
 
 _GONE = (
     exceptions.RayActorError,
@@ -38,6 +41,25 @@ class Caller:
 
 
 _callers: dict[str, Caller] = {}
+_has_inherited_ray = False
+
+
+def _after_fork() -> None:
+    global _has_inherited_ray
+    _has_inherited_ray = ray.is_initialized()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def require_own_ray() -> None:
+    """A fork has none of Ray's threads, so its calls would never be answered."""
+    if _has_inherited_ray:
+        raise UnsupportedError(
+            "Ray does not work in a forked process, such as a DataLoader's worker; pass the "
+            "handle to a Ray task or actor, or use batches(), which reads ahead by itself"
+        )
 
 
 class Links:
@@ -52,6 +74,7 @@ class Links:
 
     @property
     def caller(self) -> Caller:
+        require_own_ray()
         return _callers.get(self._session) or _callers.setdefault(self._session, Caller())
 
     def one(self, shard: int, *call: Any) -> Any:
@@ -68,6 +91,7 @@ class Links:
 
     def attempt(self, calls: Calls, patient: bool) -> dict[int, Any]:
         """An answer or an error from each. A shard that owes an answer is sent nothing more."""
+        require_own_ray()
         if (actors := self.actors) is None or not ray.is_initialized():  # Ray would start itself.
             raise self._closed()
         answers: dict[int, Any] = {}
@@ -78,6 +102,8 @@ class Links:
                     answers[shard] = self.lost(shard, "no live node had its folder")
                 elif shard in behind:
                     answers[shard] = self.lost(shard, "it has yet to answer an earlier call")
+                elif call is LAST_CLEARING:
+                    asked[actors[shard].last_clearing.remote()] = shard
                 else:
                     asked[actors[shard].call.remote(call)] = shard
             # Waiting fetches several answers at once, but for one it is only another call.

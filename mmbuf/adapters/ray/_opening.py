@@ -10,13 +10,17 @@ import ray
 
 from ...arguments import real_number, whole_number
 from ...errors import ArgumentError, Error, warn
-from ._folders import STARTING_SECONDS, Cluster, pinned, shard_folder
-from ._links import Links, successes
+from ...storage.ids import new_offset
+from ._cluster import STARTING_SECONDS, Cluster, pinned
+from ._folders import shard_folder
+from ._links import Links, require_own_ray, successes
 from ._plan import Plan
-from ._shard import Shard, ShardLostError
+from ._shard import ASIDE, Shard, ShardLostError
 
 _MOST_STREAMS = 1 << 16
-_Actor = ray.remote(max_restarts=-1, max_task_retries=-1, enable_task_events=False)(Shard)
+_Actor = ray.remote(
+    max_restarts=-1, max_task_retries=-1, enable_task_events=False, concurrency_groups={ASIDE: 1}
+)(Shard)
 
 
 def open_shards(
@@ -30,11 +34,14 @@ def open_shards(
 ) -> Links:
     """`settings` are a `Plan`'s, with None for the stored one. `options` go to the shards."""
     given = {name: _checked(name, value) for name, value in settings.items() if value is not None}
+    require_own_ray()
     cluster = Cluster(path, resource, timeout)
     if (plan := cluster.plan) is None:
-        plan = _new_plan(path, given)
+        plan = _new_plan(path, given, cluster.host)
         nodes = cluster.create(plan, options)
     else:
+        if "capacity" in given:
+            cluster.require_not_deleted(plan)
         for name, value in given.items():
             if value != getattr(plan, name):
                 raise ArgumentError(
@@ -46,7 +53,8 @@ def open_shards(
         message = f"after {timeout:g} s, no live node has {', '.join(missing)} in {path}"
         if not skips or not any(nodes):
             raise ShardLostError(
-                f'{message}; start its node, move its folder to another, or pass on_lost="skip"'
+                f'{message}; start its node, move its folder to another, or pass on_lost="skip". '
+                "To start afresh, delete the folder on every node"
             )
         warn(f"{message}; going on without")
     session = uuid.uuid4().hex
@@ -89,13 +97,14 @@ def _checked(name: str, value: Any) -> Any:
     return whole_number(name, value, 1, None if name == "capacity" else _MOST_STREAMS)
 
 
-def _new_plan(path: str, given: dict[str, Any]) -> Plan:
+def _new_plan(path: str, given: dict[str, Any], host: str | None) -> Plan:
     if not {"capacity", "shards"} <= given.keys():
         raise ArgumentError(
             f"no live node has a buffer in {path}; give a capacity and shards to create one"
         )
     streams = given.get("streams", given["shards"])
-    plan = Plan(uuid.uuid4().hex, given["capacity"], given["shards"], streams, given.get("alpha"))
+    settings = given["capacity"], given["shards"], streams, given.get("alpha")
+    plan = Plan(uuid.uuid4().hex, *settings, new_offset(), (), host)
     if not plan.shards <= plan.streams <= plan.capacity:
         raise ArgumentError(
             "each shard needs a stream, and each stream a row; not "

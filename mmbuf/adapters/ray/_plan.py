@@ -1,22 +1,18 @@
 """Which shard has which stream, and so which id."""
 
-import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Int64s = NDArray[np.int64]
-
-_STREAM_SHIFT = 47  # of an id, as docs/format.md gives it
-_WITHIN_STREAM = (1 << _STREAM_SHIFT) - 1
-_NAMED = re.compile(r"(with id|(?<!\w)stream) (\d+)")
+from ...storage.ids import Ids
+from ...storage.kernels.tables import Int64s
 
 
 class Plan(NamedTuple):
     """A sharded buffer's lasting settings. Stream `s` is stream `s // shards` of `s % shards`.
 
-    An id outside a shard has the whole buffer's number for the stream, and so routes itself.
+    Its ids are those that one buffer with all the streams would give, and so route themselves.
+    The defaults are for format 1.
     """
 
     name: str  # random
@@ -24,6 +20,17 @@ class Plan(NamedTuple):
     shards: int
     streams: int
     alpha: float | None
+    id_offset: int = 0
+    ancestors: tuple[str, ...] = ()  # the names that it was restored from, oldest first
+    host: str | None = None  # of the process that created it
+
+    @property
+    def ids(self) -> Ids:
+        return Ids(self.id_offset, self.streams)
+
+    @property
+    def ancestry(self) -> tuple[str, ...]:
+        return (*self.ancestors[-100:], self.name)
 
     def streams_of(self, shard: int) -> range:
         return range(shard, self.streams, self.shards)
@@ -32,26 +39,3 @@ class Plan(NamedTuple):
         """For each shard that has some of `streams`, their places in that array."""
         shards = streams % self.shards
         return {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}
-
-    def local_ids(self, ids: Int64s) -> Int64s:
-        return streams_in(ids) // self.shards << _STREAM_SHIFT | ids & _WITHIN_STREAM
-
-    def global_ids(self, shard: int, ids: Any) -> Any:
-        """The -1 of padding stays."""
-        streams = streams_in(ids) * self.shards + shard
-        return np.where(ids < 0, ids, streams << _STREAM_SHIFT | ids & _WITHIN_STREAM)
-
-    def global_message(self, shard: int, message: str) -> str:
-        """A shard's error message, with the ids and streams that the user knows."""
-
-        def renumbered(match: re.Match[str]) -> str:
-            word, number = match[1], int(match[2])
-            if word == "stream":
-                return f"{word} {number * self.shards + shard}"
-            return f"{word} {self.global_ids(shard, np.int64(number))}"
-
-        return _NAMED.sub(renumbered, message)
-
-
-def streams_in(ids: Int64s) -> Int64s:
-    return ids >> _STREAM_SHIFT

@@ -10,7 +10,8 @@ import numpy as np
 
 from ... import ReplayBuffer
 from ...errors import BusyError, DiskError
-from ._plan import Int64s
+from ...storage.kernels.tables import Int64s
+from ...storage.manifest import Manifest
 
 _NAME = "receipts.sqlite"
 _TABLE = """CREATE TABLE IF NOT EXISTS receipts
@@ -85,9 +86,11 @@ class Receipts:
             streams, serials = np.frombuffer(places, np.int64).reshape(2, -1)
             start, newest = len(ids) - len(streams), buffer.bounds()[1][streams] - 1
             if count := np.count_nonzero(serials <= newest):
-                # A long write evicts its own first rows, but the ids of a run are consecutive.
+                # A long write evicts its own first rows, but a run's stored ids are consecutive.
                 last = buffer.take(newest[:count], stream=streams[:count], fields=["_id"])["_id"]
-                ids[start : start + count] = last - (newest - serials)[:count]
+                own = Manifest.read(buffer.path).ids
+                stored = own.resolve(last) - (newest - serials)[:count]
+                ids[start : start + count] = own.issue(stored)
             self._finish(writer, ids)
         self._is_settled = True
 

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ... import ReplayBuffer, checkpoint, export_hdf5
-from ...archives.shards import NAME, describe_shards, write_shards
+from ...archives.ancestry import ancestry_of
+from ...archives.shards import NAME, ancestry_in, describe_shards, write_shards
 from ...errors import BusyError, ExistsError
 from ._plan import Plan
 
-_PART = re.compile(r"shard-(\d+)-[0-9a-f]{8}(\.h5)?(\.partial|\.draft)?")
+_PART = re.compile(r"shard-(\d+)-([0-9a-f]{8})(\.h5)?(\.partial|\.draft)?")
 
 
 class Job(NamedTuple):
@@ -26,6 +27,8 @@ class Job(NamedTuple):
     kind: str  # "export" or "checkpoint"
     folder: str
     options: dict[str, Any]
+    overwrite: bool
+    earlier: frozenset[str] = frozenset()  # the parts that any node's description names
 
     def part(self, shard: int) -> Path:
         is_file = self.kind == "export" and self.options["part_size"] is None
@@ -40,6 +43,27 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "mmbuf-save")
         self._tokens: deque[str] = deque(maxlen=64)
         self._work: Future[None] | None = None
+
+    def earlier(self, job: Job) -> list[str]:
+        """The parts of the save in the folder, which must be ours, and hold nothing else."""
+        folder = job.part(self._shard).parent
+        names = set(os.listdir(folder) if folder.is_dir() else ())
+        content = describe_shards(folder) if NAME in names else None
+        if (
+            folder.is_file()
+            or not all(map(_PART.fullmatch, names - {NAME}))
+            or (content and content.get("kind") != job.kind)
+        ):
+            why = f"this is neither a sharded {job.kind} nor an empty folder"
+            raise ExistsError(errno.EEXIST, why, str(folder))
+        if content and not job.overwrite and not self._is_heir(folder, content):
+            why = (
+                f"this {job.kind} is not of this buffer, nor of one that it was restored from. To "
+                "go on from it, use ShardedBuffer.restore; to keep it, give another folder; to "
+                "replace it, pass overwrite=True"
+            )
+            raise ExistsError(errno.EEXIST, why, str(folder))
+        return list(content["parts"]) if content else []
 
     def advance(self, job: Job) -> bool:
         """Start on the part, as after a restart too, and say whether it is whole."""
@@ -57,9 +81,12 @@ class Saver:
         part, plan = job.part(self._shard), self._plan
         if self._is_overtaken(job) or not part.exists():
             raise _busy(job)
+        self.earlier(job)  # Another buffer may have saved here meanwhile.
         description = {
             "kind": job.kind,
             "info": job.options.get("info"),
+            "ancestry": plan.ancestry,
+            "id_offset": plan.id_offset,
             "capacity": plan.capacity,
             "streams": plan.streams,
             "parts": [job.part(shard).name for shard in range(plan.shards)],
@@ -67,15 +94,12 @@ class Saver:
         write_shards(part.parent, part.with_name(f"{part.name}.draft"), description)
 
     def sweep(self, job: Job) -> None:
-        """Nodes may share the folder, so each shard removes only its share of the old parts."""
         part = job.part(self._shard)
         # A shard that has restarted knows of a later save only from the folder.
         if self._is_overtaken(job) or part.name not in describe_shards(part.parent)["parts"]:
             return
-        for entry in list(part.parent.iterdir()):
-            match = _PART.fullmatch(entry.name)
-            if match and int(match[1]) % self._plan.shards == self._shard and entry != part:
-                _remove(entry)
+        for name in {*job.earlier, *self._share_of(part.parent)} - {part.name}:
+            _remove(part.with_name(name))
 
     def abandon(self, job: Job) -> None:
         """Remove the part, once the thread is done with it."""
@@ -87,29 +111,35 @@ class Saver:
     def _is_overtaken(self, job: Job) -> bool:
         return bool(self._tokens) and self._tokens[-1] != job.token
 
+    def _is_heir(self, folder: Path, content: dict[str, Any]) -> bool:
+        if ancestry_in(content)[-1] in self._plan.ancestry:
+            return True
+        # Format 1 names no writer, but each part of a checkpoint does.
+        own, parts = ancestry_of(self._buffer.path), content["parts"][self._shard :][:1]
+        writers = [name for part in parts for name in ancestry_of(folder / part)[-1:]]
+        return "ancestry" not in content and any(writer in own for writer in writers)
+
+    def _share_of(self, folder: Path) -> dict[str, str]:
+        """The token of each part that this shard may remove. Nodes may share the folder."""
+        parts = filter(None, map(_PART.fullmatch, os.listdir(folder)))
+        return {
+            each[0]: each[2] for each in parts if int(each[1]) % self._plan.shards == self._shard
+        }
+
     def _write(self, job: Job) -> None:
-        part = job.part(self._shard)
-        earlier = _earlier_parts(part.parent, job.kind)
-        _remove(part)
+        part, earlier = job.part(self._shard), self.earlier(job)
+        part.parent.mkdir(parents=True, exist_ok=True)
+        for name, token in self._share_of(part.parent).items():  # A kill left these.
+            if token == job.token or not (
+                token in self._tokens or name in {*job.earlier, *earlier}
+            ):
+                _remove(part.with_name(name))
         if job.kind == "export":
             export_hdf5(self._buffer, part, **job.options)
             return
         if self._shard < len(earlier):
             _link(part.with_name(earlier[self._shard]), part)
-        checkpoint(self._buffer, part, **job.options)
-
-
-def _earlier_parts(folder: Path, kind: str) -> list[str]:
-    """Those of the save in `folder`, which must hold nothing else."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if all(entry.name == NAME or _PART.fullmatch(entry.name) for entry in folder.iterdir()):
-        if not (folder / NAME).exists():
-            return []
-        if (content := describe_shards(folder)).get("kind") == kind:
-            return list(content["parts"])
-    raise ExistsError(
-        errno.EEXIST, f"this is neither a sharded {kind} nor an empty folder", str(folder)
-    )
+        checkpoint(self._buffer, part, overwrite=True, **job.options)
 
 
 def _link(earlier: Path, part: Path) -> None:
@@ -124,7 +154,7 @@ def _link(earlier: Path, part: Path) -> None:
 
 def _remove(path: Path) -> None:
     if path.is_dir():
-        shutil.rmtree(path)
+        shutil.rmtree(path, ignore_errors=True)  # Nodes that share it may be doing the same.
     else:
         path.unlink(missing_ok=True)
 

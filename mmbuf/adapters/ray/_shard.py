@@ -1,9 +1,8 @@
 """The actor: one ordinary buffer, which speaks the whole buffer's stream numbers and ids."""
 
-import json
+import itertools
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,21 @@ import ray
 
 from ... import ReplayBuffer, proposals
 from ...errors import ClosedError, Error, disk_errors
+from ...schema import Schema
+from ...storage.budget import Budget
+from ...storage.kernels.tables import Int64s
+from ...storage.manifest import Manifest
+from ...storage.store import Store
 from .._columns import rows_of
-from ._batches import Batch, joined
-from ._folders import LABEL, read_label, shard_folder
-from ._plan import Int64s, Plan
+from ._batches import Batch, first_ids, joined
+from ._folders import LABEL, SIGN, read_label, shard_folder
+from ._plan import Plan
 from ._receipts import Receipts
 from ._saving import Saver
+from ._translation import Translation
+
+ASIDE = "aside"  # the concurrency group of the one call that does not wait its turn
+Hint = tuple[int, float]  # a shard's last clearing, and the greatest priority elsewhere since then
 
 
 class ShardLostError(Error, ConnectionError):
@@ -33,7 +41,10 @@ class Shard:
         self._session, self._options = session, options
         self._resources: ExitStack | None = None
         self._passes: dict[str, _Pass] = {}
-        self._greatest_elsewhere, self._is_closed = 0.0, False
+        self._hint: Hint = 0, 0.0
+        self._translation: Translation | None = None
+        self._writers: dict[int, str] = {}  # the last of each stream
+        self._is_closed = False
 
     def call(self, call: tuple[Any, ...]) -> Any:
         """Run a method. An error is returned, since Ray would wrap one that is raised.
@@ -48,56 +59,96 @@ class Shard:
                     self._open()
                 return getattr(self, call[0])(*call[1:])
         except Error as error:
+            told = str if self._translation is None else self._translation.message
             if isinstance(error, OSError) and error.strerror:
-                message = self._plan.global_message(self._number, error.strerror)
-                return type(error)(error.errno, f"shard {self._number}: {message}", error.filename)
-            return type(error)(self._plan.global_message(self._number, str(error)))
+                message = f"shard {self._number}: {told(error.strerror)}"
+                return type(error)(error.errno, message, error.filename)
+            return type(error)(told(str(error)))
+
+    @ray.method(concurrency_group=ASIDE)  # type: ignore[untyped-decorator]
+    def last_clearing(self) -> int | None:
+        """None if only a call can tell. A learner asks this, and must not wait for a read."""
+        with suppress(Error):
+            return None if self._resources is None else proposals.last_clearing(self._buffer)
+        return None
 
     def _open(self) -> None:
         label = self._folder / LABEL
         if not label.is_file() or read_label(self._folder) != (self._plan, self._number):
             raise ShardLostError(f"shard {self._number} is no longer in {self._folder}")
+        own = Manifest.read(self._folder).ids
+        self._translation = translation = Translation(self._plan, self._number, self._folder, own)
+        self._inward, self._outward = translation.inward, translation.outward
         with ExitStack() as stack:
             self._receipts = stack.enter_context(closing(Receipts(self._folder, self._session)))
             self._buffer = stack.enter_context(ReplayBuffer(self._folder, **self._options))
             self._saver = stack.enter_context(
                 closing(Saver(self._buffer, self._plan, self._number))
             )
-            label.touch()  # which tells this folder from any clone of its disk
+            for sign in self._folder.glob(f"{SIGN}*"):  # A kill left it.
+                sign.unlink(missing_ok=True)
             self._resources = stack.pop_all()
 
-    def settle(self, schema: Any) -> tuple[Any, Any]:
-        """Take `schema` unless there is one. Returns the schema, and what narrows its values."""
-        if schema is not None and self._buffer.schema is None:
-            ReplayBuffer(self._folder, schema=schema, memory=self._options["memory"]).close()
-        description = json.loads((self._folder / "mmbuf.json").read_bytes())
-        return self._buffer.schema, description["store_as"]
+    def settle(self, schema: Any) -> tuple[Any, Any, Any]:
+        """Take `schema`, as JSON and so with its very roles, unless there is one.
 
-    def write(self, writer: str, number: int, streams: Int64s, rows: Batch) -> Any:
+        Returns the schema, what narrows its values, and the roles that were asked for.
+        """
+        if schema is not None and self._buffer.schema is None:
+            budget = Budget.parse(self._options["memory"])
+            with closing(Store(self._folder, budget, writable=True)) as store:
+                store.settle(Schema.from_json(schema))
+        stored = Manifest.read(self._folder)
+        known = stored.layout and stored.layout.schema.to_json()
+        return known, stored.packing.store_as, stored.roles
+
+    def write(
+        self, writer: str, number: int, streams: Int64s, rows: Batch, shows_breaks: bool
+    ) -> Any:
         buffer, own = self._buffer, streams // self._plan.shards
-        greatest = self._greatest_elsewhere
+        clearing, greatest = self._hint
         if (
             greatest
             and "_priority" not in rows
+            and clearing == proposals.last_clearing(buffer)
             and greatest > proposals.propose(buffer, 0).greatest_priority
         ):
             rows["_priority"] = np.full(len(own), greatest)
 
         def store(start: int) -> Int64s:
             rest = rows_of(rows, slice(start, None))
-            if own[0] == own[-1]:
-                return buffer.extend(rest, stream=int(own[0]))
-            return buffer.add_batch(rest, streams=own[start:])
+            return self._add_in_turn(writer, rest, own[start:], shows_breaks)
 
-        ids = self._receipts.write(buffer, writer, number, own, store)
-        return self._plan.global_ids(self._number, ids)
+        return self._outward(self._receipts.write(buffer, writer, number, own, store))
+
+    def _add(self, rows: Batch, streams: Int64s) -> Int64s:
+        if streams[0] == streams[-1]:
+            return self._buffer.extend(rows, stream=int(streams[0]))
+        return self._buffer.add_batch(rows, streams=streams)
+
+    def _add_in_turn(self, writer: str, rows: Batch, streams: Int64s, shows_breaks: bool) -> Int64s:
+        """A change of writer is a break, as it is where that takes a reopening."""
+        numbers, places = np.unique(streams, return_index=True)
+        firsts, ids = np.zeros(len(streams), bool), []
+        if not shows_breaks:
+            firsts[places] = [
+                self._writers.get(each, writer) != writer for each in numbers.tolist()
+            ]
+        self._writers |= dict.fromkeys(streams[firsts].tolist(), "")  # in case the write fails
+        # A `_first` of False would overrule the end flags, so the other rows go apart.
+        for start, stop in itertools.pairwise(
+            [0, *np.flatnonzero(np.diff(firsts)) + 1, len(firsts)]
+        ):
+            marks = {"_first": firsts[start:stop]} if firsts[start] else {}
+            ids.append(self._add(rows_of(rows, slice(start, stop)) | marks, streams[start:stop]))
+        self._writers |= dict.fromkeys(numbers.tolist(), writer)
+        return np.concatenate(ids)
 
     def propose(
-        self, n: int, options: dict[str, Any], greatest_elsewhere: float | None, accepts: bool
+        self, n: int, options: dict[str, Any], hint: Hint | None, accepts: bool
     ) -> tuple[Any, Batch | None]:
         """A proposal and, if no other shard competes with it, its batch."""
-        if greatest_elsewhere is not None:
-            self._greatest_elsewhere = greatest_elsewhere
+        self._hint = hint or self._hint
         proposal = proposals.propose(self._buffer, n, **self._local(options))
         return proposal, self.accept(proposal, n) if accepts and len(proposal.times) == n else None
 
@@ -107,26 +158,27 @@ class Shard:
     def begin_pass(self, name: str, n: int, options: dict[str, Any]) -> int:
         """Returns how many rows the pass is over, and so at most how many windows."""
         options, (oldest, ends) = self._local(options), self._buffer.bounds()
-        self._passes[name] = _Pass(self._buffer.batches(n, epochs=1, prefetch=0, **options))
+        self._passes[name] = _Pass(self._buffer, n, options)
         return int((ends - oldest)[options["stream"]].sum())
 
-    def continue_pass(self, name: str, count: int) -> Batch | None:
+    def continue_pass(self, name: str, count: int) -> tuple[Batch | None, int]:
+        """Some rows, and the last clearing before they were found to be held."""
         if name not in self._passes:
             raise ShardLostError(f"shard {self._number} restarted, and lost its place in the epoch")
         batch = self._passes[name].take(count)
-        return None if batch is None else self._global(batch)
+        return batch and self._global(batch), proposals.last_clearing(self._buffer)
 
     def end_pass(self, name: str) -> None:
         self._passes.pop(name, None)
 
     def update_priorities(self, ids: Int64s, priorities: Any) -> None:
-        self._buffer.update_priorities(self._plan.local_ids(ids), priorities)
+        self._buffer.update_priorities(self._inward(ids), priorities)
 
     def read(self, start: int, stop: int | None, options: dict[str, Any]) -> Batch:
         return self._global(self._buffer.read(start, stop, **self._local(options)))
 
     def get(self, ids: Int64s, fields: Any) -> Batch:
-        return self._global(self._buffer.get(self._plan.local_ids(ids), fields=fields))
+        return self._global(self._buffer.get(self._inward(ids), fields=fields))
 
     def take(self, serials: Int64s, streams: Int64s, fields: Any) -> Batch:
         own = streams // self._plan.shards
@@ -159,20 +211,24 @@ class Shard:
         return options | {"stream": None if stream is None else stream // self._plan.shards}
 
     def _global(self, batch: Batch) -> Batch:
-        return batch | {"_id": self._plan.global_ids(self._number, batch["_id"])}
+        return batch | {"_id": self._outward(batch["_id"])}
 
 
 class _Pass:
     """A shuffled pass, handed out in pieces of any size."""
 
-    def __init__(self, batches: Iterator[Batch]) -> None:
-        self._batches, self._waiting = batches, [next(batches)]  # The first fixes its rows.
+    def __init__(self, buffer: ReplayBuffer, n: int, options: dict[str, Any]) -> None:
+        self._buffer, self._batches = buffer, buffer.batches(n, epochs=1, prefetch=0, **options)
+        self._waiting = next(self._batches)  # The first fixes its rows.
 
     def take(self, count: int) -> Batch | None:
-        while sum(len(batch["_id"]) for batch in self._waiting) < count:
+        serials, streams = self._buffer.locate(first_ids(self._waiting))
+        is_held = serials >= self._buffer.bounds()[0][streams]
+        parts = [self._waiting if is_held.all() else rows_of(self._waiting, is_held)]
+        while sum(len(part["_id"]) for part in parts) < count:
             if (batch := next(self._batches, None)) is None:
                 break
-            self._waiting.append(batch)
-        rows = joined(self._waiting)
-        self._waiting = [rows_of(rows, slice(count, None))]
+            parts.append(batch)
+        rows = joined(parts)
+        self._waiting = rows_of(rows, slice(count, None))
         return rows_of(rows, slice(count)) if len(rows["_id"]) else None

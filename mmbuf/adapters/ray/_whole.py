@@ -44,9 +44,10 @@ def _summary(shards: list[dict[str, Any]], name: str) -> dict[str, float] | None
     }
 
 
-def save(links: Links, kind: str, folder: str, options: dict[str, Any]) -> None:
+def save(links: Links, kind: str, folder: str, options: dict[str, Any], overwrite: bool) -> None:
     """The shards are polled, so the timeout bounds their silence, and not the work."""
-    job, pause = Job(uuid.uuid4().hex[:8], kind, folder, options), 0.01
+    job, pause = Job(uuid.uuid4().hex[:8], kind, folder, options, overwrite), 0.01
+    job = job._replace(earlier=frozenset().union(*links.every("save", "earlier", job).values()))
     try:
         while not all(links.every("save", "advance", job).values()):
             time.sleep(pause := min(2 * pause, 0.25))
