@@ -274,6 +274,28 @@ def test_a_ready_batch_does_not_wait_for_a_busy_shard(uniform, site):
     ray.get(busy)
 
 
+def test_a_shard_drops_the_pass_of_a_client_that_was_killed(uniform):
+    @ray.remote(max_retries=0)
+    def learn():
+        for _ in uniform.batches(4, epochs=1):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def passes():
+        return ray.get(uniform._links.actors[0].__ray_call__.remote(lambda own: len(own._passes)))
+
+    slow = uniform.batches(4, epochs=1)
+    drawn = next(slow)["action"].tolist()
+    with pytest.raises(ray.exceptions.WorkerCrashedError):
+        ray.get(learn.remote())
+    assert passes() == 2
+    for _ in range(200):  # Ray takes a moment to tell.
+        list(uniform.batches(200, epochs=1))
+        if passes() == 1:
+            break
+    assert passes() == 1
+    assert sorted(drawn + [k for batch in slow for k in batch["action"].tolist()]) == HELD
+
+
 def test_workers_draw_independently(uniform):
     batches = ray.get([call.remote(uniform, "sample", 20) for _ in range(4)])
     assert len({batch["action"].tobytes() for batch in batches}) == 4

@@ -253,4 +253,4 @@ def _chosen(views: list[folders.Saved], archive: str) -> dict[str, Any]:
         parts = content["parts"]
         if all(view.content == content or view.names.intersection(parts) for view in described):
             return content
-    raise FormatError(f"the nodes have different archives in {archive}; remove all but one")
+    raise FormatError(f"the nodes have different archives in {archive}; move the others away")

@@ -122,7 +122,7 @@ class Draws:
             try:
                 for shard in sources:
                     with suppress(NotEnoughDataError):
-                        call = "begin_pass", name, request.n, _options(request)
+                        call = "begin_pass", name, request.n, _options(request), links.pulse()
                         left[shard] = links.each({shard: call}, links.skips).get(shard, 0)
                 if not left.any():
                     raise too_few(request.n, 0, request.stream, (request.window or Window()).name)

@@ -18,9 +18,7 @@ from typing import Any, NamedTuple
 from ... import ReplayBuffer, import_archive
 from ...archives.shards import NAME, describe_shards
 from ...arguments import PathArgument, absolute
-from ...errors import (
-    ArgumentError,
-)
+from ...errors import ArgumentError
 from ...storage.manifest import VERSION, checksum, parse_description
 from ...storage.system import sync_path, write_durably
 from ._plan import Plan
@@ -102,7 +100,10 @@ def look(path: str) -> View:
 
 def set_sign(path: str, shard: int, sign: str, is_there: bool) -> None:
     file = shard_folder(path, shard) / sign
-    file.touch() if is_there else file.unlink(missing_ok=True)
+    if is_there:
+        file.touch()
+    else:
+        file.unlink(missing_ok=True)
 
 
 def is_signed(path: str, shard: int, sign: str) -> bool:

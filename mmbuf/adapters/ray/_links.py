@@ -91,9 +91,7 @@ class Links:
 
     def attempt(self, calls: Calls, patient: bool) -> dict[int, Any]:
         """An answer or an error from each. A shard that owes an answer is sent nothing more."""
-        require_own_ray()
-        if (actors := self.actors) is None or not ray.is_initialized():  # Ray would start itself.
-            raise self._closed()
+        actors = self._usable_actors()
         answers: dict[int, Any] = {}
         behind, asked = self._behind(calls, self.timeout * patient), {}
         try:
@@ -117,9 +115,20 @@ class Links:
             answers[shard] = self.lost(shard, f"it did not answer within {self.timeout:g} s")
         return dict(sorted(answers.items()))
 
+    def pulse(self) -> Any:
+        """An object that Ray loses when this process ends."""
+        self._usable_actors()
+        return ray.put(None)
+
     def lost(self, shard: int, why: str) -> ShardLostError:
         remedy = "" if self.skips else '; with on_lost="skip", draws go on from the other shards'
         return ShardLostError(f"shard {shard} of {self.path} is lost: {why}{remedy}")
+
+    def _usable_actors(self) -> list[Any]:
+        require_own_ray()
+        if self.actors is None or not ray.is_initialized():  # Ray would start itself.
+            raise self._closed()
+        return self.actors
 
     def _behind(self, shards: Calls, timeout: float) -> set[int]:
         overdue = self.caller.overdue

@@ -155,10 +155,14 @@ class Shard:
     def accept(self, proposal: Any, count: int) -> Batch:
         return self._global(proposals.accept(self._buffer, proposal, count))
 
-    def begin_pass(self, name: str, n: int, options: dict[str, Any]) -> int:
-        """Returns how many rows the pass is over, and so at most how many windows."""
+    def begin_pass(self, name: str, n: int, options: dict[str, Any], pulse: Any) -> int:
+        """Returns how many rows the pass is over, and so at most how many windows.
+
+        `pulse` is an object of the client's, which is lost if that is killed before `end_pass`.
+        """
+        self._passes = {key: each for key, each in self._passes.items() if each.has_client()}
         options, (oldest, ends) = self._local(options), self._buffer.bounds()
-        self._passes[name] = _Pass(self._buffer, n, options)
+        self._passes[name] = _Pass(self._buffer, n, options, pulse)
         return int((ends - oldest)[options["stream"]].sum())
 
     def continue_pass(self, name: str, count: int) -> tuple[Batch | None, int]:
@@ -217,9 +221,18 @@ class Shard:
 class _Pass:
     """A shuffled pass, handed out in pieces of any size."""
 
-    def __init__(self, buffer: ReplayBuffer, n: int, options: dict[str, Any]) -> None:
+    def __init__(self, buffer: ReplayBuffer, n: int, options: dict[str, Any], pulse: Any) -> None:
+        self._pulse = pulse
         self._buffer, self._batches = buffer, buffer.batches(n, epochs=1, prefetch=0, **options)
         self._waiting = next(self._batches)  # The first fixes its rows.
+
+    def has_client(self) -> bool:
+        try:
+            with suppress(ray.exceptions.GetTimeoutError):
+                ray.get(self._pulse, timeout=0.1)
+        except ray.exceptions.ObjectLostError:
+            return False
+        return True
 
     def take(self, count: int) -> Batch | None:
         serials, streams = self._buffer.locate(first_ids(self._waiting))
