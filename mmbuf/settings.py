@@ -9,7 +9,7 @@ from .packing import Packing
 from .roles import Roles
 from .schema import Schema
 from .storage.budget import Budget
-from .storage.folder import holds_buffer
+from .storage.folder import holds_buffer, require_lasting
 from .storage.manifest import Manifest
 from .storage.store import Store
 from .storage.tools import zstd
@@ -30,6 +30,7 @@ def create_or_resume(
     streams = None if streams is None else whole_number("streams", streams, 1)
     alpha = None if alpha is None else real_number("alpha", alpha)
     new = None
+    require_lasting(folder)
     if not holds_buffer(folder):
         if capacity is None:
             raise ArgumentError(f"there is no buffer in {folder}; give a capacity to create one")

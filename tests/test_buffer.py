@@ -345,3 +345,17 @@ def test_importing_brings_no_framework():
     modules = run_python("print(*sys.modules)").split()
     assert "mmbuf" in modules
     assert not {"torch", "gymnasium", "ale_py", "ml_dtypes"} & set(modules)
+
+
+def test_nothing_is_stored_in_rays_copy_of_the_code(filled, tmp_path, monkeypatch):
+    job = tmp_path / "session/runtime_resources/working_dir_files/_ray_pkg_1f"
+    job.mkdir(parents=True)
+    monkeypatch.chdir(job)
+    for store in (
+        lambda: mmbuf.ReplayBuffer("replay", 9),
+        lambda: mmbuf.checkpoint(filled, "saved"),
+        lambda: mmbuf.export_hdf5(filled, "x.h5"),
+    ):
+        with pytest.raises(errors.ArgumentError, match="Ray's cache"):
+            store()
+    assert not any(job.iterdir())

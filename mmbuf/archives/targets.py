@@ -9,6 +9,7 @@ from ..arguments import counted, parse_size, real_number, switch, whole_number
 from ..errors import ArgumentError, disk_errors, warn
 from ..packing import Packing
 from ..storage.budget import Budget
+from ..storage.folder import require_lasting
 from ..storage.manifest import Manifest
 from .buffers import BufferSource, write_buffer
 from .checkpoints.reader import Checkpoint
@@ -42,6 +43,7 @@ class Target:
     ancestry: tuple[str, ...] = ()  # of the source, which a copy of all its rows inherits
 
     def __post_init__(self) -> None:
+        require_lasting(self.path)
         layout, self.overwrite = self.layout, switch("overwrite", self.overwrite)
         if layout is not None and layout not in LAYOUTS:
             raise ArgumentError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")

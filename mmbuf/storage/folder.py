@@ -1,11 +1,13 @@
 """Whether a folder holds a buffer, may come to hold one, or is a poor place for one."""
 
 import errno
+import itertools
+import os
 import shutil
 from pathlib import Path
 
 from ..arguments import format_size
-from ..errors import ExistsError, FormatError, NotFoundError, disk_errors, warn
+from ..errors import ArgumentError, ExistsError, FormatError, NotFoundError, disk_errors, warn
 from . import locks, manifest, state, system
 from .layout import Layout
 
@@ -49,6 +51,16 @@ def make_folder(folder: Path) -> None:
         make_folder(folder.parent)
     folder.mkdir(exist_ok=True)
     system.sync_path(folder.parent)
+
+
+def require_lasting(path: Path) -> None:
+    """Ray starts a job in its copy of the `working_dir`, so that is where a relative path leads."""
+    parts = Path(os.path.normpath(path)).parts
+    if ("runtime_resources", "working_dir_files") in itertools.pairwise(parts):
+        raise ArgumentError(
+            f"{path} is in Ray's cache of the working_dir, which is another folder after each "
+            "edit, and which Ray deletes; give an absolute path elsewhere, or one under ~"
+        )
 
 
 def warn_of_medium(folder: Path) -> None:

@@ -4,7 +4,6 @@ A new shard is a *draft*, with the buffer's name as a suffix, until all are whol
 the buffer's label, opening completes the renaming. Until then, the next creation removes drafts.
 """
 
-import itertools
 import json
 import os
 import re
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 from ... import ReplayBuffer, import_archive
 from ...archives.shards import NAME, describe_shards
 from ...arguments import PathArgument, absolute
-from ...errors import ArgumentError
+from ...storage.folder import require_lasting
 from ...storage.manifest import VERSION, checksum, parse_description
 from ...storage.system import sync_path, write_durably
 from ._plan import Plan
@@ -53,13 +52,8 @@ def portable(path: PathArgument) -> str:
 
 
 def lasting(path: PathArgument) -> str:
-    """The same, for a folder to write to. Ray starts a job in its copy of the `working_dir`."""
-    parts = Path(os.path.normpath(found := portable(path))).parts
-    if ("runtime_resources", "working_dir_files") in itertools.pairwise(parts):
-        raise ArgumentError(
-            f"{found} is in Ray's cache of the working_dir, which is another folder after each "
-            "edit, and which Ray deletes; give an absolute path elsewhere, or one under ~"
-        )
+    """The same, for a folder to write to."""
+    require_lasting(Path(found := portable(path)))
     return found
 
 

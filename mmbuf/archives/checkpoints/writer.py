@@ -18,7 +18,7 @@ from ...errors import ArgumentError, BusyError, ExistsError, FormatError, disk_e
 from ...sampling.choice import CANDIDATES, ranked
 from ...storage import state, system
 from ...storage.budget import Budget
-from ...storage.folder import make_folder
+from ...storage.folder import make_folder, require_lasting
 from ...storage.kernels.tables import ERA, FINISHED, STREAM_SHIFT, Int64s
 from ...storage.locks import GATE, PRIORITIES, Locks
 from ...storage.reader import Columns, Reader, ids_of
@@ -110,6 +110,7 @@ def _read(folder: Path) -> Record | None:
 
 
 def _prepare(folder: Path) -> None:
+    require_lasting(folder)
     if not folder.exists():
         make_folder(folder)
     elif not folder.is_dir() or (
