@@ -78,6 +78,8 @@ class Handle:
             is_keeper = self.store.writable and self._saved is not None
             if is_keeper and not self.store.locks.take(RANDOM_STATE) and not self._has_seed:
                 self.random[0], self._saved = initial_state(None), None
+            elif is_keeper and not self._has_seed:  # A worker may end without saving its state.
+                self.store.state.header[RANDOM] = self._saved = initial_state(None)
             self._has_drawn = True
         if request.window or request.n_step:
             self._doubts = self._doubts or Doubts(sampler.reader)

@@ -31,11 +31,11 @@ SPELLINGS = {
     "reward": ["rewards", "reward", "rews", "rew", "r"],
     "terminated": [
         *("terminals", "terminated", "terminations", "terminal", "termination", "terminateds"),
-        *("isterminal", "terms"),
+        *("isterminal", "isterminated", "terms", "term"),
     ],
     "truncated": [
         *("timeouts", "truncated", "truncations", "timeout", "truncation", "truncateds"),
-        "truncs",
+        *("istruncated", "truncs", "trunc"),
     ],
     "done": ["dones", "done", "d", "donesfloat", "isdone", "islast"],
     "not_done": ["notdones", "notdone"],
@@ -68,8 +68,6 @@ def checked_roles(roles: Any) -> Roles | None:
             )
         if name is not None and names.count(name) > 1:
             raise ArgumentError(f"roles gives the field {name!r} two roles")
-    if roles.get("done") and roles.get("not_done"):
-        raise ArgumentError("roles may name done or not_done, but not both")
     return dict(roles)
 
 
@@ -100,11 +98,14 @@ def assigned(
     def spelled(spellings: Iterable[str]) -> list[str]:
         return [name for each in spellings if len(each) > 1 for name in by_spelling.get(each, ())]
 
+    def has_no_successor(name: str) -> bool:
+        """Beside `next_obs2`, `obs2` is the second agent's."""
+        return not roles.get(f"next_{name}")
+
     for role, standard in _STANDARD.items():
         claim(role, standard)
     for role, spellings in SPELLINGS.items():
-        is_redundant = role in ("done", "not_done") and (roles.get("done") or roles.get("not_done"))
-        if suits is not None and not is_redundant:
+        if suits is not None:
             claim(role, sorted((n for n in spelled(spellings) if suits(role, n)), key=_is_primed))
     observation = roles.get("obs") or "obs"
     if "next_obs" in roles and "obs" not in names:
@@ -124,15 +125,21 @@ def assigned(
         found = spelled(form.format(stem) for form in forms)
         if len(stem) == 1 or not found:  # Then the name says little, and the shape must agree.
             found = [each for each in (*found, f"{name}_") if each in names and suits(role, each)]
-        claim(role, found)
+        claim(role, filter(has_no_successor, found))
     stems = [stem for stem in STEMS if len(stem) > 1 and stem not in by_spelling]
-    claim(f"next_{observation}", spelled(form.format(s) for form in NEXT_FORMS for s in stems))
+    found = spelled(form.format(stem) for form in NEXT_FORMS for stem in stems)
+    claim(f"next_{observation}", filter(has_no_successor, found))
     return roles
 
 
 def successors(roles: Roles) -> dict[str, str]:
     """For each field that is the successor of another, that one's name."""
     return {name: role[5:] for role, name in roles.items() if name and role.startswith("next_")}
+
+
+def is_late(name: str) -> bool:
+    """Whether a field with no role tells what a step led to, as `not_done_no_max` does."""
+    return name.startswith("next_") or plain(name).startswith("notdone")
 
 
 def _is_primed(name: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import dtypes, trees
 from .errors import SchemaError
-from .roles import FLAGS, Roles, assigned, checked_roles, successors
+from .roles import FLAGS, Roles, assigned, checked_roles, is_late, successors
 from .trees import Key, Keys, path_of
 from .values import Array, to_array
 
@@ -82,7 +82,7 @@ class Schema:
         }
         self.pairs = {name: twin for twin, name in self._owners.items()}  # which share storage
         # What an n-step transition takes from its last step.
-        self.late = {name for name in tree.keys() - roles.values() if name.startswith("next_")}
+        self.late = {name for name in tree.keys() - roles.values() if is_late(name)}
         self.late |= {*successors(roles), *self.flags - {roles.get("first")}}
         self._check()
 
@@ -192,7 +192,8 @@ class Schema:
             if is_reward and not (leaf.is_number or dtypes.is_float(leaf.dtype)):
                 raise SchemaError(f"field {leaf.path!r} is the reward, and cannot be {leaf.dtype}")
         for twin, name in successors(self.roles).items():
-            if twin == f"next_{name}" and name in self.tree and name not in self.pairs:
+            is_apart = name in self.tree and name not in {*self.pairs, *self.step_fields}
+            if twin == f"next_{name}" and is_apart:
                 own, other = _shapes(self.tree[name]), _shapes(self.tree[twin])
                 fault = "dtypes" if own == other else f"shapes, not {own} and {other}"
                 raise SchemaError(f"fields {name!r} and {twin!r} must have the same {fault}")

@@ -67,7 +67,8 @@ def test_a_restored_buffer_goes_on_saving_and_others_then_may_not(filled, save, 
 
 def test_saves_of_version_1_belong_to_what_is_restored_from_them(filled, tmp_path):
     shelf = shutil.copytree(STORED / "version-1", tmp_path / "shelf")
-    for name, call in (("checkpoint", mmbuf.checkpoint), ("flat.h5", mmbuf.export_hdf5)):
+    for name, kind in {"checkpoint": "checkpoint", "flat.h5": "flat", "minari": "minari"}.items():
+        call = SAVES[kind]
         assert_refused(lambda buffer: call(buffer, shelf / name), filled, tmp_path)  # noqa: B023
         with mmbuf.import_archive(shelf / name, tmp_path / name) as restored:
             call(restored, shelf / name)

@@ -191,14 +191,21 @@ IN_A_CONTAINER = """
     if subprocess.run(["mount", "-t", "overlay", "-o", layers, "none", "root"]).returncode:
         sys.exit(print("cannot mount"))
     with mmbuf.open("root/replay", memory="32MB") as reader, mmbuf.open("root/replay") as mapped:
-        ahead = mapped.batches(100, n_step=1)
+        ahead = mapped.batches(100)
         for each in (reader.sample(1000), mapped.sample(1000), next(ahead)):
             assert_genuine(each, 2000)
         assert os.listdir("upper") == []
+        if not (child := os.fork()):  # as a worker that goes on drawing meanwhile
+            try:
+                while reader.bounds()[1] < 12_000:
+                    assert_genuine(reader.sample(20), 2000)
+            finally:
+                os._exit(sys.exc_info()[0] is not None)
         with mmbuf.ReplayBuffer("root/replay") as writer:
             for start in range(4000, 12_000, 1000):
                 writer.extend(steps(start, start + 1000, 2000))
                 writer.flush()
+        assert os.waitpid(child, 0)[1] == 0
         for each in (reader, mapped):
             assert_genuine(batch := each.sample(1000), 2000)
             print(batch["action"].min() >= 8000, each.bounds()[1])

@@ -117,6 +117,74 @@ def test_a_name_is_not_believed_against_the_values(buffer):
     assert buffer._handle.store.layout.schema.roles == {}
 
 
+def test_a_second_agents_observation_is_no_successor(buffer):
+    steps = np.arange(9)
+    buffer.extend(obs1=steps, obs2=steps, next_obs1=steps + 1, next_obs2=steps + 1, reward=steps)
+    batch = buffer.sample(9, n_step=3)
+    assert_same(batch["obs2"], batch["obs1"])
+
+
+def test_a_mask_beside_done_is_doubted_and_can_be_named(folder, tmp_path):
+    numbers = np.arange(ROWS)
+    masks, ends = 1.0 * (numbers % 10 != 4), 1.0 * (numbers % 5 == 4)
+    with mmbuf.ReplayBuffer(folder, ROWS) as buffer:
+        buffer.extend(rewards=numbers, masks=masks, dones_float=ends, odd=numbers % 2 > 0)
+        assert buffer.sample_episodes(1)["masks"].shape == (1, 5)
+        with pytest.raises(errors.SchemaError, match=r"and 'masks' could.*{'not_done': 'masks'}"):
+            buffer.sample(1, n_step=3)
+    mmbuf.convert(folder, tmp_path / "wrong", roles={"terminated": "masks"})
+    roles = {"not_done": "masks"}
+    with mmbuf.import_archive(tmp_path / "wrong", tmp_path / "right", roles=roles) as buffer:
+        batch = buffer.sample(99, n_step=5)
+        assert_same(batch["masks"], 1.0 * (serials(buffer, batch) % 10 > 4))
+        assert batch["dones_float"].all()
+        mmbuf.export_hdf5(buffer, tmp_path / "x.h5")
+    with h5py.File(tmp_path / "x.h5") as file:
+        assert_same(file["terminals"][:], masks == 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"rew_n": np.ones(3) / 2, "done_n": np.zeros(3, bool)}, "'done_n'.*'rew_n'"),
+        ({"obs": np.ones((3, 8)), "reward": 1, "dw": np.zeros(3, bool)}, "'dw' could"),
+        ({"reward": 1, "truncated": False, "dw": False}, "'dw' could"),
+        ({"rwd": 2, "terminated": False}, "'rwd' could be the reward"),
+        ({"next": {"reward": 2.0}, "terminated": False}, "'next/reward'.*'FIELD'"),
+    ],
+)
+def test_other_doubtful_fields(buffer, fields, named):
+    buffer.add(fields)
+    with pytest.raises(errors.SchemaError, match=named):
+        buffer.sample(1, n_step=2)
+
+
+@pytest.mark.parametrize(
+    "rename", [{"terminated": "over"}, {"next_obs": "after", "reward": "pay"}, {"obs": "seen"}]
+)
+def test_a_role_follows_its_renamed_field(buffer, tmp_path, rename):
+    buffer.extend(rollout())
+    with mmbuf.import_archive(buffer.path, tmp_path / "copy", rename=rename) as copy:
+        assert_draws_rightly(copy, **rename, **{"next_obs": "next_seen"} if "obs" in rename else {})
+
+
+def test_fields_that_gain_roles_keep_their_rows_and_episodes(folder, tmp_path):
+    rows = rollout(next_obs="after", terminated="over")
+    rows |= {"obs": rows["obs"] / 3, "after": rows["after"] / 3, "over": 1.0 * rows["over"]}
+    rows |= {
+        "next_over": rows["over"],
+        "done": np.zeros((ROWS, 2), bool),
+        "cut": np.zeros((ROWS, 3)),
+    }
+    with mmbuf.ReplayBuffer(
+        folder, ROWS, store_as=dict.fromkeys(["obs", "over"], "float16")
+    ) as old:
+        old.extend(rows)
+    roles = {"next_obs": "after", "terminated": "over", "truncated": "cut"}
+    with mmbuf.import_archive(folder, tmp_path / "new", roles=roles) as new:
+        assert_same(new.read()["_first"], np.arange(ROWS) % 5 == 0)
+
+
 LETTERS = {"obs": "s", "action": "a", "reward": "r", "next_obs": "ns", "terminated": "dw"}
 
 
@@ -181,7 +249,7 @@ def test_n_step_is_refused_while_a_field_could_be_the_reward(folder):
     with mmbuf.ReplayBuffer(folder, ROWS) as buffer:
         buffer.extend(rollout(reward="r"))
         assert buffer.sample_sequences(2, 5)["r"].shape == (2, 5)
-        with pytest.raises(errors.SchemaError, match=r"roles={'reward': 'r'}"):
+        with pytest.raises(errors.SchemaError, match=r"such as {'reward': 'r'}"):
             buffer.sample(4, n_step=3)
     with mmbuf.ReplayBuffer(folder, roles={"reward": None}) as buffer:
         batch = buffer.sample(9, n_step=3)

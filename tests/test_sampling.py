@@ -1,4 +1,5 @@
 import itertools
+import shutil
 from contextlib import ExitStack
 from functools import partial
 
@@ -174,6 +175,14 @@ def test_workers_that_open_a_seeded_buffer_draw_apart(closed, mode):
             workers = [stack.enter_context(mmbuf.open(closed, mode)) for _ in range(3)]
             drawn |= {tuple(draws(worker)) for worker in workers}
     assert len(drawn) == 6
+
+
+def test_a_worker_that_never_closes_leaves_another_state_to_the_next(closed, tmp_path):
+    mmbuf.ReplayBuffer(closed, seed=7).close()
+    with mmbuf.ReplayBuffer(closed) as worker:
+        drawn, killed = draws(worker), shutil.copytree(closed, tmp_path / "killed")
+    with mmbuf.ReplayBuffer(killed) as worker:
+        assert worker.sample(20)["action"].tolist() != worker.get(drawn)["action"].tolist()
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,8 @@ def ancestry_of(path: Path) -> tuple[str, ...]:
         if is_export(path):  # One that names no buffer stands for itself.
             export = ExportSource(path)
             return export.ancestry or (export.name,)
-        return tuple((describe_minari(path) or {}).get("ancestry", ()))
+        if description := describe_minari(path):
+            return tuple(description.get("ancestry") or [f"minari {description['checksum']}"])
     return ()
 
 

@@ -151,7 +151,7 @@ class Store:
         self._resources.callback(state.file.close)
         is_alone = not self.writable and not self.locks.has_writers()
         if is_alone and overlayfs.is_on_overlay(state.file.view[0]):
-            state.watch = CopyWatch(state.file.view, self.locks)
+            state.watch = CopyWatch(state.file.view, self.locks.path)
         self._attach(self.manifest)
         if self.reader is None and state.view[:, COMMITTED].any():
             raise damaged(self.folder, "it counts rows, but has no schema")

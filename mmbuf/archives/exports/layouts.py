@@ -11,7 +11,7 @@ from ...packing import Packing
 from ...schema import Leaf, Schema
 from ...values import Array
 from ..chunks.reader import Rows
-from ..source import Slab, flag_of
+from ..source import Slab, is_terminal
 
 _D4RL_NAMES = {
     "obs": "observations",
@@ -53,7 +53,7 @@ class Flat:
     def __init__(self, schema: Schema, packing: Packing) -> None:
         self._schema, tree = schema, schema.tree
         by_role = _D4RL_NAMES | {f"next_{schema.observation}": "next_observations"}
-        if not (schema.roles.get("terminated") or schema.roles.get("truncated")):
+        if not any(map(schema.roles.get, ("terminated", "truncated", "not_done"))):
             by_role["done"] = "terminals"
         wanted = {schema.roles.get(role): root for role, root in by_role.items()}
         taken, roots = {"mmbuf", "episode_terminals"}, {}
@@ -65,7 +65,7 @@ class Flat:
             taken.add(root)
         self.names = {leaf.path: dataset_name(roots[leaf.name], leaf) for leaf in schema.leaves}
         self.derived = ["episode_terminals"]
-        done = schema.playing("done") or schema.playing("not_done")
+        done = schema.playing("not_done") or schema.playing("done")
         flags = [schema.leaves[number] for number in done + schema.playing("truncated")]
         is_single = all(len(leaf.keys) == 1 and leaf.shape == () for leaf in flags)
         if "terminals" not in taken and done and is_single:
@@ -79,8 +79,7 @@ class Flat:
         yield from zip(self.names.values(), slab.arrays, strict=True)
         yield "episode_terminals", np.append(slab.first[1:], not is_followed)
         if "terminals" in self.derived:
-            done, truncated = (flag_of(self._schema, slab.arrays, r) for r in ("done", "truncated"))
-            yield "terminals", (done & ~truncated)[:, 0]
+            yield "terminals", is_terminal(self._schema, slab.arrays)
 
     def join(self, readers: dict[str, Rows], count: int) -> list[Array]:
         return [

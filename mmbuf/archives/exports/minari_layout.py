@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import ArgumentError, warn
 from ...schema import Field, Leaf, Schema
 from ...values import Array
-from ..source import Flags, Slab, flag_of
+from ..source import Slab, flag_of, is_terminal
 from .layouts import Shapes, dataset_name, escape
 
 PRIORITY = "mmbuf/priority"
@@ -74,11 +74,8 @@ class MinariLayout:
             if number not in self.following
         }
         arrays.setdefault("rewards", np.zeros(len(slab.first), np.float32))
-        truncated = self._flag(slab, "truncated")
-        has_own = self._schema.playing("terminated")
-        terminated = self._flag(slab, "terminated") if has_own else self._flag(slab, "done")
-        arrays["terminations"] = terminated if has_own else terminated & ~truncated
-        arrays["truncations"] = truncated
+        arrays["terminations"] = is_terminal(self._schema, slab.arrays)
+        arrays["truncations"] = np.asarray(flag_of(self._schema, slab.arrays, "truncated").all(1))
         return arrays if slab.priorities is None else arrays | {PRIORITY: slab.priorities}
 
     def finals(self, slab: Slab) -> Iterator[tuple[str, Array]]:
@@ -86,10 +83,6 @@ class MinariLayout:
         for number in self.following or self.own:
             name = self.names[number]
             yield name, self._encoded(name, slab.arrays[number][-1:])
-
-    def _flag(self, slab: Slab, role: str) -> Flags:
-        """Whether it is set for every agent."""
-        return np.asarray(flag_of(self._schema, slab.arrays, role).all(axis=1))
 
     def _encoded(self, name: str, array: Array) -> Array:
         if name in self.texts:

@@ -9,7 +9,7 @@ import numpy as np
 from ... import trees
 from ...errors import ArgumentError, SchemaError
 from ...packing import Packing
-from ...roles import Roles
+from ...roles import Roles, assigned
 from ...schema import Schema
 from ...values import Array
 from ..source import Continuity, Flags, Room, Slabs, Source, flag_of, has_ended
@@ -67,23 +67,35 @@ def _branch_at(node: Any, path: str, keys: trees.Keys = ()) -> Any:
 
 
 def _kept_roles(schema: Schema, template: dict[str, Any], asked: Roles) -> Roles:
-    """Those of the fields that keep their names, unless another field is now meant for one."""
-    kept = {}
+    """A role goes with its field, unless the new name or `asked` says otherwise."""
+    names = {name: name for name in template if name in schema.tree}  # new by old
+    fresh = []
+    for new, node in template.items():
+        olds = {schema.leaves[number].name for _, number in trees.walk({new: node})}
+        if new not in olds:
+            fresh.append(new)
+            names = {old: name for old, name in names.items() if name != new}
+            if len(olds) == 1 and len(schema.under(old := olds.pop())) == _count(node):
+                names[old] = new
+    claimed = assigned(fresh, {}, lambda role, _: not role.startswith("next_"))
+    taken = {*claimed.values(), *asked.values()} - {None}
+    kept: Roles = {}
     for role, name in schema.roles.items():
-        numbers = [number for _, number in trees.walk({name: template.get(name or "", {})})]
-        stays = name is None or (numbers and {schema.leaves[n].name for n in numbers} == {name})
-        is_taken = (role in template and role not in schema.tree) or (
-            name and name in asked.values()
-        )
-        if stays and not is_taken:
-            kept[role] = name
+        role = f"next_{names.get(role[5:], role[5:])}" if role.startswith("next_") else role
+        if role not in claimed and (name is None or names.get(name, "") not in {"", *taken}):
+            kept[role] = name and names[name]
     return kept
+
+
+def _count(node: Any) -> int:
+    return sum(1 for _ in trees.walk({"": node}))
 
 
 class _Starts:
     """Where one stream's episodes start, as a buffer would tell from the rows alone."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, packing: Packing) -> None:
+        self._forms = packing.forms(schema)
         self._schema, self._continuity = schema, Continuity()
         self._has_ended: bool | None = None  # in the row before
         self._own = schema.playing("obs") if schema.observation in schema.pairs else []
@@ -95,7 +107,10 @@ class _Starts:
         ended = has_ended(self._schema, arrays)
         starts = np.append(bool(self._has_ended), ended[:-1])
         if self._own:
-            pair = ([arrays[number] for number in each] for each in (self._own, self._following))
+            pair = (
+                [self._forms[n].encode(arrays[n]) for n in each]
+                for each in (self._own, self._following)
+            )
             starts |= ~self._continuity.continues(*pair)
             starts[0] &= self._has_ended is not None
         self._has_ended = bool(ended[-1])
@@ -118,18 +133,27 @@ class _Rearranged:
             {path: by_path[old] for path, old in before.items() if old in (by_path or ())}
             for by_path in source.packing[:2]
         )
+        for path in [*stacks, *codes]:  # A field may have come to be a flag, or the reward.
+            name = self.schema.leaves[self.schema.numbers[path]].name
+            for options, barred in ((stacks, self.schema.step_fields), (codes, self.schema.flags)):
+                if name in barred:
+                    options.pop(path, None)
+        self._is_corrected = bool(roles)
         self.packing = Packing(stacks, codes, source.packing.compress).resolved(self.schema)
 
     def slabs(self, room: Room) -> Slabs:
-        has_new_roles = self.schema.roles.items() - self._source.schema.roles.items()
-        starts: dict[int, _Starts] = {}
-        with closing(self._source.slabs(room)) as slabs:
+        source, stream = self._source, -1
+        has_new_roles = self.schema.roles.items() - source.schema.roles.items()
+        with closing(source.slabs(room)) as slabs:
             for slab in slabs:
-                slab = slab._replace(arrays=[slab.arrays[number] for number in self._numbers])
+                first, arrays = slab.first, [slab.arrays[number] for number in self._numbers]
+                if has_new_roles and slab.stream != stream:
+                    old, new = (_Starts(each.schema, each.packing) for each in (source, self))
+                if has_new_roles and self._is_corrected:  # What the old roles explain may be false.
+                    first = first & ~old.of(slab.arrays)
                 if has_new_roles:
-                    starts = {slab.stream: starts.get(slab.stream) or _Starts(self.schema)}
-                    slab = slab._replace(first=slab.first | starts[slab.stream].of(slab.arrays))
-                yield slab
+                    first, stream = first | new.of(arrays), slab.stream
+                yield slab._replace(arrays=arrays, first=first)
 
     def close(self) -> None:
         self._source.close()

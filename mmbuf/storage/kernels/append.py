@@ -185,10 +185,11 @@ def _ending(end_flags: Records, step: int) -> int:
         terminated = _is_set(end_flags[agent, TERMINATED], step)
         truncated = _is_set(end_flags[agent, TRUNCATED], step)
         done = _is_set(end_flags[agent, DONE], step)
+        stops = done  # Beside `done`, `not_done` is the mask for bootstrapping.
         if end_flags[agent, NOT_DONE].size:
-            done = not _is_set(end_flags[agent, NOT_DONE], step)
-        if not (terminated or truncated or done):
+            stops = not _is_set(end_flags[agent, NOT_DONE], step)
+        if not (terminated or truncated or done or stops):
             return 0
-        if not (terminated if end_flags[agent, TERMINATED].size else done and not truncated):
+        if not (terminated if end_flags[agent, TERMINATED].size else stops and not truncated):
             ending = LAST
     return ending
