@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import assert_same, marked
+from helpers import RELEASED_VERSIONS, assert_same, marked
 from tensordict import TensorDict
 from torchrl.data import ReplayBuffer
 
@@ -34,7 +34,7 @@ def obs(number):
 
 def open_asl(path):
     opt = SimpleNamespace(buffersize=8, train_envs=2, batch_size=4, B_dvc="cpu", L_dvc="cpu")
-    return asl.SharedData(opt, path=path, obs_shape=(4, 2))
+    return asl.SharedData(opt, path=path, resume=True, obs_shape=(4, 2))
 
 
 def add_asl(buffer, n):
@@ -43,7 +43,7 @@ def add_asl(buffer, n):
 
 
 def open_maddpg(path):
-    return maddpg.Buffer(5, 4, path=path)
+    return maddpg.Buffer(5, 4, path=path, resume=True)
 
 
 def add_maddpg(buffer, n):
@@ -52,7 +52,7 @@ def add_maddpg(buffer, n):
 
 
 def open_maml(path):
-    return metarl.EpisodeStore(2, 16, path=path)
+    return metarl.EpisodeStore(2, 16, path=path, resume=True)
 
 
 def add_maml(buffer, n):
@@ -66,7 +66,7 @@ def add_maml(buffer, n):
 def open_pearl(path, tasks=("left", 7)):
     seen, actions = spaces.Box(-99, 99, (2, 2)), spaces.Discrete(3)
     env = SimpleNamespace(observation_space=seen, action_space=actions)
-    return metarl.MultiTaskReplayBuffer(5, env, tasks, path=path)
+    return metarl.MultiTaskReplayBuffer(5, env, tasks, path=path, resume=True)
 
 
 def add_pearl(buffer, n):
@@ -79,7 +79,7 @@ def open_pymarl(path):
         "terminated": {"vshape": (1,), "dtype": torch.uint8},
         "name": {"vshape": (1,), "dtype": torch.int, "episode_const": True},
     }
-    return pymarl.PrioritizedReplayBuffer(scheme, {"agents": 2}, 3, 4, 0.5, 0.4, 9, path=path)
+    return pymarl.PrioritizedReplayBuffer(scheme, {"agents": 2}, 3, 4, 0.5, 0.4, 9, path=path, resume=True)
 
 
 def add_pymarl(buffer, n):
@@ -135,7 +135,7 @@ def contents(buffer):
     return tuple(marked(buffer.read(stream=stream)) for stream in range(buffer.streams))
 
 
-@pytest.fixture(params=range(1, VERSION + 1))
+@pytest.fixture(params=RELEASED_VERSIONS)
 def stored(request):
     return STORED / f"version-{request.param}"
 
@@ -177,6 +177,7 @@ def test_a_pickled_receipt_finds_the_episodes_that_were_pickled_with_it(stored, 
 def test_torchrls_dumps_load_and_go_on(stored):
     pair = loaded, expected = open_torchrl(None), filled(open_torchrl, add_torchrl)
     loaded.storage.loads(stored / "torchrl")
+    expected.load_state_dict(expected.state_dict())  # A load starts new episodes.
     loaded.sampler.loads(stored / "torchrl-sampler")
     assert loaded.sampler.state_dict() == expected.sampler.state_dict()
     for buffer in pair:

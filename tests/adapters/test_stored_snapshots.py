@@ -101,6 +101,7 @@ def test_the_current_version_is_stored():
 @pytest.mark.parametrize("name", ["sb3.pkl", "cleanrl.pkl"])
 def test_a_slot_buffer_loads_and_goes_on(version, name):
     expected, drawn = MAKERS[name](), []
+    expected._starts = True  # A load starts new episodes.
     for buffer in (load(STORED / version / name, expected), expected):
         assert (buffer.pos, buffer.full) == (ADDED % 5, True)
         np.random.seed(0)
@@ -114,6 +115,7 @@ def test_a_slot_buffer_loads_and_goes_on(version, name):
 def test_a_tianshou_buffer_loads_and_goes_on(version, name):
     expected = MAKERS[name]()
     pair = loaded, _ = load(STORED / version / name, expected), expected
+    expected._restart()  # A load starts new episodes.
     assert loaded.options == expected.options
     assert_same(*(each._random_state.random(3) for each in pair))
     assert_same(*(each[np.arange(10)].to_dict() for each in pair))
