@@ -7,6 +7,7 @@ import pytest
 from helpers import IS_LINUX, start_python
 
 import mmbuf
+from mmbuf.storage import system
 from mmbuf.storage.temporary import scratch_folder
 
 OWNER = """
@@ -38,6 +39,31 @@ def test_the_next_run_removes_a_dead_owners_folder_unless_it_is_open(tmp_path, e
     with mmbuf.open(folder) as rescued:
         assert (len(next_run(tmp_path)), len(rescued)) == (2, 50)
     assert next_run(tmp_path) == ["mmbuf-mine"]
+
+
+def test_the_next_run_removes_a_folder_that_never_got_its_lock(tmp_path):
+    code = """
+    from pathlib import Path
+    import psutil
+    from mmbuf.storage import system, temporary
+    system.open_file = lambda *_: psutil.Process().kill()
+    temporary.temporary_folder(Path(sys.argv[1]))
+    """
+    with start_python(code, tmp_path) as owner:
+        assert owner.wait() != 0
+    assert len(os.listdir(tmp_path)) == 1
+    assert next_run(tmp_path) == []
+
+
+def test_a_folder_that_is_removed_before_it_has_its_lock_is_made_again(tmp_path, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        assert next_run(tmp_path) == []
+        return system.open_file(*arguments)
+
+    monkeypatch.setattr(system, "open_file", overtaken)
+    with scratch_folder(tmp_path) as folder:
+        assert (next_run(tmp_path), folder.is_dir()) == ([folder.parent.name], True)
 
 
 @pytest.mark.skipif(not IS_LINUX, reason="needs fork")

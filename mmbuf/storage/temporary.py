@@ -5,6 +5,8 @@ lock, and it lapses with the last of them. A process id would say nothing across
 """
 
 import os
+import re
+import secrets
 import shutil
 import socket
 import tempfile
@@ -16,6 +18,7 @@ from ..errors import disk_errors
 from . import locks, system
 
 _PREFIX, _LOCK_NAME, _INNER_NAME = "mmbuf-", "mmbuf-owner.lock", "data"
+_HOME_NAME = re.compile(_PREFIX + "[0-9a-f]{16}")
 
 _owned: dict[Path, tuple[int, int]] = {}  # by folder: the lock's descriptor, and the process id
 
@@ -31,9 +34,13 @@ def temporary_folder(within: Path | None = None) -> Path:
             with suppress(OSError):  # It is not one of these, or it is another user's.
                 _remove_if_dead(home)
         while True:
-            home = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=place)).absolute()
-            descriptor = system.open_file(home / _LOCK_NAME, True, True)
-            if _lock(descriptor) and (home / _LOCK_NAME).exists():  # or another took it for dead
+            home = place.absolute() / (_PREFIX + secrets.token_hex(8))
+            home.mkdir(0o700)
+            try:
+                descriptor = system.open_file(home / _LOCK_NAME, True, True)
+            except FileNotFoundError:  # Another took it for dead.
+                continue
+            if _lock(descriptor) and (home / _LOCK_NAME).exists():  # or likewise
                 break
             os.close(descriptor)
         _owned[home / _INNER_NAME] = descriptor, os.getpid()
@@ -75,6 +82,9 @@ def _lock(descriptor: int) -> bool:
 
 def _remove_if_dead(home: Path) -> None:
     if home.is_symlink() or (hasattr(os, "getuid") and home.stat().st_uid != os.getuid()):
+        return
+    if _HOME_NAME.fullmatch(home.name) and not (home / _LOCK_NAME).exists():
+        home.rmdir()  # A kill came before its lock, or after. This fails unless it is empty.
         return
     with ExitStack() as stack:
         descriptor = system.open_file(home / _LOCK_NAME, True)
