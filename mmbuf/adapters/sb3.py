@@ -7,6 +7,7 @@ from ._versions import require_version
 
 require_version("stable-baselines3", stable_baselines3.__version__, "2.9", "3")
 
+import errno
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -16,10 +17,14 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
 
+from .. import open
 from ..arguments import PathArgument, real_number, whole_number
+from ..errors import ExistsError
+from ._backing import holds_buffer
 from ._callers import model_running
 from ._lazy import LazyArray
 from ._slot_buffer.base import FIELDS, FLAGS, Array, SlotBuffer, has_ended
+from ._slot_buffer.history import newest_stretch
 
 __all__ = ["ReplayBuffer"]
 
@@ -28,12 +33,12 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
     """Stands in for the plain, Dict and n-step buffers, and draws the same batches as they do.
 
     The folder `path` is created at first use; with none, it is temporary. Its rows are taken over
-    by a model that was loaded, or with `resume`. A pickle is a snapshot of the rows. `memory` and
-    the options after it are those of `mmbuf.ReplayBuffer`. `n_steps` and `gamma` are by default
-    those of the model that builds it.
+    by a loaded model whose run added the newest, or with `resume`. A pickle is a snapshot of the
+    rows. `memory` and the options after it are those of `mmbuf.ReplayBuffer`. `n_steps` and `gamma`
+    are by default those of the model that builds it.
     """
 
-    _LOCAL = (*SlotBuffer._LOCAL, "_resets")
+    _LOCAL = (*SlotBuffer._LOCAL, "_resets", "_is_loaded")
 
     def __init__(
         self,
@@ -67,6 +72,10 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
         }
         model = model_running("_setup_model")
         is_its_own = hasattr(model, "replay_buffer_kwargs") and model.replay_buffer is None
+        # A model that an earlier release saved has no copy of its options.
+        self._is_loaded = is_its_own and (
+            hasattr(model, "_mmbuf_kwargs") or model.num_timesteps > 0
+        )
         if is_its_own:
             options = _with_saved(model, options)
         n_steps, gamma = options.pop("n_steps"), options.pop("gamma")
@@ -133,8 +142,34 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
             "discounts": self.gamma ** counts.astype("f4"),
         }
 
+    def _is_resuming(self) -> bool:
+        return self._resume or (self._is_loaded and not self._is_overtaken())
+
+    def _require_own_rows(self) -> None:
+        if self._is_loaded and not self._resume and self._is_overtaken():
+            why = (
+                "another run has added to this folder than the one that saved this model. If that "
+                "run resumed it and this one is to go on, load it with replay_buffer_kwargs="
+                "{'resume': True}; if runs branch from it, give each a path of its own there, or "
+                "drop the rows with replay_buffer.reset()"
+            )
+            raise ExistsError(errno.EEXIST, why, str(self._path))
+
+    def _is_overtaken(self) -> bool:
+        """A branch of a sweep, and a resume that died before it saved, leave the same folder."""
+        if self._path is None or not holds_buffer(self._path):
+            return False
+        with open(self._path, memory=self._options["memory"]) as stored:
+            newest = newest_stretch(stored) if len(stored) else None
+        return newest not in (None, getattr(self._resets.model, "_mmbuf_stretch", None))
+
+    def _note_stretch(self) -> None:
+        if (model := self._resets.model) is not None:
+            model._mmbuf_stretch = newest_stretch(self.mmbuf)
+
     def _succeed(self, model: Any) -> Any:
         replaced, self._resets = super()._succeed(model), _Resets(model)
+        self._is_loaded = False
         if isinstance(replaced, ReplayBuffer):
             if replaced.n_steps > 1 or "n_steps" in model.replay_buffer_kwargs:
                 self.n_steps, self.gamma = replaced.n_steps, replaced.gamma
@@ -149,13 +184,15 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
 
 
 def _with_saved(model: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """`load` replaces `replay_buffer_kwargs` whole, so the model is saved with a second copy."""
-    # A model that an earlier release saved has none.
-    is_loaded = hasattr(model, "_mmbuf_kwargs") or model.num_timesteps > 0
+    """`load` replaces `replay_buffer_kwargs` whole, so the model is saved with a second copy.
+
+    Neither has `resume`, which would otherwise hold for every run that branches from the save.
+    """
     saved, given = getattr(model, "_mmbuf_kwargs", {}), model.replay_buffer_kwargs
     kept = {name: saved[name] for name in options if name in saved and name not in given}
-    model.replay_buffer_kwargs = model._mmbuf_kwargs = {**given, **kept}
-    return options | kept | ({"resume": True} if is_loaded else {})
+    lasting = {name: value for name, value in (given | kept).items() if name != "resume"}
+    model.replay_buffer_kwargs = model._mmbuf_kwargs = lasting
+    return options | kept
 
 
 class _Resets:
@@ -166,10 +203,14 @@ class _Resets:
         self._model = model and weakref.ref(model)  # A cycle would keep the folder in use.
         self._starts: Any = None
 
+    @property
+    def model(self) -> Any:
+        return self._model and self._model()
+
     def has_happened(self) -> bool:
         """Since the last call."""
         before = self._starts
-        self._starts = getattr(self._model and self._model(), "_last_episode_starts", None)
+        self._starts = getattr(self.model, "_last_episode_starts", None)
         return self._starts is not before
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import assert_same, snapshot
+from helpers import assert_same, marked, snapshot
 from sb3_helpers import BOX, DICT, IMAGE, Noise, assert_same_draws, cut, fill, model_of, pair
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
@@ -280,7 +280,7 @@ def test_an_export_has_the_usual_fields(tmp_path, handles_timeouts):
     assert expected["truncated"].any()
     assert expected["terminated"].any()
     with recorded, mmbuf.import_archive(tmp_path / "replay.h5", tmp_path / "copy") as copy:
-        assert_same(copy.read(), expected)
+        assert_same(marked(copy.read()), marked(expected))
 
 
 def test_a_converted_stock_pickle_resumes(folder, tmp_path):

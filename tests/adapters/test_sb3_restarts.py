@@ -3,6 +3,8 @@
 import importlib
 import sys
 import threading
+import warnings
+from contextlib import closing
 
 import gymnasium
 import numpy as np
@@ -64,6 +66,45 @@ def test_a_model_that_has_no_copy_of_its_options_resumes(saved):
     assert DQN.load(saved).replay_buffer.size() == 8
 
 
+@pytest.mark.parametrize("has_snapshot", [False, True])
+def test_runs_that_branch_from_one_model_share_no_rows(folder, tmp_path, has_snapshot):
+    def loaded(**options):
+        model = DQN.load(tmp_path / "model", Noise(BOX, CHOICE), replay_buffer_kwargs=options)
+        if has_snapshot:
+            model.load_replay_buffer(tmp_path / "saved")
+        return model
+
+    def rows_after(model):
+        with closing(model.learn(2).replay_buffer) as buffer:
+            return buffer.size()
+
+    warnings.filterwarnings("ignore", "the run in")
+    model = model_of(options={"path": folder, "resume": True}).learn(8)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "saved")
+    assert rows_after(model) == 10
+    assert rows_after(loaded()) == 12  # as after a kill
+    with pytest.raises(errors.ExistsError, match=r"resume(=|': )True.* path"):
+        rows_after(loaded())
+    assert rows_after(loaded(path=tmp_path / "branch")) == 2 + 8 * has_snapshot
+    model = loaded(resume=True)
+    assert rows_after(model) == 14
+    model.save(tmp_path / "model")
+    assert rows_after(loaded()) == 16
+    with pytest.raises(errors.ExistsError):
+        rows_after(loaded())
+
+
+def test_a_branch_that_waited_for_another_does_not_take_its_rows(saved):
+    first, second = (DQN.load(saved, Noise(BOX, CHOICE)) for _ in range(2))
+    assert second.replay_buffer.size() == 8
+    first.learn(2).replay_buffer.close()
+    with pytest.raises(errors.ExistsError, match="path of its own"):
+        second.learn(2)
+    second.replay_buffer.reset()
+    assert second.learn(2).replay_buffer.size() == 2
+
+
 def test_options_outlast_a_load_that_gives_others(saved, folder, tmp_path):
     model = DQN.load(saved, replay_buffer_kwargs={"memory": "60MB"})
     assert (model.replay_buffer.size(), model.replay_buffer.mmbuf.path) == (8, folder)
@@ -96,7 +137,8 @@ def test_a_copy_resumes_with_another_size_and_more_environments(folder, tmp_path
     mmbuf.convert(folder, bigger := tmp_path / "bigger", capacity=120, streams=2)
     changes = {"buffer_size": 120, "replay_buffer_kwargs": {"path": bigger}}
     model = DQN.load(tmp_path / "model", model_of(n_envs=2).env, **changes)
-    assert len(model.learn(4).replay_buffer.mmbuf) == 34
+    with pytest.warns(UserWarning, match="from 14 to 16 transitions"):
+        assert len(model.learn(4).replay_buffer.mmbuf) == 34
 
 
 @pytest.mark.parametrize("how", ["learn", "set_env", "load", "load_replay_buffer", "not at all"])

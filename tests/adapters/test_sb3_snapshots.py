@@ -111,7 +111,7 @@ def test_resumes_leave_one_folder_and_drop_no_rows(folder, tmp_path, is_fresh_di
     for later in (0, 40, 42):  # By the second, the ring has no row of the snapshot's left.
         with warnings.catch_warnings(record=True) as said:
             warnings.filterwarnings("always", "the run in")
-            model = resumed(tmp_path)
+            model = resumed(tmp_path, replay_buffer_kwargs={"resume": later > 0})
         assert [f"for {later} transitions" in str(each.message) for each in said] == [True][:later]
         assert_same(marked(model.replay_buffer.mmbuf.read()), rows)
         model.learning_starts = 99

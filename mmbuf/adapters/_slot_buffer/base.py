@@ -43,7 +43,7 @@ class SlotBuffer:
     # What a snapshot leaves out, and `_attach` makes anew.
     _LOCAL: tuple[str, ...] = (
         *("_path", "_resume", "_options", "_schema", "_buffer", "_is_closed"),
-        *("_origin", "_starts", "_has_added"),
+        *("_origin", "_starts", "_has_added", "_has_stretch"),
     )
 
     def __init__(
@@ -73,7 +73,7 @@ class SlotBuffer:
         self._path, self._resume, self._options = path, resume, options
         self._schema = _schema_of(self)
         self._buffer: ReplayBuffer | None = None
-        self._is_closed = self._has_added = False
+        self._is_closed = self._has_added = self._has_stretch = False
         self._origin = 0  # of the ring
         # Which of the next rows start an episode, even if they seem to follow the stored ones.
         self._starts: Any = True
@@ -84,12 +84,13 @@ class SlotBuffer:
         if self._buffer is None:
             if self._is_closed:
                 raise ClosedError("the buffer is closed")
+            self._require_own_rows()
             options = {"streams": self.n_envs, "schema": self._schema, **self._options}
             self._buffer = open_buffer(
                 self,
                 self._path,
                 self._capacity,
-                resume=self._resume,
+                resume=self._is_resuming(),
                 arguments=_arguments,
                 **options,
             )
@@ -101,6 +102,16 @@ class SlotBuffer:
                     "transitions; the oldest of the longer ones will not be sampled"
                 )
         return self._buffer
+
+    def _is_resuming(self) -> bool:
+        """Whether any rows at `path` are this run's."""
+        return self._resume
+
+    def _require_own_rows(self) -> None:
+        """For a refusal that can say more than `open_buffer`'s."""
+
+    def _note_stretch(self) -> None:
+        """The newest rows have become this run's."""
 
     def close(self) -> None:
         """Flush, and let go of the folder."""
@@ -140,7 +151,7 @@ class SlotBuffer:
             self._resume = True
             claiming(self.mmbuf.clear)
             begin_stretch(self.mmbuf, {})
-            self._origin = self._ring().origin
+            self._origin, self._has_stretch = self._ring().origin, False
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Store one step of each environment."""
@@ -157,8 +168,20 @@ class SlotBuffer:
         }
         if self._starts is not None:
             steps["_first"] = np.full(self.n_envs, self._starts, bool)
-        claiming(self.mmbuf.add_batch, steps)
+        if self._has_stretch:
+            claiming(self.mmbuf.add_batch, steps)
+        else:
+            self._add_first(steps)
         self._starts, self._has_added = _ended_in(infos), True
+
+    def _add_first(self, steps: dict[str, Any]) -> None:
+        """The stretch comes second, since only a write claims the folder."""
+        before = history_of(self.mmbuf)
+        self._require_own_rows()  # Another run may have come and gone since the folder was opened.
+        claiming(self.mmbuf.add_batch, steps)
+        begin_stretch(self.mmbuf, before, self.n_envs)
+        self._has_stretch = self._resume = True
+        self._note_stretch()
 
     def _observations(self, name: str, obs: Any) -> Any:
         def rows(space: Any, key: str | None) -> Array:
@@ -316,10 +339,11 @@ class SlotBuffer:
                 remove_with(self, self.mmbuf)
                 self._path = None
             else:
-                is_resuming = replaced._resume and not replaced._has_added
+                is_resuming = not replaced._has_added and replaced._is_resuming()
                 snapshot.unpack_to(self._path, is_resuming, replaced._let_go)
                 _ = self.mmbuf  # which may refuse the folder
                 replaced.close()
+        self._note_stretch()
         if self.size() == self.buffer_size == slots and includes(
             snapshot.history, history_of(self.mmbuf)
         ):

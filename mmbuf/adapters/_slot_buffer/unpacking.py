@@ -75,8 +75,9 @@ class Snapshot:
         if not (is_ahead and is_resuming):
             why = (
                 "this folder holds transitions that the snapshot lacks. To go on with them, leave "
-                "out load_replay_buffer (a new model needs resume=True); to go on with the "
-                "snapshot's, give another path, or drop them first with replay_buffer.reset()"
+                "out load_replay_buffer, and give resume=True in replay_buffer_kwargs; to go on "
+                "with the snapshot's, give another path, or drop them first with "
+                "replay_buffer.reset()"
             )
             raise ExistsError(errno.EEXIST, why, str(path))
         later = sum(history.values()) - sum(self.history.values())
