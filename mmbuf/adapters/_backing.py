@@ -19,6 +19,7 @@ from ..schema import Schema
 from ..storage.folder import holds_buffer
 from ..storage.locks import is_being_written
 from ..storage.temporary import remove_temporary, scratch_folder, temporary_folder
+from ._roles import folder_roles
 
 __all__ = [
     "Settings",
@@ -56,8 +57,8 @@ def open_buffer(
     path: PathArgument | None,
     capacity: int | None,
     *,
-    resume: bool = True,
-    arguments: Arguments = lambda _: {},
+    resume: bool,
+    arguments: Arguments,
     **options: Any,
 ) -> ReplayBuffer:
     """Create the buffer at `path`, or take over its rows if this run is to `resume`.
@@ -78,11 +79,14 @@ def open_buffer(
         require_new_run(folder)
     if holds_buffer(folder):
         streams, alpha, schema = map(options.get, Settings._fields[1:])
-        given = Settings(capacity, streams, alpha, schema and Schema.declare(schema).tree)
+        tree = schema and Schema.declare(schema, options.get("roles")).tree
+        given = Settings(capacity, streams, alpha, tree)
         with open(folder, memory=options.get("memory", "auto")) as stored:
             require_same(
                 f"the buffer in {folder}", arguments(Settings.of(stored)), arguments(given)
             )
+    if (roles := folder_roles(folder)) is not None:  # The stored ones hold.
+        options["roles"] = roles or None
     return ReplayBuffer(folder, capacity, **options)
 
 

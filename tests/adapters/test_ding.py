@@ -18,12 +18,12 @@ import numpy as np
 import pytest
 import torch
 from examples import run_examples
-from helpers import IS_LINUX, ROOT, assert_frequencies, assert_uniform
+from helpers import IS_LINUX, RELEASED_VERSIONS, ROOT, assert_frequencies, assert_uniform
+from own_keys import KEYS, each_release, own_values, released
 
 import mmbuf
 from mmbuf import errors
 from mmbuf.cli.meter import PeakMemory
-from mmbuf.storage.manifest import VERSION
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Importing DI-engine warns of what it depends on.
@@ -420,7 +420,7 @@ def stored_item(number):
     return data, {"env": number % 2, "priority": 1.0 + number}
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("version", RELEASED_VERSIONS)
 def test_the_save_of_each_version_loads_whole(version):
     """Rows 0 to 5 and 6 to 9 came from two runs, with a `priority_power_factor` of 0.5."""
     buffer = Buffer(20, streams=2)
@@ -502,13 +502,69 @@ def test_a_buffer_keeps_as_many_rows_as_its_size(tmp_path, size, envs):
     assert numbers(loaded) == list(range(350 - loaded.mmbuf.capacity, 350))
 
 
-def test_windows_are_drawn_from_the_rows_that_filled_the_last_streams():
-    buffer = Buffer(400, streams=5)
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_windows_are_drawn_from_the_rows_that_filled_the_last_streams(folder, is_resumed):
+    buffer = Buffer(400, path=folder, streams=5)
     for number in range(400):
         buffer.push({"number": number}, {"env": number % 4})
+    if is_resumed:
+        buffer.close()
+        buffer = Buffer(400, path=folder, resume=True)
     windows = buffer.sample(200, groupby="env", unroll_len=5, replace=True)
     assert max(window[0].data["number"] for window in windows) > 360
     assert {tuple(np.diff(numbers(window))) for window in windows} == {(4, 4, 4, 4)}
+
+
+@each_release
+@pytest.mark.parametrize("way", ["resume", "load_data"])
+def test_keys_of_ones_own_are_only_data(tmp_path, folder, release, way):
+    values = own_values(9)
+    values |= {"obs": np.arange(9.0), "next_obs": np.arange(1.0, 10), "reward": np.ones(9)}
+    pushed = [{key: values[key][n : n + 1] for key in values} for n in range(9)]
+    with released(release):
+        buffer = Buffer(64, path=folder)
+        for step in pushed:
+            buffer.push(step, {"env": 0})
+        buffer.save_data(tmp_path / "save")
+        buffer.close()
+    buffer = Buffer(64, path=folder if way == "resume" else None, resume=True)
+    if way == "load_data":
+        buffer.load_data(tmp_path / "save")
+    assert_alike([item.data for item in buffer], pushed)
+    windows = buffer.sample(99, groupby="env", unroll_len=4, replace=True)
+    assert {window[0].data["obs"].item() for window in windows} == set(range(6))
+    batch = buffer.mmbuf.sample(99, n_step=3, gamma=1)
+    assert (batch["next_obs"] == np.minimum(batch["obs"] + 3, 9)).all()
+    assert (batch["reward"] == batch["next_obs"] - batch["obs"]).all()
+    assert batch.keys() >= set(KEYS)
+
+
+def test_only_done_ends_a_window_and_a_successor_keeps_its_type():
+    buffer = Buffer(64)
+    for number in range(9):
+        step = {"number": number, "truncated": number % 5 == 4, "done": False}
+        buffer.push(step | {"mask": True, "next_mask": 0.5}, {"env": 0})
+    windows = buffer.sample(99, groupby="env", unroll_len=5, replace=True)
+    assert {window[0].data["number"] for window in windows} == set(range(5))
+    assert buffer[0].data["next_mask"] == 0.5
+
+
+@pytest.mark.parametrize("kind", [DequeBuffer, Buffer])
+def test_as_in_the_deque_a_save_replaces_any_save_and_no_other_folder(tmp_path, kind):
+    for count in (5, 0):
+        fill(buffer := kind(10), count, envs=1)
+        buffer.save_data(str(tmp_path / "latest.hkl"))
+    if kind is Buffer:
+        buffer.load_data(tmp_path / "latest.hkl")
+        assert buffer.count() == 0
+    with mmbuf.ReplayBuffer(tmp_path / "other", 10) as other:
+        other.add(x=1)
+        mmbuf.export_hdf5(other, tmp_path / "parts", part_size="1MB")
+    for name in ("other", "parts"):
+        with pytest.raises(OSError, match=name):
+            buffer.save_data(str(tmp_path / name))
+        with mmbuf.import_archive(tmp_path / name, tmp_path / f"{name}-copy") as kept:
+            assert len(kept) == 1
 
 
 def test_stored_priorities_do_not_weight_windows(folder):

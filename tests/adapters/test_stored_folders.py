@@ -79,7 +79,9 @@ def open_pymarl(path):
         "terminated": {"vshape": (1,), "dtype": torch.uint8},
         "name": {"vshape": (1,), "dtype": torch.int, "episode_const": True},
     }
-    return pymarl.PrioritizedReplayBuffer(scheme, {"agents": 2}, 3, 4, 0.5, 0.4, 9, path=path, resume=True)
+    return pymarl.PrioritizedReplayBuffer(
+        scheme, {"agents": 2}, 3, 4, 0.5, 0.4, 9, path=path, resume=True
+    )
 
 
 def add_pymarl(buffer, n):

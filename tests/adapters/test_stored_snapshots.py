@@ -84,7 +84,10 @@ def load(file, expected):
     with mmbuf.import_archive(file, "imported") as imported:
         for stream in range(2):
             for each in (loaded.mmbuf, imported):
-                assert_same(*(marked(one.read(stream=stream)) for one in (each, expected.mmbuf)))
+                found, wanted = (marked(one.read(stream=stream)) for one in (each, expected.mmbuf))
+                if file.parent.name == "version-1":
+                    wanted.pop("tianshou", None)
+                assert_same(found, wanted)
     return loaded
 
 

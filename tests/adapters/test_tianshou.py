@@ -196,7 +196,8 @@ def test_bad_input_is_named_and_changes_nothing():
 def test_rows_added_underneath_are_noticed():
     buffer = ours.ReplayBuffer(4)
     buffer.add(step(1))
-    buffer.mmbuf.add(obs=[2, 0], action=2, reward=5, terminated=False, truncated=True)
+    own = {"tianshou": {"restart": False}}
+    buffer.mmbuf.add(own, obs=[2, 0], action=2, reward=5, terminated=False, truncated=True)
     assert buffer.add(step(3))[0] == 2
     assert buffer[:].act.tolist() == [1, 2, 3]
     assert buffer.done.tolist() == [False, True, False, False]
@@ -208,7 +209,9 @@ def test_a_copy_carries_on_and_a_load_restarts(kind, way, tmp_path):
     random, file = np.random.default_rng(2), tmp_path / "buffer.h5"
     pair = expected, original = [make(module, kind, stack_num=2) for module in (stock, ours)]
     add_to_all(pair, random, 17)
-    if way != "stock":
+    if way == "stock":
+        warnings.filterwarnings("ignore", "the priorities in")
+    else:
         reprioritize(pair, random)
     if way in ("hdf5", "stock"):
         (original if way == "hdf5" else expected).save_hdf5(file)
@@ -340,7 +343,7 @@ def test_prioritized_training_exports_canonical_fields(tmp_path):
     assert train(dqn, environments("CartPole-v1"), buffer).isfinite().all()
     assert len(set(buffer.weight[buffer.sample_indices(0)])) > 50
     names = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "info"}
-    assert buffer.mmbuf.schema.keys() == names
+    assert buffer.mmbuf.schema.keys() == {*names, "tianshou"}
     for layout in ("flat", "compact"):
         mmbuf.export_hdf5(buffer.mmbuf, tmp_path / layout, layout=layout)
     with h5py.File(tmp_path / "flat") as flat, h5py.File(tmp_path / "compact") as compact:

@@ -93,6 +93,28 @@ def test_no_episode_crosses_a_restart(kind, options):
             assert torch.equal(n_step_returns(actual), n_step_returns(expected))
 
 
+@each_kind
+def test_steps_whose_observations_do_not_chain_are_cut_only_by_a_restart(kind):
+    random, expected = np.random.default_rng(2), make(stock, kind, stack_num=2)
+    for _ in range(4):
+        actual = make(ours, kind, path="replay", resume=True, stack_num=2)
+        if len(expected):
+            restart(expected)
+            assert_alike(actual, expected)
+        add_to_all([expected, actual], random, 4)
+        actual.close()
+
+
+def test_an_imported_folder_is_cut_only_at_a_break_that_stands_alone():
+    obs, flags = np.array([0, 1, 5, 6, 7, 10, 20, 30, 31.0]), np.zeros(9, bool)
+    with mmbuf.ReplayBuffer("replay", 20) as made:
+        fields = {"obs": obs, "action": obs, "reward": obs, "next_obs": obs + 1}
+        made.extend(fields, terminated=flags, truncated=flags)
+    buffer = ours.ReplayBuffer(20, path="replay", resume=True)
+    buffer.add(step(obs=32.0, obs_next=33.0))
+    assert buffer.unfinished_index().tolist() == [1, 8, 9]
+
+
 def test_cuts_outlast_an_update_and_rows_added_underneath():
     for number in (0, 2):
         source = ours.ReplayBuffer(9, path="replay", resume=True)

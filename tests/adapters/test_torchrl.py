@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import tempfile
+from contextlib import nullcontext
 
 import h5py
 import numpy as np
@@ -389,7 +390,8 @@ def test_a_sampler_with_its_own_state_hears_of_the_rows_after_the_save(folder):
             heard.extend(index.tolist())
 
     saved, heard = earlier_run(folder, saved=18, added=22), []
-    replay(Storage(20, path=folder), sampler=Listening()).loads(saved)
+    with pytest.warns(UserWarning, match="by 4 transitions"):
+        replay(Storage(20, path=folder), sampler=Listening()).loads(saved)
     assert heard == [18, 19, 0, 1]
 
 
@@ -405,7 +407,8 @@ def test_runs_that_start_from_one_save_share_no_rows_unless_they_resume(folder):
         prioritized(folder).loads(saved)
     for path, resume, count in ((folder, True, 5), (folder.with_name("other"), False, 4)):
         buffer = prioritized(path, resume=resume)
-        buffer.loads(saved)
+        with pytest.warns(UserWarning, match="by 1 transition,") if resume else nullcontext():
+            buffer.loads(saved)
         assert actions(buffer) == list(range(count))
 
 
@@ -419,6 +422,45 @@ def test_another_runs_save_does_not_replace_the_only_copy_of_rows(folder, count,
     with pytest.raises(errors.ExistsError, match="resume=True and load nothing"):
         prioritized(folder, resume=resume).load_state_dict(other.state_dict())
     assert actions(prioritized(folder, resume=True)) == list(range(6))
+
+
+@pytest.mark.parametrize("count", [9, 50])
+def test_a_save_that_cannot_be_compared_replaces_only_its_own_buffer(folder, count):
+    def saved_by(buffer):
+        buffer.extend(rollout(100, 100 + count))
+        buffer.dumps(saved := folder.with_name("later"))
+        buffer.storage.close()
+        return saved
+
+    earlier_run(folder)
+    with pytest.raises(errors.ExistsError, match="resume=True and load nothing"):
+        prioritized(folder, resume=True).loads(saved_by(prioritized(None)))
+    shutil.copytree(folder, stale := folder.with_name("stale"))
+    buffer = prioritized(folder, resume=True)
+    assert actions(buffer) == list(range(6))
+    saved, buffer = saved_by(buffer), prioritized(stale)
+    buffer.loads(saved)
+    assert max(actions(buffer)) == 99 + count
+
+
+@pytest.mark.parametrize("is_staged", [False, True])
+@pytest.mark.parametrize("kind", [LazyTensorStorage, Storage])
+def test_as_in_torchrl_only_a_storage_with_a_write_replaces_a_save(tmp_path, kind, is_staged):
+    from torchrl.checkpoint import Checkpoint
+
+    def call(name, buffer):
+        if is_staged:
+            getattr(Checkpoint(replay_buffer=buffer), name)(tmp_path / "saved")
+        else:
+            getattr(buffer, {"save": "dumps", "load": "loads"}[name])(tmp_path / "saved")
+        return buffer
+
+    for count in (5, 3):
+        (buffer := replay(kind(20))).extend(rollout(0, count))
+        call("save", buffer)
+    with pytest.raises((RuntimeError, errors.NotEnoughDataError), match=r"initialized|nothing has"):
+        call("save", replay(kind(20)))
+    assert len(call("load", replay(kind(20)))) == 3
 
 
 def test_a_save_that_a_kill_left_ahead_of_its_writer_goes_on(folder):
@@ -595,6 +637,7 @@ def test_a_failed_load_loses_nothing(tmp_path):
     buffer, other = replay(Storage(20)), replay(Storage(30))
     buffer.extend(rollout(0, 5))
     buffer.dumps(tmp_path / "damaged")
+    other.extend(rollout(0, 5))
     other.dumps(tmp_path / "larger")
     theirs = replay(LazyTensorStorage(20))
     theirs.extend(rollout(0, 5))

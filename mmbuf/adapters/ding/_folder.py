@@ -45,7 +45,9 @@ class Folder:
     def replacing(self) -> Iterator[Rows]:
         """Yields empty rows with the same fields. If the block ends well, they replace these."""
         old = self.rows.buffer
-        alike = {"schema": old.schema, **Manifest.read(old.path).packing._asdict()}
+        stored = Manifest.read(old.path)
+        roles = stored.layout and stored.layout.schema.roles
+        alike = {"schema": old.schema, "roles": roles, **stored.packing._asdict()}
         if self._path is None:
             new = Rows(self._open(None, self._capacity, False, **alike))
             unwanted = new.buffer

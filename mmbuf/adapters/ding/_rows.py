@@ -17,6 +17,7 @@ import numpy as np
 from ... import ReplayBuffer
 from ...errors import warn
 from .._columns import chunks, column, search
+from .._roles import give_roles, roles_of
 from ._items import OWN
 
 NUMBER, RUN, POWER = f"{OWN}/number", f"{OWN}/run", f"{OWN}/power"
@@ -38,9 +39,10 @@ class Rows:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer, self.stream_rows = buffer, buffer.capacity // buffer.streams
-        self._has_power = buffer.schema is None or has_power(buffer)
+        self._has_fields = buffer.schema is not None
+        self._has_power = not self._has_fields or has_power(buffer)
         self._is_crowded = False  # More episodes have run at once than there are streams.
-        self._shares = self._shared_at = 0  # how often a stream changed hands to fill up, and when
+        self._cuts = self._cut_at = 0  # of episodes, beside the usual moves; and the last's number
         self.restart()
         self.resumed = self._number  # Rows of lower numbers were in the folder when it was opened.
 
@@ -58,14 +60,38 @@ class Rows:
         return any((masses != 1).any() for masses in scan(self.buffer, "_priority"))
 
     def count_resumed(self) -> int:
-        stops = search(self.buffer, NUMBER, self.resumed, np.arange(self.buffer.streams))
-        return int((stops - self.buffer.bounds()[0]).sum())
+        return int((self._resumed_ends() - self.buffer.bounds()[0]).sum())
 
     def longest_window(self) -> int:
         """That can be drawn within streams, and leave few out where an episode has moved."""
-        is_recent = self._number - self._shared_at < 2 * self.buffer.capacity
-        moves = self.buffer.streams + self._shares * is_recent
-        return 0 if self._is_crowded else self.buffer.capacity // moves // _LOST_WINDOWS
+        if self._is_crowded:
+            return 0
+        moves, span = self.buffer.streams, 2 * self.buffer.capacity
+        if self._number - self._cut_at < span:
+            moves += self._cuts
+        if self._number - self.resumed < span:
+            moves += self._resumed_cuts
+        return self.buffer.capacity // moves // _LOST_WINDOWS
+
+    @functools.cached_property
+    def _resumed_cuts(self) -> int:
+        """How many more than the usual moves an earlier run made. Its rows show each."""
+        buffer, count = self.buffer, 0
+        has_done = "done" in (buffer.schema or ())
+        for stream, span in enumerate(zip(buffer.bounds()[0], self._resumed_ends(), strict=True)):
+            for serials in chunks(span[0] + 1, span[1]):
+                before = serials[column(buffer, "_first", serials, stream)] - 1
+                if has_done and len(before):
+                    done = column(buffer, "done", before, stream)
+                    before = before[~done.reshape(len(before), -1).all(axis=1)]
+                count += len(before)
+        return max(0, count - buffer.streams)
+
+    def _resumed_ends(self) -> Any:
+        return search(self.buffer, NUMBER, self.resumed, np.arange(self.buffer.streams))
+
+    def _note_cut(self) -> None:
+        self._cuts, self._cut_at = self._cuts + 1, self._number
 
     def add(self, fields: dict[str, Any], mass: float, power: float | None) -> int:
         own = fields[OWN]
@@ -78,12 +104,17 @@ class Rows:
         if stream is None or not self._left[stream]:
             stream = self._choose(episode)
         own["number"] = np.int64(self._number)
+        if not self._has_fields:
+            give_roles(self.buffer, roles_of(fields))
         row_id = self.buffer.add(fields, stream=stream, _first=stream != before, _priority=mass)
+        self._has_fields = True
         self._left[stream] -= 1
         self._written_at[stream] = self._number = self._number + 1
         self._running.pop(episode, None)
         if not np.all(fields.get("done", False)):
             self._running[episode] = stream
+            if any(np.all(fields[flag]) for flag in ("terminated", "truncated") if flag in fields):
+                self._note_cut()  # The core ends an episode there, and DI-engine does not.
         if mass != 1:
             self.is_weighted = True
         return row_id
@@ -117,7 +148,7 @@ class Rows:
         if room.any() and not room[free].any():  # Nothing is evicted until the buffer is full.
             free = [min(np.flatnonzero(room).tolist(), key=room.item)]
             self._running = {other: at for other, at in self._running.items() if at != free[0]}
-            self._shares, self._shared_at = self._shares + 1, self._number
+            self._note_cut()
         if begun := [stream for stream in free if self._left[stream]]:
             return min(begun, key=self._left.__getitem__)
         oldest, room = oldest[free], room[free]

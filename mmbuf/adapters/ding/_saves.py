@@ -11,11 +11,13 @@ import h5py
 import numpy as np
 
 from ... import ReplayBuffer, export_hdf5, import_archive, trees
+from ...archives.exports.reader import ExportSource, is_export
 from ...archives.staging import staged
 from ...arguments import counted
 from ...errors import ExistsError, FormatError, UnsupportedError, disk_errors
-from .._backing import holds_buffer, scratch_folder
+from .._backing import scratch_folder
 from .._columns import rows_of
+from .._roles import archive_roles
 from ._folder import Folder
 from ._items import OWN
 from ._priority import require_power
@@ -27,13 +29,23 @@ def save(buffer: ReplayBuffer, target: Path, part_size: int) -> None:
     target = target.resolve()
     with disk_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
+        _require_replaceable(target)
         with scratch_folder(target.parent) as scratch:
             source: ReplayBuffer | Path = buffer
             if buffer.schema is None:  # Nothing has been pushed, and an export needs a field.
                 ReplayBuffer(source := scratch / "empty", 1, schema={OWN: bool}).close()
             export_hdf5(source, draft := scratch / "save", layout="compact", part_size=part_size)
-            with staged(target, replace=not holds_buffer(target)) as place:
+            with staged(target, replace=True) as place:
                 draft.rename(place)
+
+
+def _require_replaceable(target: Path) -> None:
+    """`DequeBuffer` replaces any file, and no folder. Here a save is a folder, so those go too."""
+    if not target.is_dir() or not any(target.iterdir()):
+        return
+    if not (is_export(target) and OWN in ExportSource(target).schema.tree):
+        why = "save_data replaces a file or an earlier save, and this is neither; give another name"
+        raise ExistsError(errno.EEXIST, why, str(target))
 
 
 def load(folder: Folder, source: Path, power: float | None) -> None:
@@ -44,9 +56,10 @@ def load(folder: Folder, source: Path, power: float | None) -> None:
             "docs/adapters/ding.md shows how to convert it, under 'Files of DequeBuffer'"
         )
     memory = folder.rows.buffer.stats()["memory_bytes"]
+    roles = archive_roles(source)
     with (
         folder.scratch() as scratch,
-        import_archive(source, scratch / "rows", memory=memory) as saved,
+        import_archive(source, scratch / "rows", memory=memory, roles=roles) as saved,
     ):
         if OWN not in (saved.schema or {}):
             raise FormatError(f"{source} was not written by save_data")

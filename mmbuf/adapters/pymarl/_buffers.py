@@ -57,6 +57,7 @@ class ReplayBuffer:
             streams=1,
             memory=memory,
             schema=self._layout.schema,
+            roles=self._layout.roles,
             seed=None if self._alpha is None else random.getrandbits(63),
             alpha=self._alpha,
             store_as=store_as,

@@ -13,6 +13,7 @@ import torch
 
 from ...errors import ArgumentError, SchemaError, UnsupportedError
 from .._columns import rows_of
+from .._roles import plain_roles
 
 Rows = dict[str, Any]
 
@@ -36,6 +37,11 @@ class Layout:
         self._fields = {key: _field(key, entry, groups) for key, entry in self.scheme.items()}
         self._constants = {key for key, entry in self.scheme.items() if entry.get("episode_const")}
         self.schema = _stored(self._fields, "int64", "int32", "bool")
+        # A `next_obs` in the scheme need not be the following row's `obs`, nor have its shape.
+        self.roles = {
+            role: None if role.startswith("next_") else name
+            for role, name in plain_roles(self.schema).items()
+        }
 
     def episodes(self, batch: Any) -> list[Rows]:
         """The scheme's fields of each episode, less the rows of zeros at its end."""

@@ -175,10 +175,9 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             steps[key] = trees.transform(steps[key], _last_frame)
         rows = self._intake.rows(steps, len(streams), self._slots.schema)
         with self._writing():
-            marks = self._marks(len(streams))
-            if (first := self._slots.starts_episode(stream_list(streams, len(self._rings)))).any():
-                marks["_first"] = first
-            ids = self.mmbuf.add_batch(rows | marks, streams=streams)
+            is_first = self._slots.starts_episode(stream_list(streams, len(self._rings)))
+            marked = self._slots.marked(rows, is_first) | self._marks(len(streams))
+            ids = self.mmbuf.add_batch(marked, streams=streams)
             serials, numbers = self.mmbuf.locate(ids)
             indices = self._slots.note(numbers, serials, rows)
             done, rings = self._slots.arrays["done"][indices], self._rings
@@ -203,8 +202,8 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             rows["truncated"] |= np.logical_and(steps["done"], ~rows["terminated"])
             with self._writing():
                 is_first = self._slots.starts_episode(np.array([stream])) & (np.arange(count) == 0)
-                marks = self._marks(count) | {"_first": is_first}
-                ids = self.mmbuf.extend(rows | marks, stream=stream)
+                marked = self._slots.marked(rows, is_first) | self._marks(count)
+                ids = self.mmbuf.extend(marked, stream=stream)
                 serials, streams = self.mmbuf.locate(ids)
                 self._slots.note(streams, serials, rows)
                 self._move_cursor(stream)

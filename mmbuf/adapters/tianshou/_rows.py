@@ -18,6 +18,7 @@ FIELDS = {"act": "action", "rew": "reward", "obs_next": "next_obs"}
 KEYS = {field: key for key, field in FIELDS.items()}
 FLAGS = ("terminated", "truncated")
 REQUIRED = ("obs", "act", "rew", *FLAGS)
+OWN = "tianshou"  # the field beside the step's own
 _STRICT = (*REQUIRED, "obs_next")
 _STRICT_FIELDS = {FIELDS.get(key, key) for key in _STRICT}
 
@@ -84,7 +85,7 @@ class Intake:
         faults: dict[trees.Keys, str] = {}
         for keys, array in given.items():
             is_allowed = self._keys is None or keys[0] in self._keys
-            if not is_allowed or keys[0] in KEYS or keys[0].startswith("_"):
+            if not is_allowed or keys[0] in (*KEYS, OWN) or keys[0].startswith("_"):
                 faults[keys] = "is not stored: this buffer has no place for that key"
             elif not _is_numeric(array) or array.shape[:1] != (count,):
                 faults[keys] = "is not stored where it is not an array of numbers"

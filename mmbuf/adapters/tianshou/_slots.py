@@ -13,16 +13,19 @@ from ... import trees
 from ...arguments import PathArgument
 from ...errors import ArgumentError, disk_errors
 from .._backing import Arguments, open_buffer
-from ._rows import FIELDS, FLAGS, REQUIRED, Array, Tree, nan_rows
+from .._columns import at
+from .._roles import give_roles, roles_of
+from ._rows import FIELDS, FLAGS, OWN, REQUIRED, Array, Tree, nan_rows
 
 DERIVED = ("rew", *FLAGS, "done")
+_RESTART = f"{OWN}/restart"
 _SLAB_BYTES, _SLAB_ROWS = 1_000_000, 8192
 
 
 def slabs(start: int, stop: int, row_bytes: int) -> Iterator[slice]:
     """Pieces of a range that are small beside any budget."""
     step = min(max(1, _SLAB_BYTES // max(1, row_bytes)), _SLAB_ROWS)
-    return (slice(at, min(at + step, stop)) for at in range(start, stop, step))
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
 class Slots:
@@ -32,7 +35,8 @@ class Slots:
     no names and are rebuilt on opening, so that a crash cannot leave them out of step.
 
     `cuts` is mapped likewise. It marks each row that is not done, and that its episode does not go
-    on from. The folder has this as the `_first` of the following row.
+    on from. The folder has this as the `restart` of the following row. Its `_first` would not do:
+    that is also set wherever observations do not chain, and there Tianshou's episodes go on.
     """
 
     cuts: Array  # It comes with the schema.
@@ -51,7 +55,8 @@ class Slots:
             self, path, size * count, resume=resume, arguments=arguments, streams=count, **options
         )
         self.size, self.total = size, size * count
-        self.schema: Tree | None = None
+        self.schema: Tree | None = None  # less the adapter's own field
+        self._has_restarts = True  # A folder that was imported, or is of format 1, has none.
         self.arrays: dict[str, Array] = {}
         self.oldest, self.ends, self._origins = np.zeros((3, count), np.int64)
         self._newest_nans: Array | None = None  # a serial number for each stream, once known
@@ -81,10 +86,14 @@ class Slots:
                 array[self._span(stream)] = 0
         origins = self._origins if cursors is None else ends - cursors
         self._origins = np.where(ends - oldest == self.size, origins, oldest)
-        for stream, serials, rows in self._scan(["reward", *FLAGS, "_first"], oldest, ends):
+        mark = _RESTART if self._has_restarts else "_first"
+        for stream, serials, rows in self._scan(["reward", *FLAGS, mark], oldest, ends):
             self._mirror(self.indices(stream, serials), rows)
-            self._cut(stream, serials[rows["_first"] & (serials > oldest[stream])] - 1)
+            self._cut(stream, serials[at(rows, mark) & (serials > oldest[stream])] - 1)
         self.oldest, self.ends = oldest, ends
+        for stream in () if self._has_restarts else range(len(ends)):
+            cuts = self.cuts[self._span(stream)]  # Several in a row are steps that do not chain.
+            cuts &= ~(np.roll(cuts, 1) | np.roll(cuts, -1))
         self.cut_newest(still_cut)
         self._newest_nans = None if self.lengths.any() else np.full(len(ends), -1)
 
@@ -100,6 +109,13 @@ class Slots:
             return is_empty
         return np.asarray(is_empty | self.cuts[self.indices(streams, self.ends[streams] - 1)])
 
+    def marked(self, rows: Tree, is_first: Array) -> Tree:
+        """New rows as the buffer takes them. `is_first` tells those that `starts_episode`."""
+        marks: Tree = {OWN: {"restart": is_first}} if self._has_restarts else {}
+        if self.schema is None:
+            give_roles(self.mmbuf, roles_of(rows))
+        return rows | marks | ({"_first": is_first} if is_first.any() else {})
+
     def _cut(self, streams: Any, serials: Array) -> None:
         indices = self.indices(streams, serials)
         self.cuts[indices] = ~self.arrays["done"][indices].ravel()
@@ -113,6 +129,7 @@ class Slots:
                 f"the buffer in {self.mmbuf.path} has the fields {', '.join(schema)}, but Tianshou "
                 f"needs {', '.join(required)}, and derives done"
             )
+        self._has_restarts = schema.pop(OWN, None) is not None
         self.arrays = {key: self.new_array(schema["terminated"].shape, bool) for key in DERIVED[1:]}
         self.arrays["rew"] = self.new_array(schema["reward"].shape, float)
         self.cuts, self.schema = self.new_array((), bool), schema

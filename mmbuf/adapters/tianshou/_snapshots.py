@@ -23,6 +23,7 @@ from ...storage.folder import make_folder
 from .._backing import remove_temporary, remove_with, scratch_folder, temporary_folder
 from .._columns import rows_of
 from .._parcel import Outgoing
+from .._roles import archive_roles
 from ._base import STORAGE, DiskBuffer, stock_options, unkept
 from ._rows import Tree
 from ._slots import DERIVED
@@ -130,7 +131,8 @@ class SavableBuffer(DiskBuffer):
             with disk_errors(home), scratch_folder(home.parent) as scratch:
                 draft = scratch / "buffer"
                 if archive is not None:
-                    import_archive(archive, draft, **{n: keywords[n] for n in STORAGE}).close()
+                    options = {name: keywords[name] for name in STORAGE}
+                    import_archive(archive, draft, roles=archive_roles(archive), **options).close()
                 with closing(cls(**keywords, path=draft)) as made:
                     if fill is not None:
                         fill(made)
@@ -146,7 +148,6 @@ class SavableBuffer(DiskBuffer):
             remove_with(made._slots, made.mmbuf)
         if fill is not None and len(made):
             made._follow(cursors)
-            made._slots.cuts[:] = False  # Tianshou's own data knows no ends but `done`.
         return made
 
     def __getstate__(self) -> Tree:

@@ -13,6 +13,9 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from ... import trees
 from ...errors import SchemaError, UnsupportedError
+from ...roles import Roles
+from ...schema import Schema
+from .._roles import plain_roles
 
 Key = tuple[str, ...]
 Shape = tuple[int, ...]
@@ -20,6 +23,7 @@ Shape = tuple[int, ...]
 _OUTCOMES = ("reward", "terminated", "truncated", "done")
 _OBSERVED = ("observation", "pixels")
 _GROUPS = ("obs", "extra", "root", "next", "shapes")
+_REWARDS = "next_rewards"  # those of groups of agents, since only a top-level field has a role
 # Without an `obs`, the core would take one of the last four for the observation.
 _RESERVED = (*_OUTCOMES, *_GROUPS, "observation", "observations", "state", "states")
 
@@ -144,6 +148,20 @@ class Fields:
         return TensorDict._new_unsafe(members, batch_size=size, device=torch.device("cpu"))
 
 
+def declared(steps: Mapping[str, Any], lead_axes: int) -> tuple[Roles, dict[str, Any] | None]:
+    """The roles for a new buffer's first steps, and a schema where the core's would be another."""
+    roles = plain_roles(steps)
+    if _REWARDS in steps:
+        roles |= {"reward": _REWARDS, _REWARDS: None}  # It follows no key called "rewards".
+    if "next" in steps:  # It follows no one field, yet an n-step row takes it from its last step.
+        roles["next_"] = "next"
+    rewards = trees.walk({"reward": steps.get(roles["reward"] or "", {})})
+    if all(tensor.is_floating_point() for _, tensor in rewards):
+        return roles, None
+    fields = {name: node for name, node in steps.items() if name != "_first"}
+    return roles, Schema.infer(fields, lead_axes, roles | {"reward": None}).tree
+
+
 def _paths(tensors: Mapping[Key, Any]) -> dict[Key, Key]:
     own = [key for key in tensors if key[0] != "next"]
     paired = [key for key in own if key[-1] not in _OUTCOMES and _has_twin(key, tensors)]
@@ -151,7 +169,7 @@ def _paths(tensors: Mapping[Key, Any]) -> dict[Key, Key]:
     observed = observed or [key for key in own if key[0] in _OBSERVED]
     observed = observed or [key for key in paired if not set(key).isdisjoint(_OBSERVED)] or paired
     paths = {}
-    for key, tensor in tensors.items():
+    for key in tensors:
         is_next = key[0] == "next"
         base, prefix = (key[1:], "next_") if is_next else (key, "")
         if base in observed and (base in paired or not is_next):
@@ -159,10 +177,10 @@ def _paths(tensors: Mapping[Key, Any]) -> dict[Key, Key]:
             paths[key] = (f"{prefix}obs",) if is_plain else (f"{prefix}obs", *base)
         elif base in paired:
             paths[key] = (f"{prefix}extra", *base)
+        elif is_next and base[-1] == "reward" and ("next", "reward") not in tensors:
+            paths[key] = (_REWARDS, *base)
         elif is_next:
-            # The core would turn a reward of whole numbers into floats.
-            is_lifted = _is_outcome(base) and (base[0] != "reward" or tensor.is_floating_point())
-            paths[key] = base if is_lifted else key
+            paths[key] = base if _is_outcome(base) else key
         else:
             is_reserved = key[0] in _RESERVED or key[0].startswith(("_", "next_"))
             paths[key] = ("root", *key) if is_reserved else key
@@ -172,6 +190,8 @@ def _paths(tensors: Mapping[Key, Any]) -> dict[Key, Key]:
 def _key(path: trees.Keys) -> Key:
     """The inverse of `_paths`."""
     name, *rest = map(str, path)
+    if name == _REWARDS:
+        return ("next", *rest)
     if name.startswith("next_"):
         return ("next", *_key((name.removeprefix("next_"), *rest)))
     if name in _OUTCOMES:

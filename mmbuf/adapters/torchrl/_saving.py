@@ -60,12 +60,15 @@ def newer_rows(folder: Path, saved: Saved, record: Record, resume: bool) -> int:
             raise _unsaved_rows(folder, rows)
         digest = _digest(stored, record.oldest, record.ends)
     newer = int((ends - np.maximum(oldest, record.ends)).clip(0).sum())
+    ancestry, saver = Manifest.read(folder).ancestry, record.settings.lineage
     if digest is not None and saved.digest is not None:
         if digest != saved.digest:
             raise _unsaved_rows(folder, rows)
         if not newer:
             return 0
-    if resume or Manifest.read(folder).lineage == record.settings.lineage:
+    elif saver != ancestry[-1] and (saver not in ancestry or (ends < record.ends).any()):
+        raise _unsaved_rows(folder, rows)
+    if resume or saver == ancestry[-1]:
         return newer
     raise _unsaved_rows(folder, rows, may_resume=True)
 

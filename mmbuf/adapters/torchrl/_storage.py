@@ -34,8 +34,9 @@ from .._backing import (
 )
 from .._columns import rows_of
 from .._ring import Ring
+from .._roles import archive_roles, folder_roles, give_roles
 from . import _parts
-from ._fields import Entries, Fields, Key
+from ._fields import Entries, Fields, Key, declared
 from ._indices import resolve
 from ._saving import Saved, newer_rows, packed, read_saved, require_no_rows, unpacked
 
@@ -142,7 +143,15 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         self._bump_mutation_revision()
 
     def dumps(self, path: PathArgument) -> None:
-        """Bring the checkpoint in `path` up to date."""
+        """Bring the checkpoint in `path` up to date, or replace another storage's.
+
+        As in TorchRL, it needs a write first. A run that saves as it starts would lose its rows.
+        """
+        if self.mmbuf.schema is None:
+            raise NotEnoughDataError(
+                "nothing has been written to this storage, so a save could only replace one that "
+                "holds rows; call loads or extend first"
+            )
         self._saved().write(self.mmbuf, absolute(path))
 
     def loads(self, path: PathArgument) -> None:
@@ -300,6 +309,8 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
             tensors = {key: tensor[None] for key, tensor in tensors.items()}
         steps = fields.to_steps(tensors, lead)
         steps["_first"] = self._trajectory_starts(tensors, lead, ring)
+        if self._fields() is None:
+            give_roles(buffer, *declared(steps, len(lead)))
         self._is_starting, self._is_at_seam = False, True  # A write that fails leaves a gap.
         if self.ndim == 1:
             claiming(buffer.extend, steps)
@@ -372,7 +383,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         self.close()
         try:
             options = {"alpha": self._alpha, "overwrite": is_ours, **self._options}
-            claiming(convert, source, folder, **options)
+            claiming(convert, source, folder, roles=archive_roles(source), **options)
         except BaseException:
             if previous is not None:
                 self._open(folder)
@@ -384,7 +395,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         self._loads = self._shared_loads.value = self._loads + 1
 
     def _open(self, folder: Path) -> None:
-        buffer = ReplayBuffer(folder, **self._options)
+        buffer = ReplayBuffer(folder, roles=folder_roles(folder), **self._options)
         if self._path is None:
             remove_with(self, buffer)
         try:
