@@ -137,9 +137,10 @@ def successors(roles: Roles) -> dict[str, str]:
     return {name: role[5:] for role, name in roles.items() if name and role.startswith("next_")}
 
 
-def is_late(name: str) -> bool:
+def is_late(name: str, roles: Roles) -> bool:
     """Whether a field with no role tells what a step led to, as `not_done_no_max` does."""
-    return name.startswith("next_") or plain(name).startswith("notdone")
+    is_mask = bool(roles.get("not_done")) and plain(name).startswith("notdone")
+    return is_mask or name.startswith("next_")
 
 
 def _is_primed(name: str) -> bool:

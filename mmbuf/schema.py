@@ -82,7 +82,7 @@ class Schema:
         }
         self.pairs = {name: twin for twin, name in self._owners.items()}  # which share storage
         # What an n-step transition takes from its last step.
-        self.late = {name for name in tree.keys() - roles.values() if is_late(name)}
+        self.late = {name for name in tree.keys() - roles.values() if is_late(name, roles)}
         self.late |= {*successors(roles), *self.flags - {roles.get("first")}}
         self._check()
 

@@ -88,9 +88,10 @@ def test_dreamers_flags(buffer, dropped):
 def test_not_done_is_an_end_flag_turned_over(buffer, tmp_path):
     rows = rollout()
     ends = rows.pop("terminated")
-    buffer.extend(rows, not_done=1.0 - ends)
+    buffer.extend(rows, not_done=1.0 - ends, not_done_no_max=1.0 - ends)
     batch = buffer.sample(99, n_step=3)
     assert_same(batch["not_done"], 1.0 * (serials(buffer, batch) % 5 < 2))
+    assert_same(batch["not_done_no_max"], batch["not_done"])
     mmbuf.export_hdf5(buffer, tmp_path / "x.h5")
     with h5py.File(tmp_path / "x.h5") as file:
         assert_same(file["terminals"][:], ends)
