@@ -15,7 +15,6 @@ from .errors import ArgumentError
 PathArgument = str | PathLike[str]
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE)
-_NOT_NUMBERS = (str, bytes, bool)
 
 
 def whole_number(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
@@ -40,8 +39,10 @@ def _integer(name: str, value: Any) -> int:
 
 def real_number(name: str, value: Any, most: float = math.inf) -> float:
     """Return `value` as a finite float from zero to `most`."""
+    if type(value) is float and 0 <= value < most:  # The usual case, quickly.
+        return value
     try:
-        number = math.nan if isinstance(value, _NOT_NUMBERS) else float(value)
+        number = math.nan if isinstance(value, str | bytes | bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number <= most or number == math.inf:

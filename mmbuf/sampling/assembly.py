@@ -44,13 +44,15 @@ class Assembler:
         if selection is None:
             if len(self._selections) >= _MOST_SELECTIONS:
                 self._selections.clear()
-            selection = Selection(self.reader.layout, self.reader.files.state.ids, fields, marks)
+            selection = Selection(
+                self.reader.layout, self.reader.files.state.ids.offset, fields, marks
+            )
             self._selections[fields, marks] = selection
         return selection
 
     def assemble(self, plan: Plan) -> Batch | None:
         """The batch, or None if some of its rows are gone."""
-        selection, ids = self.selection(plan.fields, plan.marks), plan.ids.ravel()
+        selection, ids = self.selection(plan.fields, plan.marks), plan.ids.flatten()
         try:
             if plan.steps is None:
                 batch = selection.batch(ids, self._read(ids, selection.columns))

@@ -50,7 +50,7 @@ class Request(NamedTuple):
         n_step = None if n_step is None else whole_number("n_step", n_step, 1, MOST_ROWS)
         names = None if fields is None else field_names(fields)
         gamma, replace = real_number("gamma", gamma, 1), switch("replace", replace)
-        return cls(n, window, n_step, gamma, replace, stream, names)
+        return tuple.__new__(cls, (n, window, n_step, gamma, replace, stream, names))  # quicker
 
 
 class Sampler:

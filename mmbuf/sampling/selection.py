@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import trees
 from ..errors import ArgumentError
-from ..storage.ids import Ids
+from ..storage.kernels.ids import issue
 from ..storage.kernels.tables import FIRST, NO_NEXT, Int64s
 from ..storage.layout import Layout
 from ..storage.reader import Columns
@@ -31,8 +31,8 @@ def field_names(fields: Iterable[str]) -> Names:
 class Selection:
     """Not thread-safe. With no `fields`, all of them. `marks` are added in either case."""
 
-    def __init__(self, layout: Layout, ids: Ids, fields: Names | None, marks: Names) -> None:
-        self._issue = ids.issue
+    def __init__(self, layout: Layout, id_offset: int, fields: Names | None, marks: Names) -> None:
+        self._id_offset = id_offset
         template, marks = layout.schema.template, (*marks, *(fields or ()))
         if fields is not None:
             template = layout.schema.select(name for name in fields if name not in _KEYS)
@@ -64,8 +64,10 @@ class Selection:
         return [next(sources[role]) for role in self._roles] + list(sources[0])
 
     def batch(self, ids: Int64s, arrays: list[Array]) -> Batch:
+        """It takes over the stored `ids`, and turns them into those that callers see."""
         batch: Batch = dict(zip(self._names, arrays)) or trees.fill(self._template, arrays)  # noqa: B905
-        batch["_id"] = self._issue(ids)
+        issue(self._id_offset, ids)
+        batch["_id"] = ids
         if len(arrays) > self._count:
             if self._first:
                 batch["_first"] = arrays[-1] & FIRST != 0

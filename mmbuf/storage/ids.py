@@ -14,6 +14,7 @@ from ..values import integers
 from .kernels import ids as kernels
 from .kernels.tables import ID_MASK, POSITION_MASK, Int64s
 
+_INT64 = np.dtype(np.int64)
 _KEEP_WHOLE = 'keep batch["_id"] as it came, in a NumPy int64 array or a torch int64 tensor'
 
 
@@ -33,9 +34,8 @@ class Ids(NamedTuple):
         return (POSITION_MASK + 1) >> bool(self.offset)
 
     def issue(self, stored: Int64s) -> Int64s:
-        """`stored` must be contiguous and one-dimensional."""
-        ids = np.empty(len(stored), np.int64)
-        kernels.issue(stored, self.offset, ids)
+        """`stored` must be a one-dimensional int64 array."""
+        kernels.issue(self.offset, ids := stored.copy())
         return ids
 
     def issue_one(self, stored: int) -> int:
@@ -44,12 +44,11 @@ class Ids(NamedTuple):
 
     def resolve(self, given: Any) -> Int64s:
         """The stored id for each of a caller's, in the same shape. Padding stays -1."""
-        if type(given) is not np.ndarray or given.dtype != np.int64:
+        if type(given) is not np.ndarray or given.dtype is not _INT64:
             given = _whole(given)
-        ids = np.ascontiguousarray(given).ravel()
-        stored = np.empty(given.shape, np.int64)
-        if (row := kernels.resolve(ids, self.offset, self.streams, stored.ravel())) >= 0:
-            raise _unknown(ids.item(row))
+        stored: Int64s = given.copy()
+        if (row := kernels.resolve(self.offset, self.streams, stored.ravel())) >= 0:
+            raise _unknown(given.item(row))
         return stored
 
     def missing(self, stored: int, fault: str) -> MissingRowError:
