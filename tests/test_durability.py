@@ -195,7 +195,7 @@ FULL_DISK = """
     held = len(buffer)
     assert held > 300
     if buffer.alpha:
-        buffer.update_priorities(np.arange(held), np.arange(held) % 7)
+        buffer.update_priorities(ids_at(buffer, range(held)), np.arange(held) % 7)
     assert refused(lambda: mmbuf.checkpoint(buffer, disk / "saved"))
     assert faults_in(disk / "saved") == []
     buffer.close()

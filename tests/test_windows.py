@@ -126,8 +126,8 @@ def test_the_few_windows_among_many_short_episodes_are_found(folder, alpha):
             start + at: 1 + at * bool(alpha) for start in numbers[::50_000] for at in (0, 1)
         }
         if alpha:
-            buffer.update_priorities(list(expected), list(expected.values()))
-        drawn = [buffer.sample_sequences(150, 11)["_id"][:, 0] for _ in range(8)]
+            buffer.update_priorities(ids_at(buffer, list(expected)), list(expected.values()))
+        drawn = [buffer.sample_sequences(150, 11)["action"][:, 0] for _ in range(8)]
     assert_frequencies(np.concatenate(drawn).tolist(), expected)
 
 
