@@ -327,7 +327,7 @@ def test_a_buffer_may_be_collected_while_another_opens(folder, monkeypatch):
         del cycle
         reader = mmbuf.open(folder)
     for thread in threading.enumerate():
-        if "(close)" in thread.name:
+        if "(abandon)" in thread.name:
             thread.join()
     with reader, mmbuf.ReplayBuffer(folder) as buffer:
         assert buffer.add(step(1)) == ids_at(buffer, 1)
