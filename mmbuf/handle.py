@@ -99,7 +99,7 @@ class Handle:
 
     def flush(self) -> None:
         is_nested = self._is_nested()
-        with self._cautious_turn() if lessees else self._lock:
+        with self._cautious_turn():
             store = self.store
             if store.writable:
                 self._save_random(store)

@@ -29,6 +29,7 @@ __all__ = [
     "remove_temporary",
     "remove_with",
     "require_new_run",
+    "require_no_writer",
     "require_same",
     "scratch_folder",
     "temporary_folder",
@@ -102,10 +103,13 @@ def require_new_run(folder: Path) -> None:
             "run, pass resume=True; to start a new one, give another path, or delete the folder"
         )
         raise ExistsError(errno.EEXIST, why, str(folder))
+    require_no_writer(folder, "another run has this folder open; give each run a path of its own")
+
+
+def require_no_writer(folder: Path, why: str) -> None:
     if is_being_written(folder):
         gc.collect()  # A dropped adapter may linger in a cycle.
         if is_being_written(folder):
-            why = "another run has this folder open; give each run a path of its own"
             raise BusyError(errno.EWOULDBLOCK, why, str(folder))
 
 

@@ -1,7 +1,6 @@
 """Where the rows of a snapshot go. They never replace rows that it has not seen."""
 
 import errno
-import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,9 @@ from typing import Any
 from ... import import_archive, open
 from ...archives.exports.reader import ExportSource
 from ...arguments import counted
-from ...errors import ArgumentError, BusyError, ExistsError, disk_errors, warn
+from ...errors import ArgumentError, ExistsError, disk_errors, warn
 from ...storage import system
-from ...storage.locks import is_being_written
-from .._backing import holds_buffer, remove_temporary, temporary_folder
+from .._backing import holds_buffer, remove_temporary, require_no_writer, temporary_folder
 from .history import FILE_NAME, History, begin_stretch, history_of, includes
 
 
@@ -95,8 +93,4 @@ def _require_free(path: Path, new: Path) -> None:
     if others := names - ours if holds_buffer(path) else names:
         why = f"a load would replace this folder, which holds {min(others)}; move that elsewhere"
         raise ExistsError(errno.EEXIST, why, str(path))
-    if is_being_written(path):
-        gc.collect()  # A dropped model may linger in a cycle.
-        if is_being_written(path):
-            why = "another buffer has this folder open; close it, or give another path"
-            raise BusyError(errno.EWOULDBLOCK, why, str(path))
+    require_no_writer(path, "another buffer has this folder open; close it, or give another path")

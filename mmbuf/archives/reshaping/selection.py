@@ -71,11 +71,12 @@ def _kept_roles(schema: Schema, template: dict[str, Any], asked: Roles) -> Roles
     names = {name: name for name in template if name in schema.tree}  # new by old
     fresh = []
     for new, node in template.items():
-        olds = {schema.leaves[number].name for _, number in trees.walk({new: node})}
+        numbers = [number for _, number in trees.walk({new: node})]
+        olds = {schema.leaves[number].name for number in numbers}
         if new not in olds:
             fresh.append(new)
             names = {old: name for old, name in names.items() if name != new}
-            if len(olds) == 1 and len(schema.under(old := olds.pop())) == _count(node):
+            if len(olds) == 1 and len(schema.under(old := olds.pop())) == len(numbers):
                 names[old] = new
     claimed = assigned(fresh, {}, lambda role, _: not role.startswith("next_"))
     taken = {*claimed.values(), *asked.values()} - {None}
@@ -85,10 +86,6 @@ def _kept_roles(schema: Schema, template: dict[str, Any], asked: Roles) -> Roles
         if role not in claimed and (name is None or names.get(name, "") not in {"", *taken}):
             kept[role] = name and names[name]
     return kept
-
-
-def _count(node: Any) -> int:
-    return sum(1 for _ in trees.walk({"": node}))
 
 
 class _Starts:
@@ -147,12 +144,13 @@ class _Rearranged:
         with closing(source.slabs(room)) as slabs:
             for slab in slabs:
                 first, arrays = slab.first, [slab.arrays[number] for number in self._numbers]
-                if has_new_roles and slab.stream != stream:
-                    old, new = (_Starts(each.schema, each.packing) for each in (source, self))
-                if has_new_roles and self._is_corrected:  # What the old roles explain may be false.
-                    first = first & ~old.of(slab.arrays)
                 if has_new_roles:
-                    first, stream = first | new.of(arrays), slab.stream
+                    if slab.stream != stream:
+                        stream = slab.stream
+                        old, new = (_Starts(each.schema, each.packing) for each in (source, self))
+                    if self._is_corrected:  # What the old roles explain may be false.
+                        first = first & ~old.of(slab.arrays)
+                    first = first | new.of(arrays)
                 yield slab._replace(arrays=arrays, first=first)
 
     def close(self) -> None:
