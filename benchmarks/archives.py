@@ -14,7 +14,7 @@ import numpy as np
 
 import mmbuf
 from mmbuf.archives.detect import open_source
-from mmbuf.archives.source import Room
+from mmbuf.archives.source import MemoryPlan
 from mmbuf.cli.bench.cache import make_cold
 from mmbuf.cli.meter import PeakMemory
 from mmbuf.storage.budget import Budget
@@ -74,7 +74,7 @@ def _measure(folder: Path, rows: int) -> tuple[int, float]:
 def _compare_reading(path: Path) -> None:
     def with_mmbuf() -> None:
         with closing(open_source(path, Budget(BUDGET))) as source:
-            for _ in source.slabs(Room(BUDGET - 6_000_000, path.parent)):
+            for _ in source.slabs(MemoryPlan(BUDGET - 6_000_000, path.parent)):
                 pass
 
     def with_h5py() -> None:

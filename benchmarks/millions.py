@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 
 import mmbuf
-from mmbuf import trees
 from mmbuf.cli.bench.workloads import PRESETS, Tape
 from mmbuf.cli.meter import PeakMemory
+from mmbuf.fields import trees
 from mmbuf.storage.system import disk_usage
 
 from .workloads import WIDE_BYTES

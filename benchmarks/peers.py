@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from mmbuf import trees
 from mmbuf.cli.bench.workloads import Tape
+from mmbuf.fields import trees
 
 from .workloads import cpprb_fields, nested
 

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torchrl.data import SliceSampler, TensorStorage
 
 import mmbuf
-from mmbuf.sampling.choice import Window
+from mmbuf.sampling.request import Window
 
 from .measure import alternate, require_disk, verdict
 

@@ -1,8 +1,8 @@
 """A replay buffer for reinforcement learning that lives on disk, in bounded memory."""
 
 from . import errors
-from .archives.checkpoints.writer import checkpoint
 from .archives.conversions import convert, export_hdf5, import_archive
+from .archives.native.checkpoints.writer import checkpoint
 from .buffer import ReplayBuffer, open
 from .errors import Error
 

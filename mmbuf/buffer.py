@@ -7,36 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from . import lookup
 from .arguments import PathArgument, absolute, checked_seed, real_number, whole_number
+from .batching import lookup
+from .batching.prefetch import Beta, ahead, batch_jobs, beta_schedule
+from .batching.selection import MARKS
+from .batching.tensors import Device
 from .errors import ArgumentError, FormatError
+from .fields.packing import Packing
+from .fields.roles import checked_roles
+from .fields.values import Array, Batch, Int64s, integers
 from .handle import Handle
-from .packing import Packing
-from .prefetch import Beta, ahead, batch_jobs, beta_schedule
-from .roles import checked_roles
-from .sampling.choice import Window
 from .sampling.episodes import episode_stats
-from .sampling.priorities import Priorities
-from .sampling.sampler import Request
-from .sampling.selection import MARKS, Batch
-from .settings import create_or_resume
-from .steps import (
-    first_schema,
-    merged,
-    optional_window,
-    pop_marks,
-    priority_updates,
-    row_count,
-    stream_list,
-)
+from .sampling.request import Request, Window, optional_window
+from .steps import first_schema, merged, pop_marks, priority_updates, row_count, stream_list
 from .storage import system
 from .storage.budget import Budget
-from .storage.kernels.tables import Int64s
-from .storage.state import IGNORED_UPDATES
+from .storage.files.state import IGNORED_UPDATES
+from .storage.priorities import Priorities
+from .storage.settings import create_or_resume
 from .storage.store import Store
-from .storage.writer import Writer
-from .tensors import Device
-from .values import Array, integers
+from .storage.write.writer import Writer
 
 
 class ReplayBuffer:
@@ -97,7 +87,7 @@ class ReplayBuffer:
     @property
     def schema(self) -> dict[str, Any] | None:
         """The fields as nested (shape, dtype) pairs, or None before the first transition."""
-        with self._handle.turn():
+        with self._handle.lock():
             layout = self._handle.store.layout
             return None if layout is None else copy.deepcopy(layout.schema.tree)
 
@@ -114,7 +104,7 @@ class ReplayBuffer:
         if type(stream) is not int or not 0 <= stream < self._streams:
             stream = self._stream(stream)
         marks = None if MARKS.isdisjoint(fields) else pop_marks(fields, (), self._alpha)
-        with self._handle.turn():
+        with self._handle.lock():
             writer = self._handle.store.writer or self._first_writer(fields, None)
             flags = priority = 0
             if marks is not None:
@@ -162,7 +152,7 @@ class ReplayBuffer:
         """
         stream, beta = self._stream_or_all(stream), real_number("beta", beta)
         request = Request.checked(n, None, n_step, gamma, replace, stream, fields)
-        with self._handle.turn():
+        with self._handle.lock():
             sampler = self._handle.drawing(request)
             batch = sampler.quick(request, beta) if n_step is None else None
             return sampler.sample(request, beta) if batch is None else batch
@@ -189,7 +179,7 @@ class ReplayBuffer:
         window, stream = Window(length, pad, cross_episodes), self._stream_or_all(stream)
         request = Request.checked(n, window, n_step, gamma, replace, stream, fields)
         beta = real_number("beta", beta)
-        with self._handle.turn():
+        with self._handle.lock():
             return self._handle.drawing(request).sample(request, beta)
 
     def sample_episodes(
@@ -203,7 +193,7 @@ class ReplayBuffer:
         """Draw `n` complete episodes uniformly, padded with zeros to the longest, with `_mask`."""
         stream = self._stream_or_all(stream)
         request = Request.checked(n, Window(pad=True), None, 1, replace, stream, fields)
-        with self._handle.turn():
+        with self._handle.lock():
             return self._handle.drawing(request).sample_episodes(request)
 
     def batches(
@@ -240,7 +230,7 @@ class ReplayBuffer:
         if self._alpha is None:
             raise ArgumentError("update_priorities needs a buffer that was created with alpha=")
         ids, priorities = priority_updates(self._ids.resolve(ids), priorities)
-        with self._handle.turn():
+        with self._handle.lock():
             store = self._handle.store
             if store.require_writable() is None:  # It has no schema, and so no rows.
                 if (ids >= 0).any():
@@ -260,12 +250,12 @@ class ReplayBuffer:
         stream = self._stream(self._named(stream))
         start = whole_number("start", start, None)
         stop = None if stop is None else whole_number("stop", stop, None)
-        with self._handle.turn():
+        with self._handle.lock():
             return lookup.by_slice(self._handle, stream, slice(start, stop), fields)
 
     def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
         """The rows with these ids, and zeros for -1. Their shape leads that of each array."""
-        with self._handle.turn():
+        with self._handle.lock():
             return lookup.by_id(self._handle, self._handle.store.state.ids.resolve(ids), fields)
 
     def take(
@@ -277,12 +267,12 @@ class ReplayBuffer:
         is a number, or an array that broadcasts with `serials`.
         """
         serials, streams = integers("serials", serials), integers("stream", self._named(stream))
-        with self._handle.turn():
+        with self._handle.lock():
             return lookup.by_serial(self._handle, serials, streams, fields)
 
     def bounds(self) -> tuple[Int64s, Int64s]:
         """For each stream, the serial numbers of its oldest row and of the next to be added."""
-        with self._handle.turn():
+        with self._handle.lock():
             return self._handle.store.state.bounds()
 
     def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
@@ -291,7 +281,7 @@ class ReplayBuffer:
 
     def stats(self) -> dict[str, Any]:
         """Counts and sizes, in plain numbers. It reads the episode log, but few steps."""
-        with self._handle.turn():
+        with self._handle.lock():
             store = self._handle.store
             layout, (oldest, ends) = store.layout, store.state.bounds()
             return {
@@ -316,7 +306,7 @@ class ReplayBuffer:
         if before is not None:
             stream, before = self._named(stream), whole_number("before", before)
         cleared = np.arange(self._streams) if stream is None else np.array([self._stream(stream)])
-        with self._handle.turn():
+        with self._handle.lock():
             writer = self._handle.store.require_writable()
             if writer and before is not None:
                 writer.clear_before(cleared.item(), before)
@@ -348,7 +338,7 @@ class ReplayBuffer:
     def _add_rows(self, fields: dict[str, Any], streams: int | Int64s) -> Int64s:
         rows = row_count(fields) if isinstance(streams, int) else len(streams)
         flags, priorities = pop_marks(fields, (rows,), self._alpha)
-        with self._handle.turn():
+        with self._handle.lock():
             store = self._handle.store
             if store.require_writable() is None and rows == 0:
                 return np.empty(0, np.int64)
@@ -363,7 +353,7 @@ class ReplayBuffer:
         store = self._handle.store
         if writer := store.require_writable():
             return writer
-        writer = store.settle(first_schema(fields, rows, store.require_in_place()))
+        writer = store.set_schema(first_schema(fields, rows, store.require_in_place()))
         assert writer is not None
         return writer
 

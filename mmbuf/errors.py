@@ -78,6 +78,10 @@ class NotFoundError(DiskError, FileNotFoundError):
     """There is nothing at the path."""
 
 
+def damaged(path: PathLike[str], why: str) -> FormatError:
+    return FormatError(f"{path} is damaged: {why}")
+
+
 @contextmanager
 def disk_errors(path: str | PathLike[str]) -> Iterator[None]:
     """Raise a plain `OSError` from the block as a `DiskError` that names `path`."""

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from .doubts import Doubts
+from .batching.batcher import Sampler
 from .errors import BusyError, ClosedError, NotFoundError
 from .sampling.choice import too_few
-from .sampling.random import initial_state
-from .sampling.sampler import Request, Sampler
-from .storage.flusher import THREAD_NAME
-from .storage.locks import LEASE, PULSE_NAME, RANDOM_STATE, lessees
-from .storage.state import JUST_RESTORED, RANDOM, SEED, SEEDED
+from .sampling.doubts import Doubts
+from .sampling.request import Request
+from .storage.files.locks import LEASE, PULSE_NAME, RANDOM_STATE, lessees
+from .storage.files.state import JUST_RESTORED, RANDOM, SEED, SEEDED
+from .storage.kernels.random import initial_state
 from .storage.store import Store
+from .storage.write.flusher import THREAD_NAME
 
 _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
@@ -91,7 +92,7 @@ class Handle:
         ask for `store`, which raises if they are closed."""
         return self._reading
 
-    def turn(self) -> Any:
+    def lock(self) -> Any:
         """The lock to hold while using `store`."""
         if self._lock._is_owned():
             raise BusyError(errno.EDEADLK, "a signal handler interrupted a call on this buffer")

@@ -5,17 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import dtypes, trees
+from .batching.selection import MARKS
 from .errors import ArgumentError, SchemaError
-from .sampling.choice import Window
-from .sampling.priorities import encode
-from .sampling.selection import MARKS
-from .schema import Leaf, Schema
-from .storage.kernels.pen import NOT_FIRST
-from .storage.kernels.tables import FIRST, NO_NEXT, Bytes, Int64s
-from .storage.manifest import Manifest
-from .storage.stage import checked_arrays
-from .values import Array, fit, integers, to_array
+from .fields import dtypes, trees
+from .fields.schema import Leaf, Schema
+from .fields.values import Array, Bytes, Int64s, fit, integers, to_array
+from .storage.format.manifest import Manifest
+from .storage.kernels.tables import FIRST, NO_NEXT
+from .storage.kernels.write_state import NOT_FIRST
+from .storage.priorities import encode
+from .storage.write.stage import checked_arrays
 
 
 def merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +57,7 @@ def first_schema(fields: dict[str, Any], rows: int | None, settings: Manifest) -
     if rows is None:
         leaves = zip(schema.leaves, values, strict=True)
         values = [leaf.array(value)[np.newaxis] for leaf, value in leaves]
-    checked_arrays(settings.packing.forms(schema), values, 1 if rows is None else rows)
+    checked_arrays(settings.packing.encodings(schema), values, 1 if rows is None else rows)
     return schema
 
 
@@ -107,12 +106,6 @@ def stream_list(streams: Any, count: int) -> Int64s:
     if len(set(numbers.tolist())) < len(numbers):
         raise ArgumentError("streams lists a stream twice; use extend for consecutive steps")
     return numbers
-
-
-def optional_window(length: int | None, pad: bool, cross_episodes: bool) -> Window | None:
-    if length is None and (pad or cross_episodes):
-        raise ArgumentError("pad and cross_episodes need a length")
-    return None if length is None else Window(length, pad, cross_episodes)
 
 
 def priority_updates(numbers: Int64s, priorities: Any) -> tuple[Int64s, Array]:

@@ -3,10 +3,10 @@ from helpers import OPTIONS, steps
 from hypothesis import HealthCheck, settings
 
 import mmbuf
-from mmbuf.schema import Schema
-from mmbuf.storage.files import Files
-from mmbuf.storage.manifest import Manifest
-from mmbuf.storage.state import State
+from mmbuf.fields.schema import Schema
+from mmbuf.storage.files.logs import Files
+from mmbuf.storage.files.state import State
+from mmbuf.storage.format.manifest import Manifest
 
 settings.register_profile(
     "seeded",
@@ -54,7 +54,7 @@ def options(request):
 @pytest.fixture
 def no_background(monkeypatch):
     """Every I/O step happens on the test's own thread, and so in a fixed order."""
-    monkeypatch.setattr("mmbuf.storage.flusher.Flusher.start", lambda _: None)
+    monkeypatch.setattr("mmbuf.storage.write.flusher.Flusher.start", lambda _: None)
 
 
 @pytest.fixture

@@ -19,8 +19,9 @@ from helpers import (
 )
 
 import mmbuf
-from mmbuf import errors, trees
-from mmbuf.storage.manifest import Manifest
+from mmbuf import errors
+from mmbuf.fields import trees
+from mmbuf.storage.format.manifest import Manifest
 
 
 def test_add_returns_ids_and_keeps_the_newest(buffer):

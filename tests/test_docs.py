@@ -1,8 +1,8 @@
 import inspect
 
 import pytest
-from examples import run_examples, with_examples
 from helpers import ROOT
+from helpers.examples import run_examples, with_examples
 
 import mmbuf
 

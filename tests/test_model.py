@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_same, faults_in, ids_at, marked, row
+from helpers.reference import Reference
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -17,10 +18,10 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from reference import Reference
 
 import mmbuf
-from mmbuf import errors, trees
+from mmbuf import errors
+from mmbuf.fields import trees
 
 # One frame log with many rows in a block; several logs with a row in each; no pair at all.
 SCHEMAS = [

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from .. import ReplayBuffer, open
 from ..arguments import PathArgument, absolute, counted, switch
 from ..errors import ArgumentError, BusyError, ExistsError
-from ..schema import Schema
-from ..storage.folder import holds_buffer
-from ..storage.locks import is_being_written
-from ..storage.temporary import remove_temporary, scratch_folder, temporary_folder
+from ..fields.schema import Schema
+from ..storage.files.folder import holds_buffer
+from ..storage.files.locks import is_being_written
+from ..storage.files.temporary import remove_temporary, scratch_folder, temporary_folder
 from ._roles import folder_roles
 
 __all__ = [

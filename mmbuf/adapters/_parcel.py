@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..archives.exports.parcels import FILE_NAME, VERSION, Unpacker, pieces_of
+from ..archives.native.embedded import FILE_NAME, VERSION, Unpacker, pieces_of
 from ._backing import remove_temporary, temporary_folder
 from ._callers import loading_model
 

@@ -8,13 +8,14 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import ReplayBuffer, trees
-from ..archives.checkpoints.record import Record, is_checkpoint
-from ..archives.exports.reader import ExportSource, is_export
-from ..roles import SPELLINGS, Roles, assigned, successors
-from ..schema import Schema
-from ..storage.folder import holds_buffer
-from ..storage.manifest import Manifest
+from .. import ReplayBuffer
+from ..archives.native.checkpoints.record import Record, is_checkpoint
+from ..archives.native.export_reader import ExportSource, is_export
+from ..fields import trees
+from ..fields.roles import SPELLINGS, Roles, assigned, successors
+from ..fields.schema import Schema
+from ..storage.files.folder import holds_buffer
+from ..storage.format.manifest import Manifest
 
 
 def plain_roles(names: Collection[str]) -> Roles:

@@ -8,13 +8,13 @@ from typing import Any
 from ..arguments import PathArgument, absolute
 from ..buffer import ReplayBuffer, open
 from ..errors import ArgumentError, disk_errors
-from ..packing import Packing
+from ..fields.packing import Packing
 from ..storage.budget import Budget
-from .ancestry import ancestry_of, require_heir
-from .buffers import BufferSource, Origin, locate
 from .detect import open_sources
-from .exports.minari_reader import is_minari_export
-from .exports.reader import is_export
+from .native.ancestry import ancestry_of, require_heir
+from .native.buffers import BufferSource, Origin, locate
+from .native.export_reader import is_export
+from .native.minari_reader import is_minari_export
 from .reshaping.selection import selected
 from .source import Progress
 from .targets import Target

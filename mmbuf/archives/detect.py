@@ -5,21 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from .. import trees
 from ..arguments import switch, whole_number
 from ..errors import ArgumentError, FormatError, NotFoundError, SchemaError, disk_errors
-from ..roles import Roles, checked_roles
-from ..sampling.selection import field_names
+from ..fields import trees
+from ..fields.roles import Roles, checked_roles
+from ..sampling.request import field_names
 from ..storage.budget import Budget
-from ..storage.folder import holds_buffer
-from . import hdf5
-from .buffers import BufferSource
-from .checkpoints.reader import CheckpointSource
-from .checkpoints.record import is_checkpoint
-from .exports.minari_reader import MinariExportSource, is_minari_export
-from .exports.reader import ExportSource, is_export
-from .exports.snapshot_reader import SnapshotSource, is_snapshot
-from .readers import (
+from ..storage.files.folder import holds_buffer
+from .containers import hdf5
+from .containers.probe import Probe
+from .foreign import (
     aloha,
     cpprb,
     d3rlpy,
@@ -34,13 +29,18 @@ from .readers import (
     tianshou,
     torchrl,
 )
-from .readers.common.probe import Probe
-from .readers.common.runs import Archive, Request
-from .readers.common.source import ArchiveSource
+from .foreign.common.runs import Archive, Request
+from .foreign.common.source import ArchiveSource
+from .native.buffers import BufferSource
+from .native.checkpoints.reader import CheckpointSource
+from .native.checkpoints.record import is_checkpoint
+from .native.export_reader import ExportSource, is_export
+from .native.minari_reader import MinariExportSource, is_minari_export
+from .native.shards import ShardsSource, is_sharded
+from .native.snapshot_reader import SnapshotSource, is_snapshot
 from .reshaping.merging import Merged
 from .reshaping.selection import checked_renaming, selected
-from .shards import ShardsSource, is_sharded
-from .source import Room, Source, working_bytes
+from .source import MemoryPlan, Source, working_bytes
 
 _OWN_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Path, Budget], Source]]] = [
     (holds_buffer, BufferSource),
@@ -104,7 +104,7 @@ def open_source(
     """With `unused`, it may lack names in `rename`, and takes those that it has out of the set."""
     if max_episode_steps is not None:
         max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
-    room = Room.within(working_bytes(budget), None)
+    room = MemoryPlan.within(working_bytes(budget), None)
     request = Request(
         path,
         room,

@@ -11,14 +11,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import dtypes
 from ..arguments import format_size
 from ..errors import DiskError
-from ..packing import Packing
-from ..roles import END_FLAGS
-from ..schema import Schema
+from ..fields.packing import Packing
+from ..fields.schema import Schema
+from ..fields.values import Array
 from ..storage.budget import Budget, dataset_bytes
-from ..values import Array
 
 _LEAST_ROOM, _UNBOUNDED = 26_000_000, 1 << 60
 
@@ -40,7 +38,7 @@ class Indexed:
         return Indexed(self.frames, self.starts[rows])
 
 
-class Slab(NamedTuple):
+class RowBatch(NamedTuple):
     """Consecutive transitions of one stream."""
 
     stream: int
@@ -48,15 +46,15 @@ class Slab(NamedTuple):
     first: Flags
     has_next: Flags
     priorities: Array | None = None  # float32, if the source has an alpha
-    eras: Array | None = None  # uint8, of the ids, for a checkpoint
+    recovery_counts: Array | None = None  # uint8, of the ids, for a checkpoint
 
-    def part(self, start: int, stop: int) -> "Slab":
+    def part(self, start: int, stop: int) -> "RowBatch":
         arrays = [array[start:stop] for array in self.arrays]
         marks: list[Any] = [None if each is None else each[start:stop] for each in self[2:]]
-        return Slab(self.stream, arrays, *marks)
+        return RowBatch(self.stream, arrays, *marks)
 
 
-Slabs = Generator[Slab, None, None]
+RowBatches = Generator[RowBatch, None, None]
 
 
 def working_bytes(budget: Budget) -> int:
@@ -65,14 +63,16 @@ def working_bytes(budget: Budget) -> int:
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryPlan:
     """How a conversion shares `total` bytes, leaving about 8 MB for HDF5 and the allocator."""
 
     total: int
     spill_folder: Path  # on the target's disk, for what does not fit
 
     @classmethod
-    def within(cls, total: int, schema: Schema | None, spill_folder: Path | None = None) -> "Room":
+    def within(
+        cls, total: int, schema: Schema | None, spill_folder: Path | None = None
+    ) -> "MemoryPlan":
         """What is left of `total` beside the open datasets of `schema`.
 
         Work that has no target spills to the system's temporary folder.
@@ -114,7 +114,7 @@ class Source(Protocol):
     alpha: float | None
     packing: Packing  # resolved, or all None
 
-    def slabs(self, room: Room) -> Slabs: ...
+    def slabs(self, room: MemoryPlan) -> RowBatches: ...
 
     def close(self) -> None: ...
 
@@ -125,7 +125,9 @@ def spans(length: int, most: int) -> Generator[int, None, None]:
         yield min(most, length - start)
 
 
-def reported(slabs: Iterable[Slab], total: int, progress: Progress | None) -> Iterator[Slab]:
+def reported(
+    slabs: Iterable[RowBatch], total: int, progress: Progress | None
+) -> Iterator[RowBatch]:
     """Tell `progress` of each slab once it has been used."""
     done = 0
     for slab in slabs:
@@ -133,32 +135,6 @@ def reported(slabs: Iterable[Slab], total: int, progress: Progress | None) -> It
         done += len(slab.first)
         if progress is not None:
             progress(done, total)
-
-
-def flag_of(schema: Schema, arrays: Sequence[Array], role: str) -> Flags:
-    """For each row and agent; for one agent, and never set, if no field has the role.
-
-    `not_done` is turned over, so that it too is set at an end.
-    """
-    numbers = sorted(schema.playing(role), key=lambda number: schema.leaves[number].path)
-    own = [dtypes.widened(arrays[n]).reshape(len(arrays[n]), -1) for n in numbers if arrays[n].size]
-    if not own:
-        return np.zeros((len(arrays[0]), 1), bool)
-    return np.asarray((np.hstack(own) != 0) ^ (role == "not_done"))
-
-
-def has_ended(schema: Schema, arrays: Sequence[Array]) -> Flags:
-    """For each row, whether every agent has an end flag set. A shorter flag repeats."""
-    flags = [flag_of(schema, arrays, role) for role in (*END_FLAGS, "not_done")]
-    agents = np.arange(max(flag.shape[1] for flag in flags))
-    return np.asarray(np.any([flag[:, agents % flag.shape[1]] for flag in flags], 0).all(axis=1))
-
-
-def is_terminal(schema: Schema, arrays: Sequence[Array]) -> Flags:
-    """For each row, whether no agent bootstraps."""
-    role = next((role for role in ("terminated", "not_done") if schema.playing(role)), "done")
-    stops, is_cut = (flag_of(schema, arrays, each).all(axis=1) for each in (role, "truncated"))
-    return np.asarray(stops if role == "terminated" else stops & ~is_cut)
 
 
 class Continuity:

@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import BusyError, ExistsError
-from ..storage import locks, system
-from ..storage.folder import holds_buffer, make_folder
+from ..storage import system
+from ..storage.files import locks
+from ..storage.files.folder import holds_buffer, make_folder
 
 _LOCK = "mmbuf-partial.lock"
 _BUFFER_NAMES = re.compile(

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from ..arguments import counted, parse_size, real_number, switch, whole_number
 from ..errors import ArgumentError, disk_errors, warn
-from ..packing import Packing
+from ..fields.packing import Packing
 from ..storage.budget import Budget
-from ..storage.folder import require_lasting
-from ..storage.manifest import Manifest
-from .buffers import BufferSource, write_buffer
-from .checkpoints.reader import Checkpoint
-from .checkpoints.record import is_checkpoint
-from .exports import writer as export_writer
-from .exports.minari_writer import write_minari
-from .exports.writer import Contents, write_export
+from ..storage.files.folder import require_lasting
+from ..storage.format.manifest import Manifest
+from .native import export_writer
+from .native.buffers import BufferSource, write_buffer
+from .native.checkpoints.reader import Checkpoint
+from .native.checkpoints.record import is_checkpoint
+from .native.export_writer import Contents, write_export
+from .native.minari_writer import write_minari
+from .native.shards import ShardsSource
 from .reshaping.dealing import Dealt
 from .reshaping.merging import Merged, Newest
-from .shards import ShardsSource
-from .source import Progress, Room, Source, reported
+from .source import MemoryPlan, Progress, Source, reported
 from .staging import staged
 
 LAYOUTS = (*export_writer.LAYOUTS, "minari")
@@ -81,7 +81,7 @@ class Target:
                 if origin.resolve().is_relative_to(self.path.resolve()):
                     raise ArgumentError(f"the target {self.path} holds the source {origin}")
             with staged(self.path, self.overwrite) as path:
-                room = Room.within(room_bytes, source.schema, path.parent)
+                room = MemoryPlan.within(room_bytes, source.schema, path.parent)
                 room.require_disk(self._least_bytes(source, packing, most_rows), self.path)
                 rows, source = sum(source.lengths), self._reshaped(source, streams, most_rows, room)
                 ancestry = self.ancestry if sum(source.lengths) == rows else ()
@@ -121,7 +121,7 @@ class Target:
             closing(Checkpoint(checkpoint)) as saved,
             staged(self.path, self.overwrite) as path,
         ):
-            room = Room.within(room_bytes, saved.record.schema, path.parent)
+            room = MemoryPlan.within(room_bytes, saved.record.schema, path.parent)
             saved.restore(path, budget, room, self.progress)
 
     def _least_bytes(self, source: Source, packing: Packing, most_rows: int | None) -> int:
@@ -131,13 +131,17 @@ class Target:
             rows = min(rows, most_rows * self.streams)
         elif most_rows is not None:
             rows = sum(min(length, most_rows) for length in source.lengths)
-        forms = (form for form in packing.forms(schema) if schema.own(form.leaf) is form.leaf)
-        size = rows * sum(form.frame_bytes for form in forms)
+        encodings = (
+            form for form in packing.encodings(schema) if schema.own(form.leaf) is form.leaf
+        )
+        size = rows * sum(form.frame_bytes for form in encodings)
         if self.layout is not None:
             return size // _MOST_DEFLATION
         return 0 if packing.compress else size
 
-    def _reshaped(self, source: Source, streams: int, most_rows: int | None, room: Room) -> Source:
+    def _reshaped(
+        self, source: Source, streams: int, most_rows: int | None, room: MemoryPlan
+    ) -> Source:
         lengths = source.lengths
         dropped = 0 if most_rows is None else sum(max(0, each - most_rows) for each in lengths)
         is_wasteful = dropped and min(lengths) < (most_rows or 0)  # Another stream has room.

@@ -17,7 +17,7 @@ from ..arguments import format_size, parse_size, whole_number
 from ..errors import DiskError, Error
 from ..storage import system
 from ..storage.budget import Budget
-from ..storage.temporary import scratch_folder
+from ..storage.files.temporary import scratch_folder
 from . import atari
 from .meter import PeakMemory
 from .progress import progress_bar

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..archives.source import Progress, Room, Slab, Source, has_ended, reported
-from ..schema import Leaf
-from ..values import Array
+from ..archives.source import MemoryPlan, Progress, RowBatch, Source, reported
+from ..fields import dtypes
+from ..fields.ends import has_ended
+from ..fields.schema import Leaf
+from ..fields.values import Array
 
 _MOST_POINTS = 20_000
 _STRIP_FRAMES, _STRIPS = 8, 3
@@ -19,7 +20,7 @@ LEAST_SIDE = 16
 class Episodes:
     """A source's complete episodes. Of very many, `points` has evenly spaced ones."""
 
-    def __init__(self, source: Source, room: Room, progress: Progress) -> None:
+    def __init__(self, source: Source, room: MemoryPlan, progress: Progress) -> None:
         self._schema, total = source.schema, sum(source.lengths)
         self.count = self.without_successor = 0
         self.has_rewards = bool(source.schema.playing("reward"))
@@ -48,7 +49,7 @@ class Episodes:
                 open_episode = self._take(slab, position, open_episode, is_last)
                 row, position = row + rows, 0 if is_last else position + rows
 
-    def _take(self, slab: Slab, position: int, before: Array, is_last: bool) -> Array:
+    def _take(self, slab: RowBatch, position: int, before: Array, is_last: bool) -> Array:
         """Takes and returns the open episode's length and return, NaN if it has no start."""
         rows = len(slab.first)
         rewards = np.zeros(rows)

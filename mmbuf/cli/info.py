@@ -6,19 +6,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from .. import dtypes
-from ..archives.buffers import BufferSource
-from ..archives.checkpoints.reader import CheckpointSource
-from ..archives.checkpoints.record import Record, is_checkpoint
 from ..archives.detect import open_source
-from ..archives.shards import describe_shards, is_sharded
-from ..archives.source import Room, Source, working_bytes
+from ..archives.native.buffers import BufferSource
+from ..archives.native.checkpoints.reader import CheckpointSource
+from ..archives.native.checkpoints.record import Record, is_checkpoint
+from ..archives.native.shards import describe_shards, is_sharded
+from ..archives.source import MemoryPlan, Source, working_bytes
 from ..arguments import absolute, counted, format_size
 from ..buffer import open
 from ..errors import NotEnoughDataError
+from ..fields import dtypes
 from ..storage import system
 from ..storage.budget import Budget
-from ..storage.manifest import Manifest
+from ..storage.format.manifest import Manifest
 from . import plot
 from .episodes import Episodes
 from .progress import progress_bar
@@ -48,7 +48,9 @@ def inspect(path: str, picture: str | None, memory: str | None, **options: Any) 
                 stats = buffer.stats()
             return facts | {name: stats[name] for name in _EPISODE_FACTS}
         with progress_bar("reading") as progress:
-            episodes = Episodes(source, Room.within(working_bytes(budget), source.schema), progress)
+            episodes = Episodes(
+                source, MemoryPlan.within(working_bytes(budget), source.schema), progress
+            )
     if lost := episodes.without_successor:
         facts["notes"].append(f"{counted(lost, 'transition')} with no next observation")
     if figure is not None:

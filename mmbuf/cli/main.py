@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__, convert
-from ..archives import verify
-from ..archives.buffers import locate
+from ..archives.native import verify
+from ..archives.native.buffers import locate
 from ..archives.targets import LAYOUTS
 from ..errors import Error, ExistsError, FormatError
-from ..packing import CODECS
+from ..fields.packing import CODECS
 from . import demo, flags, info
 from .bench import command as bench
 from .bench.workloads import PRESETS

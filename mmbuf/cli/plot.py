@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentError, NotFoundError
-from ..values import Array
+from ..fields.values import Array
 from .episodes import LEAST_SIDE, Episodes
 
 _WIDTH, _CHART_HEIGHT = 11, 3.2  # in inches

@@ -12,36 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import NotEnoughDataError
-from ..storage import episodes
+from ..fields.values import Floats, Int64s
 from ..storage.kernels.jit import bound
-from ..storage.kernels.tables import FLOOR, GONE, OK, POSITION_MASK, STREAM_SHIFT, Int64s
-from ..storage.reader import Columns, Reader
-from .draws import draw, draw_ranks
-from .priorities import Priorities
-from .sets import empty_set
-from .tree import Floats
+from ..storage.kernels.random import empty_set
+from ..storage.kernels.tables import GONE, OK, RECLAIMED_BEFORE, SERIAL_MASK, STREAM_SHIFT
+from ..storage.kernels.uniform import draw, draw_ranks
+from ..storage.priorities import Priorities
+from ..storage.read import episodes
+from ..storage.read.reader import Projection, Reader
+from .request import Window
 
 _NO_SET = np.empty(0, np.int64)
 CANDIDATES = 1 << 15  # at a time
-
-
-class Window(NamedTuple):
-    length: int = 1
-    pad: bool = False
-    cross_episodes: bool = False
-
-    @property
-    def least_rows(self) -> int:
-        return 1 if self.pad else self.length
-
-    @property
-    def name(self) -> str:
-        """For `too_few`."""
-        if self.least_rows == 1:
-            return "transition{s} that may be drawn"
-        return f"window{{s}} of {self.length:,} steps" + " within one episode" * (
-            not self.cross_episodes
-        )
 
 
 class Choice(NamedTuple):
@@ -67,7 +49,7 @@ class Chooser:
     def __init__(self, reader: Reader, random: Int64s, priorities: Priorities | None) -> None:
         self._reader, self._files = reader, reader.files
         self._random, self._priorities = random, priorities
-        fixed = reader.files.disk, random, np.empty((2, reader.layout.streams), np.int64)
+        fixed = reader.files.view, random, np.empty((2, reader.layout.streams), np.int64)
         self._draw = partial(bound(draw, *fixed, 0, 0, _NO_SET, _NO_SET), *fixed)
 
     def uniform(self, n: int, replace: bool, stream: int, trim: int = 0) -> Int64s | None:
@@ -85,8 +67,8 @@ class Chooser:
         """How many rows the window from each of `starts` would have."""
         if not window.cross_episodes:
             return episodes.reaches(self._files, starts, window.length)
-        streams, positions = starts >> STREAM_SHIFT, starts & POSITION_MASK
-        counts: Int64s = self._files.state.bounds()[1][streams] - positions
+        streams, serials = starts >> STREAM_SHIFT, starts & SERIAL_MASK
+        counts: Int64s = self._files.state.bounds()[1][streams] - serials
         return counts.clip(max=window.length)
 
     def fitting(self, starts: Int64s, masses: Floats, window: Window) -> Choice:
@@ -99,9 +81,9 @@ class Chooser:
     def choose(self, n: int, window: Window, replace: bool, stream: int) -> Choice:
         state, wanted = self._files.state, max(1, n)
         while len((chosen := self._choose_by_chance(n, window, replace, stream)).starts) < wanted:
-            floors = state.view[:, FLOOR].copy()
+            floors = state.view[:, RECLAIMED_BEFORE].copy()
             chosen = self._complete_from_list(chosen, wanted, window, replace, stream)
-            if (floors != state.view[:, FLOOR]).any():  # A writer overtook the list.
+            if (floors != state.view[:, RECLAIMED_BEFORE]).any():  # A writer overtook the list.
                 continue
             if len(chosen.starts) >= wanted:
                 break
@@ -197,7 +179,7 @@ class Chooser:
     def masses(self, ids: Int64s) -> Floats:
         if self._priorities is None:
             return np.ones(len(ids))
-        columns = Columns(self._reader.layout, [], priorities=True)
+        columns = Projection(self._reader.layout, [], priorities=True)
         status, row, arrays = self._reader.attempt(ids.copy(), columns, 0)
         if status not in (OK, GONE):
             raise self._reader.fault(status, int(ids[row]))

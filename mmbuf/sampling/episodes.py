@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..storage import episodes
-from ..storage.files import Files
+from ..storage.files.logs import Files
 from ..storage.kernels.tables import CORRUPT, GONE, OK, STREAM_SHIFT
-from ..storage.reader import Columns, Reader, ids_of
-from ..storage.stage import summed
+from ..storage.read import episodes
+from ..storage.read.reader import Projection, Reader, ids_of
+from ..storage.write.stage import summed
 from .choice import CANDIDATES, Choice, Chooser, ranked, too_few
 
 
@@ -54,7 +54,7 @@ def episode_stats(reader: Reader | None) -> dict[str, Any]:
 
 
 def _return(reader: Reader, rewards: list[int], stream: int, rows: range) -> float:
-    columns, total = Columns(reader.layout, rewards), 0.0
+    columns, total = Projection(reader.layout, rewards), 0.0
     for start in rows[::CANDIDATES]:
         ids = ids_of(stream, start, min(start + CANDIDATES, rows.stop))
         status, row, arrays = reader.attempt(ids, columns, 0)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..storage.files import Files
+from ..storage.files.logs import Files
 from ..storage.kernels.tables import STREAM_SHIFT
-from .choice import NOTHING, Choice, Chooser, Window, ranked, too_few
-from .draws import permute
+from ..storage.kernels.uniform import permute
+from .choice import NOTHING, Choice, Chooser, ranked, too_few
+from .request import Window
 
 _RANKS_AT_ONCE = 4096
 

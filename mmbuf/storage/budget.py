@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from ..arguments import format_size, parse_size
 from ..errors import ArgumentError
-from ..schema import Schema
+from ..fields.schema import Schema
 from . import system
+from .files.scratch import zstd
+from .format.layout import TREE_NODE_BYTES, Layout
 from .kernels.tables import COUNTERS, JOURNAL_IDS
-from .layout import TREE_NODE_BYTES, Layout
-from .tools import zstd
 
 MINIMUM = 32_000_000
 _AUTO_MOST = 1 << 30
@@ -77,8 +77,10 @@ class Budget:
         index_bytes = streams * (3 * 4 * entries + 2 * 8 * COUNTERS + 64 * len(layout.logs) + 32)
         if layout.priority_log is not None:
             index_bytes += 2 * layout.tree_shape()[2] * TREE_NODE_BYTES + 8 * JOURNAL_IDS
-        narrowings = {form.narrowing for form in layout.forms if form.narrowing is not None}
-        index_bytes += 2 * sum(narrowing.table_bytes for narrowing in narrowings)
+        quantizers = {
+            encoding.quantizer for encoding in layout.encodings if encoding.quantizer is not None
+        }
+        index_bytes += 2 * sum(quantizer.table_bytes for quantizer in quantizers)
         if layout.packing.compress == "zstd":
             zstd()  # which raises if it is not installed
             index_bytes += _ZSTD_BYTES

@@ -6,32 +6,33 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import FormatError, NotFoundError, ReadOnlyError, disk_errors
-from ..packing import Packing
-from ..roles import Roles
-from ..schema import Schema
-from . import folder as folders
-from . import locks, recovery, system
-from .blocks import Blocks
+from ..errors import FormatError, NotFoundError, ReadOnlyError, damaged, disk_errors
+from ..fields.packing import Packing
+from ..fields.roles import Roles
+from ..fields.schema import Schema
+from . import system
 from .budget import Budget
-from .files import Files
-from .folder import holds_buffer
+from .files import folder as folders
+from .files import locks
+from .files.blocks import Blocks
+from .files.folder import holds_buffer
+from .files.locks import GATE, Locks
+from .files.logs import Files
+from .files.overlay import CopyWatch
+from .files.state import WRITING, State
+from .format.layout import Layout
+from .format.manifest import Manifest
 from .kernels.tables import COMMITTED
-from .layout import Layout
-from .locks import GATE, Locks
-from .manifest import Manifest
-from .npy import damaged
-from .overlay import CopyWatch
-from .reader import Reader
-from .state import WRITING, State
+from .read.reader import Reader
+from .recovery import repair
 from .system import overlayfs
-from .writer import Writer
+from .write.writer import Writer
 
 
 class Store:
     """Not thread-safe. With `new`, the folder is created unless it already holds a buffer.
 
-    `reader` and `writer` are None until the schema is known. A reader that is not `surveyed`
+    `reader` and `writer` are None until the schema is known. A reader that is not `checks_extents`
     opens in spite of damaged rows and segments.
     """
 
@@ -42,7 +43,7 @@ class Store:
         *,
         writable: bool,
         new: Manifest | None = None,
-        surveyed: bool = True,
+        checks_extents: bool = True,
     ) -> None:
         system.require_supported()
         self.folder, self.budget, self.writable = folder, budget, writable
@@ -52,7 +53,7 @@ class Store:
         self._resources = ExitStack()
         try:
             with disk_errors(folder):
-                self._open(new, surveyed)
+                self._open(new, checks_extents)
         except BaseException:
             self._let_go()
             raise
@@ -89,12 +90,12 @@ class Store:
             self.writer = Writer(self.reader, self.locks)
         return self.writer
 
-    def settle(
+    def set_schema(
         self, schema: Schema | None, packing: Packing | None = None, roles: Roles | None = None
     ) -> Writer | None:
         """Set the options, and then the schema for good, unless a handle has already set one."""
         with disk_errors(self.folder):
-            self.locks.run(GATE, self._settle, schema, packing, roles)
+            self.locks.run(GATE, self._set_schema, schema, packing, roles)
         return self.require_writable()
 
     def rule_out(self, roles: list[str]) -> None:
@@ -131,15 +132,15 @@ class Store:
         if self.reader is not None:  # Another of the parent's threads may have held it.
             self.reader.files.refreshing = threading.RLock()
 
-    def _open(self, new: Manifest | None, surveyed: bool) -> None:
+    def _open(self, new: Manifest | None, checks_extents: bool) -> None:
         if not holds_buffer(self.folder):
             folders.prepare(self.folder, new is not None)
         elif self.writable:
             Manifest.read(self.folder)  # Leave no lock file in a folder that is not ours.
         self._open_locks()
-        self.locks.run(GATE, self._enter, new, surveyed, shared=not self.writable)
+        self.locks.run(GATE, self._enter, new, checks_extents, shared=not self.writable)
 
-    def _enter(self, new: Manifest | None, surveyed: bool) -> None:
+    def _enter(self, new: Manifest | None, checks_extents: bool) -> None:
         if new is not None and not holds_buffer(self.folder):
             folders.warn_of_medium(self.folder)
             system.sync_path(self.folder)  # The lock file marks what follows as ours.
@@ -158,9 +159,11 @@ class Store:
         if self.writable:
             self._join()
         elif self.reader is not None and is_alone:
-            recovery.inspect(self.reader, surveyed)
+            repair.inspect(self.reader, checks_extents)
 
-    def _settle(self, schema: Schema | None, packing: Packing | None, roles: Roles | None) -> None:
+    def _set_schema(
+        self, schema: Schema | None, packing: Packing | None, roles: Roles | None
+    ) -> None:
         planned = stored = self.require_in_place()
         if stored.layout is None and packing is not None:
             planned = replace(stored, packing=packing.over(stored.packing))
@@ -199,7 +202,7 @@ class Store:
         if not self.locks.has_writers():
             if self.layout is not None and self.reader is not None:
                 blocks = Blocks(self.reader.files, self.locks)
-                recovery.take_over(self.reader, blocks, bool(self.state.header[WRITING]))
+                repair.take_over(self.reader, blocks, bool(self.state.header[WRITING]))
             self.state.header[WRITING] = 1
             self.state.file.sync()
         self.locks.arrive()
@@ -220,7 +223,7 @@ class Store:
         self.locks.depart()
         if not self.locks.has_writers():
             if self.reader is not None:
-                recovery.close_all(self.reader, Blocks(self.reader.files, self.locks))
+                repair.close_all(self.reader, Blocks(self.reader.files, self.locks))
             self.state.header[WRITING] = 0
             self.state.file.sync()
 

@@ -1,6 +1,6 @@
 import pytest
-from examples import run_examples, with_examples
 from helpers import ROOT
+from helpers.examples import run_examples, with_examples
 
 # The other two need an environment of their own, and their own tests run them.
 PAGES = [

@@ -12,14 +12,13 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import disks
 import h5py
 import numpy as np
 import pytest
 import torch
-from examples import run_examples
-from helpers import IS_LINUX, RELEASED_VERSIONS, ROOT, assert_frequencies, assert_uniform
-from own_keys import KEYS, each_release, own_values, released
+from helpers import IS_LINUX, RELEASED_VERSIONS, ROOT, assert_frequencies, assert_uniform, disks
+from helpers.examples import run_examples
+from helpers.own_keys import KEYS, each_release, own_values, released
 
 import mmbuf
 from mmbuf import errors

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same
-from own_keys import KEYS, each_release, own_values, released
+from helpers.own_keys import KEYS, each_release, own_values, released
 from tensordict import TensorDict
 from tianshou.data import Batch
 from torchrl.data import ReplayBuffer

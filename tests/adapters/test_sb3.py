@@ -6,15 +6,16 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import assert_same, marked, snapshot
-from sb3_helpers import BOX, DICT, IMAGE, Noise, assert_same_draws, cut, fill, model_of, pair
+from helpers.sb3 import BOX, DICT, IMAGE, Noise, assert_same_draws, cut, fill, model_of, pair
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
 import mmbuf
-from mmbuf import errors, trees
+from mmbuf import errors
 from mmbuf.adapters.gymnasium import Record
 from mmbuf.adapters.sb3 import ReplayBuffer
+from mmbuf.fields import trees
 
 ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import stable_baselines3
 from gymnasium import spaces
-from sb3_helpers import BOX, CHOICE, DICT, PROCESSES, Noise, model_of
+from helpers.sb3 import BOX, CHOICE, DICT, PROCESSES, Noise, model_of
 from stable_baselines3 import DQN
 
 import mmbuf

@@ -22,7 +22,7 @@ from torchrl.data import ReplayBuffer
 import mmbuf
 from mmbuf import errors
 from mmbuf.adapters import asl, maddpg, metarl, pymarl, torchrl
-from mmbuf.storage.manifest import VERSION
+from mmbuf.storage.format.manifest import FORMAT
 
 STORED = Path(__file__).parent / "stored"
 ADDED = 7
@@ -222,4 +222,4 @@ def store(target):
 
 
 if __name__ == "__main__":
-    store(STORED / f"version-{VERSION}")
+    store(STORED / f"version-{FORMAT.version}")

@@ -14,12 +14,7 @@ import tianshou
 import tianshou.data as stock
 import torch
 from helpers import IS_LINUX, assert_frequencies, assert_uniform, run_python
-from tianshou.algorithm import Algorithm
-from tianshou.data import Batch, Collector
-from tianshou.data.buffer.buffer_base import MalformedBufferError
-from tianshou.data.collector import EpisodeRolloutHookMCReturn
-from tianshou.env import DummyVectorEnv
-from tianshou_helpers import (
+from helpers.tianshou import (
     KINDS,
     add_to_all,
     assert_alike,
@@ -35,6 +30,11 @@ from tianshou_helpers import (
     train,
     uncompiled_reference,  # noqa: F401
 )
+from tianshou.algorithm import Algorithm
+from tianshou.data import Batch, Collector
+from tianshou.data.buffer.buffer_base import MalformedBufferError
+from tianshou.data.collector import EpisodeRolloutHookMCReturn
+from tianshou.env import DummyVectorEnv
 
 import mmbuf
 from mmbuf import errors

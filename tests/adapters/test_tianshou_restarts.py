@@ -8,10 +8,7 @@ import pytest
 import tianshou.data as stock
 import torch
 from helpers import IS_LINUX, start_python
-from tianshou.algorithm import Algorithm
-from tianshou.data import Batch, Collector
-from tianshou.data.collector import EpisodeRolloutHookMCReturn
-from tianshou_helpers import (
+from helpers.tianshou import (
     add_to_all,
     assert_alike,
     assert_batches,
@@ -24,6 +21,9 @@ from tianshou_helpers import (
     train,
     uncompiled_reference,  # noqa: F401
 )
+from tianshou.algorithm import Algorithm
+from tianshou.data import Batch, Collector
+from tianshou.data.collector import EpisodeRolloutHookMCReturn
 
 import mmbuf
 from mmbuf import errors
@@ -232,7 +232,7 @@ CALLS = {
 KILLED = """
     import os, signal
     from mmbuf.adapters.tianshou import ReplayBuffer
-    from mmbuf.storage.writer import Writer
+    from mmbuf.storage.write.writer import Writer
 
     def die_after(owner, name):
         def dying(*arguments, call=getattr(owner, name), **options):

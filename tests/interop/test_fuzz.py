@@ -4,8 +4,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from pickle_fuzz import fuzz, samples
-from rollouts import rollout
+from helpers.pickle_fuzz import fuzz, samples
+from helpers.rollouts import rollout
 
 
 @pytest.mark.parametrize("seed", [1, 2])

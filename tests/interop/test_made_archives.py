@@ -6,9 +6,9 @@ import h5py
 import numpy as np
 import pytest
 from helpers import SHARED
-from rollouts import Read, join
+from helpers.rollouts import Read, join
 
-from mmbuf import trees
+from mmbuf.fields import trees
 
 MADE = SHARED / "archives/made"
 CASES = sorted(path.parent for path in MADE.glob("*/*/case.json"))

@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import assert_same
-from rollouts import Read
+from helpers.rollouts import Read
 from test_made_archives import CASES, archives
 
 import mmbuf

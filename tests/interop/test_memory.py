@@ -7,9 +7,9 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+from archives.test_foreign import BufferedData, arrivals, padded_jpegs
 from helpers import run_python
-from rollouts import cut, episodes, rollout, save_dopamine, with_final, write_hdf5
-from test_readers import BufferedData, arrivals, padded_jpegs
+from helpers.rollouts import cut, episodes, rollout, save_dopamine, with_final, write_hdf5
 
 MEASURE = """
     import json, warnings

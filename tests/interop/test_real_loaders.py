@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 from helpers import assert_same
-from rollouts import Read, cut, ends, episodes, join, rollout, with_final
+from helpers.rollouts import Read, cut, ends, episodes, join, rollout, with_final
 
 import mmbuf
 from mmbuf.cli.main import main

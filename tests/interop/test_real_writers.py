@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from helpers import assert_same
-from rollouts import (
+from helpers.rollouts import (
     Read,
     cut,
     ends,
@@ -20,7 +20,8 @@ from rollouts import (
     wrapped,
 )
 
-from mmbuf import errors, trees
+from mmbuf import errors
+from mmbuf.fields import trees
 
 LENGTHS = [(5, 9, 3, 13), (11, 2, 10, 7), (1, 17, 6, 6)]  # 30 steps in each environment
 ENVS = [rollout(lengths, 100 * env) for env, lengths in enumerate(LENGTHS)]

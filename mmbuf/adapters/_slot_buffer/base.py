@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ... import ReplayBuffer, export_hdf5, trees
+from ... import ReplayBuffer, export_hdf5
 from ...arguments import PathArgument, absolute, switch, whole_number
 from ...errors import (
     ClosedError,
@@ -20,6 +20,7 @@ from ...errors import (
     UnsupportedError,
     warn,
 )
+from ...fields import trees
 from .._backing import Settings, claiming, holds_buffer, open_buffer, remove_with, require_same
 from .._callers import loading_model
 from .._lazy import LazyArray

@@ -10,7 +10,7 @@ import uuid
 
 from ... import ReplayBuffer
 from ...errors import disk_errors
-from ...storage.manifest import Manifest
+from ...storage.format.manifest import Manifest
 from ...storage.system import write_durably
 
 History = dict[str, int]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import import_archive, open
-from ...archives.exports.reader import ExportSource
+from ...archives.native.export_reader import ExportSource
 from ...arguments import counted
 from ...errors import ArgumentError, ExistsError, disk_errors, warn
 from ...storage import system

@@ -12,7 +12,7 @@ import torch
 from ding.data import buffer as ding
 from ding.data.buffer.middleware import PriorityExperienceReplay
 
-from ... import ReplayBuffer, trees
+from ... import ReplayBuffer
 from ...arguments import PathArgument, absolute, counted, parse_size, real_number, whole_number
 from ...errors import (
     ArgumentError,
@@ -21,6 +21,7 @@ from ...errors import (
     NotEnoughDataError,
     UnsupportedError,
 )
+from ...fields import trees
 from .._columns import greatest_priority, rows_of
 from . import _draws, _saves
 from ._folder import Folder

@@ -12,8 +12,8 @@ from ... import ReplayBuffer, open
 from ...arguments import PathArgument, absolute, whole_number
 from ...errors import BusyError, DiskError, ExistsError, FormatError, UnsupportedError, disk_errors
 from ...storage import system
-from ...storage.locks import is_being_written
-from ...storage.manifest import Manifest
+from ...storage.files.locks import is_being_written
+from ...storage.format.manifest import Manifest
 from .._backing import Settings, holds_buffer, open_buffer, remove_temporary, scratch_folder
 from ._items import OWN
 from ._rows import Rows, stream_count

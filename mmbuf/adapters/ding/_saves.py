@@ -10,11 +10,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ... import ReplayBuffer, export_hdf5, import_archive, trees
-from ...archives.exports.reader import ExportSource, is_export
+from ... import ReplayBuffer, export_hdf5, import_archive
+from ...archives.native.export_reader import ExportSource, is_export
 from ...archives.staging import staged
 from ...arguments import counted
 from ...errors import ExistsError, FormatError, UnsupportedError, disk_errors
+from ...fields import trees
 from .._backing import scratch_folder
 from .._columns import rows_of
 from .._roles import archive_roles

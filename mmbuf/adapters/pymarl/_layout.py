@@ -105,8 +105,8 @@ def described(schema: Mapping[str, Any]) -> dict[str, Any]:
     own = schema.get("pymarl", {})
     fields = {key: schema[key] for key in schema if key not in ("pymarl", *_END_FLAGS)}
     fields |= {key: own[key] for key in own if key in _END_FLAGS}
-    forms = {f"scheme[{key!r}]": form for key, form in fields.items()}
-    return {"scheme": sorted(fields) or None, **forms}
+    encodings = {f"scheme[{key!r}]": form for key, form in fields.items()}
+    return {"scheme": sorted(fields) or None, **encodings}
 
 
 def _completed(scheme: Mapping[str, Any], preprocess: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ... import trees
-from ...storage.kernels.tables import Int64s
+from ...fields import trees
+from ...fields.values import Int64s
 
 Batch = dict[str, Any]
 

@@ -10,19 +10,16 @@ import numpy as np
 import ray
 
 from ...arguments import PathArgument, checked_seed, real_number, switch, whole_number
+from ...batching.assembly import reshaped
+from ...batching.lookup import places
+from ...batching.prefetch import Beta, beta_schedule
+from ...batching.tensors import Device
 from ...errors import ArgumentError, UnsupportedError
-from ...lookup import places
-from ...prefetch import Beta, beta_schedule
-from ...roles import checked_roles
-from ...sampling.assembly import reshaped
-from ...sampling.choice import Window
-from ...sampling.sampler import Request
-from ...sampling.selection import field_names
-from ...schema import Schema
-from ...steps import merged, optional_window, priority_updates, row_count, stream_list
-from ...storage.kernels.tables import Int64s
-from ...tensors import Device
-from ...values import integers
+from ...fields.roles import checked_roles
+from ...fields.schema import Schema
+from ...fields.values import Int64s, integers
+from ...sampling.request import Request, Window, field_names, optional_window
+from ...steps import merged, priority_updates, row_count, stream_list
 from .._columns import rows_of
 from . import _whole
 from ._batches import Batch, joined

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ...archives.shards import ancestry_in
+from ...archives.native.shards import ancestry_in
 from ...arguments import counted
 from ...errors import (
     ArgumentError,
@@ -25,8 +25,8 @@ from ...errors import (
     NotFoundError,
     disk_errors,
 )
-from ...roles import Roles
-from ...storage.ids import new_offset
+from ...fields.roles import Roles
+from ...storage.format.ids import new_offset
 from . import _folders as folders
 from ._folders import SIGN, View, shard_folder
 from ._plan import Plan

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...batching.lookup import places as located
+from ...batching.prefetch import Job, Read, ahead
+from ...batching.tensors import Device
+from ...distributed.proposals import Proposal
 from ...errors import Error, MissingRowError, NotEnoughDataError
-from ...lookup import places as located
-from ...prefetch import Job, Read, ahead
-from ...proposals import Proposal
-from ...sampling.choice import Window, too_few
-from ...sampling.sampler import Request
-from ...storage.kernels.tables import Int64s
-from ...tensors import Device
+from ...fields.values import Int64s
+from ...sampling.choice import too_few
+from ...sampling.request import Request, Window
 from .._columns import rows_of
 from ._batches import Batch, first_ids, joined
 from ._links import LAST_CLEARING, Links, require_own_ray

@@ -4,7 +4,6 @@ A new shard is a *draft*, with the buffer's name as a suffix, until all are whol
 the buffer's label, opening completes the renaming. Until then, the next creation removes drafts.
 """
 
-import json
 import os
 import re
 import shutil
@@ -15,14 +14,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ... import ReplayBuffer, import_archive
-from ...archives.shards import NAME, describe_shards
+from ...archives.native.shards import NAME, describe_shards
 from ...arguments import PathArgument, absolute
-from ...storage.folder import require_lasting
-from ...storage.manifest import VERSION, checksum, parse_description
-from ...storage.system import sync_path, write_durably
+from ...storage.files.folder import require_lasting
+from ...storage.format.documents import Document
+from ...storage.system import sync_path
 from ._plan import Plan
 
-LABEL, _KIND = "sharded.json", "mmbuf sharded buffer"
+LABEL, _FORMAT = "sharded.json", Document("mmbuf sharded buffer", version=2)
 SIGN = "sign-"
 _DRAFT = re.compile(r"shard-\d+\.([0-9a-f]{32})(\.partial)?")
 
@@ -63,7 +62,7 @@ def shard_folder(path: str, shard: int) -> Path:
 
 def read_label(folder: Path) -> tuple[Plan, int | None]:
     """The plan, and the shard that this folder is, if it is one."""
-    content = parse_description((folder / LABEL).read_bytes(), _KIND, folder / LABEL)
+    content = _FORMAT.read(folder / LABEL)
     plan = Plan(**{key: content[key] for key in Plan._fields if key in content})
     return plan._replace(ancestors=tuple(plan.ancestors)), content["shard"]
 
@@ -134,9 +133,8 @@ def restore(
 
 def label(path: str, plan: Plan, shard: int | None) -> None:
     folder = Path(path).expanduser() if shard is None else _draft(path, plan.name, shard)
-    content = {"format": _KIND, "version": VERSION, **plan._asdict(), "shard": shard}
-    text = json.dumps(content | {"checksum": checksum(content)}, indent=1) + "\n"
-    write_durably(folder / LABEL, folder / f"{LABEL}.{uuid.uuid4().hex}", text.encode())
+    draft = folder / f"{LABEL}.{uuid.uuid4().hex}"
+    _FORMAT.write(folder / LABEL, {**plan._asdict(), "shard": shard}, draft)
 
 
 def publish(path: str, plan: Plan) -> None:

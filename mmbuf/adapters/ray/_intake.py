@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ... import trees
 from ...errors import ArgumentError, SchemaError
-from ...packing import Packing
-from ...schema import Leaf, Schema
-from ...values import Array, fit
+from ...fields import trees
+from ...fields.packing import Packing
+from ...fields.schema import Leaf, Schema
+from ...fields.values import Array, fit
 from ._batches import Batch
 from ._links import Links
 
@@ -20,7 +20,7 @@ class Intake:
     def __init__(self, schema: Schema, store_as: Any, alpha: float | None) -> None:
         self.schema, self._alpha = schema, alpha
         self._settled: set[int] = set()
-        self._forms = Packing(store_as=store_as).forms(schema)
+        self._encodings = Packing(store_as=store_as).encodings(schema)
 
     def settle(self, links: Links, shards: Collection[int]) -> None:
         """A shard that missed the first write would otherwise guess a schema of its own."""
@@ -31,7 +31,7 @@ class Intake:
     def rows(self, fields: dict[str, Any], lead: tuple[int, ...]) -> Batch:
         """Arrays in main memory, of the schema's dtypes, with a first axis over the rows."""
         values, arrays = self.schema.flatten(_unmarked(fields)), []
-        for form, value in zip(self._forms, values, strict=True):
+        for form, value in zip(self._encodings, values, strict=True):
             arrays.append(_fitted(form.leaf, value, lead))
             form.encode(arrays[-1])
         rows: Batch = trees.fill(self.schema.template, arrays)

@@ -10,7 +10,7 @@ import ray
 
 from ...arguments import real_number, whole_number
 from ...errors import ArgumentError, Error, warn
-from ...storage.ids import new_offset
+from ...storage.format.ids import new_offset
 from ._cluster import STARTING_SECONDS, Cluster, pinned
 from ._folders import shard_folder
 from ._links import Links, require_own_ray, successes

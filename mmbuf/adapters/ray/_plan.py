@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...storage.ids import Ids
-from ...storage.kernels.tables import Int64s
+from ...fields.values import Int64s
+from ...storage.format.ids import Ids
 
 
 class Plan(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 
 from ... import ReplayBuffer
 from ...errors import BusyError, DiskError
-from ...storage.kernels.tables import Int64s
-from ...storage.manifest import Manifest
+from ...fields.values import Int64s
+from ...storage.format.manifest import Manifest
 
 _NAME = "receipts.sqlite"
 _TABLE = """CREATE TABLE IF NOT EXISTS receipts

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ... import ReplayBuffer, checkpoint, export_hdf5
-from ...archives.ancestry import ancestry_of
-from ...archives.shards import NAME, ancestry_in, describe_shards, write_shards
+from ...archives.native.ancestry import ancestry_of
+from ...archives.native.shards import NAME, ancestry_in, describe_shards, write_shards
 from ...errors import BusyError, ExistsError
 from ._plan import Plan
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import ray
 
-from ... import ReplayBuffer, proposals
+from ... import ReplayBuffer
+from ...distributed import proposals
 from ...errors import ClosedError, Error, disk_errors
-from ...schema import Schema
+from ...fields.schema import Schema
+from ...fields.values import Int64s
 from ...storage.budget import Budget
-from ...storage.kernels.tables import Int64s
-from ...storage.manifest import Manifest
+from ...storage.format.manifest import Manifest
 from ...storage.store import Store
 from .._columns import rows_of
 from ._batches import Batch, first_ids, joined
@@ -97,7 +98,7 @@ class Shard:
         if schema is not None and self._buffer.schema is None:
             budget = Budget.parse(self._options["memory"])
             with closing(Store(self._folder, budget, writable=True)) as store:
-                store.settle(Schema.from_json(schema))
+                store.set_schema(Schema.from_json(schema))
         stored = Manifest.read(self._folder)
         known = stored.layout and stored.layout.schema.to_json()
         return known, stored.packing.store_as, stored.roles

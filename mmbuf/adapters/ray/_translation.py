@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...storage.ids import Ids
-from ...storage.kernels.tables import STREAM_SHIFT, Int64s
+from ...fields.values import Int64s
+from ...storage.format.ids import Ids
+from ...storage.kernels.tables import STREAM_SHIFT
 from ._plan import Plan
 
 _NAMED = re.compile(r"(with id|(?<!\w)stream) (\d+)")

@@ -9,9 +9,10 @@ import numpy as np
 import tianshou.data
 from tianshou.data import Batch
 
-from ... import ReplayBuffer, trees
+from ... import ReplayBuffer
 from ...arguments import PathArgument, counted, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError, warn
+from ...fields import trees
 from ...steps import stream_list
 from .._backing import Settings
 from .._columns import rows_of

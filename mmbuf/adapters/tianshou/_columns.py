@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tianshou.data import Batch
 
-from ... import trees
+from ...fields import trees
 from .._lazy import LazyArray, refuse_rewrite
 from ._rows import KEYS, Array, batch_of
 from ._slots import Slots

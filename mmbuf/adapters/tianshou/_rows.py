@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tianshou.data import Batch, to_numpy
 
-from ... import trees
 from ...errors import SchemaError, UnsupportedError, warn
+from ...fields import trees
 
 Array = NDArray[Any]
 Tree = dict[str, Any]

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ... import trees
 from ...arguments import PathArgument
 from ...errors import ArgumentError, disk_errors
+from ...fields import trees
 from .._backing import Arguments, open_buffer
 from .._columns import at
 from .._roles import give_roles, roles_of

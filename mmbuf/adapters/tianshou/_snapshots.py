@@ -19,7 +19,7 @@ from ... import export_hdf5, import_archive
 from ...arguments import PathArgument, absolute
 from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors, warn
 from ...storage import system
-from ...storage.folder import make_folder
+from ...storage.files.folder import make_folder
 from .._backing import remove_temporary, remove_with, scratch_folder, temporary_folder
 from .._columns import rows_of
 from .._parcel import Outgoing

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
-from ... import trees
 from ...errors import SchemaError, UnsupportedError
-from ...roles import Roles
-from ...schema import Schema
+from ...fields import trees
+from ...fields.roles import Roles
+from ...fields.schema import Schema
 from .._roles import plain_roles
 
 Key = tuple[str, ...]

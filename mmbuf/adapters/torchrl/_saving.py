@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ... import ReplayBuffer, checkpoint, open, trees
-from ...archives.checkpoints.record import LOCK_NAME, Record, is_checkpoint
+from ... import ReplayBuffer, checkpoint, open
+from ...archives.native.checkpoints.record import LOCK_NAME, Record, is_checkpoint
 from ...arguments import counted
 from ...errors import ExistsError, FormatError, NotFoundError, disk_errors
-from ...storage.manifest import Manifest
+from ...fields import trees
+from ...storage.format.manifest import Manifest
 from .._backing import holds_buffer, scratch_folder
 from .._ring import Numbers
 

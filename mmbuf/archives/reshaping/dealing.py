@@ -7,8 +7,8 @@ from contextlib import closing
 
 import numpy as np
 
-from ...values import Array
-from ..source import Progress, Room, Slabs, Source, reported
+from ...fields.values import Array
+from ..source import MemoryPlan, Progress, RowBatches, Source, reported
 from .merging import starting_episode
 from .regroup import Placed, regrouped
 
@@ -30,7 +30,7 @@ class Dealt:
         streams: int,
         most_rows: int | None,
         origins: Sequence[int] | None,
-        room: Room,
+        room: MemoryPlan,
         progress: Progress | None,
     ) -> None:
         self._source, self.format, self.schema = source, source.format, source.schema
@@ -45,7 +45,7 @@ class Dealt:
         self._hands, self.lengths = _deal(starts[by_age], stops[by_age], streams, most_rows)
         self.may_interleave = False  # whether streams may take turns, as a buffer allows
 
-    def slabs(self, room: Room) -> Slabs:
+    def slabs(self, room: MemoryPlan) -> RowBatches:
         _, sizes, streams, positions = self._hands.T
         order = np.argsort(streams, kind="stable") if self.may_interleave else slice(None)
         places = np.cumsum([0, *self.lengths])[streams] + positions
@@ -56,12 +56,12 @@ class Dealt:
     def close(self) -> None:
         """Whoever opened the source closes it."""
 
-    def _as_read(self, room: Room) -> Slabs:
+    def _as_read(self, room: MemoryPlan) -> RowBatches:
         with closing(self._placed(room)) as placed:
             for slab, _ in placed:
                 yield slab
 
-    def _placed(self, room: Room) -> Placed:
+    def _placed(self, room: MemoryPlan) -> Placed:
         row, hand = 0, 0
         with closing(self._source.slabs(room)) as slabs:
             for slab in slabs:
@@ -78,7 +78,7 @@ class Dealt:
                 row = end
 
 
-def _starts(source: Source, room: Room, progress: Progress | None) -> Array:
+def _starts(source: Source, room: MemoryPlan, progress: Progress | None) -> Array:
     """The first row of each stream, and of the episodes in it."""
     total = sum(source.lengths)
     grain = total // _MOST_HANDS + 1

@@ -5,13 +5,13 @@ from contextlib import closing
 
 import numpy as np
 
-from ... import dtypes, trees
 from ...errors import SchemaError
-from ...packing import Packing
-from ...roles import Roles
-from ...schema import Field, Schema
-from ...values import fit
-from ..source import Room, Slab, Slabs, Source
+from ...fields import dtypes, trees
+from ...fields.packing import Packing
+from ...fields.roles import Roles
+from ...fields.schema import Field, Schema
+from ...fields.values import fit
+from ..source import MemoryPlan, RowBatch, RowBatches, Source
 
 
 class Merged:
@@ -35,7 +35,7 @@ class Merged:
         self.packing = sources[0].packing if is_alike else Packing()
         self.alpha = next((source.alpha for source in sources if source.alpha is not None), None)
 
-    def slabs(self, room: Room) -> Slabs:
+    def slabs(self, room: MemoryPlan) -> RowBatches:
         streams_before, has_rows = 0, False
         for source in self._sources:
             numbers = [source.schema.numbers[leaf.path] for leaf in self.schema.leaves]
@@ -95,7 +95,7 @@ class Newest:
         self.capacity, self.alpha, self.packing = source.capacity, source.alpha, source.packing
         self.lengths = [min(length, rows) for length in source.lengths]
 
-    def slabs(self, room: Room) -> Slabs:
+    def slabs(self, room: MemoryPlan) -> RowBatches:
         excess = [
             all_ - kept for all_, kept in zip(self._source.lengths, self.lengths, strict=True)
         ]
@@ -110,6 +110,6 @@ class Newest:
         """Whoever opened the source closes it."""
 
 
-def starting_episode(slab: Slab) -> Slab:
+def starting_episode(slab: RowBatch) -> RowBatch:
     """For rows that are put after others which they did not follow."""
     return slab._replace(first=np.append(True, slab.first[1:]))

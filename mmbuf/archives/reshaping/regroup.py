@@ -9,13 +9,13 @@ from contextlib import closing
 
 import numpy as np
 
-from ...schema import Field
-from ..source import Room, Slab, Slabs, Source, spans
+from ...fields.schema import Field
+from ..source import MemoryPlan, RowBatch, RowBatches, Source, spans
 
-Placed = Generator[tuple[Slab, int], None, None]  # each slab, and its position in its stream
+Placed = Generator[tuple[RowBatch, int], None, None]  # each slab, and its position in its stream
 
 
-def in_turn(slabs: Slabs) -> Placed:
+def in_turn(slabs: RowBatches) -> Placed:
     """For streams that take turns, each with its own rows in order."""
     done: Counter[int] = Counter()
     with closing(slabs):
@@ -24,7 +24,7 @@ def in_turn(slabs: Slabs) -> Placed:
             done[slab.stream] += len(slab.first)
 
 
-def regrouped(placed: Placed, source: Source, room: Room) -> Slabs:
+def regrouped(placed: Placed, source: Source, room: MemoryPlan) -> RowBatches:
     """The slabs of `source`, from pieces that between them have each of its rows."""
     fields = [Field(leaf.shape, leaf.dtype) for leaf in source.schema.leaves]
     fields += [Field((), np.dtype(bool))] * 2
@@ -51,4 +51,4 @@ def regrouped(placed: Placed, source: Source, room: Room) -> Slabs:
                     file.readinto(data)
                     arrays.append(np.ndarray((count, *shape), dtype, data))
                 row += count
-                yield Slab(stream, arrays[:leaves], *arrays[leaves:])
+                yield RowBatch(stream, arrays[:leaves], *arrays[leaves:])

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ... import trees
 from ...errors import ArgumentError, SchemaError
-from ...packing import Packing
-from ...roles import Roles, assigned
-from ...schema import Schema
-from ...values import Array
-from ..source import Continuity, Flags, Room, Slabs, Source, flag_of, has_ended
+from ...fields import trees
+from ...fields.ends import flag_of, has_ended
+from ...fields.packing import Packing
+from ...fields.roles import Roles, assigned
+from ...fields.schema import Schema
+from ...fields.values import Array
+from ..source import Continuity, Flags, MemoryPlan, RowBatches, Source
 
 
 def checked_renaming(rename: Mapping[str, str] | None) -> dict[str, str]:
@@ -92,7 +93,7 @@ class _Starts:
     """Where one stream's episodes start, as a buffer would tell from the rows alone."""
 
     def __init__(self, schema: Schema, packing: Packing) -> None:
-        self._forms = packing.forms(schema)
+        self._encodings = packing.encodings(schema)
         self._schema, self._continuity = schema, Continuity()
         self._has_ended: bool | None = None  # in the row before
         self._own = schema.playing("obs") if schema.observation in schema.pairs else []
@@ -105,7 +106,7 @@ class _Starts:
         starts = np.append(bool(self._has_ended), ended[:-1])
         if self._own:
             pair = (
-                [self._forms[n].encode(arrays[n]) for n in each]
+                [self._encodings[n].encode(arrays[n]) for n in each]
                 for each in (self._own, self._following)
             )
             starts |= ~self._continuity.continues(*pair)
@@ -138,7 +139,7 @@ class _Rearranged:
         self._is_corrected = bool(roles)
         self.packing = Packing(stacks, codes, source.packing.compress).resolved(self.schema)
 
-    def slabs(self, room: Room) -> Slabs:
+    def slabs(self, room: MemoryPlan) -> RowBatches:
         source, stream = self._source, -1
         has_new_roles = self.schema.roles.items() - source.schema.roles.items()
         with closing(source.slabs(room)) as slabs:

@@ -16,7 +16,7 @@ from ... import ReplayBuffer, export_hdf5, import_archive
 from ...arguments import format_size
 from ...errors import DiskError, disk_errors
 from ...storage import system
-from ...storage.temporary import scratch_folder
+from ...storage.files.temporary import scratch_folder
 from ..meter import PeakMemory
 from ..progress import progress_bar
 from .cache import disk_bytes_read, make_cold

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import trees
 from ...errors import ArgumentError, Error
-from ...schema import Field, Schema
-from ...values import Array
+from ...fields import trees
+from ...fields.schema import Field, Schema
+from ...fields.values import Array
 from .. import atari
 
 _FLOAT = np.dtype(np.float32)

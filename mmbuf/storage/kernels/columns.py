@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...fields.values import Int64s
 from .jit import helper, routine
 from .machine import (
     copy,
@@ -19,7 +20,6 @@ from .machine import (
     start_of,
     weave,
 )
-from .tables import Int64s
 
 
 @helper

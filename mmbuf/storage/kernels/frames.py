@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...fields.values import Int64s
 from . import lz4
 from .jit import helper, routine
 from .machine import call5, call6, copy, load32, load48, load64, store32, store48, store64
@@ -15,7 +16,6 @@ from .tables import (
     ZSTD_PACKER,
     ZSTD_UNPACK,
     ZSTD_UNPACKER,
-    Int64s,
 )
 
 _ZSTD_LEVEL = 1

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...fields.values import Bytes, Int64s
 from . import checksum
 from .calls import nanoseconds
 from .columns import copy_column, join
@@ -22,27 +23,25 @@ from .stacks import BYTES_PER_NS, PATIENCE_NS, READ_NS, gather_stacks
 from .tables import (
     COMMITTED,
     CORRUPT,
-    ERA_AT,
-    ERA_MASK,
-    ERA_SHIFT,
     FLAGS_AT,
-    FLOOR,
     GONE,
     LINK_SHIFT,
     NO_CODEC,
     NO_NEXT,
     OK,
-    POSITION_MASK,
     RANGES,
+    RECLAIMED_BEFORE,
+    RECOVERY_AT,
+    RECOVERY_MASK,
+    RECOVERY_SHIFT,
+    SERIAL_MASK,
     STREAM_SHIFT,
     TERMINAL,
     UNDRAWABLE,
     UNKNOWN_BLOCK,
     WAS_COLD,
-    Bytes,
-    Disk,
-    Int64s,
     Records,
+    StoreView,
 )
 
 # What `gather` checks beside the bounds.
@@ -61,7 +60,7 @@ _MAPPED_TILE_ROWS, _FETCHED_ROWS = 8, 16
 
 @kernel
 def gather(
-    disk: Disk,
+    view: StoreView,
     work: Int64s,
     ids: Int64s,
     columns: Records,
@@ -80,16 +79,16 @@ def gather(
     for start in range(first, stop, rows_at_once):
         some = ids[start : min(start + rows_at_once, stop)]
         status, row = OK, 0
-        positions = work[NUMBERS]
+        serials = work[NUMBERS]
         for index in range(len(some)):
-            positions[index] = some[index] & POSITION_MASK
-        for number in range(len(disk.logs)):
-            if status != OK or number == disk.episode_log:
+            serials[index] = some[index] & SERIAL_MASK
+        for number in range(len(view.logs)):
+            if status != OK or number == view.episode_log:
                 continue
-            log, target = disk.logs[number], start_of(narrow if number == 0 else wide)
+            log, target = view.logs[number], start_of(narrow if number == 0 else wide)
             if log.depth == 1 and log.codec == NO_CODEC:
                 status, row = _gather_log(
-                    disk, work, some, number, columns, target, len(ids), start, checks
+                    view, work, some, number, columns, target, len(ids), start, checks
                 )
             else:
                 links, totals = (
@@ -97,13 +96,13 @@ def gather(
                     work[TOTALS, : len(some) * (checks & VERIFY)],
                 )
                 status, row = gather_stacks(
-                    disk, some, links, totals, number, columns, target, len(ids), start
+                    view, some, links, totals, number, columns, target, len(ids), start
                 )
         if status == OK and checks & VERIFY:
             status, row = _compare_checksums(work, len(some))
         # A writer raises the floor before it reuses a block, so rows still above it were whole.
         fence()
-        gone_row = _first_gone(disk.counters, some)
+        gone_row = _first_gone(view.counters, some)
         if gone_row >= 0:
             return GONE, start + gone_row
         if status != OK:
@@ -115,17 +114,17 @@ def gather(
 def _first_gone(counters: Int64s, ids: Int64s) -> int:
     """The first row that is not held, or -1."""
     for row in range(len(ids)):
-        stream, position = unsigned(ids[row] >> STREAM_SHIFT), ids[row] & POSITION_MASK
+        stream, serial = unsigned(ids[row] >> STREAM_SHIFT), ids[row] & SERIAL_MASK
         if stream >= unsigned(len(counters)):
             return row
-        if position < counters[stream, FLOOR] or position >= counters[stream, COMMITTED]:
+        if serial < counters[stream, RECLAIMED_BEFORE] or serial >= counters[stream, COMMITTED]:
             return row
     return -1
 
 
 @helper
 def _gather_log(
-    disk: Disk,
+    view: StoreView,
     work: Int64s,
     ids: Int64s,
     number: int,
@@ -136,8 +135,8 @@ def _gather_log(
     checks: int,
 ) -> tuple[int, int]:
     """Copy what `columns` want from one log. `ids` are the batch's rows from `start` on."""
-    log = disk.logs[number]
-    has_pointer = 0 < number < disk.episode_log
+    log = view.logs[number]
+    has_pointer = 0 < number < view.episode_log
     is_verified = checks & VERIFY and has_pointer
     low, high = (0, log.parts) if number == 0 or is_verified else (log.parts, 0)
     pieces = 0
@@ -152,16 +151,16 @@ def _gather_log(
     places, addresses = work[PLACES], work[ADDRESSES]
     numbers = work[NUMBERS + number * has_pointer]
     shift, mapped_records = LINK_SHIFT * has_pointer, log.mapped_records  # It may yet rise.
-    bad_row = _locate(disk, log, ids, numbers, shift, low, parts, places, addresses)
+    bad_row = _locate(view, log, ids, numbers, shift, low, parts, places, addresses)
     if bad_row >= 0:
         return UNKNOWN_BLOCK, bad_row
 
     total = len(ids) * parts
-    is_announced, disk.tools[WAS_COLD + number] = disk.tools[WAS_COLD + number], 0
+    is_announced, view.tools[WAS_COLD + number] = view.tools[WAS_COLD + number], 0
     if is_announced:
-        _announce_all(disk, log, places[:total])
+        _announce_all(view, log, places[:total])
     span, is_mapped = parts * log.record_bytes, log.blocks << log.block_shift <= mapped_records
-    most_rows = min(_MAPPED_TILE_ROWS if is_mapped else _TILE_ROWS, len(disk.scratch) // span)
+    most_rows = min(_MAPPED_TILE_ROWS if is_mapped else _TILE_ROWS, len(view.scratch) // span)
     most_rows = 1 if pieces else most_rows
     row, fetched, tile_rows, clock, allowed = 0, 0, 1, nanoseconds(), PATIENCE_NS
     while row < len(ids):
@@ -172,15 +171,15 @@ def _gather_log(
         tile, own = addresses[row * parts : stop * parts], places[row * parts : stop * parts]
         reads, is_done = 0, False
         if pieces and tile[0] == 0 and _run_end(log, own, 0) == parts:
-            _list_pieces(disk.tools[RANGES], columns, number, target, batch_rows, start + row)
-            reads, is_done = 1, scatter(disk, log, own[0], parts, pieces)
+            _list_pieces(view.tools[RANGES], columns, number, target, batch_rows, start + row)
+            reads, is_done = 1, scatter(view, log, own[0], parts, pieces)
         if not is_done:
             if not is_mapped:
-                status, reads = _read_unmapped(disk, log, own, tile)
+                status, reads = _read_unmapped(view, log, own, tile)
                 if status != OK:
                     return status, row
             if number == 0:
-                bad_row = _open_steps(disk.logs, work, ids, row, tile, checks)
+                bad_row = _open_steps(view.logs, work, ids, row, tile, checks)
                 if bad_row >= 0:
                     return UNDRAWABLE, bad_row
             elif is_verified:
@@ -195,9 +194,9 @@ def _gather_log(
         if tile_rows == 0 or row == len(ids) or not is_mapped or span > _SMALL_BYTES:
             now = nanoseconds()
             if now - clock > allowed:
-                disk.tools[WAS_COLD + number] = 1
+                view.tools[WAS_COLD + number] = 1
                 if not is_announced:
-                    _announce_all(disk, log, places[stop * parts : total])
+                    _announce_all(view, log, places[stop * parts : total])
                     is_announced = 1
             tile_rows, clock, allowed = min(3 * row + 1, _TILE_ROWS), now, PATIENCE_NS
     return OK, 0
@@ -248,7 +247,7 @@ def _list_pieces(
 
 @helper
 def _locate(
-    disk: Disk,
+    view: StoreView,
     entry: Any,
     ids: Int64s,
     numbers: Int64s,
@@ -259,7 +258,7 @@ def _locate(
     addresses: Int64s,
 ) -> int:
     """Find `parts` records for each row, from part `low`. Returns a row with none, or -1."""
-    log, table, segments = geometry(entry), disk.table, disk.segments
+    log, table, segments = geometry(entry), view.table, view.segments
     for row in range(len(ids)):
         stream, number, index = ids[row] >> STREAM_SHIFT, (numbers[row] >> shift) + low, row * parts
         if unsigned(stream) >= unsigned(len(table)):
@@ -295,26 +294,26 @@ def _run_end(log: Any, places: Int64s, begin: int) -> int:
 
 
 @routine
-def _announce_all(disk: Disk, log: Any, places: Int64s) -> None:
+def _announce_all(view: StoreView, log: Any, places: Int64s) -> None:
     begin = 0
     while begin < len(places):
         end = _run_end(log, places, begin)
-        announce(disk, log, places[begin], places[end - 1] - places[begin] + 1)
+        announce(view, log, places[begin], places[end - 1] - places[begin] + 1)
         begin = end
-    announced(disk)
+    announced(view)
 
 
 @helper
-def _read_unmapped(disk: Disk, log: Any, places: Int64s, addresses: Int64s) -> tuple[int, int]:
+def _read_unmapped(view: StoreView, log: Any, places: Int64s, addresses: Int64s) -> tuple[int, int]:
     """Read the records that have no address into the scratch. Returns a status and the calls."""
-    begin, reads, free = 0, 0, start_of(disk.scratch)
+    begin, reads, free = 0, 0, start_of(view.scratch)
     while begin < len(places):
         if addresses[begin] != 0:
             begin += 1
             continue
         end = _run_end(log, places, begin)
         count = places[end - 1] - places[begin] + 1
-        status = transfer(disk.segments, log, places[begin], count, free, False)
+        status = transfer(view.segments, log, places[begin], count, free, False)
         if status != OK:
             return status, reads
         for index in range(begin, end):
@@ -334,8 +333,10 @@ def _open_steps(
         step = steps[index]
         if load8(step + FLAGS_AT) & (NO_NEXT | TERMINAL) == NO_NEXT and checks & DRAWABLE_ONLY:
             return first_row + index
-        era = load8(step + ERA_AT) & ERA_MASK
-        own_ids[index] = own_ids[index] & ~(ERA_MASK << ERA_SHIFT) | era << ERA_SHIFT
+        recovery_count = load8(step + RECOVERY_AT) & RECOVERY_MASK
+        own_ids[index] = (
+            own_ids[index] & ~(RECOVERY_MASK << RECOVERY_SHIFT) | recovery_count << RECOVERY_SHIFT
+        )
     for frame_log in range(1, len(work) - NUMBERS):
         log, both = logs[frame_log], work[NUMBERS + frame_log]
         links, counts = both[rows], both[len(both) // 2 :][rows]

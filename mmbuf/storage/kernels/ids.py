@@ -1,14 +1,15 @@
 """Between the ids that rows are stored under and those that callers see. See `storage/ids.py`."""
 
+from ...fields.values import Int64s
 from .jit import kernel
 from .machine import add
-from .tables import ERA_SHIFT, ID_MASK, POSITION_MASK, STREAM_SHIFT, Int64s
+from .tables import ID_MASK, RECOVERY_SHIFT, SERIAL_MASK, STREAM_SHIFT
 
 
 @kernel
 def issue(offset: int, ids: Int64s) -> None:
     """In place."""
-    doubled = POSITION_MASK if offset else 0
+    doubled = SERIAL_MASK if offset else 0
     for row in range(len(ids)):
         ids[row] = add(offset, ids[row] + (ids[row] & doubled)) & ID_MASK
 
@@ -23,5 +24,5 @@ def resolve(offset: int, streams: int, ids: Int64s) -> int:
         word = add(ids[row], -offset) & ID_MASK
         if ids[row] < 0 or word & halved or word >> STREAM_SHIFT >= streams:
             return row
-        ids[row] = word >> ERA_SHIFT << ERA_SHIFT | (word & POSITION_MASK) >> halved
+        ids[row] = word >> RECOVERY_SHIFT << RECOVERY_SHIFT | (word & SERIAL_MASK) >> halved
     return -1

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.extending import register_jitable
+from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,8 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 # Numba's cache notices an edit to a kernel's own file, but not to its helpers' files.
-_HERE = Path(__file__).parent
-_SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.parent.glob("sampling/*.py")])
+_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
 _DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, _SOURCES)))
 
 _compiled: dict[Any, Any] = {}
@@ -41,7 +41,7 @@ def kernel_with_gil(function: Function) -> Function:
 def bound(function: Function, *example: Any) -> Function:
     """A kernel compiled for the types of `example`, which later calls must match exactly.
 
-    It skips Numba's look-up of the argument types, which takes 2 µs for a `Disk`.
+    It skips Numba's look-up of the argument types, which takes 2 µs for a `StoreView`.
     """
     key = function, _kind(example)
     if key not in _compiled:
@@ -54,6 +54,13 @@ def address_of_code(function: Any, *example: Any) -> int:
     entry = bound(function, *example)
     [found] = (each for each in function.overloads.values() if each.entry_point is entry)
     return int(found.library.get_pointer_to_function(found.fndesc.llvm_func_name))
+
+
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """A view that has the same Numba type for readers and writers, and so the same kernel."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def _kind(value: Any) -> Any:

@@ -7,20 +7,20 @@ segment files. The block table leads from one to the other.
 from errno import EINTR
 from typing import Any, NamedTuple
 
+from ...fields.values import Bytes
 from . import calls
 from .jit import helper, kernel, routine
 from .machine import copy, fence, start_of, unsigned
 from .tables import (
     COMMITTED,
     CORRUPT,
-    ERA,
-    FLOOR,
     HEADER_BYTES,
     OK,
     RANGES,
+    RECLAIMED_BEFORE,
+    RECOVERY_COUNT,
     UNKNOWN_BLOCK,
-    Bytes,
-    Disk,
+    StoreView,
 )
 
 
@@ -52,12 +52,12 @@ def geometry(log: Any) -> Geometry:
 
 
 @helper
-def bounds_of(disk: Disk, stream: int) -> tuple[int, int]:
+def bounds_of(view: StoreView, stream: int) -> tuple[int, int]:
     """A stream's oldest position, and the one past its newest."""
-    counters, hidden = disk.counters[stream], disk.hidden[stream]
-    end = hidden[1] if counters[ERA] == hidden[0] else counters[COMMITTED]
+    counters, hidden = view.counters[stream], view.hidden[stream]
+    end = hidden[1] if counters[RECOVERY_COUNT] == hidden[0] else counters[COMMITTED]
     fence()  # What the counter commits is read after it.
-    return min(max(counters[FLOOR], end - disk.stream_rows), end), end
+    return min(max(counters[RECLAIMED_BEFORE], end - view.stream_rows), end), end
 
 
 @helper
@@ -114,26 +114,26 @@ def transfer(segments: Any, log: Any, place: int, count: int, address: int, writ
 
 
 @helper
-def scatter(disk: Disk, log: Any, place: int, count: int, pieces: int) -> bool:
+def scatter(view: StoreView, log: Any, place: int, count: int, pieces: int) -> bool:
     """Try to read `count` adjacent records of one segment into the first `pieces` of RANGES."""
-    descriptor = _segment_of(disk.segments, log, place).descriptor
-    done = calls.scatter(descriptor, disk.tools[RANGES], pieces, _offset_of(log, place))
+    descriptor = _segment_of(view.segments, log, place).descriptor
+    done = calls.scatter(descriptor, view.tools[RANGES], pieces, _offset_of(log, place))
     return bool(done == count * log.record_bytes)
 
 
 @helper
-def peek(disk: Disk, log: Any, stream: int, number: int, count: int) -> tuple[int, int]:
+def peek(view: StoreView, log: Any, stream: int, number: int, count: int) -> tuple[int, int]:
     """A status, and the address of `count` consecutive records.
 
     They must fit the scratch, where they are put unless they are mapped in one piece.
     """
-    place = place_of(disk.table, log, stream, number)
+    place = place_of(view.table, log, stream, number)
     if place < 0:
         return UNKNOWN_BLOCK, 0
     if place + count <= log.mapped_records and count == run_length(log, number, count):
-        return OK, address_of(disk.segments, log, place)
-    scratch = start_of(disk.scratch)
-    return read(disk.table, disk.segments, log, stream, number, count, scratch), scratch
+        return OK, address_of(view.segments, log, place)
+    scratch = start_of(view.scratch)
+    return read(view.table, view.segments, log, stream, number, count, scratch), scratch
 
 
 @routine
@@ -156,11 +156,11 @@ def read(
 
 
 @kernel
-def read_into(disk: Disk, log_number: int, stream: int, number: int, target: Bytes) -> int:
+def read_into(view: StoreView, log_number: int, stream: int, number: int, target: Bytes) -> int:
     """Fill `target` with the records from `number` on."""
-    log = disk.logs[log_number]
+    log = view.logs[log_number]
     count = len(target) // log.record_bytes
-    return read(disk.table, disk.segments, log, stream, number, count, start_of(target))
+    return read(view.table, view.segments, log, stream, number, count, start_of(target))
 
 
 @helper
@@ -173,30 +173,30 @@ def run_length(log: Any, number: int, count: int) -> int:
 
 
 @helper
-def announce(disk: Disk, log: Any, place: int, count: int) -> None:
+def announce(view: StoreView, log: Any, place: int, count: int) -> None:
     """Have the disk start on `count` adjacent records of one segment. End with `announced`."""
-    segment = _segment_of(disk.segments, log, place)
-    calls.advise(disk.tools[RANGES], segment, _offset_of(log, place), count * log.record_bytes)
+    segment = _segment_of(view.segments, log, place)
+    calls.advise(view.tools[RANGES], segment, _offset_of(log, place), count * log.record_bytes)
 
 
 @helper
-def announced(disk: Disk) -> None:
-    calls.submit(disk.tools[RANGES])
+def announced(view: StoreView) -> None:
+    calls.submit(view.tools[RANGES])
 
 
 @helper
-def write(disk: Disk, log: Any, stream: int, number: int, count: int, source: int) -> int:
+def write(view: StoreView, log: Any, stream: int, number: int, count: int, source: int) -> int:
     """Write `count` consecutive records of a stream. Their space must be reserved.
 
     Never through a map: a store there makes Linux allocate and write back the whole folio, up to
     2 MB, which reaches into unreserved holes and is a bus error on a full disk.
     """
     while count > 0:
-        place = place_of(disk.table, log, stream, number)
+        place = place_of(view.table, log, stream, number)
         if place < 0:
             return UNKNOWN_BLOCK
         run = run_length(log, number, count)
-        status = transfer(disk.segments, log, place, run, source, True)
+        status = transfer(view.segments, log, place, run, source, True)
         if status != OK:
             return status
         number, count, source = number + run, count - run, source + run * log.record_bytes

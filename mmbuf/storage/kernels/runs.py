@@ -1,21 +1,22 @@
 """Unpacking and hashing many adjacent frames."""
 
+from ...fields.values import Bytes, Int64s
 from . import checksum
 from .frames import after_packed, unpack
 from .jit import kernel
 from .machine import copy, start_of
-from .tables import FRAMES, Bytes, Disk, Int64s
+from .tables import FRAMES, StoreView
 
 
 @kernel
-def unpack_all(disk: Disk, log_number: int, packed: Bytes, frames: Bytes) -> bool:
+def unpack_all(view: StoreView, log_number: int, packed: Bytes, frames: Bytes) -> bool:
     """Whether `packed` was exactly enough to fill the rows of `frames`."""
-    log, source, end = disk.logs[log_number], start_of(packed), start_of(packed) + len(packed)
+    log, source, end = view.logs[log_number], start_of(packed), start_of(packed) + len(packed)
     for frame in frames:
         stop = after_packed(source, end)
-        if stop > end or not unpack(disk.tools, log, source, stop, disk.tools[FRAMES]):
+        if stop > end or not unpack(view.tools, log, source, stop, view.tools[FRAMES]):
             return False
-        copy(start_of(frame), disk.tools[FRAMES], log.frame_bytes)
+        copy(start_of(frame), view.tools[FRAMES], log.frame_bytes)
         source = stop
     return source == end
 

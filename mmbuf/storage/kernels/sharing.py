@@ -5,9 +5,18 @@ from typing import Any
 from .frames import after_packed, frame_count, pack, store_link, unpack
 from .jit import helper
 from .machine import compare, load32
-from .pen import HEAD, LAST_LINK, LAST_RECORDS, NOTHING, WANTED, Pen, outgoing, staged
 from .records import peek
-from .tables import APART, CORRUPT, FRAMES, LINK_SHIFT, NO_CODEC, OK, SHARED, SIZE_BYTES, Disk
+from .tables import APART, CORRUPT, FRAMES, LINK_SHIFT, NO_CODEC, OK, SHARED, SIZE_BYTES, StoreView
+from .write_state import (
+    HEAD,
+    LAST_LINK,
+    LAST_RECORDS,
+    NOTHING,
+    WANTED,
+    WriteState,
+    outgoing,
+    staged,
+)
 
 
 @helper
@@ -18,17 +27,19 @@ def staged_frame(log: Any, frames: int, count: int, index: int) -> int:
 
 
 @helper
-def link_frames(disk: Disk, pen: Pen, stream: int, number: int, first_row: int, rows: int) -> int:
+def link_frames(
+    view: StoreView, writer: WriteState, stream: int, number: int, first_row: int, rows: int
+) -> int:
     """Give each step its link into a frame log, and put the new records together."""
-    log, cursor, out = disk.logs[number], pen.cursors[stream, number], outgoing(pen, number)
+    log, cursor, out = view.logs[number], writer.cursors[stream, number], outgoing(writer, number)
     size, shareable, head = log.frame_bytes, log.overlap * log.frame_bytes, cursor[HEAD]
     previous, link, stored = 0, cursor[LAST_LINK], 0
-    if shareable and pen.follows[stream] != NOTHING:
-        status, previous, stored = _newest_frames(disk, log, stream, cursor)
+    if shareable and writer.follows[stream] != NOTHING:
+        status, previous, stored = _newest_frames(view, log, stream, cursor)
         if status != OK:
             return status
     for row in range(first_row, first_row + rows):
-        frames, flags, first = staged(disk.logs, pen, number, row), 0, head
+        frames, flags, first = staged(view.logs, writer, number, row), 0, head
         if previous != 0 and compare(previous, frames, shareable) == 0:
             flags, first = SHARED, link >> LINK_SHIFT
             for _ in range(frame_count(log, link) - log.overlap):
@@ -39,10 +50,10 @@ def link_frames(disk: Disk, pen: Pen, stream: int, number: int, first_row: int, 
         count = frame_count(log, flags)
         for index in range(log.overlap * (flags & SHARED), count):
             target = out + (head - cursor[HEAD]) * log.record_bytes
-            taken = pack(disk.tools, log, staged_frame(log, frames, count, index), target)
+            taken = pack(view.tools, log, staged_frame(log, frames, count, index), target)
             head += 1 if log.codec == NO_CODEC else taken
         link = first << LINK_SHIFT | flags
-        store_link(log, staged(disk.logs, pen, 0, row), link, head - first)
+        store_link(log, staged(view.logs, writer, 0, row), link, head - first)
         if shareable:
             previous = frames + log.parts * size - shareable
     cursor[WANTED] = head
@@ -61,18 +72,18 @@ def _records_in(log: Any, number: int, cursor: Any, stored: int, out: int) -> in
 
 
 @helper
-def _newest_frames(disk: Disk, log: Any, stream: int, cursor: Any) -> tuple[int, int, int]:
+def _newest_frames(view: StoreView, log: Any, stream: int, cursor: Any) -> tuple[int, int, int]:
     """A status, the frames that a further row could share, and the newest row's packed bytes."""
     if log.codec == NO_CODEC:
-        status, frames = peek(disk, log, stream, cursor[HEAD] - log.overlap, log.overlap)
+        status, frames = peek(view, log, stream, cursor[HEAD] - log.overlap, log.overlap)
         return status, frames, 0
-    status, stored = peek(disk, log, stream, cursor[LAST_LINK] >> LINK_SHIFT, cursor[LAST_RECORDS])
-    source, end, frames = stored, stored + cursor[LAST_RECORDS], disk.tools[FRAMES]
+    status, stored = peek(view, log, stream, cursor[LAST_LINK] >> LINK_SHIFT, cursor[LAST_RECORDS])
+    source, end, frames = stored, stored + cursor[LAST_RECORDS], view.tools[FRAMES]
     for index in range(log.overlap - frame_count(log, cursor[LAST_LINK]), log.overlap):
         if status != OK:
             break
         stop, target = after_packed(source, end), frames + index * log.frame_bytes
-        if stop > end or (index >= 0 and not unpack(disk.tools, log, source, stop, target)):
+        if stop > end or (index >= 0 and not unpack(view.tools, log, source, stop, target)):
             status = CORRUPT
         source = stop
     return status, frames, stored

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...fields.values import Int64s
 from . import checksum
 from .calls import nanoseconds
 from .columns import join
@@ -19,9 +20,8 @@ from .tables import (
     STREAM_SHIFT,
     UNKNOWN_BLOCK,
     WAS_COLD,
-    Disk,
-    Int64s,
     Records,
+    StoreView,
 )
 
 # A copy that takes longer than these allow has waited for the disk.
@@ -33,7 +33,7 @@ _OWN, _NEXT = 1, 2
 
 @routine
 def gather_stacks(
-    disk: Disk,
+    view: StoreView,
     ids: Int64s,
     links: Int64s,
     totals: Int64s,
@@ -47,30 +47,30 @@ def gather_stacks(
 
     `ids` are the batch's rows from `start` on. Returns a status, and the row it concerns.
     """
-    log, wanted = disk.logs[number], (_OWN | _NEXT) * (len(totals) > 0)
+    log, wanted = view.logs[number], (_OWN | _NEXT) * (len(totals) > 0)
     for column in columns:
         wanted |= (column.log == number) << column.part
     if wanted == 0:
         return OK, 0
-    most = len(disk.scratch) // log.record_bytes
+    most = len(view.scratch) // log.record_bytes
     for row in range(len(ids)):
-        if unsigned(ids[row] >> STREAM_SHIFT) >= unsigned(len(disk.table)):
+        if unsigned(ids[row] >> STREAM_SHIFT) >= unsigned(len(view.table)):
             return UNKNOWN_BLOCK, row
         first, stop = _records_of(log, links, row, wanted)
         if not 0 < stop - first <= most:
             return CORRUPT, row
-        place = place_of(disk.table, log, ids[row] >> STREAM_SHIFT, first)
+        place = place_of(view.table, log, ids[row] >> STREAM_SHIFT, first)
         if place >= 0:
-            prefetch(address_of(disk.segments, log, place))
+            prefetch(address_of(view.segments, log, place))
 
-    is_announced, disk.tools[WAS_COLD + number] = disk.tools[WAS_COLD + number], 0
+    is_announced, view.tools[WAS_COLD + number] = view.tools[WAS_COLD + number], 0
     if is_announced:
-        _announce_from(disk, log, ids, links, wanted, 0)
+        _announce_from(view, log, ids, links, wanted, 0)
     begin, held_low, held_high = 0, 0, 0
     while begin < len(ids):
         clock, work_bytes = nanoseconds(), 0
         end, base, limit = _extent(log, ids, links, wanted, begin, most)
-        status, address = peek(disk, log, ids[begin] >> STREAM_SHIFT, base, limit - base)
+        status, address = peek(view, log, ids[begin] >> STREAM_SHIFT, base, limit - base)
         if status != OK:
             return status, begin
         for row in range(begin, end):
@@ -79,11 +79,11 @@ def gather_stacks(
             source = address + (first - base) * log.record_bytes
             frames = source - low * log.frame_bytes
             if log.codec != NO_CODEC:
-                frames, shift = disk.tools[FRAMES], log.parts
+                frames, shift = view.tools[FRAMES], log.parts
                 if row > 0 and ids[row] == ids[row - 1] + 1 and links[row] & SHARED:
                     shift = frame_count(log, links[row - 1]) - log.overlap
                 held = held_low - shift, held_high - shift, shift
-                if not _unpack_row(disk.tools, log, source, stop - first, low, high, held):
+                if not _unpack_row(view.tools, log, source, stop - first, low, high, held):
                     return CORRUPT, row
                 held_low, held_high = low, high
             for index in range(high * (len(totals) > 0)):
@@ -97,9 +97,9 @@ def gather_stacks(
                     work_bytes += column.size
             work_bytes += (high - low) * log.frame_bytes
         if nanoseconds() - clock > PATIENCE_NS + work_bytes // BYTES_PER_NS:
-            disk.tools[WAS_COLD + number] = 1
+            view.tools[WAS_COLD + number] = 1
             if not is_announced:
-                _announce_from(disk, log, ids, links, wanted, end)
+                _announce_from(view, log, ids, links, wanted, end)
                 is_announced = 1
         begin = end
     return OK, 0
@@ -138,19 +138,21 @@ def _extent(
 
 
 @routine
-def _announce_from(disk: Disk, log: Any, ids: Int64s, links: Int64s, wanted: int, row: int) -> None:
+def _announce_from(
+    view: StoreView, log: Any, ids: Int64s, links: Int64s, wanted: int, row: int
+) -> None:
     while row < len(ids):
         stream = ids[row] >> STREAM_SHIFT
         row, number, limit = _extent(log, ids, links, wanted, row, 1 << 40)
         while number < limit:
             place, run = (
-                place_of(disk.table, log, stream, number),
+                place_of(view.table, log, stream, number),
                 run_length(log, number, limit - number),
             )
             if place >= 0:
-                announce(disk, log, place, run)
+                announce(view, log, place, run)
             number += run
-    announced(disk)
+    announced(view)
 
 
 @helper

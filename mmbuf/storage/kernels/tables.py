@@ -5,25 +5,34 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Int64s = NDArray[np.int64]
-Bytes = NDArray[np.uint8]
+from ...fields.values import Bytes, Int64s
+
 Records = NDArray[Any]
 
 HEADER_BYTES = 4096  # of every .npy file, so that the data starts on a page
 
 # A stored id is stream, era and position, from the high bits to the low.
-ERA_SHIFT, STREAM_SHIFT = 40, 47
-POSITION_MASK = (1 << ERA_SHIFT) - 1
-ERA_MASK = (1 << (STREAM_SHIFT - ERA_SHIFT)) - 1
+RECOVERY_SHIFT, STREAM_SHIFT = 40, 47
+SERIAL_MASK = (1 << RECOVERY_SHIFT) - 1
+RECOVERY_MASK = (1 << (STREAM_SHIFT - RECOVERY_SHIFT)) - 1
 MAX_STREAMS = 1 << (63 - STREAM_SHIFT)
 ID_MASK = (1 << 63) - 1
 
 # The columns of a stream's counters, which fill one cache line.
-COMMITTED, DURABLE, FLOOR, ERA, EPISODES, DURABLE_EPISODES, EPISODE_FLOOR, SEAL = range(8)
+(
+    COMMITTED,
+    DURABLE,
+    RECLAIMED_BEFORE,
+    RECOVERY_COUNT,
+    EPISODES,
+    DURABLE_EPISODES,
+    EPISODES_RECLAIMED,
+    CHECKSUM,
+) = range(8)
 COUNTERS = 8
 
 # A step record starts with a checksum, flags, an era, and a link into each frame log.
-FLAGS_AT, ERA_AT, LINKS_AT = 4, 5, 6
+FLAGS_AT, RECOVERY_AT, LINKS_AT = 4, 5, 6
 FIRST, LAST, TERMINAL, NO_NEXT = 1, 2, 4, 8
 
 # A link is the number of a transition's first record, and then two bits: whether its first frames
@@ -34,8 +43,8 @@ PLAIN_LINK_BYTES, PACKED_LINK_BYTES = 6, 12
 SIZE_BYTES = 4  # before each compressed frame. One that would not shrink is left as it is.
 NO_CODEC, LZ4, ZSTD = range(3)
 
-# What `Disk.tools` has the addresses of. From WAS_COLD on, it says for each log whether the last
-# read had to wait for the disk.
+# What `StoreView.tools` has the addresses of. From WAS_COLD on, it says for each log whether the
+# last read had to wait for the disk.
 FRAMES, MATCHES, ZSTD_PACK, ZSTD_PACKER, ZSTD_UNPACK, ZSTD_UNPACKER, RANGES, WAS_COLD = range(8)
 MATCHES_BYTES, SLACK_BYTES, MOST_RANGES = 1 << 15, 64, 1024
 
@@ -102,7 +111,7 @@ COLUMN = np.dtype(
 END_FLAG = np.dtype([("offset", "i8"), ("size", "i8"), ("mask", "i8")])
 
 
-class Disk(NamedTuple):
+class StoreView(NamedTuple):
     """All that a kernel needs to find a record."""
 
     counters: Int64s  # (streams, COUNTERS), mapped from the folder

@@ -1,1 +1,0 @@
-"""Incremental checkpoints, whose parts are compact exports."""

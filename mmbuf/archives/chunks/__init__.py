@@ -1,1 +1,0 @@
-"""The chunks of HDF5 datasets, compressed and read outside HDF5."""

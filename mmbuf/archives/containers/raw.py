@@ -1,0 +1,182 @@
+"""Arrays that lie as plain bytes in a file, or in a stream that inflates as it is read."""
+
+import gzip
+import io
+import math
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from ...arguments import format_size
+from ...fields import dtypes
+from ...fields.values import Array
+from .columns import Column
+from .hdf5_reader import ChunkReader, Pieces
+
+_SKIP_BYTES = 1 << 18
+_SEEK_BYTES = 8192  # Reading this much to get past it takes about as long as a seek and a call.
+
+
+class Container(NamedTuple):
+    """Bytes that several readers can open, each with a position of its own."""
+
+    name: str
+    open: Callable[[], AbstractContextManager[Any]]
+    size: int | None  # where it is known without reading
+    is_forward_only: bool = False
+
+
+def in_file(path: Path) -> Container:
+    return Container(path.name, lambda: path.open("rb"), path.stat().st_size)
+
+
+def in_memory(name: str, data: bytes) -> Container:
+    return Container(name, lambda: io.BytesIO(data), len(data))
+
+
+def in_gzip(path: Path) -> Container:
+    @contextmanager
+    def opened() -> Iterator[IO[bytes]]:
+        with gzip.open(path, "rb") as file:
+            yield io.BufferedReader(_Forward(file))
+
+    return Container(path.name, opened, None, True)
+
+
+def in_zip(path: Path, member: zipfile.ZipInfo) -> Container:
+    @contextmanager
+    def opened() -> Iterator[IO[bytes]]:
+        with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+            yield io.BufferedReader(_Forward(file))
+
+    if member.header_offset < 0:
+        raise ValueError(f"{member.filename} would start before the file does")
+    return Container(member.filename, opened, member.file_size, True)
+
+
+class _Forward(io.RawIOBase):
+    """Reads and seeks in small steps. zipfile's own `seek` takes 16 MB at a time."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        data = self._file.read(min(len(target), _SKIP_BYTES))
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        target = offset + (self._position if whence == io.SEEK_CUR else 0)
+        if target < self._position:
+            raise ValueError("a compressed stream cannot be read backward")
+        while self._position < target:
+            skipped = len(self._file.read(min(target - self._position, _SKIP_BYTES)))
+            if not skipped:
+                raise EOFError("it is cut off")
+            self._position += skipped
+        return self._position
+
+
+class Raw(Column):
+    """An array from `offset` on, in C's order or in Fortran's."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: dtypes.DType,
+        container: Container,
+        offset: int = 0,
+        is_fortran: bool = False,
+    ) -> None:
+        if not all(type(size) is int and 0 <= size < 1 << 62 for size in shape):
+            raise ValueError(f"{name} cannot have the shape {shape}")
+        super().__init__(name, shape, dtype)
+        self._container, self._offset, self._stride = container, offset, self.row_bytes
+        self._is_fortran = is_fortran and len(shape) > 1
+        size = math.prod(shape) * dtype.itemsize
+        if container.size is not None and offset + size > container.size:
+            raise ValueError(
+                f"it is cut off: {self} takes {format_size(size)}, and only "
+                f"{format_size(max(0, container.size - offset))} are there"
+            )
+
+    def lane(self, number: int) -> Column:
+        if self._is_fortran or self._container.is_forward_only:
+            return super().lane(number)
+        shape = (self.rows, *self.shape[2:])
+        offset = self._offset + number * math.prod(shape[1:]) * self.dtype.itemsize
+        lane = Raw(self.name, shape, self.dtype, self._container, offset)
+        lane._stride = self._stride
+        return lane
+
+    def item(self) -> Any:
+        """The value of an array that has only one."""
+        if math.prod(self.shape) != 1:
+            raise ValueError(f"{self} should be one number")
+        with self._container.open() as file:
+            return self._read(file, self._offset, self.dtype.itemsize).view(self.dtype).item()
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        with ExitStack() as stack:
+            file = stack.enter_context(self._container.open())
+            if self._is_fortran and self._container.is_forward_only:
+                copy = stack.enter_context(tempfile.TemporaryFile(dir=reader.room.spill_folder))
+                shutil.copyfileobj(file, copy)
+                file = copy
+            is_dense = self._is_fortran or self._stride - self.row_bytes < _SEEK_BYTES
+            most = max(
+                1, reader.piece_bytes // max(1, self._stride if is_dense else self.row_bytes)
+            )
+            for at in range(start, stop, most):
+                count = min(most, stop - at)
+                if self._is_fortran:
+                    yield self._transposed(file, at, count)
+                    continue
+                rows = (self._dense if is_dense else self._apart)(file, at, count)
+                if self._container.is_forward_only and at + count == self.rows:
+                    file.peek(1)  # Only at its end does a compressed stream check its checksum.
+                yield rows.view(self.dtype).reshape(count, *self.shape[1:])
+
+    def _dense(self, file: Any, at: int, count: int) -> Array:
+        size = (count - 1) * self._stride + self.row_bytes
+        data = self._read(file, self._offset + at * self._stride, size)
+        if self._stride == self.row_bytes:
+            return data
+        return np.ndarray((count, self.row_bytes), np.uint8, data, 0, (self._stride, 1)).ravel()
+
+    def _apart(self, file: Any, at: int, count: int) -> Array:
+        rows = np.empty((count, self.row_bytes), np.uint8)
+        for number, row in enumerate(rows, at):
+            self._fill(file, self._offset + number * self._stride, row)
+        return rows.ravel()
+
+    def _transposed(self, file: Any, at: int, count: int) -> Array:
+        size = self.dtype.itemsize
+        lines = np.empty((self.row_bytes // size, count * size), np.uint8)
+        for number, line in enumerate(lines):
+            self._fill(file, self._offset + (number * self.rows + at) * size, line)
+        return lines.view(self.dtype).reshape(*self.shape[:0:-1], count).T
+
+    def _read(self, file: Any, offset: int, size: int) -> Array:
+        data = np.empty(size, np.uint8)
+        self._fill(file, offset, data)
+        return data
+
+    def _fill(self, file: Any, offset: int, target: Array) -> None:
+        file.seek(offset)
+        if file.readinto(target.data) != len(target):
+            raise EOFError(f"{self.name} is cut off")

@@ -1,0 +1,1 @@
+"""mmbuf's own formats: buffers, exports and checkpoints."""

@@ -1,0 +1,164 @@
+"""Reading a checkpoint: restoring it exactly, or as a source like any other."""
+
+import itertools
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ....errors import NotEnoughDataError, damaged
+from ....fields.packing import Packing
+from ....fields.values import Array
+from ....storage.budget import Budget
+from ....storage.files import state
+from ....storage.files.locks import GATE, Locks
+from ....storage.files.temporary import scratch_folder
+from ....storage.kernels.tables import COMMITTED, DURABLE, RECLAIMED_BEFORE, RECOVERY_COUNT
+from ....storage.store import Store
+from ...containers import hdf5
+from ...containers.hdf5_reader import Rows, read_rows
+from ...source import MemoryPlan, Progress, RowBatches, reported
+from ..buffers import BufferSource, add_slab
+from ..export_reader import ExportSource
+from ..export_writer import ATTRIBUTE
+from . import record as records
+from .record import Part, Record, lengths_of, live_lengths
+
+_PRIORITIES_ROOM = 16_000_000  # of which a reader gets two megabytes
+
+
+class Checkpoint:
+    """While it is open, a new checkpoint in its folder waits."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._locks = folder, Locks(folder / records.LOCK_NAME, writable=False)
+        try:
+            self._locks.wait(GATE, shared=True)
+            self.record = Record.read(folder)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._locks.close()
+
+    def has_settings(self, capacity: int | None, alpha: float | None, packing: Packing) -> bool:
+        """Whether these settings are its own, or left out."""
+        own, schema = self.record.settings, self.record.schema
+        wanted = packing.over(own.packing)
+        is_same = (wanted if schema is None else wanted.resolved(schema)) == own.packing
+        return is_same and capacity in (None, own.capacity) and alpha in (None, own.alpha)
+
+    def require(self, part: Part) -> Path:
+        path = self.folder / part.name
+        if not path.is_file():
+            raise damaged(self.folder, f"{part.name} is missing")
+        if path.stat().st_size != part.size:
+            raise damaged(path, f"it has {path.stat().st_size:,} bytes, not {part.size:,}")
+        return path
+
+    def part_slabs(self, part: Part, room: MemoryPlan) -> RowBatches:
+        source = ExportSource(self.require(part))
+        schema, found = self.record.schema, (source.name, source.lengths, source.schema.leaves)
+        if (
+            schema is None
+            or found != (part.token, part.lengths, schema.leaves)
+            or source.packing != self.record.settings.packing
+        ):
+            raise damaged(self.folder / part.name, "it is not of this checkpoint")
+        yield from source.slabs(room)
+
+    def priority_rows(self, part: Part, stack: ExitStack) -> Rows:
+        path = self.require(part)
+        with hdf5.read_errors(path):
+            file = stack.enter_context(hdf5.open_file(path, "r"))
+            hdf5.check_links(file, path, allow_external=False)
+            dataset = file["priorities"]
+            hdf5.check_storage(dataset, allow_external=False)
+            found = file.attrs[f"{ATTRIBUTE}_token"], list(dataset.shape), dataset.dtype
+            if found != (str(part.token).encode(), part.lengths, "<f4") or hdf5.has_gaps(dataset):
+                raise damaged(path, "it is not of this checkpoint")
+            return stack.enter_context(
+                read_rows([dataset], MemoryPlan(_PRIORITIES_ROOM, path.parent))
+            )[0]
+
+    def slabs_by_age(self, room: MemoryPlan) -> RowBatches:
+        """The live rows, part after part. So each stream's are in order, but streams take turns."""
+        record = self.record
+        lengths = lengths_of(record.parts, len(record.ends))
+        dead = lengths - live_lengths(lengths, record.ends - record.oldest)
+        with ExitStack() as stack:
+            priorities = record.priorities and self.priority_rows(record.priorities, stack)
+            for part, skips in zip(record.parts, dead, strict=True):
+                with closing(self.part_slabs(part, room)) as slabs:
+                    for slab in slabs:
+                        skip = min(int(skips[slab.stream]), count := len(slab.first))
+                        skips[slab.stream] -= skip
+                        slab = slab.part(skip, count)
+                        if priorities is not None and record.priorities is not None:
+                            with hdf5.read_errors(self.folder / record.priorities.name):
+                                slab = slab._replace(priorities=priorities.take(count - skip))
+                        if skip < count:
+                            yield slab
+
+    def restore(
+        self, folder: Path, budget: Budget, room: MemoryPlan, progress: Progress | None = None
+    ) -> None:
+        """Into a new buffer with the same ids and random state, and a lineage of its own."""
+        record, settings = self.record, self.record.settings
+        for part in record.files:
+            self.require(part)
+        new = replace(settings, lineage=uuid.uuid4().hex, ancestors=settings.ancestry)
+        with closing(Store(folder, replace(budget, maps=False), writable=True, new=new)) as store:
+            counters, streams = store.state.counters, np.arange(settings.streams)
+            store.state.header[state.SEEDED :] = record.header[state.SEEDED :]
+            if (writer := store.set_schema(record.schema)) is None:
+                return
+            counters[:, [COMMITTED, DURABLE, RECLAIMED_BEFORE]] = record.oldest[:, np.newaxis]
+            store.state.seal(streams)
+            writer.claim(streams)
+            total = int((record.ends - record.oldest).sum())
+            with closing(self.slabs_by_age(room)) as slabs:
+                for slab in reported(slabs, total, progress):
+                    assert slab.recovery_counts is not None
+                    for start, stop in _runs(slab.recovery_counts):
+                        counters[slab.stream, RECOVERY_COUNT] = slab.recovery_counts[start]
+                        add_slab(writer, slab.part(start, stop), settings.alpha)
+            counters[:, RECOVERY_COUNT] = record.recovery_counts
+
+
+def _runs(values: Array) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise(
+        [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    )
+
+
+class CheckpointSource:
+    format = "mmbuf checkpoint"
+
+    def __init__(self, folder: Path, budget: Budget) -> None:
+        self._checkpoint, self._budget = Checkpoint(folder), budget
+        self.record = record = self._checkpoint.record
+        if record.schema is None:
+            self.close()
+            raise NotEnoughDataError(f"the checkpoint in {folder} is empty, and has no schema")
+        self.schema, self.packing = record.schema, record.settings.packing
+        self.lengths: list[int] = (record.ends - record.oldest).tolist()
+        self.capacity: int | None = record.settings.capacity
+        self.alpha = record.settings.alpha
+
+    def slabs(self, room: MemoryPlan) -> RowBatches:
+        if len(self.lengths) == 1 or len(self.record.parts) <= 1:
+            yield from self._checkpoint.slabs_by_age(room)
+            return
+        # Each stream is spread over the parts, and only a buffer can give them one at a time.
+        with scratch_folder(room.spill_folder) as folder:
+            self._checkpoint.restore(folder, self._budget, room)
+            with closing(BufferSource(folder, self._budget)) as source:
+                yield from source.slabs(room)
+
+    def close(self) -> None:
+        self._checkpoint.close()

@@ -1,0 +1,103 @@
+"""Reading an export, as one HDF5 file or as a folder of parts."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ...errors import FormatError, damaged
+from ..containers import hdf5
+from ..containers.hdf5_reader import read_rows
+from ..source import MemoryPlan, RowBatch, RowBatches, spans
+from .export_writer import ATTRIBUTE, FORMAT, LAYOUTS, UNFINISHED, Contents, part_name
+from .layouts import mark_datasets
+
+
+def is_export(path: Path) -> bool:
+    """Whether `path` is a file or a folder of parts that mmbuf wrote, whole or not."""
+    if path.is_dir():
+        return any(map(is_export, itertools.islice(path.glob("part-*.h5"), 1)))
+    if not (path.is_file() and h5py.is_hdf5(path)):
+        return False
+    with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
+        return ATTRIBUTE in file.attrs
+
+
+class ExportSource:
+    def __init__(self, path: Path) -> None:
+        self.paths = [path / part_name(0) if path.is_dir() else path]
+        self._first = description = _describe(self.paths[0])
+        if not path.is_dir() and (description["part"] or not description["last_part"]):
+            raise FormatError(f"{path} is one part of an export; give the folder that holds all")
+        with hdf5.read_errors(path):
+            self.format = f"mmbuf export ({description['layout']})"
+            self.name: str = description["export"]
+            contents = Contents.read(description)
+            lengths = np.array(contents.lengths, np.int64)
+            while not description["last_part"]:
+                self.paths.append(path / part_name(len(self.paths)))
+                description = self._describe_part(len(self.paths) - 1)
+                lengths += description["stream_lengths"]
+        self.schema, self.packing, _, self.capacity, self.alpha, _, self.ancestry = contents
+        self.lengths: list[int] = lengths.tolist()
+
+    def slabs(self, room: MemoryPlan) -> RowBatches:
+        for number in range(len(self.paths)):
+            yield from self.part_slabs(number, room)
+
+    def part_slabs(self, number: int, room: MemoryPlan, derived: bool = False) -> RowBatches:
+        """With `derived`, the datasets that are only for other readers are read too."""
+        path, lengths = self.paths[number], self._describe_part(number)["stream_lengths"]
+        with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
+            hdf5.check_links(file, path, allow_external=False)
+            yield from self._read_part(file, lengths, room, derived)
+
+    def close(self) -> None:
+        """Files are open only while `slabs` reads them."""
+
+    def _describe_part(self, number: int) -> dict[str, Any]:
+        description = _describe(self.paths[number])
+        if description["export"] != self._first["export"] or description["part"] != number:
+            raise damaged(self.paths[number], "it is not this part of this export")
+        return description
+
+    def _read_part(
+        self, file: Any, lengths: list[int], room: MemoryPlan, derived: bool
+    ) -> RowBatches:
+        layout = LAYOUTS[self._first["layout"]](self.schema, self.packing)
+        marks = mark_datasets(self.alpha, self._first["eras"])
+        expected = layout.datasets | {name: ((), dtype) for name, (_, dtype) in marks.items()}
+        datasets = {name: file[name] for name in expected if derived or name not in layout.derived}
+        for name, dataset in datasets.items():
+            shape, dtype = expected[name]
+            rows = dataset.shape[:1] if name.startswith("frames/") else (sum(lengths),)
+            if dataset.shape != rows + shape or dataset.dtype != hdf5.stored_dtype(dtype):
+                raise ValueError(f"{name} has not the shape and dtype that its description gives")
+            hdf5.check_storage(dataset, allow_external=False)
+            if hdf5.has_gaps(dataset):
+                raise ValueError(f"parts of {name} were never written")
+        with read_rows(list(datasets.values()), room) as opened:
+            readers = dict(zip(datasets, opened, strict=True))
+            for stream, length in enumerate(lengths):
+                for count in spans(length, room.slab_rows(self.schema)):
+                    for name in layout.derived * derived:
+                        readers[name].take(count)
+                    taken = {
+                        member: readers[name].take(count) for name, (member, _) in marks.items()
+                    }
+                    yield RowBatch(stream, layout.join(readers, count), **taken)
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise damaged(path.parent, f"{path.name} is missing")
+    with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
+        text = file.attrs[ATTRIBUTE]
+        if text == UNFINISHED:
+            raise damaged(path, "the export that wrote it did not finish")
+        description = FORMAT.loads(text, path)
+        if description["layout"] not in LAYOUTS or min(description["stream_lengths"]) < 0:
+            raise damaged(path, "its description is not one of an export")
+    return description

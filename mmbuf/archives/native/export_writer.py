@@ -1,0 +1,197 @@
+"""Writing an export, as one HDF5 file or as a folder of parts."""
+
+import itertools
+import json
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...arguments import format_size
+from ...errors import ArgumentError
+from ...fields.packing import Packing
+from ...fields.schema import Schema
+from ...storage import system
+from ...storage.format import manifest
+from ...storage.format.documents import Document
+from ..containers import hdf5
+from ..containers.hdf5_writer import ChunkWriter, expanded, is_video_frame
+from ..source import MemoryPlan, RowBatch
+from .compact import Compact
+from .layouts import FileLayout, Flat, mark_datasets
+
+FORMAT = Document("mmbuf export", version=2, indent=None)
+ATTRIBUTE, UNFINISHED = "mmbuf", b"unfinished"
+LAYOUTS: dict[str, Callable[[Schema, Packing], FileLayout]] = {"flat": Flat, "compact": Compact}
+
+
+class Contents(NamedTuple):
+    """What an export is of, in any layout."""
+
+    schema: Schema
+    packing: Packing
+    lengths: list[int]  # of each stream
+    capacity: int | None
+    alpha: float | None
+    recovery_counts: bool = False
+    ancestry: tuple[str, ...] = ()  # of the buffer that it is all of, if there is one
+
+    def describe(self) -> dict[str, Any]:
+        """The keys that the description has in every layout, but for `stream_lengths`."""
+        return {
+            "capacity": self.capacity,
+            "alpha": self.alpha,
+            **self.packing._asdict(),
+            "schema": self.schema.to_json(),
+            "ancestry": self.ancestry,
+        }
+
+    @classmethod
+    def read(cls, description: dict[str, Any]) -> "Contents":
+        schema = Schema.from_json(description["schema"])
+        packing = manifest.read_packing(description).resolved(schema)
+        lengths = np.array(description["stream_lengths"], np.int64).tolist()
+        capacity, alpha = description["capacity"], description["alpha"]
+        manifest.Manifest(capacity or len(lengths), len(lengths), alpha)  # which checks them
+        ancestry = tuple(map(str, description.get("ancestry", ())))
+        return cls(schema, packing, lengths, capacity, alpha, False, ancestry)
+
+
+def attribute_of(description: dict[str, Any]) -> np.bytes_:
+    return np.bytes_(FORMAT.dumps(description))
+
+
+def part_name(number: int) -> str:
+    return f"part-{number:05}.h5"
+
+
+def write_export(
+    slabs: Iterable[RowBatch],
+    contents: Contents,
+    path: Path,
+    layout: str,
+    part_size: int | None,
+    room: MemoryPlan,
+) -> str:
+    """Write to `path`, a folder if there is a `part_size`, durably. Returns its random name."""
+    name = uuid.uuid4().hex
+    description = contents.describe() | {
+        "export": name,
+        "layout": layout,
+        "eras": contents.recovery_counts,
+    }
+    if part_size is not None:
+        path.mkdir()
+    pieces = _with_successors(slabs)
+    rest = next(pieces, None)
+    for number in itertools.count():
+        file_path = path if part_size is None else path / part_name(number)
+        with hdf5.write_errors(path), _Part(file_path, contents, layout, part_size, room) as part:
+            while rest is not None:
+                slab, is_followed = rest
+                count = part.rows_that_fit(len(slab.first))
+                if count == 0:
+                    break
+                if count == len(slab.first):
+                    part.append(slab, is_followed)
+                    rest = next(pieces, None)
+                else:
+                    part.append(slab.part(0, count), not slab.first[count])
+                    rest = slab.part(count, len(slab.first)), is_followed
+            part.finish({**description, "part": number, "last_part": rest is None})
+        system.sync_path(file_path)
+        if rest is None:
+            system.sync_path(path)
+            break
+    return name
+
+
+def _with_successors(slabs: Iterable[RowBatch]) -> Iterator[tuple[RowBatch, bool]]:
+    """Each slab, and whether its last episode goes on in the next."""
+    previous = None
+    for slab in slabs:
+        if previous is not None:
+            yield previous, slab.stream == previous.stream and not slab.first[0]
+        previous = slab
+    if previous is not None:
+        yield previous, False
+
+
+class _Part:
+    """One HDF5 file."""
+
+    def __init__(
+        self, path: Path, contents: Contents, layout: str, most_bytes: int | None, room: MemoryPlan
+    ) -> None:
+        schema, packing, lengths = contents.schema, contents.packing, contents.lengths
+        self._layout, self._most_bytes = LAYOUTS[layout](schema, packing), most_bytes
+        self._lengths, self._most_rows = [0] * len(lengths), sum(lengths)
+        self._marks = mark_datasets(contents.alpha, contents.recovery_counts)
+        self._shapes = self._layout.datasets | {
+            name: ((), dtype) for name, (_, dtype) in self._marks.items()
+        }
+        self._row_bytes = expanded(schema.row_bytes + 8 * len(schema.leaves) + 8)
+        described = json.dumps([contents.describe(), lengths, self._layout.names])
+        self._description_bytes = 2 * len(described) + 8192
+        # Unfinished chunks count at their full size, so a small part needs small ones.
+        allowance = room.writing if most_bytes is None else min(room.writing, most_bytes // 2)
+        self._file = hdf5.NewFile(path, self._description_bytes + 16_384 * len(self._shapes))
+        self._videos = [
+            name
+            for name, (shape, dtype) in self._shapes.items()
+            if name.startswith("frames/") and is_video_frame(shape, dtype)
+        ]
+        self._writer = ChunkWriter(self._file, len(self._shapes), len(self._videos), allowance)
+
+    def __enter__(self) -> "_Part":
+        try:
+            self._file.make_room(0)
+            self._file.h5.attrs[ATTRIBUTE] = np.bytes_(UNFINISHED)
+            self._datasets = {
+                name: self._writer.dataset(
+                    name, shape, dtype, self._most_rows, name in self._videos
+                )
+                for name, (shape, dtype) in self._shapes.items()
+            }
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._writer.close()
+        self._file.__exit__(failure)
+
+    def rows_that_fit(self, wanted: int) -> int:
+        """How many of `wanted` more rows are sure to keep the file within its size."""
+        if self._most_bytes is None:
+            return wanted
+        if self._spare_bytes(self._most_bytes) < wanted * self._row_bytes:
+            self._writer.drain()
+        spare = self._spare_bytes(self._most_bytes)
+        if any(self._lengths):
+            return 0 if spare < self._most_bytes // 100 else min(wanted, spare // self._row_bytes)
+        if spare < self._row_bytes:
+            raise ArgumentError(
+                f"part_size={format_size(self._most_bytes)} cannot hold one transition; allow at "
+                f"least {format_size(1.05 * (self._most_bytes - spare + self._row_bytes))}"
+            )
+        return min(wanted, spare // self._row_bytes)
+
+    def _spare_bytes(self, most_bytes: int) -> int:
+        return most_bytes - self._description_bytes - self._writer.size_bound()
+
+    def append(self, slab: RowBatch, is_followed: bool) -> None:
+        for name, array in self._layout.split(slab, is_followed):
+            self._datasets[name].append(array)
+        for name, (member, _) in self._marks.items():
+            self._datasets[name].append(getattr(slab, member))
+        self._lengths[slab.stream] += len(slab.first)
+
+    def finish(self, description: dict[str, Any]) -> None:
+        self._writer.finish()
+        self._file.h5.flush()  # The description, written last, is what marks the file as whole.
+        description |= {"stream_lengths": self._lengths, "datasets": self._layout.names}
+        self._file.h5.attrs[ATTRIBUTE] = attribute_of(description)

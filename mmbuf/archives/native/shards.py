@@ -1,0 +1,98 @@
+"""A folder of archives, one for each shard of a buffer, read as one archive."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from ...errors import FormatError, damaged
+from ...fields.schema import Schema
+from ...storage.format.documents import PARSE_ERRORS, Document
+from ...storage.format.manifest import Manifest
+from ..reshaping.regroup import in_turn, regrouped
+from ..source import MemoryPlan, RowBatches, Source
+
+NAME, FORMAT = "shards.json", Document("mmbuf shards", version=2)
+
+
+def is_sharded(path: Path) -> bool:
+    return (path / NAME).is_file()
+
+
+def write_shards(folder: Path, draft: Path, description: dict[str, Any]) -> None:
+    """Name the parts, in one durable step."""
+    FORMAT.write(folder / NAME, description, draft)
+
+
+def describe_shards(folder: Path) -> dict[str, Any]:
+    content = FORMAT.read(folder / NAME)
+    try:
+        offset, names = content.get("id_offset", 0), content["parts"]
+        settings = Manifest(content["capacity"], content["streams"], id_offset=offset)
+        if not 0 < len(names) <= settings.streams:
+            raise ValueError("its counts do not add up")
+        if any(name != Path(name).name or not name.startswith("shard-") for name in names):
+            raise ValueError("it names a file that is not a shard's")
+    except (*PARSE_ERRORS, AttributeError) as error:
+        raise damaged(folder / NAME, str(error)) from error
+    return content
+
+
+def ancestry_in(content: dict[str, Any]) -> tuple[str, ...]:
+    """Of the buffer that wrote a description. One that names none stands for itself."""
+    return tuple(content.get("ancestry") or content["parts"][:1])
+
+
+def read_shards(folder: Path) -> tuple[Manifest, list[Path]]:
+    """The settings of the whole, and the parts, all of which are there."""
+    content = describe_shards(folder)
+    if missing := [name for name in content["parts"] if not (folder / name).exists()]:
+        raise FormatError(
+            f"{folder} lacks {', '.join(missing)}; copy every shard's part into this folder"
+        )
+    settings = Manifest(content["capacity"], content["streams"])
+    return settings, [folder / name for name in content["parts"]]
+
+
+class ShardsSource:
+    """Of `n` parts, part `k` has the streams `k`, `k + n`, `k + 2n` and so on."""
+
+    def __init__(self, folder: Path, open_part: Callable[[Path], Source]) -> None:
+        settings, paths = read_shards(folder)
+        self.lengths = [0] * settings.streams
+        self.capacity: int | None = settings.capacity
+        self.may_interleave = False  # whether the target takes streams in any order
+        with ExitStack() as stack:
+            self._parts = [stack.enter_context(closing(open_part(path))) for path in paths]
+            first = self._parts[0]
+            self.format = f"{first.format}, sharded"
+            self.schema, self.alpha, self.packing = first.schema, first.alpha, first.packing
+            for number, part in enumerate(self._parts):
+                streams = slice(number, None, len(paths))
+                found = _meaning(part.schema), part.alpha, part.packing, len(part.lengths)
+                wanted = _meaning(self.schema), self.alpha, self.packing, len(self.lengths[streams])
+                if found != wanted:
+                    raise damaged(paths[number], "it is not this shard of this archive")
+                self.lengths[streams] = part.lengths
+            self._resources = stack.pop_all()
+
+    def slabs(self, room: MemoryPlan) -> RowBatches:
+        slabs = self._by_part(room)
+        if self.may_interleave or len(self._parts) in (1, len(self.lengths)):
+            return slabs
+        return regrouped(in_turn(slabs), self, room)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _by_part(self, room: MemoryPlan) -> RowBatches:
+        """One part is read at a time, so that memory does not grow with their number."""
+        for number, part in enumerate(self._parts):
+            with closing(part.slabs(room)) as slabs:
+                for slab in slabs:
+                    yield slab._replace(stream=number + slab.stream * len(self._parts))
+
+
+def _meaning(schema: Schema) -> Any:
+    """A shard may have been away when the others were told that no field plays some role."""
+    return schema.leaves, {role: name for role, name in schema.roles.items() if name is not None}

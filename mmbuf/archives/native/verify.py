@@ -1,0 +1,92 @@
+"""Reading all of a buffer, an export or a checkpoint, and naming what is damaged."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from ...errors import ArgumentError, FormatError, NotFoundError, disk_errors
+from ...storage.budget import Budget
+from ...storage.files.folder import holds_buffer
+from ...storage.recovery.audit import audit
+from ...storage.store import Store
+from ..containers import hdf5
+from ..source import MemoryPlan, Progress, reported, spans
+from .checkpoints.reader import Checkpoint
+from .checkpoints.record import is_checkpoint
+from .export_reader import ExportSource, is_export
+from .minari_reader import MinariExportSource, is_minari_export
+from .shards import is_sharded, read_shards
+
+
+def faults(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> Iterator[str]:
+    """A line for each fault. It goes on past one where it can, and changes nothing."""
+    if not path.exists():
+        raise NotFoundError(errno.ENOENT, "there is no such file or folder", str(path))
+    try:
+        with disk_errors(path):
+            if holds_buffer(path):
+                yield from _of_buffer(path, budget, room_bytes, progress)
+            elif is_checkpoint(path):
+                yield from _of_checkpoint(path, room_bytes, progress)
+            elif is_sharded(path):
+                for part in read_shards(path)[1]:
+                    yield from faults(part, budget, room_bytes, progress)
+            elif is_export(path):
+                yield from _of_export(path, room_bytes, progress)
+            elif is_minari_export(path):
+                _read_minari(path, room_bytes, progress)
+            else:
+                raise ArgumentError(f"{path} is not an mmbuf buffer, export or checkpoint")
+    except FormatError as error:
+        yield str(error)
+
+
+def _of_buffer(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> Iterator[str]:
+    budget = Budget(budget.total, maps=False)
+    with closing(Store(path, budget, writable=False, checks_extents=False)) as store:
+        if store.reader is not None:
+            store.locks.lease()
+            run_bytes = MemoryPlan(room_bytes, path).slab_bytes
+            with store.locks.blaming_suspension():
+                for fault in audit(store.reader, store.manifest.alpha, run_bytes, progress):
+                    store.locks.require_unlapsed()
+                    yield fault
+    Store(path, budget, writable=False).close()  # It checks the block table.
+
+
+def _of_export(path: Path, room_bytes: int, progress: Progress) -> Iterator[str]:
+    source = ExportSource(path)
+    room, done = MemoryPlan.within(room_bytes, source.schema), 0
+    for number in range(len(source.paths)):
+        try:
+            for slab in source.part_slabs(number, room, derived=True):
+                progress(done := done + len(slab.first), sum(source.lengths))
+        except FormatError as error:
+            yield str(error)
+
+
+def _read_minari(path: Path, room_bytes: int, progress: Progress) -> None:
+    source = MinariExportSource(path)
+    slabs = source.slabs(MemoryPlan.within(room_bytes, source.schema))
+    for _ in reported(slabs, sum(source.lengths), progress):
+        pass
+
+
+def _of_checkpoint(path: Path, room_bytes: int, progress: Progress) -> Iterator[str]:
+    with closing(Checkpoint(path)) as saved, ExitStack() as stack:
+        record, done = saved.record, 0
+        room = MemoryPlan.within(room_bytes, record.schema)
+        total = sum(sum(part.lengths) for part in record.parts)
+        for part in record.files:
+            try:
+                if part is record.priorities:
+                    rows = saved.priority_rows(part, stack)
+                    with hdf5.read_errors(path / part.name):
+                        for count in spans(sum(part.lengths), room.slab_bytes // 4):
+                            rows.take(count)
+                else:
+                    for slab in saved.part_slabs(part, room):
+                        progress(done := done + len(slab.first), total)
+            except FormatError as error:
+                yield str(error)

@@ -1,0 +1,1 @@
+"""What a batch holds: assembling chosen rows, reading ahead, and tensors."""

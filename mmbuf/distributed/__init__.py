@@ -1,0 +1,1 @@
+"""One buffer in shards, on Ray."""

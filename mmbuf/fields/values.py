@@ -1,0 +1,113 @@
+"""Turning what the user passes into arrays of a field's dtype, without changing a value."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ArgumentError, SchemaError
+from . import dtypes
+
+Array = NDArray[Any]
+Int64s = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
+Bytes = NDArray[np.uint8]
+Batch = dict[str, Any]
+
+
+def to_array(value: Any, path: str) -> Array:
+    """View `value` as an array in main memory, copying only if it lives elsewhere."""
+    try:
+        array = np.asarray(_on_host(value))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SchemaError(f"field {path!r} cannot be read as an array: {error}") from error
+    if array.dtype.hasobject:
+        raise SchemaError(
+            f"field {path!r} holds Python objects ({type(value).__name__}); "
+            "only numbers, fixed-width text and arrays of them can be stored"
+        )
+    return array
+
+
+def integers(name: str, values: Any) -> NDArray[np.int64]:
+    try:
+        array = to_array(values, name)
+    except ValueError as error:
+        raise ArgumentError(f"{name} must be integers") from error
+    if array.size and array.dtype.kind not in "iu":
+        hint = "; np.flatnonzero turns a mask into numbers" if array.dtype.kind == "b" else ""
+        raise ArgumentError(f"{name} must be integers, not {array.dtype}{hint}")
+    return array.astype(np.int64)
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, list | tuple):
+        if value and not isinstance(value[0], int | float | np.generic):
+            return [_on_host(item) for item in value]
+        return value
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    if torch is not None and isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu().to_dense().resolve_conj().resolve_neg()
+        name = str(tensor.dtype).removeprefix("torch.")
+        if not dtypes.is_small_float(name):
+            return tensor.numpy()
+        bits = torch.int16 if tensor.element_size() == 2 else torch.uint8
+        return tensor.view(bits).numpy().view(dtypes.small_float(name))
+    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+        return value.get()
+    return value
+
+
+def fit(array: Array, dtype: dtypes.DType, path: str) -> Array:
+    """Cast `array` to `dtype`. A float may round to a narrower float; nothing else may change."""
+    if array.dtype == dtype:
+        return array
+    if not _comparable(array.dtype, dtype):
+        raise SchemaError(
+            f"field {path!r} is {dtypes.name(dtype)}, and cannot take {dtypes.name(array.dtype)}"
+        )
+    with np.errstate(all="ignore"):
+        # Not every small float has a cast to every other type, and float32 holds them all.
+        source = array.astype(np.float32) if dtypes.is_small_float(array.dtype.name) else array
+        cast = source.astype(dtype)
+        kept = _kept(source, cast)
+    if not kept.all():
+        value = source[~np.broadcast_to(kept, source.shape)].flat[0]
+        raise SchemaError(f"field {path!r} is {dtypes.name(dtype)}, which cannot hold {value}")
+    return cast
+
+
+def _comparable(source: dtypes.DType, target: dtypes.DType) -> bool:
+    source_kind, target_kind = dtypes.kind(source), dtypes.kind(target)
+    if source_kind in "biuf":
+        return target_kind in "biufc"
+    if source_kind == "V":
+        return np.can_cast(source, target, "equiv")
+    return source_kind == target_kind
+
+
+def _kept(source: Array, cast: Array) -> Array:
+    """Which elements of `source` came through the cast."""
+    source_kind, target_kind = dtypes.kind(source.dtype), dtypes.kind(cast.dtype)
+    kept: Array
+    if source_kind in "fc" and target_kind in "fc":
+        same_class = np.isfinite(cast) == np.isfinite(source)
+        kept = same_class & (np.isnan(cast) == np.isnan(source))
+    elif source_kind == "V":
+        kept = np.ones((), bool)
+    elif source_kind in "mM":
+        kept = (cast.astype(source.dtype) == source) | np.isnat(source)
+    elif source_kind in "SU":
+        kept = cast == source
+    else:
+        # Comparing in a common type would miss 2**53 + 1, and a round trip would miss -1 as
+        # an unsigned number. Together they miss nothing.
+        real = cast.real.astype(np.longdouble) if target_kind == "c" else cast
+        if dtypes.is_small_float(real.dtype.name):
+            real = real.astype(np.float32)
+        kept = (real == source) & (real.astype(source.dtype) == source)
+    return np.asarray(kept)

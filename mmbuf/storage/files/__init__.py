@@ -1,0 +1,1 @@
+"""A folder's open files: their maps, blocks and locks."""

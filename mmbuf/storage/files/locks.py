@@ -1,0 +1,305 @@
+"""Locks on the bytes of an empty file. They hold between handles, and lapse when a process dies.
+
+There is no context manager for them: Ctrl-C can land between its lines, and leave a lock held.
+"""
+
+import errno
+import os
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from ...errors import BusyError, Error, disk_errors
+from .. import system
+
+NAME, PULSE_NAME = "writer.lock", "mmbuf-pulse"
+
+# In the order in which they may be taken. `docs/format.md` says what each guards.
+GATE, TURN, BLOCKS, LEASE, PRIORITIES = range(5)
+OPEN, RANDOM_STATE = 5, 6
+_SPARES = 8  # and on: for each of the first five, what writers take if they overtake a visitor
+STREAMS = 1 << 16  # and on: a byte for each
+_WRITERS = 1 << 32  # and as many again: any one byte for each writable handle
+_PULSES, _SECONDS = 1 << 40, 1 << 32  # and on: for each of the first five, a byte for each second
+
+PATIENCE_SECONDS = 5  # with a visitor whose pulse has stopped
+
+_every: dict[int, "weakref.ref[Locks]"] = {}  # that are open
+lessees: set[int] = set()  # those of them that have a lease
+
+Result = TypeVar("Result")
+
+
+class Locks:
+    """Thread-safe. One that is not `writable` takes only shared locks, and where the file or
+    locking is lacking, as on a read-only copy, it goes on without.
+
+    A *visitor* holds a shared lock that writers wait for. So that Ctrl-Z on an export cannot stop a
+    trainer, it keeps up a *pulse*: a second lock, on a byte that moves with the clock.
+    """
+
+    def __init__(self, path: Path, writable: bool) -> None:
+        self.path, self._writable = path, writable
+        self._descriptor: int | None = None
+        self._identity: object = id(self)
+        self._forget()
+        try:
+            self._descriptor = system.open_file(path, writable, create=writable)
+            facts = os.fstat(self._descriptor)
+            self._identity = facts.st_dev, facts.st_ino
+        except OSError:
+            if writable:
+                raise
+        _every[id(self)] = weakref.ref(self)
+
+    def take(self, byte: int, shared: bool = False, count: int = 1) -> bool:
+        """Take a lock if it is free."""
+        self._taken[byte], is_free = (count, threading.get_ident()), True  # first, for `drop`
+        try:
+            if self._descriptor is not None:
+                is_free = system.try_lock(self._descriptor, byte, count, shared)
+        except OSError:
+            with disk_errors(self.path):
+                if self._writable:
+                    raise
+        if not is_free:
+            self._taken.pop(byte, None)
+        return is_free
+
+    def wait(self, byte: int, shared: bool = False) -> None:
+        """By polling, which Ctrl-C ends, and which on Windows blocks no other thread."""
+        pause = 2e-5
+        while not (self.take(byte, shared) or (not shared and self._overtake(byte))):
+            self._refuse_own(byte)
+            time.sleep(pause)
+            pause = min(1.5 * pause, 0.005)
+
+    def drop(self, byte: int) -> None:
+        if self._descriptor is not None and (taken := self._taken.get(byte)):
+            try:  # noqa: SIM105 (which would cost an update of priorities a microsecond)
+                system.unlock(self._descriptor, byte, taken[0])
+            except OSError:
+                pass
+        self._taken.pop(byte, None)
+        if byte <= PRIORITIES and _SPARES + byte in self._taken:
+            self.drop(_SPARES + byte)
+        if byte in self._pulses:
+            self._end_pulse(byte)
+
+    def run(
+        self, byte: int, call: Callable[..., Result], *arguments: Any, shared: bool = False
+    ) -> Result:
+        """Call under a lock."""
+        with self._threads[byte]:
+            try:
+                self.visit(byte) if shared else self.wait(byte)
+                return call(*arguments)
+            finally:
+                try:
+                    self.drop(byte)
+                except BaseException:  # Ctrl-C again, or just now
+                    self.drop(byte)
+                    raise
+
+    def visit(self, byte: int) -> None:
+        """Take a shared lock until `drop` or `close`, or until this process is suspended."""
+        with self._pulsing:
+            is_first, self._pulses[byte] = not self._pulses, -1
+            self._beat()
+            if is_first:
+                self._stop: SimpleQueue[None] = SimpleQueue()
+                arguments = weakref.ref(self), self._stop
+                with suppress(RuntimeError):  # At exit none can start.
+                    threading.Thread(None, _pulse, PULSE_NAME, arguments, daemon=True).start()
+        self.wait(byte, shared=True)
+
+    @contextmanager
+    def blaming_suspension(self) -> Iterator[None]:
+        """Say why a visitor fails to read its rows, if a writer may have overtaken it."""
+        try:
+            yield
+        except Error:
+            self.require_unlapsed()
+            raise
+
+    def require_unlapsed(self) -> None:
+        self._beat()
+        if self._has_lapsed:
+            why = "this process was suspended, and the buffer has moved on meanwhile; try again"
+            raise BusyError(errno.ESTALE, why, str(self.path.parent))
+
+    def is_held_here(self, *which: int) -> bool:
+        """Whether this thread has one of the file's passing locks, through any handle.
+
+        A finalizer or a signal handler must then wait for nothing that may wait for that lock.
+        """
+        me, passing = threading.get_ident(), which or range(PRIORITIES + 1)
+        same = [each for each in _all_open() if each._identity == self._identity]
+        return any(each._taken.get(byte, (0, 0))[1] == me for each in same for byte in passing)
+
+    def has_writers(self) -> bool:
+        """Whether a writable handle is open. Hold `GATE`, and do not be one."""
+        return not self._if_free(_WRITERS, _WRITERS, True)
+
+    def arrive(self) -> None:
+        """Count as a writable handle. Hold `GATE`."""
+        while not self.take(seat := _WRITERS + 1 + secrets.randbelow(_WRITERS - 1)):
+            pass
+        self._seat = seat
+
+    def depart(self) -> None:
+        self.drop(self._seat)
+
+    def lease(self) -> None:
+        """Keep writers from reusing any space, until this closes. A waiting writer goes first."""
+        lessees.add(id(self))
+        self.run(TURN, self.visit, LEASE, shared=True)
+
+    def unless_leased(self, call: Callable[[], object], patient: bool = False) -> bool:
+        """Call while there is no lease, and return whether that was done.
+
+        With `patient` it always is: once the leases have ended, or their holders are suspended.
+        """
+        if not patient:  # `BLOCKS` keeps writers from taking each other for leases.
+            return self.run(BLOCKS, self._if_free, LEASE, 1, False, call)
+        self._refuse_own(LEASE)
+        return self.run(TURN, self._outwait_leases, call)
+
+    def awaits_leases(self) -> bool:
+        return TURN in self._taken
+
+    def is_leased(self) -> bool:
+        return not self.unless_leased(bool)
+
+    def close(self) -> None:
+        """Closing alone would leave the locks to a process that is being started, or on Windows
+        drop them only in a while."""
+        with self._pulsing:
+            for byte in [*self._pulses, *self._taken]:
+                self.drop(byte)
+            descriptor, self._descriptor = self._descriptor, None
+        _every.pop(id(self), None)
+        lessees.discard(id(self))
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _if_free(
+        self, byte: int, count: int, shared: bool, call: Callable[[], object] = bool
+    ) -> bool:
+        try:
+            if is_free := self.take(byte, shared, count):
+                call()
+            return is_free
+        finally:
+            try:
+                self.drop(byte)
+            except BaseException:
+                self.drop(byte)
+                raise
+
+    def _outwait_leases(self, call: Callable[[], object]) -> bool:
+        while not self.unless_leased(call):
+            if self.run(BLOCKS, self._is_deserted, LEASE):
+                self.run(BLOCKS, call)
+                break
+            time.sleep(0.005)
+        return True
+
+    def _overtake(self, byte: int) -> bool:
+        """Join visitors who are all suspended. Their lock keeps out other writers but those who do
+        the same, and the spare lock keeps those apart."""
+        if byte > PRIORITIES or not self.take(_SPARES + byte):
+            return False
+        if not (has_joined := self._is_deserted(byte) and self.take(byte, shared=True)):
+            self.drop(_SPARES + byte)
+        return has_joined
+
+    def _is_deserted(self, byte: int) -> bool:
+        """Whether a lock has visitors, and none has a recent pulse. Ask one writer at a time."""
+        first, old = _PULSES + byte * _SECONDS, max(1, int(time.monotonic()) - PATIENCE_SECONDS)
+        return not self._if_free(first, old, False) and self._if_free(
+            first + old, _SECONDS - old, False
+        )
+
+    def _beat(self) -> None:
+        with self._pulsing:
+            for byte, last in list(self._pulses.items()):
+                if (now := _PULSES + byte * _SECONDS + int(time.monotonic())) != last:
+                    self._has_lapsed |= last >= 0 and now - last >= PATIENCE_SECONDS
+                    self._pulses[byte] = now
+                    self.wait(now, shared=True)
+                    self.drop(last)
+
+    def _end_pulse(self, byte: int) -> None:
+        with self._pulsing:
+            self.drop(self._pulses.get(byte, -1))
+            self._pulses.pop(byte, None)
+            if not self._pulses:
+                self._stop.put(None)
+
+    def _refuse_own(self, byte: int) -> None:
+        if self.is_held_here(byte):
+            why = "this would wait for the export, checkpoint or other call that it interrupts"
+            raise BusyError(errno.EDEADLK, why, str(self.path.parent))
+
+    def _forget(self) -> None:
+        """In a forked child, let go of the copy that would keep a dead parent's locks alive."""
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor, self._seat = None, _WRITERS
+        self._taken: dict[int, tuple[int, int]] = {}  # by byte: how many, and by which thread
+        self._threads = [threading.Lock() for _ in range(PRIORITIES + 1)]
+        self._pulses: dict[int, int] = {}  # by the byte that is visited: that of its pulse
+        self._pulsing, self._has_lapsed = threading.RLock(), False
+        self._stop = SimpleQueue()
+
+
+def _pulse(reference: "weakref.ref[Locks]", stop: "SimpleQueue[None]") -> None:
+    while True:
+        with suppress(Empty):
+            return stop.get(timeout=0.5)
+        if (locks := reference()) is not None:
+            locks._beat()
+        del locks
+
+
+def _all_open() -> list[Locks]:
+    return [locks for reference in _every.copy().values() if (locks := reference()) is not None]
+
+
+def _after_fork() -> None:
+    for locks in _all_open():
+        locks._forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def is_being_written(folder: Path) -> bool:
+    with closing(Locks(folder / NAME, writable=False)) as locks:
+        return locks.run(GATE, locks.has_writers, shared=True)
+
+
+def is_open(folder: Path) -> bool:
+    """Whether any handle has the buffer in this folder open."""
+    if not (folder / NAME).exists():
+        return False
+    with closing(Locks(folder / NAME, writable=True)) as locks:
+        return not locks.take(OPEN)
+
+
+@contextmanager
+def leased(folder: Path) -> Iterator[None]:
+    with closing(Locks(folder / NAME, writable=False)) as locks:
+        locks.lease()
+        yield

@@ -1,0 +1,205 @@
+"""The open files behind a layout, and the tables through which the kernels reach them."""
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import DiskError, Error, NotFoundError, damaged, disk_errors
+from .. import system
+from ..budget import Budget
+from ..format import manifest
+from ..format.layout import Layout
+from ..kernels.jit import read_only
+from ..kernels.tables import (
+    GONE,
+    JOURNAL_IDS,
+    JOURNAL_IDS_AT,
+    LOG,
+    LZ4,
+    OK,
+    SEGMENT,
+    UNKNOWN_BLOCK,
+    ZSTD,
+    StoreView,
+)
+from . import segments
+from .npy import MappedArray
+from .scratch import Scratch
+from .state import State
+
+TABLE_NAME, OWNERS_NAME, JOURNAL_NAME = "blocks.npy", "owners.npy", "updates.npy"
+_CODECS = {"lz4": LZ4, "zstd": ZSTD}
+
+
+class Files:
+    def __init__(
+        self, folder: Path, layout: Layout, state: State, budget: Budget, writable: bool
+    ) -> None:
+        self.folder, self.layout, self.state = folder, layout, state
+        self.refreshing = threading.RLock()
+        self._failure: OSError | None = None
+        with ExitStack() as self._resources:
+            self._open(budget, writable)
+            self._resources = self._resources.pop_all()
+
+    def _open(self, budget: Budget, writable: bool) -> None:
+        folder, layout, state = self.folder, self.layout, self.state
+        mapped_records = budget.mapped_records(layout)
+        counts = [-(-layout.most_blocks(log) // log.segment_blocks) for log in layout.logs]
+        entries, rows = np.zeros(len(layout.logs), LOG), np.zeros(sum(counts), SEGMENT)
+        if not (folder / segments.FOLDER).is_dir():
+            raise damaged(folder, f"{segments.FOLDER}/ is missing")
+        self.table, owners, *journal = (
+            self._resources.enter_context(closing(MappedArray(folder / name, *encoding, writable)))
+            for name, encoding in _tables(layout).items()
+        )
+        # For each log and slot: the stream that has it, plus one.
+        self.owners = np.split(
+            owners.array, np.cumsum([layout.most_blocks(log) for log in layout.logs])
+        )
+        self.journal = journal[0].array if journal else np.empty(0, np.int64)
+        self._inner = inner = self._resources.enter_context(
+            closing(system.Folder(folder / segments.FOLDER))
+        )
+        self.segments: list[segments.Segments] = []
+        self.rings = []  # each log's columns of the block table
+        ring_start = first_segment = 0
+        for number, log in enumerate(layout.logs):
+            entry, schema = entries[number], layout.schema
+            for name in ("record_bytes", "frame_bytes", "depth", "parts", "overlap"):
+                entry[name] = getattr(log, name)
+            entry["link_at"] = layout.links_at[number]
+            if log.is_compressed:
+                entry["codec"] = _CODECS[layout.packing.compress]
+            entry["is_observation"] = (
+                log.paired
+                and schema.leaves[schema.numbers[log.fields[0]]].name == schema.observation
+            )
+            entry["block_shift"] = log.block_records.bit_length() - 1
+            entry["segment_shift"] = (log.segment_blocks * log.block_records).bit_length() - 1
+            entry["ring_start"], entry["ring_mask"] = ring_start, log.ring_blocks - 1
+            entry["first_segment"], entry["mapped_records"] = first_segment, mapped_records[number]
+            own_rows = rows[first_segment : first_segment + counts[number]]
+            self.segments.append(segments.Segments(inner, number, log, entry, own_rows, writable))
+            self._resources.callback(self.segments[-1].close)
+            self.rings.append(self.table.array[:, ring_start : ring_start + log.ring_blocks])
+            ring_start += log.ring_blocks
+            first_segment += counts[number]
+        if state.watch is not None:
+            maps = [each.view for each in (self.table, owners, *journal)]
+            state.watch.views += [maps.copy, *(log.views for log in self.segments)]
+        table = read_only(self.table.array)
+        shared = StoreView(
+            state.view,
+            state.hidden,
+            state.stream_rows,
+            table,
+            entries,
+            layout.episode_log,
+            rows,
+            np.empty(0, np.uint8),
+            np.empty(0, np.int64),
+        )
+        self._tools = Scratch(layout, shared)
+        self.view = self._tools.view
+
+    @staticmethod
+    def create(folder: Path, layout: Layout) -> None:
+        (folder / segments.FOLDER).mkdir(exist_ok=True)
+        for name, encoding in _tables(layout).items():
+            MappedArray.create(folder / name, *encoding)
+
+    @property
+    def known_blocks(self) -> int:
+        return sum(self.view.logs["blocks"].tolist())
+
+    def refresh(self, known: int = 0) -> bool:
+        """Take note of blocks that a writer has added. Returns whether there are now more than
+        `known`, which may also be another thread's doing."""
+        with self.refreshing, disk_errors(self.folder):
+            for log in self.segments:
+                log.refresh()
+        return self.known_blocks > known
+
+    def run(
+        self, kernel: Callable[..., int], *arguments: Any, view: StoreView | None = None
+    ) -> None:
+        """Call a kernel that takes the disk and returns a status, again if a writer outran it."""
+        known = -1
+        while (status := kernel(view or self.view, *arguments)) != OK:
+            if status != GONE and not (status == UNKNOWN_BLOCK and self.refresh(known)):
+                raise self.fault(status, "an episode or a priority")
+            known = self.known_blocks if status == UNKNOWN_BLOCK else -1
+
+    def sync(self, logs: slice = slice(None)) -> None:
+        with self._syncing():
+            for log in self.segments[logs]:
+                log.sync()
+            self.table.sync()
+
+    def sync_state(self) -> None:
+        with self._syncing():
+            self.state.file.sync()
+
+    def require_undeleted(self) -> None:
+        """Open files take writes and syncs long after they have lost their names.
+
+        The manifest is looked for beside the segments, so a folder may be moved.
+        """
+        with suppress(FileNotFoundError):
+            os.close(self._inner.open(f"../{manifest.NAME}", False))
+            if not any(log.is_deleted() for log in self.segments):
+                return
+        raise deleted(self.folder)
+
+    def require_sound(self) -> None:
+        if self._failure is not None:
+            why = (
+                f"{self._failure.strerror}, in an earlier sync; close the buffer and open it again"
+            )
+            raise DiskError(self._failure.errno, why, str(self.folder))
+
+    @contextmanager
+    def _syncing(self) -> Iterator[None]:
+        """After a failed sync the system may drop the data, and let the next sync succeed."""
+        self.require_sound()
+        try:
+            yield
+        except OSError as error:
+            self._failure = OSError(error.errno, error.strerror)
+            raise
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def fault(self, status: int, subject: str) -> Error:
+        """The error for a kernel's status."""
+        if status < 0:
+            return DiskError(-status, os.strerror(-status), str(self.folder))
+        if status == UNKNOWN_BLOCK:
+            return damaged(self.folder, f"{subject} lies in a missing or cut-off segment")
+        return damaged(self.folder, f"{subject} fails its check")
+
+
+def deleted(folder: Path) -> NotFoundError:
+    why = (
+        "the buffer's files were deleted while it was open, so nothing that is added can last. "
+        "This handle can still read the rows: copy them to a new buffer before you close it"
+    )
+    return NotFoundError(errno.ENOENT, why, str(folder))
+
+
+def _tables(layout: Layout) -> dict[str, tuple[str, tuple[int, ...]]]:
+    tables: dict[str, tuple[str, tuple[int, ...]]] = {
+        TABLE_NAME: ("<i4", layout.table_shape),
+        OWNERS_NAME: ("<i4", (sum(map(layout.most_blocks, layout.logs)),)),
+    }
+    if layout.priority_log is not None:
+        tables[JOURNAL_NAME] = "<i8", (JOURNAL_IDS_AT + JOURNAL_IDS,)
+    return tables

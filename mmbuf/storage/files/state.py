@@ -1,0 +1,111 @@
+"""`state.npy`: each stream's counters, and the saved random state."""
+
+import secrets
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import damaged
+from ...fields.values import Int64s
+from ..format.manifest import Manifest
+from ..kernels.jit import read_only
+from ..kernels.tables import (
+    CHECKSUM,
+    COMMITTED,
+    COUNTERS,
+    DURABLE,
+    DURABLE_EPISODES,
+    EPISODES,
+    EPISODES_RECLAIMED,
+    RECLAIMED_BEFORE,
+    RECOVERY_COUNT,
+    SERIAL_MASK,
+    STREAM_SHIFT,
+)
+from .npy import MappedArray
+from .overlay import CopyWatch
+
+NAME = "state.npy"
+
+# The first row of the file belongs to the whole buffer.
+WRITING, SEEDED, SEED, RANDOM, IGNORED_UPDATES, LAST_CLEARING = range(6)
+# For SEEDED, in a buffer that has no seed: its first writable handle continues the random state.
+JUST_RESTORED = 2
+
+# In the place of a stream's seal, from when a writer claims it until that writer lets go.
+CLAIMED = 0x6E65706F20657261
+_SEAL_FACTOR = 0x9E3779B185EBCA87
+
+
+class State:
+    """The counters as this handle sees them. Other handles' commits show at once.
+
+    Hold `GATE` to make one.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, writable: bool) -> None:
+        self.file = MappedArray(folder / NAME, "<i8", (1 + manifest.streams, COUNTERS), writable)
+        self.header: Int64s = self.file.array[0]
+        self.counters: Int64s = self.file.array[1:]
+        self.view: Int64s = read_only(self.counters)
+        self.stream_rows, self.ids = manifest.stream_rows, manifest.ids
+        self.hidden = np.full((manifest.streams, 3), -1, np.int64)  # See `StoreView`.
+        self.watch: CopyWatch | None = None
+        try:
+            self._check(folder / NAME)
+        except BaseException:
+            self.file.close()
+            raise
+
+    @staticmethod
+    def create(folder: Path, manifest: Manifest) -> None:
+        rows = np.zeros((1 + manifest.streams, COUNTERS), "<i8")
+        rows[1:, CHECKSUM] = _seals(np.arange(manifest.streams), rows[1:])
+        MappedArray.create(folder / NAME, "<i8", rows.shape, rows.tobytes())
+
+    def seal(self, streams: Int64s) -> None:
+        self.counters[streams, CHECKSUM] = _seals(streams, self.view[streams])
+
+    def bounds(self) -> tuple[Int64s, Int64s]:
+        """Each stream's oldest position, and the one past its newest."""
+        is_hidden = self.view[:, RECOVERY_COUNT] == self.hidden[:, 0]
+        ends = np.where(is_hidden, self.hidden[:, 1], self.view[:, COMMITTED])
+        return np.minimum(
+            np.maximum(self.view[:, RECLAIMED_BEFORE], ends - self.stream_rows), ends
+        ), ends
+
+    def holds(self, ids: Int64s) -> NDArray[np.bool_]:
+        """Which of some rows that were added have been neither evicted nor cleared."""
+        oldest: Int64s = self.bounds()[0][ids >> STREAM_SHIFT]
+        return ids & SERIAL_MASK >= oldest
+
+    def raise_floors(self, streams: Int64s, floors: Int64s, episodes: Int64s) -> None:
+        self.counters[streams, RECLAIMED_BEFORE], self.counters[streams, EPISODES_RECLAIMED] = (
+            floors,
+            episodes,
+        )
+
+    def note_clearing(self) -> None:
+        """Tell those who read ahead. Two writers that counted at once could hide one count."""
+        self.header[LAST_CLEARING] = secrets.randbits(63)
+
+    def _check(self, path: Path) -> None:
+        # In this order, because each only grows under a live writer.
+        seals = self.view[:, CHECKSUM].copy()
+        sound = (seals == CLAIMED) | (seals == _seals(np.arange(len(seals)), self.view))
+        for columns in (
+            (RECLAIMED_BEFORE, DURABLE, COMMITTED),
+            (EPISODES_RECLAIMED, DURABLE_EPISODES, EPISODES),
+        ):
+            floor, durable, end = (self.view[:, column].copy() for column in columns)
+            sound &= (floor >= 0) & (floor <= durable) & (durable <= end) & (end <= SERIAL_MASK)
+        if not sound.all():
+            raise damaged(path, f"the counters of stream {np.argmin(sound)} fail their check")
+
+
+def _seals(streams: Int64s, counters: Int64s) -> Int64s:
+    total = (streams + 1).astype(np.uint64)
+    for column in counters[:, :CHECKSUM].T:
+        total = (total + column.astype(np.uint64)) * np.uint64(_SEAL_FACTOR)
+    return total.view(np.int64)

@@ -1,0 +1,1 @@
+"""What the bytes in a folder mean. `docs/format.md` specifies them."""

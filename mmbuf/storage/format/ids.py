@@ -1,0 +1,77 @@
+"""The ids that callers see, which tell their buffer and do not survive damage.
+
+Such an id is the stored one with its position doubled, plus an odd offset of 62 random bits. So it
+is odd, and too large for a float64 or an int32 to hold: rounded or cut, it is no row's id.
+"""
+
+import secrets
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import ArgumentError, MissingRowError
+from ...fields.values import Int64s, integers
+from ..kernels import ids as kernels
+from ..kernels.tables import ID_MASK, SERIAL_MASK
+
+_INT64 = np.dtype(np.int64)
+_KEEP_WHOLE = 'keep batch["_id"] as it came, in a NumPy int64 array or a torch int64 tensor'
+
+
+def new_offset() -> int:
+    return 1 << 61 | secrets.randbits(61) | 1
+
+
+class Ids(NamedTuple):
+    """With an offset of zero, as format 1 has, callers see the stored ids."""
+
+    offset: int
+    streams: int
+
+    @property
+    def serials(self) -> int:
+        """How many rows a stream can be given in its life."""
+        return (SERIAL_MASK + 1) >> bool(self.offset)
+
+    def issue(self, stored: Int64s) -> Int64s:
+        """`stored` must be a one-dimensional int64 array."""
+        kernels.issue(self.offset, ids := stored.copy())
+        return ids
+
+    def issue_one(self, stored: int) -> int:
+        offset = self.offset
+        return (offset + stored + (stored & SERIAL_MASK)) & ID_MASK if offset else stored
+
+    def resolve(self, given: Any) -> Int64s:
+        """The stored id for each of a caller's, in the same shape. Padding stays -1."""
+        if type(given) is not np.ndarray or given.dtype is not _INT64:
+            given = _whole(given)
+        stored: Int64s = given.copy()
+        if (row := kernels.resolve(self.offset, self.streams, stored.ravel())) >= 0:
+            raise _unknown(given.item(row))
+        return stored
+
+    def missing(self, stored: int, fault: str) -> MissingRowError:
+        return MissingRowError(f"the transition with id {self.issue_one(int(stored))} {fault}")
+
+
+def _whole(given: Any) -> Int64s:
+    """Refuse a type that cannot have held the ids, even where their values look right."""
+    dtype = str(getattr(given, "dtype", "")).removeprefix("torch.")
+    if "float" in dtype and 0 not in given.shape:
+        raise ArgumentError(f"ids went through {dtype}, which rounds them; {_KEEP_WHOLE}")
+    if "int" in dtype and "int64" not in dtype and 0 not in given.shape:
+        raise ArgumentError(f"ids were cut to {dtype}, as JAX does by default; {_KEEP_WHOLE}")
+    return integers("ids", given)
+
+
+def _unknown(given: int) -> MissingRowError:
+    if -(1 << 31) <= given < 1 << 32:
+        cause = (
+            f"it was cut to 32 bits, as JAX does by default, or is a row's number; {_KEEP_WHOLE}"
+        )
+    elif given % 128 == 0:  # A float64 has no bits to spare for these.
+        cause = f"it went through a float, which rounded it; {_KEEP_WHOLE}"
+    else:
+        cause = "it is another buffer's; give each id to the buffer that it came from"
+    return MissingRowError(f"id {given} was never stored in this buffer: {cause}")

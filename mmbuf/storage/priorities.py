@@ -1,0 +1,161 @@
+"""A handle's priority tree, kept in step with the priorities on disk."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ArgumentError
+from ..fields.values import Floats, Int64s
+from .files.locks import PRIORITIES, Locks
+from .files.state import IGNORED_UPDATES
+from .kernels import priorities as priority_kernels
+from .kernels import sum_tree as kernels
+from .kernels.jit import bound, read_only
+from .kernels.random import empty_set
+from .kernels.sum_tree import BAD_PRIORITY, NO_MASS, UNKNOWN_ID
+from .kernels.tables import GONE, OK, RECOVERY_COUNT, SERIAL_MASK, STREAM_SHIFT, UNKNOWN_BLOCK
+from .read.reader import Projection, Reader
+
+
+def encode(priorities: Floats, alpha: float) -> Int64s:
+    """Check some priorities, and return them as `PRIORITY` records."""
+    records = np.empty(len(priorities), np.int64)
+    if (row := priority_kernels.encode(priorities.copy(), float(alpha), records)) >= 0:
+        raise _bad_priority(priorities[row])
+    return records
+
+
+def _bad_priority(value: float) -> ArgumentError:
+    return ArgumentError(
+        f"a priority must be at least 0, and fit a float32, as must its power; not {value}"
+    )
+
+
+class Priorities:
+    """Not thread-safe. Its first use reads every priority once; a draw or update is O(log n).
+
+    Arrays must be contiguous and one-dimensional.
+    """
+
+    def __init__(self, reader: Reader, alpha: float) -> None:
+        self._reader, self._files, self._alpha = reader, reader.files, float(alpha)
+        self._header = reader.files.state.header
+        bucket, ring, leaves = reader.layout.tree_shape()
+        self._tree = kernels.Tree(
+            np.empty(2 * leaves),
+            np.empty((2 * leaves, 2), np.int32),
+            np.empty((reader.layout.streams, 2), np.int64),
+            read_only(reader.files.journal),
+            np.array([-1]),
+            bucket.bit_length() - 1,
+            ring.bit_length() - 1,
+        )
+        self._extremes = self._tree.extremes.view(np.float32)
+        self._first_root = leaves // ring
+        self._default = (0.0, 0)
+        self._kernels: dict[Any, Callable[..., Any]] = {}
+        self._known = -1  # the blocks that there were when a kernel last found one lacking
+        self._no_columns = Projection(reader.layout, [])
+        self._has_crashed = bool(reader.files.state.view[:, RECOVERY_COUNT].any())
+
+    def default(self, streams: Int64s) -> int:
+        """The record for a new row of `streams`: the greatest priority that stays live, or 1."""
+        while not self._succeeded(self._call(kernels.catch_up, streams)):
+            pass
+        greatest = self._extremes.item(1, 1) or 1.0
+        if greatest != self._default[0]:
+            self._default = greatest, encode(np.array([greatest]), self._alpha).item()
+        return self._default[1]
+
+    def draw(
+        self, n: int, stream: int, random: Int64s, replace: bool = True
+    ) -> tuple[Int64s, Floats] | None:
+        """Ids and masses from a stream, or from all if that is -1. None if nothing has a mass.
+
+        Without replacement there may be fewer than `n`.
+        """
+        ids, masses = np.empty(n, np.int64), np.empty(n)
+        root = 1 if stream < 0 else self._first_root + stream
+        while True:
+            if replace:
+                status = self._call(kernels.descend, random, root, ids, masses)
+            else:
+                status = self._call(
+                    kernels.descend_distinct, random, root, ids, masses, empty_set(n)
+                )
+            if status == NO_MASS:
+                return None
+            if self._succeeded(status):
+                return (ids, masses) if replace else (ids[ids >= 0], masses[ids >= 0])
+
+    def total(self, stream: int) -> float:
+        """The mass that the last draw was from."""
+        return self._tree.totals.item(1 if stream < 0 else self._first_root + stream)
+
+    def extremes(self) -> tuple[float, float]:
+        """The least positive mass, or infinity, and the greatest priority."""
+        while not self._succeeded(self._call(kernels.catch_up, np.empty(0, np.int64))):
+            pass
+        return self._extremes.item(1, 0), self._extremes.item(1, 1)
+
+    def weights(self, masses: Floats, beta: float) -> NDArray[np.float32]:
+        """The importance weights of the last draw."""
+        weights = np.empty(len(masses), np.float32)
+        kernels.weigh(masses, self._extremes.item(1, 0), beta, weights)
+        return weights
+
+    def update(self, ids: Int64s, priorities: Floats, locks: Locks) -> None:
+        lost = 0
+        if self._has_crashed:
+            ids, lost = self._without_lost(ids)
+        locks.run(PRIORITIES, self._store, ids, priorities, lost)
+
+    def _store(self, ids: Int64s, priorities: Floats, lost: int) -> None:
+        work = np.empty((2, len(ids)), np.int64)
+        while True:
+            status, count = self._call(priority_kernels.update, self._alpha, ids, priorities, work)
+            if status == UNKNOWN_ID:
+                raise self._files.state.ids.missing(ids[count], "was never stored in this buffer")
+            if status == BAD_PRIORITY:
+                raise _bad_priority(priorities[count])
+            if self._succeeded(status):
+                break
+        if count + lost:
+            self._header[IGNORED_UPDATES] += count + lost
+
+    def _without_lost(self, ids: Int64s) -> tuple[Int64s, int]:
+        """Put -1 for each id whose row a crash lost, and whose position another row now has."""
+        status = GONE
+        while status == GONE:
+            oldest, ends = self._files.state.bounds()
+            streams, serials = ids >> STREAM_SHIFT, ids & SERIAL_MASK
+            held = np.flatnonzero((streams >= 0) & (streams < len(ends)))
+            streams, serials = streams[held], serials[held]
+            held = held[(oldest[streams] <= serials) & (serials < ends[streams])]
+            found, kept = ids[held], ids.copy()
+            status, row, _ = self._reader.attempt(found, self._no_columns, 0)
+        if status != OK:
+            raise self._reader.fault(status, int(found[row]))
+        lost = held[found != ids[held]]
+        kept[lost] = -1
+        return kept, len(lost)
+
+    def _call(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        if kernel not in self._kernels:
+            fixed = self._files.view, self._tree
+            self._kernels[kernel] = partial(bound(kernel, *fixed, *arguments), *fixed)
+        return self._kernels[kernel](*arguments)
+
+    def _succeeded(self, status: int) -> bool:
+        """False if a writer outran the kernel. The tree is then left to be built again."""
+        if status == OK:
+            self._known = -1
+            return True
+        self._tree.applied[0] = -1
+        if status == GONE or (status == UNKNOWN_BLOCK and self._files.refresh(self._known)):
+            self._known = self._files.known_blocks if status == UNKNOWN_BLOCK else -1
+            return False
+        raise self._files.fault(status, "a priority")

@@ -1,0 +1,1 @@
+"""Reading rows, episodes and priorities."""

@@ -1,0 +1,216 @@
+"""Reading transitions by id."""
+
+import math
+import sys
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from ...errors import Error, MissingRowError
+from ...fields.encodings import FieldEncoding
+from ...fields.values import Array, Bytes, Int64s
+from .. import system
+from ..files.logs import Files
+from ..files.scratch import Scratch
+from ..format.layout import FieldLocation, Layout
+from ..kernels.calls import CAN_SCATTER
+from ..kernels.gather import NUMBERS, VERIFY, gather
+from ..kernels.jit import bound
+from ..kernels.tables import (
+    COLUMN,
+    FLAGS_AT,
+    GONE,
+    MOST_RANGES,
+    OK,
+    PRIORITY,
+    SERIAL_MASK,
+    STREAM_SHIFT,
+    UNKNOWN_BLOCK,
+    StoreView,
+)
+from ..kernels.threads import Pair, on_two_threads
+
+_ROWS_AT_ONCE = 4096  # The disk is told of this many at a time.
+_PIECE_BYTES = 2048  # Smaller columns are read together, and copied to their places.
+# From this size a batch gains more from a second thread than the 100 µs that starting one costs.
+_SPLIT_BYTES, _COMPRESSED_SPLIT_BYTES = 3_000_000, 1_000_000
+_SPLIT_ROW_BYTES = 500_000  # The budget has no room for a second scratch for larger rows.
+_BYTE = np.dtype(np.uint8)
+_view: Callable[..., Array] = np.ndarray
+
+
+class Projection:
+    """What to read: some leaves and then, if asked, priorities, flags, checksums and steps."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        leaves: Iterable[int],
+        *,
+        priorities: bool = False,
+        flags: bool = False,
+        checksums: bool = False,
+        steps: bool = False,
+    ) -> None:
+        wanted = [
+            (layout.locations.get(n, FieldLocation(0, 0, 0)), layout.encodings[n]) for n in leaves
+        ]
+        # Only a read of whole transitions has all the bytes that the checksum covers.
+        self.checks = VERIFY if len(wanted) == len(layout.encodings) else 0
+        if priorities and layout.priority_log is not None:
+            wanted.append(
+                (FieldLocation(layout.priority_log, 0, 0), FieldEncoding.plain((), PRIORITY))
+            )
+        if flags:
+            wanted.append((FieldLocation(0, 0, FLAGS_AT), FieldEncoding.plain((), _BYTE)))
+        if checksums:
+            wanted.append((FieldLocation(0, 0, 0), FieldEncoding.plain((), np.dtype("<u4"))))
+        if steps:
+            wanted.append(
+                (FieldLocation(0, 0, 0), FieldEncoding.plain((layout.logs[0].record_bytes,), _BYTE))
+            )
+        # The kernel is given their addresses.
+        self._lookups = [
+            encoding.quantizer.table if encoding.quantizer else None for _, encoding in wanted
+        ]
+
+        # Frames get an allocation apart, so that keeping a batch's rewards does not keep its
+        # observations. In order of falling alignment, each array starts aligned for any rows.
+        self._row_bytes = [0, 0]
+        table = []
+        views: dict[int, tuple[tuple[int, ...], Any, bool, int]] = {}
+        for index in sorted(range(len(wanted)), key=lambda at: -wanted[at][1].leaf.dtype.alignment):
+            location, encoding = wanted[index]
+            is_wide, leaf = location.log > 0, encoding.leaf
+            views[index] = (leaf.shape, leaf.dtype, is_wide, self._row_bytes[is_wide])
+            if leaf.nbytes:
+                table.append(
+                    _column(location, encoding, self._lookups[index], self._row_bytes[is_wide])
+                )
+            self._row_bytes[is_wide] += leaf.nbytes
+        self.table = np.array(table, COLUMN)
+        if CAN_SCATTER:  # Elsewhere the room for the pieces holds the queue of advice.
+            _number_pieces(self.table, layout)
+        self._views = [views[index] for index in range(len(wanted))]
+        self._dtypes = [dtype for _, dtype, _, _ in self._views]
+        # With two more indices it returns a tuple however few the arrays are.
+        self._holders = itemgetter(*(is_wide for _, _, is_wide, _ in self._views), 0, 0)
+        self._sized: tuple[int, list[tuple[int, ...]], list[int]] = -1, [], []
+
+    def allocate(self, rows: int) -> tuple[Bytes, Bytes, list[Array]]:
+        """The narrow and the wide allocation, and the arrays within them."""
+        last_rows, shapes, offsets = self._sized
+        if rows != last_rows:
+            shapes = [(rows, *shape) for shape, _, _, _ in self._views]
+            offsets = [rows * start for _, _, _, start in self._views]
+            self._sized = rows, shapes, offsets  # in one step, which Ctrl-C cannot split
+        narrow = np.empty(rows * self._row_bytes[0], _BYTE)
+        wide = np.empty(rows * self._row_bytes[1], _BYTE)
+        arrays = map(_view, shapes, self._dtypes, self._holders((narrow, wide)), offsets)
+        return narrow, wide, list(arrays)
+
+
+def _column(
+    location: FieldLocation, encoding: FieldEncoding, lookup: Array | None, start: int
+) -> tuple[int, ...]:
+    """A `COLUMN`."""
+    runs, leaf = math.prod(encoding.leaf.shape[: encoding.axis]), encoding.leaf
+    table = 0 if lookup is None else lookup.ctypes.data
+    sizes = encoding.frame_bytes // runs, table, encoding.dtype.itemsize, leaf.dtype.itemsize
+    return location.log, location.part, location.offset, leaf.nbytes, start, runs, *sizes, -1
+
+
+def _number_pieces(table: Array, layout: Layout) -> None:
+    """Find the logs whose columns are large, and are together whole records as stored."""
+    for number, log in enumerate(layout.logs[: layout.episode_log]):
+        if number == 0 or log.frame_bytes < _PIECE_BYTES:
+            continue
+        own = np.flatnonzero(table["log"] == number)
+        if 0 < len(own) <= MOST_RANGES and not table["table"][own].any():
+            size = len(set(table["part"][own])) * log.frame_bytes
+            if table["size"][own].sum() == size >= len(own) * _PIECE_BYTES:
+                order = np.lexsort((table["offset"][own], table["part"][own]))
+                table["piece"][own] = np.argsort(order)
+
+
+class Reader:
+    """Not thread-safe: it owns the kernel's work table and scratch."""
+
+    def __init__(self, files: Files) -> None:
+        self.files, self.layout = files, files.layout
+        self._tools = Scratch(self.layout, files.view)
+        self.view = self._tools.view
+        self._split_bytes = (
+            _COMPRESSED_SPLIT_BYTES if self.layout.packing.compress else _SPLIT_BYTES
+        )
+        if self.layout.row_bytes > _SPLIT_ROW_BYTES:
+            self._split_bytes = sys.maxsize
+
+    @cached_property
+    def _gather(self) -> Callable[..., Pair]:
+        """The kernel, which this compiles, less the arguments that never change."""
+        self._own = self.view, self._work_table()
+        rest = ids_of(0, 0, 0), np.empty(0, COLUMN), *[np.empty(0, _BYTE)] * 2, 0, 0, 0
+        self._gather_both = on_two_threads(gather, *self._own, *rest)
+        return partial(bound(gather, *self._own, *rest), *self._own)
+
+    @cached_property
+    def _other(self) -> tuple[StoreView, Int64s]:
+        """The second thread's memory, which most readers never need."""
+        self._other_tools = Scratch(self.layout, self.view)
+        return self._other_tools.view, self._work_table()
+
+    def _work_table(self) -> Int64s:
+        return np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
+
+    def _gather_halves(self, *arguments: Any) -> Pair:
+        *job, first, stop = arguments
+        half = (first + stop) // 2
+        own, other = self._gather_both(
+            (*self._own, *job, first, half), (*self._other, *job, half, stop)
+        )
+        return other if own[0] == OK else own
+
+    def attempt(
+        self, ids: Int64s, columns: Projection, checks: int
+    ) -> tuple[int, int, list[Array]]:
+        """Gather `ids`, setting their eras. Returns a status, the row it concerns, and arrays.
+
+        `ids` must be a contiguous, one-dimensional int64 array.
+        """
+        narrow, wide, arrays = columns.allocate(rows := len(ids))
+        known, kernel = -1, self._gather
+        if len(wide) >= self._split_bytes and system.core_count() > 1:
+            kernel = self._gather_halves
+        remaps = (watch := self.files.state.watch) and watch.remaps
+        while True:
+            status, row = kernel(ids, columns.table, narrow, wide, checks, 0, rows)
+            if watch and remaps != (remaps := watch.follow()):  # It may have read stale maps.
+                continue
+            if status == OK:
+                return OK, 0, arrays
+            if status != UNKNOWN_BLOCK or not self.files.refresh(known):
+                return status, row, []
+            known = self.files.known_blocks
+
+    def read(self, ids: Int64s, columns: Projection, verify: bool = False) -> list[Array]:
+        """Gather `ids`, setting their eras, and verify them if asked or if they are whole rows."""
+        status, row, arrays = self.attempt(ids, columns, VERIFY if verify else columns.checks)
+        if status != OK:
+            raise self.fault(status, int(ids[row]))
+        return arrays
+
+    def fault(self, status: int, row_id: int) -> Error:
+        subject = f"transition {row_id & SERIAL_MASK} of stream {row_id >> STREAM_SHIFT}"
+        if status == GONE:
+            return MissingRowError(f"{subject} was evicted while it was being read")
+        return self.files.fault(status, subject)
+
+
+def ids_of(stream: int, start: int, stop: int) -> Int64s:
+    """The ids, less their eras, of a range of a stream's positions."""
+    base = stream << STREAM_SHIFT
+    return np.arange(base + start, base + stop, dtype=np.int64)

@@ -1,0 +1,1 @@
+"""Finding what is whole after a crash, and what is damaged."""

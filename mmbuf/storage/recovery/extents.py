@@ -1,0 +1,71 @@
+"""Where some streams' live records are, and which slots hold them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...errors import damaged
+from ...fields.values import Int64s
+from ..files.logs import TABLE_NAME, Files
+from ..format.links import links_of
+from ..kernels.tables import EPISODES_RECLAIMED, RECLAIMED_BEFORE, STREAM_SHIFT
+from ..read.reader import Projection, Reader
+
+
+class LiveExtents(NamedTuple):
+    """The first and the past-the-last live record of some streams, as (streams, logs)."""
+
+    streams: Int64s
+    tails: Int64s
+    heads: Int64s
+
+    def blocks(self, files: Files, number: int) -> tuple[Int64s, Int64s]:
+        """The number of each stream's first block in a log, and how many it has."""
+        per_block = files.layout.logs[number].block_records
+        tails, heads = self.tails[:, number], self.heads[:, number]
+        firsts = tails // per_block
+        return firsts, np.where(heads == tails, 0, (heads - 1) // per_block + 1 - firsts)
+
+    def slots(self, files: Files, number: int) -> tuple[Int64s, Int64s]:
+        """The slots of those blocks, and their streams. Each must exist, and have one owner."""
+        log, segments = files.layout.logs[number], files.segments[number]
+        firsts, counts = self.blocks(files, number)
+        if not ((counts >= 0) & (counts <= log.ring_blocks)).all():
+            raise damaged(files.folder, "a stream's counters span more blocks than it can have")
+        streams = np.repeat(self.streams, counts)
+        blocks = np.arange(len(streams)) + np.repeat(firsts + counts - np.cumsum(counts), counts)
+        slots = files.rings[number][streams, blocks % log.ring_blocks].astype(np.int64) - 1
+        if (slots < 0).any() or len(np.unique(slots)) < len(slots):
+            raise damaged(files.folder / TABLE_NAME, "a block is missing, or listed twice")
+        if (slots >= min(segments.blocks, len(files.owners[number]))).any():
+            name = segments.name(segments.blocks // log.segment_blocks)
+            raise damaged(files.folder, f"segments/{name} is missing or cut off")
+        return slots, streams
+
+
+def live_extents(reader: Reader, streams: Int64s, ends: Int64s, episodes: Int64s) -> LiveExtents:
+    """On the way it verifies each stream's oldest and newest row, and the block table."""
+    files, layout = reader.files, reader.layout
+    files.refresh()
+    floors, episode_floors = files.state.view[streams][:, [RECLAIMED_BEFORE, EPISODES_RECLAIMED]].T
+    tails = np.repeat(floors[:, np.newaxis], len(layout.logs), axis=1)
+    heads, held = tails.copy(), floors < ends
+    tails[held] = record_numbers(reader, streams[held], floors[held])
+    heads[held] = record_numbers(reader, streams[held], ends[held] - 1, past=True)
+    tails[:, layout.episode_log], heads[:, layout.episode_log] = episode_floors, episodes
+    found = LiveExtents(streams, tails, heads)
+    for number in range(len(layout.logs)):
+        found.slots(files, number)
+    return found
+
+
+def record_numbers(reader: Reader, streams: Int64s, serials: Int64s, past: bool = False) -> Int64s:
+    """Where a row of each stream starts in each log, or where it ends. Not for the episode log."""
+    layout = reader.layout
+    numbers = np.repeat(serials[:, np.newaxis] + past, len(layout.logs), axis=1)
+    ids = streams << STREAM_SHIFT | serials
+    [steps] = reader.read(ids, Projection(layout, [], steps=True), verify=True)
+    for number in range(1, layout.episode_log):
+        links = links_of(layout, number, steps)
+        numbers[:, number] = links.firsts + past * links.records
+    return numbers

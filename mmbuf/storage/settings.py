@@ -1,0 +1,92 @@
+"""Creating a buffer with the caller's settings, or checking them against the stored ones."""
+
+from pathlib import Path
+from typing import Any
+
+from ..arguments import real_number, whole_number
+from ..errors import ArgumentError
+from ..fields.packing import Packing
+from ..fields.roles import Roles
+from ..fields.schema import Schema
+from .budget import Budget
+from .files.folder import holds_buffer, require_lasting
+from .files.scratch import zstd
+from .format.manifest import Manifest
+from .store import Store
+
+
+def create_or_resume(
+    folder: Path,
+    budget: Budget,
+    capacity: int | None,
+    streams: int | None,
+    alpha: float | None,
+    packing: Packing,
+    declared: Any,
+    roles: Roles | None,
+) -> Store:
+    """Open a folder for writing. A setting that is None means the stored one."""
+    capacity = None if capacity is None else whole_number("capacity", capacity, 1)
+    streams = None if streams is None else whole_number("streams", streams, 1)
+    alpha = None if alpha is None else real_number("alpha", alpha)
+    new = None
+    require_lasting(folder)
+    if not holds_buffer(folder):
+        if capacity is None:
+            raise ArgumentError(f"there is no buffer in {folder}; give a capacity to create one")
+        new = Manifest(capacity, streams or 1, alpha, packing)
+        if packing.compress == "zstd":
+            zstd()  # which raises if it is not installed
+        if declared is not None:  # Refuse before anything is created.
+            layout = new.with_schema(Schema.declare(declared, roles)).layout
+            assert layout is not None
+            budget.mapped_records(layout)
+    store = Store(folder, budget, writable=True, new=new)
+    try:
+        stored = store.manifest
+        _agree(folder, "capacity", stored.capacity, capacity)
+        _agree(folder, "streams", stored.streams, streams)
+        _agree(folder, "alpha", stored.alpha, alpha)
+        known = stored.roles if stored.layout is None else _ruled_out(stored.layout.schema.roles)
+        asked = known if roles is None else roles
+        schema = None if declared is None else Schema.declare(declared, asked)
+        store.set_schema(schema, packing, roles)  # Until there is a schema, the options may change.
+        if (layout := store.layout) is not None:
+            given = packing.over(layout.packing).resolved(layout.schema)
+            for name, own, other in zip(Packing._fields, layout.packing, given, strict=True):
+                _agree(folder, name, own or False, other or False)
+            _agree(folder, "schema", layout.schema.tree, schema and schema.tree)
+            _agree_on_roles(store, layout.schema, roles or {})
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def _ruled_out(roles: Roles) -> Roles:
+    return {role: None for role, name in roles.items() if name is None}
+
+
+def _agree_on_roles(store: Store, schema: Schema, roles: Roles) -> None:
+    """Rows were marked by the stored roles, so all that can be added is that one has no field."""
+    wanted = Schema.declare(schema.tree, roles).roles if roles else {}
+    for role in wanted:
+        is_asked = role in roles or wanted[role] in roles.values()
+        if is_asked and wanted[role] != schema.roles.get(role):
+            folder = str(store.folder)
+            raise ArgumentError(
+                f"the buffer in {folder} was stored with {schema.roles.get(role)!r} as {role}, not "
+                f"{wanted[role]!r}; use another folder, or the copy that "
+                f"mmbuf.convert({folder!r}, NEW_FOLDER, roles={roles}) makes"
+            )
+    if absent := [role for role in _ruled_out(wanted) if role not in schema.roles]:
+        store.rule_out(absent)
+
+
+def _agree(folder: Path, name: str, stored: Any, given: Any) -> None:
+    if given is not None and given != stored:
+        remedy = ", or make a copy with mmbuf.convert" if name != "schema" else ""
+        raise ArgumentError(
+            f"the buffer in {folder} has {name}={stored}, not {given}; "
+            f"leave {name} out to resume it, or use another folder{remedy}"
+        )

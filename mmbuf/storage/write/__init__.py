@@ -1,0 +1,1 @@
+"""Checking rows, appending them, and making them durable."""

@@ -1,0 +1,120 @@
+"""Making a writer's rows durable and freeing its evicted ones, on request and in the background."""
+
+import threading
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import Error, NotFoundError
+from ...fields.values import Int64s
+from ..files.blocks import Blocks
+from ..files.locks import Locks
+from ..files.logs import Files
+from ..kernels.tables import COMMITTED, DURABLE, DURABLE_EPISODES, EPISODES, RECLAIMED_BEFORE
+from ..read.episodes import first_episodes
+from ..read.reader import Reader
+from ..recovery.extents import record_numbers
+
+PERIOD_SECONDS = 5.0
+THREAD_NAME = "mmbuf-flush"
+
+
+class Flusher:
+    """It runs beside the append kernel, which changes only what lies past the committed rows.
+
+    Hold `turn` to give up a claim, or to free blocks.
+    """
+
+    def __init__(
+        self, files: Files, locks: Locks, blocks: Blocks, is_claimed: NDArray[np.bool_]
+    ) -> None:
+        self._files, self._locks, self._blocks, self._is_claimed = files, locks, blocks, is_claimed
+        self._reader = Reader(files)
+        self.turn = threading.RLock()
+        self._flushes = 0
+        self._is_stopping = False
+        # Not an `Event`, whose `set` keeps a lock if Ctrl-C lands in it.
+        self._wanted: SimpleQueue[None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+            with suppress(RuntimeError):  # At exit none can start. `add` then flushes for itself.
+                thread.start()
+                self._thread = thread
+
+    def wake(self) -> None:
+        if self._wanted.empty():
+            self._wanted.put(None)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._wanted.put(None)
+        with self.turn:  # Before Python 3.13, a join that Ctrl-C has interrupted waits no more.
+            pass
+        if self._thread is not None:
+            self._thread.join()
+
+    def catch_up(self) -> None:
+        """Wait for the flush that is under way, or else flush."""
+        done = self._flushes
+        with self.turn:
+            if self._flushes == done:
+                self.flush()
+
+    def flush(
+        self, everything: bool = False, patient: bool = False, least: Int64s | None = None
+    ) -> None:
+        """With `everything`, other handles' rows and all priorities become durable too.
+
+        Under a lease nothing is freed, unless `patient` says to wait for it to end. `least`
+        has a position for every stream, short of its end, to raise its floor to.
+        """
+        with self.turn:
+            try:
+                self._files.require_undeleted()
+            except NotFoundError:
+                self._is_claimed[:] = False  # So the next add claims, and meets the same fault.
+                raise
+            files, reader, streams = self._files, self._reader, np.flatnonzero(self._is_claimed)
+            counters, ends = files.state.counters, files.state.view[streams, COMMITTED]
+            heads = counters[streams, EPISODES]  # read later, so it counts all of those rows
+            floors = np.maximum(
+                counters[streams, RECLAIMED_BEFORE], ends - files.layout.stream_rows
+            )
+            if least is not None:
+                floors = np.maximum(floors, least[streams])
+            moved = floors > self._blocks.tails[streams, 0]
+            is_dirty = (counters[streams, DURABLE] != ends).any()
+            if not (everything or is_dirty or moved.any()):
+                return
+            # Each step reaches the disk before the next relies on it.
+            if everything:
+                files.refresh()
+            if everything or is_dirty:
+                files.sync()
+            counters[streams, DURABLE_EPISODES] = first_episodes(reader, streams, ends, heads)
+            counters[streams, DURABLE] = ends
+            streams, floors, episode_log = streams[moved], floors[moved], files.layout.episode_log
+            tails = record_numbers(reader, streams, floors)
+            tails[:, episode_log] = first_episodes(reader, streams, floors, heads[moved])
+            raising = partial(files.state.raise_floors, streams, floors, tails[:, episode_log])
+            may_free = self._locks.unless_leased(raising, patient)
+            files.sync_state()
+            if may_free:
+                self._blocks.release(streams, tails)
+            self._flushes += 1
+
+    def _run(self) -> None:
+        while True:
+            with suppress(Empty):
+                self._wanted.get(timeout=PERIOD_SECONDS)
+            # The writer meets the same fault when it must flush.
+            with self.turn, suppress(Error, OSError):
+                if self._is_stopping:
+                    return
+                self.flush()

@@ -1,0 +1,134 @@
+import json
+import math
+import os
+import re
+import signal
+import struct
+
+import pytest
+from helpers import ROOT, assert_same, plain, start_python, steps
+
+import mmbuf
+from mmbuf.cli.main import main
+
+
+def test_info(closed, capsys):
+    assert main(["info", str(closed)]) == 0
+    text = capsys.readouterr().out
+    assert "5,000 transitions" in text
+    assert "next_obs    float32  (3,)" in text
+    assert main(["info", str(closed), "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["format"], facts["stream_lengths"]) == ("mmbuf buffer", [5000])
+    assert facts["fields"]["obs"] == {"dtype": "float32", "shape": [3]}
+    documented = (ROOT / "docs/archives.md").read_text("utf-8").partition("## Inspecting")[2]
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", documented, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(facts)
+
+
+def test_json_has_null_for_a_return_that_is_not_finite(buffer, capsys):
+    buffer.extend(reward=[1, math.inf], terminated=[True, True])
+    assert main(["info", str(buffer.path), "--json", "--memory", "none"]) == 0
+    returns = json.loads(capsys.readouterr().out)["episode_return"]
+    assert returns == {"min": 1, "mean": None, "max": None}
+
+
+def test_a_list_may_be_given_in_several_flags(filled, tmp_path):
+    flags = "--fields x --rename obs=x --fields y,reward --rename action=y --memory none"
+    assert main(["convert", str(filled.path), str(tmp_path / "copy"), *flags.split()]) == 0
+    with mmbuf.open(tmp_path / "copy") as copy:
+        assert set(copy.schema) == {"x", "y", "reward"}
+
+
+def test_info_on_a_buffer_in_use_that_has_no_rows(buffer, capsys):
+    assert main(["info", str(buffer.path)]) == 0
+    assert "none yet" in capsys.readouterr().out
+
+
+def test_convert_there_and_back(closed, tmp_path, capsys):
+    archive, copy = str(tmp_path / "x.h5"), str(tmp_path / "copy")
+    assert main(["convert", str(closed), archive, "--layout", "compact", "--memory", "32MB"]) == 0
+    assert main(["convert", archive, copy, "--fields", "obs,action"]) == 0
+    assert main(["convert", archive, copy, "--capacity", "100"]) == 1
+    assert capsys.readouterr().err == f"mmbuf: error: {copy} exists; add --force to replace it\n"
+    assert main(["convert", archive, copy, "--capacity", "100", "--force"]) == 0
+    with mmbuf.open(copy) as buffer:
+        assert_same(plain(buffer.read()), steps(4900, 5000))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "info nothing",
+        "info .",
+        "convert replay x.npz",
+        "convert replay x.h5 --memory 1kB",
+        "convert replay x.h5 --fields nope",
+        "convert replay x.h5 --alpha 1",
+        "convert replay x.h5 --rename obs",
+        "convert replay replay/state.npy/x.h5",
+        "convert replay",
+        "demo nothing",
+        "",
+    ],
+)
+def test_an_error_is_one_line(closed, monkeypatch, capsys, line):
+    monkeypatch.chdir(closed.parent)
+    try:
+        status = main(line.split())
+    except SystemExit as usage:
+        status = usage.code
+    output = capsys.readouterr()
+    assert status in (1, 2)
+    assert (output.out, output.err[:14], output.err.count("\n")) == ("", "mmbuf: error: ", 1)
+    assert os.listdir() == ["replay"]
+
+
+@pytest.mark.parametrize(("name", "sent"), [("x.h5", signal.SIGINT), ("copy", signal.SIGTERM)])
+@pytest.mark.slow
+def test_a_terminal_shows_progress_and_an_interrupt_leaves_nothing(folder, name, sent):
+    fcntl, pty, termios = map(pytest.importorskip, ("fcntl", "pty", "termios"))
+    with mmbuf.ReplayBuffer(folder, 3000) as buffer:
+        buffer.extend(steps(0, 3000, 2000))
+    code = """
+        import signal, time
+        from mmbuf.archives.source import Room
+        from mmbuf.cli.main import run
+        from mmbuf.storage.read.reader import Reader
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & ignores it.
+        Room.slab_rows, read = lambda *_: 1, Reader.read  # Slow enough to be caught in the act.
+        Reader.read = lambda *given, **named: time.sleep(0.01) or read(*given, **named)
+        run()
+    """
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    with start_python(code, "convert", folder, folder.parent / name, stderr=terminal) as process:
+        os.close(terminal)
+        shown = b""
+        while b"rows/s" not in shown:
+            shown += os.read(screen, 4096)
+        process.send_signal(sent)
+        while b"interrupted" not in shown:
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    assert b"converting" in shown
+    assert process.returncode == 130
+    assert os.listdir(folder.parent) == ["replay"]
+
+
+def test_demo(tmp_path, capsys):
+    assert main(["demo", str(tmp_path), "--steps", "200"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines[4:9]] == ["add", "sample", "export", "import", "read"]
+    assert "identical" in lines[10]
+    assert os.listdir(tmp_path) == []
+
+
+def test_demo_notices_a_difference(tmp_path, capsys, monkeypatch):
+    read = mmbuf.ReplayBuffer.read
+    monkeypatch.setattr(
+        mmbuf.ReplayBuffer, "read", lambda self, start, stop: read(self, start + 1, stop)
+    )
+    assert main(["demo", str(tmp_path), "--steps", "20"]) == 1
+    assert "differ" in capsys.readouterr().err
+    assert os.listdir(tmp_path) == []

@@ -1,0 +1,77 @@
+"""What was released stays, and imports point one way.
+
+Before a release, running this file adds what is new to `released.json`.
+"""
+
+import ast
+import inspect
+import json
+from importlib.util import resolve_name
+
+from helpers import ROOT
+
+import mmbuf
+from mmbuf.cli.main import _parser
+
+RELEASED = ROOT / "tests/compatibility/released.json"
+LAYERS = [
+    "__main__",
+    "adapters cli",
+    "__init__",
+    "distributed",
+    "archives",
+    "buffer",
+    "batching handle steps",
+    "sampling",
+    "storage",
+    "fields",
+    "arguments errors",
+]
+
+
+def parameters(call):
+    """Each with its default, and with its place if it can be given by position."""
+    for place, each in enumerate(inspect.signature(call).parameters.values()):
+        text = str(each.replace(annotation=each.empty))
+        yield text if each.kind >= each.KEYWORD_ONLY else f"{place}:{text}"
+
+
+def interface():
+    """For each public name: its parameters, an error's bases, or a command's flags."""
+    names = {name: getattr(mmbuf, name) for name in mmbuf.__all__ if "rror" not in name}
+    for name, member in vars(mmbuf.ReplayBuffer).items():
+        if not name.startswith("_"):
+            names[f"ReplayBuffer.{name}"] = getattr(member, "fget", member)
+    found = {name: list(parameters(call)) for name, call in names.items()}
+    for name in mmbuf.errors.__all__:
+        found[f"errors.{name}"] = [
+            kind.__name__ for kind in getattr(mmbuf.errors, name).mro()[1:-3]
+        ]
+    for name, command in _parser()._subparsers._group_actions[0].choices.items():
+        flags = [each.option_strings or [each.dest] for each in command._actions]
+        found[f"mmbuf {name}"] = [spellings[-1] for spellings in flags]
+    return found
+
+
+def test_what_was_released_is_still_there():
+    current = interface()
+    for name, members in json.loads(RELEASED.read_text()).items():
+        assert set(members) <= set(current[name]), name
+
+
+def test_imports_point_down():
+    depths = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
+    for path in (ROOT / "mmbuf").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                module = resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
+                for alias in node.names:
+                    top = f"{module}.{alias.name}".split(".")[1]
+                    assert depths.get(top, depths["__init__"]) >= depths[parts[1]], (path, module)
+
+
+if __name__ == "__main__":
+    test_what_was_released_is_still_there()
+    lines = [f" {json.dumps(name)}: {json.dumps(each)}" for name, each in interface().items()]
+    RELEASED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

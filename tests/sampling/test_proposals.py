@@ -1,0 +1,98 @@
+"""`propose` and `accept`: several buffers drawn from as one."""
+
+import itertools
+import pickle
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from helpers import assert_frequencies, assert_same, steps
+
+import mmbuf
+from mmbuf.distributed.proposals import accept, last_clearing, propose
+from mmbuf.errors import ArgumentError, MissingRowError
+
+
+@pytest.fixture
+def make(tmp_path):
+    """Buffers that hold ranges of `steps`, where transition k has the priority k % 4."""
+    with ExitStack() as stack:
+
+        def buffers(ranges, alpha=None):
+            for seed, (start, stop) in enumerate(ranges):
+                buffer = mmbuf.ReplayBuffer(tmp_path / str(seed), 100, alpha=alpha, seed=seed)
+                marks = {"_priority": np.arange(start, stop) % 4} if alpha else {}
+                if start < stop:
+                    buffer.extend(steps(start, stop), **marks)
+                yield stack.enter_context(buffer)
+
+        yield lambda *arguments: list(buffers(*arguments))
+
+
+def draw(buffers, n, **options):
+    """The number of each draw's first transition, in the order drawn."""
+    drawn = []
+    for buffer in buffers:
+        proposal = propose(buffer, n, **options)
+        if count := len(proposal.times):
+            actions = accept(buffer, proposal, count)["action"].reshape(count, -1)
+            drawn += zip(proposal.times.tolist(), actions[:, 0].tolist(), strict=True)
+    return [number for _, number in sorted(drawn)[:n]]
+
+
+RANGES = [(0, 40), (46, 55), (0, 0), (60, 70)]
+HELD = [number for each in RANGES for number in range(*each)]
+
+
+@pytest.mark.parametrize("alpha", [None, 1])
+@pytest.mark.parametrize("length", [None, 4, 9])
+def test_the_earliest_are_a_draw_from_all(make, alpha, length):
+    span = length or 1
+    starts = [k for k in HELD if k + span - 1 in HELD and k % 10 + span <= 10]
+    buffers = make(RANGES, alpha)
+    drawn = [k for _ in range(150) for k in draw(buffers, 20, length=length)]
+    assert_frequencies(drawn, {k: k % 4 if alpha else 1 for k in starts})
+
+
+@pytest.mark.parametrize("alpha", [None, 3])
+def test_without_replacement_they_are_drawn_one_after_another(make, alpha):
+    buffers = make([(0, 4), (5, 7)], alpha)
+    masses = {k: (k % 4) ** alpha if alpha else 1 for k in (0, 1, 2, 3, 5, 6)}
+    total = sum(masses.values())
+    pairs = {
+        (a, b): masses[a] * masses[b] / (total - masses[a])
+        for a, b in itertools.permutations(masses, 2)
+    }
+    assert_frequencies([tuple(draw(buffers, 3, replace=False)[:2]) for _ in range(1000)], pairs)
+    assert sorted(draw(buffers, 9, replace=False)) == [k for k in masses if masses[k]]
+
+
+@pytest.mark.parametrize("replace", [True, False])
+def test_episodes(make, replace):
+    buffers = make(RANGES, 1)
+    drawn = [k for _ in range(300) for k in draw(buffers, 3, episodes=True, replace=replace)]
+    assert_frequencies(drawn, dict.fromkeys([0, 10, 20, 30, 46, 60], 1))
+
+
+def test_what_a_proposal_tells_and_reads(make):
+    buffer, empty = make([(0, 20), (0, 0)], 2)
+    buffer.update_priorities(buffer.read()["_id"][1::4], 0.5)
+    proposal = pickle.loads(pickle.dumps(propose(buffer, 8, fields=["action"])))
+    assert (proposal.least_mass, proposal.greatest_priority) == (0.25, 3)
+    batch = accept(buffer, proposal, 5)
+    assert_same(batch, buffer.get(batch["_id"], fields=["action"]))
+    assert (proposal.masses[:5] == buffer.get(batch["_id"])["_priority"] ** 2).all()
+    nothing = propose(empty, 8)
+    assert (len(nothing.times), nothing.least_mass, nothing.greatest_priority) == (0, np.inf, 0)
+
+    with pytest.raises(ArgumentError, match="only the buffer that made"):
+        accept(empty, proposal, 1)
+    with pytest.raises(ArgumentError, match="at most 8"):
+        accept(buffer, proposal, 9)
+    with pytest.raises(ArgumentError, match="whole episodes"):
+        propose(buffer, 1, episodes=True, length=2)
+    assert proposal.last_clearing == last_clearing(buffer)
+    buffer.clear()
+    assert proposal.last_clearing != last_clearing(buffer)
+    with pytest.raises(MissingRowError, match="evicted"):
+        accept(buffer, proposal, 5)
