@@ -1,8 +1,10 @@
 """Checking the numbers, paths and byte sizes that callers pass, and writing them for people."""
 
+import json
 import math
 import operator
 import re
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from os import PathLike, fspath
 from pathlib import Path
@@ -65,6 +67,30 @@ def absolute(path: PathArgument) -> Path:
     if not isinstance(path, str | PathLike) or not fspath(path) or "\0" in str(path):
         raise ArgumentError(f"expected a path, not {path!r}")
     return Path(path).expanduser().absolute()
+
+
+def field_names(fields: Iterable[str]) -> tuple[str, ...]:
+    try:
+        names = (fields,) if isinstance(fields, str) else tuple(fields)
+        if not isinstance(fields, Mapping) and all(isinstance(name, str) for name in names):
+            return names
+    except TypeError:
+        pass
+    raise ArgumentError(f"fields must be a list of names, not {fields!r}")
+
+
+def checked_json(name: str, value: Any) -> Any:
+    """Return `value` as JSON gives it back. NumPy's and torch's values become numbers and lists."""
+    try:
+        return json.loads(json.dumps(value, default=_plain_number))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"{name} must be JSON: {error}") from error
+
+
+def _plain_number(value: Any) -> Any:
+    if not hasattr(value, "tolist"):  # as NumPy's and torch's values have
+        raise TypeError(f"a {type(value).__name__} is not a number, text, a list or a dict")
+    return value.tolist()
 
 
 def checked_seed(seed: Any) -> int | None:

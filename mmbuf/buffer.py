@@ -15,14 +15,15 @@ from .batching.tensors import Device
 from .errors import ArgumentError, FormatError
 from .fields.packing import Packing
 from .fields.roles import checked_roles
-from .fields.values import Array, Batch, Int64s, integers
+from .fields.values import Array, Batch, Int64s, integers, stream_list
 from .handle import Handle
 from .sampling.episodes import episode_stats
 from .sampling.request import Request, Window, optional_window
-from .steps import first_schema, merged, pop_marks, priority_updates, row_count, stream_list
+from .steps import first_schema, merged, pop_marks, priority_updates, row_count
 from .storage import system
 from .storage.budget import Budget
 from .storage.files.state import IGNORED_UPDATES
+from .storage.format.ids import serials_and_streams
 from .storage.priorities import Priorities
 from .storage.settings import create_or_resume
 from .storage.store import Store
@@ -90,6 +91,17 @@ class ReplayBuffer:
         with self._handle.lock():
             layout = self._handle.store.layout
             return None if layout is None else copy.deepcopy(layout.schema.tree)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """A copy of the JSON values that are kept with the buffer."""
+        with self._handle.lock():
+            return self._handle.store.attributes()
+
+    def set_attributes(self, values: Mapping[str, Any]) -> None:
+        """Add these JSON values, or replace those of the same names, in one durable step."""
+        with self._handle.lock():
+            self._handle.store.set_attributes(values)
 
     def __len__(self) -> int:
         oldest, ends = self.bounds()
@@ -277,7 +289,7 @@ class ReplayBuffer:
 
     def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
         """The serial number and the stream of each id, held or not. Both are -1 for padding."""
-        return lookup.places(self._ids.resolve(ids))
+        return serials_and_streams(self._ids.resolve(ids))
 
     def stats(self) -> dict[str, Any]:
         """Counts and sizes, in plain numbers. It reads the episode log, but few steps."""

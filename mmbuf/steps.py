@@ -9,12 +9,10 @@ from .batching.selection import MARKS
 from .errors import ArgumentError, SchemaError
 from .fields import dtypes, trees
 from .fields.schema import Leaf, Schema
-from .fields.values import Array, Bytes, Int64s, fit, integers, to_array
+from .fields.values import Array, Bytes, Int64s, fit, to_array
 from .storage.format.manifest import Manifest
-from .storage.kernels.tables import FIRST, NO_NEXT
-from .storage.kernels.write_state import NOT_FIRST
 from .storage.priorities import encode
-from .storage.write.stage import checked_arrays
+from .storage.write.stage import checked_arrays, staged_flags
 
 
 def merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
@@ -85,27 +83,9 @@ def pop_marks(fields: dict[str, Any], lead: tuple[int, ...], alpha: float | None
     return Marks(flags, encode(priority.ravel(), alpha))
 
 
-def staged_flags(lead: tuple[int, ...], first: Array | None, has_next: Array | None) -> Bytes:
-    flags = np.zeros(lead, np.uint8)
-    if first is not None:
-        flags |= np.where(first, np.uint8(FIRST), np.uint8(NOT_FIRST))
-    if has_next is not None:
-        flags |= np.where(has_next, np.uint8(0), np.uint8(NO_NEXT))
-    return flags
-
-
 def _mark(name: str, value: Any, lead: tuple[int, ...], dtype: type) -> Array:
     leaf = Leaf((name,), name, (), np.dtype(dtype))
     return fit(leaf.array(value, lead), leaf.dtype, name)
-
-
-def stream_list(streams: Any, count: int) -> Int64s:
-    numbers = integers("streams", streams)
-    if numbers.ndim != 1 or ((numbers < 0) | (numbers >= count)).any():
-        raise ArgumentError(f"streams must be a list of numbers from 0 to {count - 1}")
-    if len(set(numbers.tolist())) < len(numbers):
-        raise ArgumentError("streams lists a stream twice; use extend for consecutive steps")
-    return numbers
 
 
 def priority_updates(numbers: Int64s, priorities: Any) -> tuple[Int64s, Array]:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from ..arguments import switch, whole_number
+from ..arguments import field_names, switch, whole_number
 from ..errors import ArgumentError, FormatError, NotFoundError, SchemaError, disk_errors
 from ..fields import trees
 from ..fields.roles import Roles, checked_roles
-from ..sampling.request import field_names
 from ..storage.budget import Budget
 from ..storage.files.folder import holds_buffer
 from .containers import hdf5

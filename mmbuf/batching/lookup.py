@@ -8,13 +8,13 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
+from ..arguments import field_names
 from ..errors import ArgumentError, MissingRowError, NotEnoughDataError
 from ..fields.values import Array, Batch, Int64s
 from ..handle import Handle
-from ..sampling.request import field_names
 from ..storage.files.locks import leased
-from ..storage.kernels.tables import OK, SERIAL_MASK, STREAM_SHIFT
-from ..storage.read.reader import ids_of
+from ..storage.format.ids import ids_of, serials_and_streams
+from ..storage.kernels.tables import OK, STREAM_SHIFT
 from .assembly import Assembler, blank, reshaped
 from .selection import Selection
 
@@ -43,7 +43,7 @@ def by_id(handle: Handle, asked: Int64s, fields: Iterable[str] | None) -> Batch:
         if not is_fine.all():
             raise state.ids.missing(wanted[np.argmin(is_fine)], fault)
 
-    serials, streams = places(wanted)
+    serials, streams = serials_and_streams(wanted)
     require(serials < ends[streams], "was never stored in this buffer")
     require(serials >= oldest[streams], "has been evicted")
     assembler, selection = _selection(handle, fields, _ALL_MARKS)
@@ -82,10 +82,6 @@ def by_serial(
         raise assembler.reader.fault(status, int(flat[row]))
     batch = selection.batch(flat, arrays)
     return batch if ids.ndim == 1 else reshaped(batch, ids.shape)
-
-
-def places(ids: Int64s) -> tuple[Int64s, Int64s]:
-    return np.where(ids < 0, -1, ids & SERIAL_MASK), np.where(ids < 0, -1, ids >> STREAM_SHIFT)
 
 
 def _selection(

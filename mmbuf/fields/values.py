@@ -111,3 +111,12 @@ def _kept(source: Array, cast: Array) -> Array:
             real = real.astype(np.float32)
         kept = (real == source) & (real.astype(source.dtype) == source)
     return np.asarray(kept)
+
+
+def stream_list(streams: Any, count: int) -> Int64s:
+    numbers = integers("streams", streams)
+    if numbers.ndim != 1 or ((numbers < 0) | (numbers >= count)).any():
+        raise ArgumentError(f"streams must be a list of numbers from 0 to {count - 1}")
+    if len(set(numbers.tolist())) < len(numbers):
+        raise ArgumentError("streams lists a stream twice; use extend for consecutive steps")
+    return numbers

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import NotEnoughDataError
 from ..fields.values import Floats, Int64s
+from ..storage.format.ids import Ranges
 from ..storage.kernels.jit import bound
 from ..storage.kernels.random import empty_set
 from ..storage.kernels.tables import GONE, OK, RECLAIMED_BEFORE, SERIAL_MASK, STREAM_SHIFT
@@ -170,9 +171,7 @@ class Chooser:
             ranges = [(held.streams << STREAM_SHIFT | held.oldest, held.ends - held.oldest)]
         for firsts, lengths in ranges:
             counts = np.maximum(lengths - window.least_rows + 1, 0)
-            for start in range(0, int(counts.sum()), CANDIDATES):
-                ranks = np.arange(start, min(start + CANDIDATES, counts.sum()))
-                starts = ranked(firsts, counts, ranks)[1]
+            for starts in Ranges(firsts, counts).pieces():
                 if (listed := self.fitting(starts, np.ones(len(starts)), window)).starts.size:
                     yield listed
 
@@ -184,13 +183,6 @@ class Chooser:
         if status not in (OK, GONE):
             raise self._reader.fault(status, int(ids[row]))
         return arrays[0]["mass"].astype(np.float64) if status == OK else np.zeros(len(ids))
-
-
-def ranked(firsts: Int64s, counts: Int64s, ranks: Int64s) -> tuple[Int64s, Int64s]:
-    """With ranges of `counts` numbers from `firsts` laid end to end: a rank's range and number."""
-    stops = np.cumsum(counts)
-    which = np.searchsorted(stops, ranks, "right")
-    return which, ranks + (firsts + counts - stops)[which]
 
 
 def too_few(n: int, total: int, stream: int, what: str = "transition{s}") -> NotEnoughDataError:

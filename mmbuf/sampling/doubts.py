@@ -8,9 +8,9 @@ from ..errors import SchemaError
 from ..fields import dtypes
 from ..fields.roles import FLAGS
 from ..fields.schema import Schema
+from ..storage.format.ids import Ranges
 from ..storage.kernels.tables import LAST, OK, STREAM_SHIFT
 from ..storage.read.reader import Projection, Reader
-from .choice import ranked
 from .request import Request
 
 _ROWS_AT_ONCE = 4096
@@ -69,10 +69,9 @@ class Doubts:
         oldest, ends = self._reader.files.state.bounds()
         starts = np.clip(self._seen, oldest, ends)
         firsts, counts = np.arange(len(ends)) << STREAM_SHIFT | starts, ends - starts
-        for done in range(0, total := int(counts.sum()), _ROWS_AT_ONCE):
+        for ids in Ranges(firsts, counts).pieces(_ROWS_AT_ONCE):
             if not (numbers := list(self._counts)):
                 break
-            ids = ranked(firsts, counts, np.arange(done, min(done + _ROWS_AT_ONCE, total)))[1]
             columns = Projection(self._reader.layout, numbers, flags=True)
             status, _, arrays = self._reader.attempt(ids, columns, 0)
             for number, array in zip(numbers, arrays if status == OK else (), strict=False):

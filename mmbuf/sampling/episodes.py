@@ -4,15 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from ..storage.files.logs import Files
+from ..storage.files.logs import LogFiles
+from ..storage.format.ids import Ranges, ids_of
 from ..storage.kernels.tables import CORRUPT, GONE, OK, STREAM_SHIFT
 from ..storage.read import episodes
-from ..storage.read.reader import Projection, Reader, ids_of
+from ..storage.read.reader import Projection, Reader
 from ..storage.write.stage import summed
-from .choice import CANDIDATES, Choice, Chooser, ranked, too_few
+from .choice import CANDIDATES, Choice, Chooser, too_few
 
 
-def choose_episodes(files: Files, chooser: Chooser, n: int, replace: bool, stream: int) -> Choice:
+def choose_episodes(
+    files: LogFiles, chooser: Chooser, n: int, replace: bool, stream: int
+) -> Choice:
     """Uniformly among the episodes whose first and last rows are both held."""
     while True:
         held = episodes.held_episodes(files, stream)
@@ -20,7 +23,7 @@ def choose_episodes(files: Files, chooser: Chooser, n: int, replace: bool, strea
         total = int(counts.sum())
         if total < (1 if replace else max(1, n)):
             raise too_few(n, total, stream, "complete episode{s}")
-        which, numbers = ranked(held.low, counts, chooser.ranks(n, total, replace))
+        which, numbers = Ranges(held.low, counts).at(chooser.ranks(n, total, replace))
         streams, is_newest = held.streams[which], numbers + 1 == held.high[which]
         starts = episodes.starts_of(files, streams, numbers)
         stops = episodes.starts_of(files, streams, numbers + ~is_newest)

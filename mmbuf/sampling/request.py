@@ -1,9 +1,9 @@
 """What a caller asks of a draw, checked once."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..arguments import real_number, switch, whole_number
+from ..arguments import field_names, real_number, switch, whole_number
 from ..errors import ArgumentError
 
 Names = tuple[str, ...]
@@ -67,13 +67,3 @@ def optional_window(length: int | None, pad: bool, cross_episodes: bool) -> Wind
     if length is None and (pad or cross_episodes):
         raise ArgumentError("pad and cross_episodes need a length")
     return None if length is None else Window(length, pad, cross_episodes)
-
-
-def field_names(fields: Iterable[str]) -> Names:
-    try:
-        names = (fields,) if isinstance(fields, str) else tuple(fields)
-        if not isinstance(fields, Mapping) and all(isinstance(name, str) for name in names):
-            return names
-    except TypeError:
-        pass
-    raise ArgumentError(f"fields must be a list of names, not {fields!r}")

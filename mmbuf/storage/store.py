@@ -5,6 +5,7 @@ import threading
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import FormatError, NotFoundError, ReadOnlyError, damaged, disk_errors
 from ..fields.packing import Packing
@@ -12,12 +13,12 @@ from ..fields.roles import Roles
 from ..fields.schema import Schema
 from . import system
 from .budget import Budget
+from .files import attributes, locks
 from .files import folder as folders
-from .files import locks
 from .files.blocks import Blocks
 from .files.folder import holds_buffer
 from .files.locks import GATE, Locks
-from .files.logs import Files
+from .files.logs import LogFiles
 from .files.overlay import CopyWatch
 from .files.state import WRITING, State
 from .format.layout import Layout
@@ -87,7 +88,7 @@ class Store:
                 self._open_locks()
                 self.locks.run(GATE, self._join)
         if self.writer is None and self.layout is not None and self.reader is not None:
-            self.writer = Writer(self.reader, self.locks)
+            self.writer = Writer(self.reader, self.locks, self.manifest.alpha)
         return self.writer
 
     def set_schema(
@@ -102,6 +103,18 @@ class Store:
         """Record that no field plays these roles, as none did."""
         with disk_errors(self.folder):
             self.locks.run(GATE, self._rule_out, roles)
+
+    def attributes(self) -> dict[str, Any]:
+        self.require_in_place()
+        with disk_errors(self.folder):
+            return attributes.read(self.folder)
+
+    def set_attributes(self, values: Any) -> None:
+        values = attributes.checked(values)
+        self.require_writable()
+        self.require_in_place()
+        with disk_errors(self.folder):
+            self.locks.run(GATE, attributes.update, self.folder, values)
 
     def flush(self) -> None:
         with disk_errors(self.folder):
@@ -174,7 +187,7 @@ class Store:
             assert planned.layout is not None
             self.budget.mapped_records(planned.layout)
             folders.warn_of_size(self.folder, planned.layout)
-            Files.create(self.folder, planned.layout)
+            LogFiles.create(self.folder, planned.layout)
         if planned != stored:
             planned.write(self.folder)
         self.manifest = planned
@@ -192,7 +205,7 @@ class Store:
 
     def _attach(self, manifest: Manifest) -> None:
         if manifest.layout is not None:
-            files = Files(self.folder, manifest.layout, self.state, self.budget, self.writable)
+            files = LogFiles(self.folder, manifest.layout, self.state, self.budget, self.writable)
             self._resources.callback(files.close)
             files.refresh()
             self.manifest, self.reader = manifest, Reader(files)

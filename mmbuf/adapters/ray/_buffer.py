@@ -9,17 +9,17 @@ from typing import Any, Literal
 import numpy as np
 import ray
 
-from ...arguments import PathArgument, checked_seed, real_number, switch, whole_number
+from ...arguments import PathArgument, checked_seed, field_names, real_number, switch, whole_number
 from ...batching.assembly import reshaped
-from ...batching.lookup import places
 from ...batching.prefetch import Beta, beta_schedule
 from ...batching.tensors import Device
 from ...errors import ArgumentError, UnsupportedError
 from ...fields.roles import checked_roles
 from ...fields.schema import Schema
-from ...fields.values import Int64s, integers
-from ...sampling.request import Request, Window, field_names, optional_window
-from ...steps import merged, priority_updates, row_count, stream_list
+from ...fields.values import Int64s, integers, stream_list
+from ...sampling.request import Request, Window, optional_window
+from ...steps import merged, priority_updates, row_count
+from ...storage.format.ids import serials_and_streams
 from .._columns import rows_of
 from . import _whole
 from ._batches import Batch, joined
@@ -235,7 +235,10 @@ class ShardedBuffer:
         stored, priorities = priority_updates(self._plan.ids.resolve(ids), priorities)
         stored, priorities = stored[stored != -1], priorities[stored != -1]
         check_priorities(priorities, self.alpha)
-        ids, routes = self._plan.ids.issue(stored), self._plan.routes(places(stored)[1]).items()
+        ids, routes = (
+            self._plan.ids.issue(stored),
+            self._plan.routes(serials_and_streams(stored)[1]).items(),
+        )
         calls = {shard: ("update_priorities", ids[at], priorities[at]) for shard, at in routes}
         self._links.each(calls, self._links.skips)
 
@@ -280,7 +283,7 @@ class ShardedBuffer:
 
     def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
         """The serial number and the stream of each id, held or not. Both are -1 for padding."""
-        return places(self._plan.ids.resolve(ids))
+        return serials_and_streams(self._plan.ids.resolve(ids))
 
     def stats(self) -> dict[str, Any]:
         """Those of `ReplayBuffer` for the whole, and under `shards`, where each one is."""

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...batching.lookup import places as located
 from ...batching.prefetch import Job, Read, ahead
 from ...batching.tensors import Device
 from ...distributed.proposals import Proposal
@@ -19,6 +18,7 @@ from ...errors import Error, MissingRowError, NotEnoughDataError
 from ...fields.values import Int64s
 from ...sampling.choice import too_few
 from ...sampling.request import Request, Window
+from ...storage.format.ids import serials_and_streams
 from .._columns import rows_of
 from ._batches import Batch, first_ids, joined
 from ._links import LAST_CLEARING, Links, require_own_ray
@@ -167,7 +167,7 @@ class Draws:
 
     def _are_held(self, batch: Batch) -> Any:
         links, plan = self._links, self._links.plan
-        serials, streams = located(plan.ids.resolve(first_ids(batch)))
+        serials, streams = serials_and_streams(plan.ids.resolve(first_ids(batch)))
         calls, oldest = (
             dict.fromkeys(plan.routes(streams), ("bounds",)),
             np.zeros(plan.streams, int),

@@ -13,7 +13,7 @@ from ... import ReplayBuffer
 from ...arguments import PathArgument, counted, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError, warn
 from ...fields import trees
-from ...steps import stream_list
+from ...fields.values import stream_list
 from .._backing import Settings
 from .._columns import rows_of
 from .._lazy import checked_indices, refuse_rewrite

@@ -11,12 +11,11 @@ from ...buffer import ReplayBuffer
 from ...errors import NotEnoughDataError
 from ...fields.schema import Schema
 from ...fields.values import Array, Int64s
-from ...steps import staged_flags
 from ...storage.budget import Budget
+from ...storage.format.ids import ids_of
 from ...storage.format.manifest import Manifest
 from ...storage.kernels.tables import FIRST, NO_NEXT, RECOVERY_MASK, RECOVERY_SHIFT, STREAM_SHIFT
-from ...storage.priorities import encode
-from ...storage.read.reader import Projection, Reader, ids_of
+from ...storage.read.reader import Projection, Reader
 from ...storage.read.runs import read_run
 from ...storage.store import Store
 from ...storage.write.writer import Writer
@@ -126,14 +125,10 @@ def write_buffer(
         writer = store.set_schema(schema)
         assert writer is not None
         for slab in slabs:
-            add_slab(writer, slab, manifest.alpha)
+            add_slab(writer, slab)
     finally:
         store.close()
 
 
-def add_slab(writer: Writer, slab: RowBatch, alpha: float | None) -> None:
-    flags = staged_flags(slab.first.shape, slab.first, slab.has_next)
-    priorities = np.ones(len(flags)) if slab.priorities is None else slab.priorities
-    writer.add_rows(
-        slab.arrays, flags, encode(priorities.astype(np.float64), alpha or 0), slab.stream
-    )
+def add_slab(writer: Writer, slab: RowBatch) -> None:
+    writer.add_arrays(slab.stream, slab.arrays, slab.first, slab.has_next, slab.priorities)

@@ -10,7 +10,7 @@ from ...errors import damaged
 from ...fields.values import Int64s
 from ..recovery.extents import LiveExtents
 from .locks import BLOCKS, PRIORITIES, Locks
-from .logs import Files
+from .logs import LogFiles
 
 _AHEAD_SHARE, _AHEAD_MOST_BYTES = 32, 1 << 22
 _SPARE_BYTES = 32 * 1024  # for each stream: space taken ahead, and as much not yet given back
@@ -19,7 +19,7 @@ _SPARE_BYTES = 32 * 1024  # for each stream: space taken ahead, and as much not 
 class Blocks:
     """For this handle's claimed streams. One thread may reserve while another releases."""
 
-    def __init__(self, files: Files, locks: Locks) -> None:
+    def __init__(self, files: LogFiles, locks: Locks) -> None:
         self._files, self._locks, self._logs = files, locks, files.layout.logs
         self._spare_bytes = _SPARE_BYTES // len(self._logs)
         self.tails = np.zeros((files.layout.streams, len(self._logs)), np.int64)

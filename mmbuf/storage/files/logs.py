@@ -37,7 +37,7 @@ TABLE_NAME, OWNERS_NAME, JOURNAL_NAME = "blocks.npy", "owners.npy", "updates.npy
 _CODECS = {"lz4": LZ4, "zstd": ZSTD}
 
 
-class Files:
+class LogFiles:
     def __init__(
         self, folder: Path, layout: Layout, state: State, budget: Budget, writable: bool
     ) -> None:

@@ -35,7 +35,7 @@ JUST_RESTORED = 2
 
 # In the place of a stream's seal, from when a writer claims it until that writer lets go.
 CLAIMED = 0x6E65706F20657261
-_SEAL_FACTOR = 0x9E3779B185EBCA87
+_CHECKSUM_FACTOR = 0x9E3779B185EBCA87
 
 
 class State:
@@ -61,11 +61,12 @@ class State:
     @staticmethod
     def create(folder: Path, manifest: Manifest) -> None:
         rows = np.zeros((1 + manifest.streams, COUNTERS), "<i8")
-        rows[1:, CHECKSUM] = _seals(np.arange(manifest.streams), rows[1:])
+        rows[1:, CHECKSUM] = _checksums(np.arange(manifest.streams), rows[1:])
         MappedArray.create(folder / NAME, "<i8", rows.shape, rows.tobytes())
 
-    def seal(self, streams: Int64s) -> None:
-        self.counters[streams, CHECKSUM] = _seals(streams, self.view[streams])
+    def mark_closed(self, streams: Int64s) -> None:
+        """Put a checksum of each stream's counters in the place of `CLAIMED`."""
+        self.counters[streams, CHECKSUM] = _checksums(streams, self.view[streams])
 
     def bounds(self) -> tuple[Int64s, Int64s]:
         """Each stream's oldest position, and the one past its newest."""
@@ -92,8 +93,10 @@ class State:
 
     def _check(self, path: Path) -> None:
         # In this order, because each only grows under a live writer.
-        seals = self.view[:, CHECKSUM].copy()
-        sound = (seals == CLAIMED) | (seals == _seals(np.arange(len(seals)), self.view))
+        checksums = self.view[:, CHECKSUM].copy()
+        sound = (checksums == CLAIMED) | (
+            checksums == _checksums(np.arange(len(checksums)), self.view)
+        )
         for columns in (
             (RECLAIMED_BEFORE, DURABLE, COMMITTED),
             (EPISODES_RECLAIMED, DURABLE_EPISODES, EPISODES),
@@ -104,8 +107,8 @@ class State:
             raise damaged(path, f"the counters of stream {np.argmin(sound)} fail their check")
 
 
-def _seals(streams: Int64s, counters: Int64s) -> Int64s:
+def _checksums(streams: Int64s, counters: Int64s) -> Int64s:
     total = (streams + 1).astype(np.uint64)
     for column in counters[:, :CHECKSUM].T:
-        total = (total + column.astype(np.uint64)) * np.uint64(_SEAL_FACTOR)
+        total = (total + column.astype(np.uint64)) * np.uint64(_CHECKSUM_FACTOR)
     return total.view(np.int64)

@@ -5,6 +5,7 @@ is odd, and too large for a float64 or an int32 to hold: rounded or cut, it is n
 """
 
 import secrets
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from ...errors import ArgumentError, MissingRowError
 from ...fields.values import Int64s, integers
 from ..kernels import ids as kernels
-from ..kernels.tables import ID_MASK, SERIAL_MASK
+from ..kernels.tables import ID_MASK, SERIAL_MASK, STREAM_SHIFT
 
 _INT64 = np.dtype(np.int64)
 _KEEP_WHOLE = 'keep batch["_id"] as it came, in a NumPy int64 array or a torch int64 tensor'
@@ -20,6 +21,44 @@ _KEEP_WHOLE = 'keep batch["_id"] as it came, in a NumPy int64 array or a torch i
 
 def new_offset() -> int:
     return 1 << 61 | secrets.randbits(61) | 1
+
+
+def ids_of(stream: int, start: int, stop: int) -> Int64s:
+    """The stored ids, with no recovery counts, of a range of a stream's serial numbers."""
+    base = stream << STREAM_SHIFT
+    return np.arange(base + start, base + stop, dtype=np.int64)
+
+
+def ids_at(streams: Int64s, serials: Int64s) -> Int64s:
+    """The stored ids, with no recovery counts, of these rows."""
+    return (streams << STREAM_SHIFT) + serials
+
+
+def serials_and_streams(ids: Int64s) -> tuple[Int64s, Int64s]:
+    """Of stored ids. Both are -1 for padding."""
+    return np.where(ids < 0, -1, ids & SERIAL_MASK), np.where(ids < 0, -1, ids >> STREAM_SHIFT)
+
+
+class Ranges(NamedTuple):
+    """Ranges of `counts` numbers from `firsts`, such as each stream's ids, laid end to end."""
+
+    firsts: Int64s
+    counts: Int64s
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
+    def at(self, ranks: Int64s) -> tuple[Int64s, Int64s]:
+        """For each rank among all the numbers: which range has it, and the number."""
+        stops = np.cumsum(self.counts)
+        which = np.searchsorted(stops, ranks, "right")
+        return which, ranks + (self.firsts + self.counts - stops)[which]
+
+    def pieces(self, size: int = 1 << 15) -> Iterator[Int64s]:
+        """All the numbers in order, at most `size` at a time."""
+        for start in range(0, total := self.total, size):
+            yield self.at(np.arange(start, min(start + size, total)))[1]
 
 
 class Ids(NamedTuple):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...errors import FormatError
 from ...fields.values import Int64s
-from ..files.logs import Files
+from ..files.logs import LogFiles
 from ..kernels import episodes as kernels
 from ..kernels.tables import EPISODE, SERIAL_MASK, Records
 from .reader import Reader
@@ -36,7 +36,7 @@ class Spans(NamedTuple):
     returns: NDArray[np.float64]
 
 
-def held_episodes(files: Files, stream: int) -> Held:
+def held_episodes(files: LogFiles, stream: int) -> Held:
     """For one stream or, if that is -1, for all."""
     streams = np.arange(files.layout.streams) if stream < 0 else np.array([stream])
     table = np.empty((len(streams), 5), np.int64)
@@ -52,7 +52,7 @@ def first_episodes(reader: Reader, streams: Int64s, serials: Int64s, heads: Int6
     return numbers
 
 
-def reaches(files: Files, ids: Int64s, most: int) -> Int64s:
+def reaches(files: LogFiles, ids: Int64s, most: int) -> Int64s:
     """How many rows from each of `ids` on are in its episode and may be drawn, up to `most`."""
     counts = np.empty(len(ids), np.int64)
     files.run(kernels.reaches, ids, most, counts)
@@ -60,7 +60,7 @@ def reaches(files: Files, ids: Int64s, most: int) -> Int64s:
 
 
 def episode_records(
-    files: Files, stream: int, number: int, count: int, *, lenient: bool = False
+    files: LogFiles, stream: int, number: int, count: int, *, lenient: bool = False
 ) -> Records:
     """Consecutive records. If `lenient`, those from a missing block on have a mark of -1."""
     records = np.full((1, count), np.array((-1, np.nan), EPISODE))
@@ -73,14 +73,14 @@ def episode_records(
     return row
 
 
-def starts_of(files: Files, streams: Int64s, numbers: Int64s) -> Int64s:
+def starts_of(files: LogFiles, streams: Int64s, numbers: Int64s) -> Int64s:
     """The first position of each of some episodes. Zero for one that was evicted meanwhile."""
     records = np.empty((len(numbers), 1), EPISODE)
     files.run(kernels.copy_episodes, streams, numbers, records)
     return _positions(records[:, 0])
 
 
-def spans(files: Files, held: Held, *, complete: bool) -> Iterator[Spans]:
+def spans(files: LogFiles, held: Held, *, complete: bool) -> Iterator[Spans]:
     """The complete episodes; or else all the rows, with a cut-off or unfinished episode too."""
     for stream, oldest, end, low, high, last in zip(*(each.tolist() for each in held), strict=True):
         if not complete:

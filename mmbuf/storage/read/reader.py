@@ -13,8 +13,9 @@ from ...errors import Error, MissingRowError
 from ...fields.encodings import FieldEncoding
 from ...fields.values import Array, Bytes, Int64s
 from .. import system
-from ..files.logs import Files
+from ..files.logs import LogFiles
 from ..files.scratch import Scratch
+from ..format.ids import ids_of
 from ..format.layout import FieldLocation, Layout
 from ..kernels.calls import CAN_SCATTER
 from ..kernels.gather import NUMBERS, VERIFY, gather
@@ -139,7 +140,7 @@ def _number_pieces(table: Array, layout: Layout) -> None:
 class Reader:
     """Not thread-safe: it owns the kernel's work table and scratch."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: LogFiles) -> None:
         self.files, self.layout = files, files.layout
         self._tools = Scratch(self.layout, files.view)
         self.view = self._tools.view
@@ -208,9 +209,3 @@ class Reader:
         if status == GONE:
             return MissingRowError(f"{subject} was evicted while it was being read")
         return self.files.fault(status, subject)
-
-
-def ids_of(stream: int, start: int, stop: int) -> Int64s:
-    """The ids, less their eras, of a range of a stream's positions."""
-    base = stream << STREAM_SHIFT
-    return np.arange(base + start, base + stop, dtype=np.int64)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ...errors import DiskError, FormatError
 from ...fields.values import Int64s
+from ..format.ids import ids_of
 from ..kernels.gather import VERIFY
 from ..kernels.tables import (
     COMMITTED,
@@ -21,7 +22,7 @@ from ..kernels.tables import (
     UNKNOWN_BLOCK,
 )
 from ..read import episodes
-from ..read.reader import Projection, Reader, ids_of
+from ..read.reader import Projection, Reader
 from ..read.runs import read_run
 
 _ROWS_AT_ONCE = 1 << 14

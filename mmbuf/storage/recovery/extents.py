@@ -6,7 +6,7 @@ import numpy as np
 
 from ...errors import damaged
 from ...fields.values import Int64s
-from ..files.logs import TABLE_NAME, Files
+from ..files.logs import TABLE_NAME, LogFiles
 from ..format.links import links_of
 from ..kernels.tables import EPISODES_RECLAIMED, RECLAIMED_BEFORE, STREAM_SHIFT
 from ..read.reader import Projection, Reader
@@ -19,14 +19,14 @@ class LiveExtents(NamedTuple):
     tails: Int64s
     heads: Int64s
 
-    def blocks(self, files: Files, number: int) -> tuple[Int64s, Int64s]:
+    def blocks(self, files: LogFiles, number: int) -> tuple[Int64s, Int64s]:
         """The number of each stream's first block in a log, and how many it has."""
         per_block = files.layout.logs[number].block_records
         tails, heads = self.tails[:, number], self.heads[:, number]
         firsts = tails // per_block
         return firsts, np.where(heads == tails, 0, (heads - 1) // per_block + 1 - firsts)
 
-    def slots(self, files: Files, number: int) -> tuple[Int64s, Int64s]:
+    def slots(self, files: LogFiles, number: int) -> tuple[Int64s, Int64s]:
         """The slots of those blocks, and their streams. Each must exist, and have one owner."""
         log, segments = files.layout.logs[number], files.segments[number]
         firsts, counts = self.blocks(files, number)

@@ -5,6 +5,7 @@ import numpy as np
 from ...fields.values import Int64s
 from ..files.blocks import Blocks
 from ..files.state import CLAIMED
+from ..format.ids import ids_of
 from ..kernels.gather import VERIFY
 from ..kernels.tables import (
     CHECKSUM,
@@ -20,7 +21,7 @@ from ..kernels.tables import (
     RECOVERY_SHIFT,
 )
 from ..read.episodes import episode_records, first_episodes
-from ..read.reader import Projection, Reader, ids_of
+from ..read.reader import Projection, Reader
 from .extents import LiveExtents, live_extents
 
 _ROWS_AT_ONCE = 1 << 15
@@ -45,7 +46,7 @@ def take_over(reader: Reader, blocks: Blocks, has_crashed: bool) -> None:
     blocks.recount(found, is_doubtful=bool(is_lost.any()))
     if is_lost.any():
         _repair(reader, blocks, found)
-        state.seal(streams)
+        state.mark_closed(streams)
 
 
 def resume(reader: Reader, blocks: Blocks, streams: Int64s) -> LiveExtents:
@@ -62,7 +63,7 @@ def close_all(reader: Reader, blocks: Blocks) -> None:
     state = reader.files.state
     if len(streams := np.flatnonzero(state.view[:, CHECKSUM] == CLAIMED)):
         resume(reader, blocks, streams)
-        state.seal(streams)
+        state.mark_closed(streams)
 
 
 def _repair(reader: Reader, blocks: Blocks, found: LiveExtents) -> None:

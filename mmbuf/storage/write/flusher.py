@@ -12,7 +12,7 @@ from ...errors import Error, NotFoundError
 from ...fields.values import Int64s
 from ..files.blocks import Blocks
 from ..files.locks import Locks
-from ..files.logs import Files
+from ..files.logs import LogFiles
 from ..kernels.tables import COMMITTED, DURABLE, DURABLE_EPISODES, EPISODES, RECLAIMED_BEFORE
 from ..read.episodes import first_episodes
 from ..read.reader import Reader
@@ -29,7 +29,7 @@ class Flusher:
     """
 
     def __init__(
-        self, files: Files, locks: Locks, blocks: Blocks, is_claimed: NDArray[np.bool_]
+        self, files: LogFiles, locks: Locks, blocks: Blocks, is_claimed: NDArray[np.bool_]
     ) -> None:
         self._files, self._locks, self._blocks, self._is_claimed = files, locks, blocks, is_claimed
         self._reader = Reader(files)

@@ -8,10 +8,11 @@ import numpy as np
 from ...fields import dtypes
 from ...fields.encodings import FieldEncoding
 from ...fields.roles import FLAGS
-from ...fields.values import Array, fit
+from ...fields.values import Array, Bytes, fit
 from ..format.layout import FieldLocation, Layout
 from ..kernels.objects import ONE
-from ..kernels.tables import END_FLAG, FLAGS_AT, Records
+from ..kernels.tables import END_FLAG, FIRST, FLAGS_AT, NO_NEXT, Records
+from ..kernels.write_state import NOT_FIRST
 from .object_table import Intake
 
 # Each filling costs Python 100 µs, yet the stage should stay in the processor's cache.
@@ -107,6 +108,15 @@ class Stage:
 
 def _stored(encoding: FieldEncoding, rows: Array) -> Array:
     return encoding.encode(fit(rows, encoding.leaf.dtype, encoding.leaf.path))
+
+
+def staged_flags(lead: tuple[int, ...], first: Array | None, has_next: Array | None) -> Bytes:
+    flags = np.zeros(lead, np.uint8)
+    if first is not None:
+        flags |= np.where(first, np.uint8(FIRST), np.uint8(NOT_FIRST))
+    if has_next is not None:
+        flags |= np.where(has_next, np.uint8(0), np.uint8(NO_NEXT))
+    return flags
 
 
 def summed(rewards: Sequence[Array]) -> Array:

@@ -31,11 +31,12 @@ from ..kernels.write_state import (
     WriteState,
     what_follows,
 )
+from ..priorities import encode
 from ..read.reader import Projection, Reader
 from ..recovery import repair
 from ..recovery.extents import LiveExtents, live_extents
 from .flusher import Flusher
-from .stage import Stage, checked_arrays, end_flag_table
+from .stage import Stage, checked_arrays, end_flag_table, staged_flags
 
 _WEIGH_EVERY_BYTES = 256 * 1024
 _UNSYNCED_BYTES = 2 * 10**9  # as added. Opening after a crash has to verify them.
@@ -49,7 +50,8 @@ class Writer:
     A priority is a `PRIORITY` record as an int64, and is ignored if the buffer keeps none.
     """
 
-    def __init__(self, reader: Reader, locks: Locks) -> None:
+    def __init__(self, reader: Reader, locks: Locks, alpha: float | None) -> None:
+        self._alpha = alpha
         self._files, self._reader, self._locks = (files := reader.files), reader, locks
         self._state, self._view = files.state, files.view
         self._layout = layout = files.layout
@@ -103,6 +105,19 @@ class Writer:
         self._require_claims(streams)
         return self._add_staged(flags, priorities, streams)
 
+    def add_arrays(
+        self,
+        stream: int,
+        arrays: Sequence[Array],
+        first: Array,
+        has_next: Array,
+        priorities: Array | None,
+    ) -> None:
+        """Append an array for each leaf, as an archive gives them. A priority defaults to 1."""
+        priorities = np.ones(len(first)) if priorities is None else priorities.astype(np.float64)
+        flags = staged_flags(first.shape, first, has_next)
+        self.add_rows(arrays, flags, encode(priorities, self._alpha or 0), stream)
+
     def add_rows(
         self, arrays: Sequence[Array], flags: Bytes, priorities: Int64s, streams: int | Int64s
     ) -> Int64s:
@@ -137,7 +152,7 @@ class Writer:
                 self._state.note_clearing()
                 self._files.sync_state()
                 self.blocks.reclaim(live_extents(self._reader, streams, ends, episodes))
-                self._state.seal(streams)
+                self._state.mark_closed(streams)
             finally:  # Unsealed, they are repaired by whoever claims them next.
                 self._disclaim(streams)
 
@@ -157,7 +172,7 @@ class Writer:
         """Flush, and mark the claimed streams as closed in good order."""
         self.flusher.stop()
         self.flusher.flush(everything=True)
-        self._state.seal(np.flatnonzero(self._is_claimed))
+        self._state.mark_closed(np.flatnonzero(self._is_claimed))
         self._disclaim(np.flatnonzero(self._is_claimed))
 
     def _claim(self, streams: Int64s) -> None:

@@ -118,7 +118,7 @@ class Checkpoint:
             if (writer := store.set_schema(record.schema)) is None:
                 return
             counters[:, [COMMITTED, DURABLE, RECLAIMED_BEFORE]] = record.oldest[:, np.newaxis]
-            store.state.seal(streams)
+            store.state.mark_closed(streams)
             writer.claim(streams)
             total = int((record.ends - record.oldest).sum())
             with closing(self.slabs_by_age(room)) as slabs:
@@ -126,7 +126,7 @@ class Checkpoint:
                     assert slab.recovery_counts is not None
                     for start, stop in _runs(slab.recovery_counts):
                         counters[slab.stream, RECOVERY_COUNT] = slab.recovery_counts[start]
-                        add_slab(writer, slab.part(start, stop), settings.alpha)
+                        add_slab(writer, slab.part(start, stop))
             counters[:, RECOVERY_COUNT] = record.recovery_counts
 
 

@@ -1,7 +1,6 @@
 """`checkpoint`: bringing a folder of compressed parts up to date with a buffer."""
 
 import errno
-import json
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -12,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from ....arguments import PathArgument, absolute, switch
+from ....arguments import PathArgument, absolute, checked_json, switch
 from ....buffer import ReplayBuffer
-from ....errors import ArgumentError, BusyError, ExistsError, FormatError, disk_errors
+from ....errors import BusyError, ExistsError, FormatError, disk_errors
 from ....fields.values import Int64s
-from ....sampling.choice import CANDIDATES, ranked
 from ....storage import system
 from ....storage.budget import Budget
 from ....storage.files import state
 from ....storage.files.folder import make_folder, require_lasting
 from ....storage.files.locks import GATE, PRIORITIES, Locks
+from ....storage.format.ids import Ranges, ids_of
 from ....storage.kernels.tables import FINISHED, RECOVERY_COUNT, STREAM_SHIFT
-from ....storage.read.reader import Projection, Reader, ids_of
+from ....storage.read.reader import Projection, Reader
 from ....storage.store import Store
 from ...containers import hdf5
 from ...containers.hdf5_writer import ChunkWriter
@@ -55,10 +54,7 @@ def checkpoint(
     `overwrite` replaces the checkpoint of a buffer that is not this one, nor was restored as it.
     """
     overwrite = switch("overwrite", overwrite)
-    try:
-        info = json.loads(json.dumps(info, default=_plain_number))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ArgumentError(f"info must be JSON: {error}") from error
+    info = checked_json("info", info)
     target, handle = absolute(folder), buffer._handle if isinstance(buffer, ReplayBuffer) else None
     origin, budget, room_bytes = locate(buffer, memory)
     if handle is not None:
@@ -96,12 +92,6 @@ def checkpoint(
 def _updates(store: Store) -> object:
     """How many updates of priorities have been begun, and how many finished."""
     return store.reader and store.reader.files.journal[: FINISHED + 1].tolist()
-
-
-def _plain_number(value: Any) -> Any:
-    if not hasattr(value, "tolist"):  # as NumPy's and torch's values have
-        raise TypeError(f"a {type(value).__name__} is not a number, text, a list or a dict")
-    return value.tolist()
 
 
 def _read(folder: Path) -> Record | None:
@@ -229,9 +219,8 @@ class _Job:
                 for firsts, counts in zip(
                     bases + np.cumsum(live, axis=0) - live, live, strict=True
                 ):
-                    for start in range(0, counts.sum(), CANDIDATES):
-                        ranks = np.arange(start, min(start + CANDIDATES, counts.sum()))
-                        [stored] = reader.read(ranked(firsts, counts, ranks)[1], columns)
+                    for ids in Ranges(firsts, counts).pieces():
+                        [stored] = reader.read(ids, columns)
                         dataset.append(abs(stored["priority"]))
                 writer.finish()
         part = Part(path.name, token, path.stat().st_size, [total])
