@@ -83,7 +83,7 @@ def test_no_updates_need_no_rows(buffer, tmp_path):
 @pytest.mark.parametrize("offset", [0, 1 << 61 | 1, (1 << 62) - 1, new_offset()], ids=range(4))
 def test_every_stored_id_comes_back(offset):
     ids = Ids(offset, 1 << 16)
-    parts = np.meshgrid([0, 1, (1 << 16) - 1], [0, 127], [0, 1, ids.positions - 1])
+    parts = np.meshgrid([0, 1, (1 << 16) - 1], [0, 127], [0, 1, ids.serials - 1])
     stored = (parts[0].astype("i8") << 47 | parts[1].astype("i8") << 40 | parts[2]).ravel()
     issued = ids.issue(stored)
     assert issued.tolist() == [ids.issue_one(each) for each in stored.tolist()]
