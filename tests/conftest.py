@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 
 import mmbuf
 from mmbuf.fields.schema import Schema
-from mmbuf.storage.files.logs import Files
+from mmbuf.storage.files.logs import LogFiles
 from mmbuf.storage.files.state import State
 from mmbuf.storage.format.manifest import Manifest
 
@@ -25,7 +25,7 @@ def _share_the_compiling(tmp_path_factory, worker_id):
     if worker_id == "gw0":
         manifest = Manifest(1, 1).with_schema(Schema.declare({"x": int}))
         State.create(folder, manifest)
-        Files.create(folder, manifest.layout)
+        LogFiles.create(folder, manifest.layout)
         manifest.write(folder)
         mmbuf.open(folder).close()
     else:
