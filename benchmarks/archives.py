@@ -15,8 +15,7 @@ import numpy as np
 import mmbuf
 from mmbuf.archives.detect import open_source
 from mmbuf.archives.source import MemoryPlan
-from mmbuf.cli.bench.cache import make_cold
-from mmbuf.cli.meter import PeakMemory
+from mmbuf.cli.meter import PeakMemory, make_cold
 from mmbuf.storage.budget import Budget
 
 from .measure import alternate, report, require_disk, verdict
@@ -74,7 +73,7 @@ def _measure(folder: Path, rows: int) -> tuple[int, float]:
 def _compare_reading(path: Path) -> None:
     def with_mmbuf() -> None:
         with closing(open_source(path, Budget(BUDGET))) as source:
-            for _ in source.slabs(MemoryPlan(BUDGET - 6_000_000, path.parent)):
+            for _ in source.batches(MemoryPlan(BUDGET - 6_000_000, path.parent)):
                 pass
 
     def with_h5py() -> None:

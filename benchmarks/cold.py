@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 import mmbuf
-from mmbuf.cli.bench.cache import disk_bytes_read, make_cold
+from mmbuf.cli.meter import disk_bytes_read, make_cold
 
 from .measure import alternate, report, require_disk
 from .workloads import WIDE, WIDE_BYTES, nested, slabs

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbuf.cli.bench.workloads import PRESETS, Tape
+from mmbuf.cli.bench.workloads import PRESETS, Rollout
 
 from . import disk
 from .measure import alternate, report, require_disk, verdict
@@ -43,7 +43,7 @@ def _compare(folder: Path, workload: str, rows: int) -> None:
         makers[_STREAMS] = partial(ours, streams=1024)
     else:
         makers[_UNBOUNDED] = partial(ours, memory=None)
-    row_bytes = Tape(preset.obs).row_bytes
+    row_bytes = Rollout(preset.obs).row_bytes
     print(f"{workload}: {rows:,} transitions of {row_bytes:,} bytes, in batches of {preset.batch}")
     with ExitStack() as stack:
         asks = {

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 import mmbuf
-from mmbuf.cli.bench.workloads import PRESETS, Tape
+from mmbuf.cli.bench.workloads import PRESETS, Rollout
 from mmbuf.cli.meter import PeakMemory
 
 from . import disk
@@ -25,15 +25,15 @@ _LIMITS = {"fio": False, "fio, through the cache": True}
 def run(folder: Path, scale: float) -> None:
     size, seconds = 1.5 * psutil.virtual_memory().total * scale, _SECONDS * scale
     require_disk(folder, 1.3 * size)
-    tape, rows = Tape(PRESETS["wide"].obs), int(size / WIDE_BYTES) + 1
+    rollout, rows = Rollout(PRESETS["wide"].obs), int(size / WIDE_BYTES) + 1
     with mmbuf.ReplayBuffer(folder / "warm-up", 1) as buffer:
-        buffer.add(tape.at(0))
+        buffer.add(rollout.at(0))
         buffer.sample(1)
 
     limits, meter = [_disk_limits(folder, size)], PeakMemory()
     with mmbuf.ReplayBuffer(folder / "replay", rows, memory=_MEMORY) as buffer:
         start = time.perf_counter()
-        for slab in tape.slabs(rows):
+        for slab in rollout.batches(rows):
             buffer.extend(slab)
         buffer.flush()
         rate = rows * WIDE_BYTES / (time.perf_counter() - start)
@@ -54,7 +54,7 @@ def run(folder: Path, scale: float) -> None:
                 batch = buffer.sample(256)
                 times.append(time.perf_counter() - start)
                 if len(times) % 100 == 1:
-                    tape.check(batch)
+                    rollout.check(batch)
                 del batch
         adds, growth = writer.result()
     _report("sample(256)", times, 256 * len(times) / sum(times), meter.growth())
@@ -71,8 +71,8 @@ def _disk_limits(folder: Path, size: float) -> list[float]:
 
 def _write(path: Path, seconds: float) -> tuple[np.ndarray, int]:
     """Add at an actor's pace. Returns the time of each call, and the growth of memory."""
-    tape, times = Tape(PRESETS["wide"].obs), np.ones(int(seconds * _ADDS_A_SECOND))
-    steps, meter = itertools.cycle([tape.at(row) for row in range(tape.rows)]), PeakMemory()
+    rollout, times = Rollout(PRESETS["wide"].obs), np.ones(int(seconds * _ADDS_A_SECOND))
+    steps, meter = itertools.cycle([rollout.at(row) for row in range(rollout.rows)]), PeakMemory()
     with mmbuf.ReplayBuffer(path, memory=_MEMORY) as buffer:
         began = time.perf_counter()
         for count, step in zip(range(len(times)), steps, strict=False):

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 import mmbuf
-from mmbuf.cli.bench.workloads import PRESETS, Tape
+from mmbuf.cli.bench.workloads import PRESETS, Rollout
 from mmbuf.cli.meter import PeakMemory
 from mmbuf.fields import trees
 from mmbuf.storage.system import disk_usage
@@ -27,17 +27,17 @@ def run(folder: Path, scale: float) -> None:
         name: field._replace(shape=(4, max(1, int(field.shape[1] * share))))
         for name, field in PRESETS["wide"].obs.items()
     }
-    tape, rows = Tape(obs), int(_ROWS * scale)
-    _cycle(folder / "warm-up", tape, 100, [])
+    rollout, rows = Rollout(obs), int(_ROWS * scale)
+    _cycle(folder / "warm-up", rollout, 100, [])
     shapes = " and ".join(str(field.shape) for field in obs.values())
-    width = sum(array[0].nbytes for _, array in trees.walk(tape.steps["obs"]))
+    width = sum(array[0].nbytes for _, array in trees.walk(rollout.steps["obs"]))
     print(f"  {rows:,} rows of {shapes} float32: {width:,} bytes, {width / WIDE_BYTES:.1%} of wide")
     lines: list[str] = []
-    _cycle(folder / "run", tape, rows, lines)
+    _cycle(folder / "run", rollout, rows, lines)
     print(*lines, "  The restored buffer drew the same 25,600 rows as the original.", sep="\n")
 
 
-def _cycle(folder: Path, tape: Tape, rows: int, lines: list[str]) -> None:
+def _cycle(folder: Path, rollout: Rollout, rows: int, lines: list[str]) -> None:
     path, saved = folder / "replay", folder / "saved"
 
     @contextmanager
@@ -54,7 +54,7 @@ def _cycle(folder: Path, tape: Tape, rows: int, lines: list[str]) -> None:
     with mmbuf.ReplayBuffer(path, rows, memory=_MEMORY, seed=0) as buffer:
         for name, count in (("fill", rows), ("add 1% more", rows // 100)):
             with stage(name, path):
-                for slab in tape.slabs(count):
+                for slab in rollout.batches(count):
                     buffer.extend(slab)
                 buffer.flush()
             with stage("checkpoint", saved):
@@ -66,6 +66,6 @@ def _cycle(folder: Path, tape: Tape, rows: int, lines: list[str]) -> None:
     with restored:
         for expected in drawn:
             batch = restored.sample(256)
-            tape.check(batch)
+            rollout.check(batch)
             for name, array in expected.items():
                 np.testing.assert_array_equal(batch[name], array)

@@ -3,7 +3,7 @@
 import statistics
 from pathlib import Path
 
-from mmbuf.cli.bench.cache import disk_bytes_read, make_cold
+from mmbuf.cli.meter import disk_bytes_read, make_cold
 
 from .measure import alternate, verdict
 from .workloads import wide_buffer

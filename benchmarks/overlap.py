@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mmbuf.cli.bench.cache import make_cold
+from mmbuf.cli.meter import make_cold
 
 from .measure import verdict
 from .workloads import wide_buffer

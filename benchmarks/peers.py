@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbuf.cli.bench.workloads import Tape
+from mmbuf.cli.bench.workloads import Rollout
 from mmbuf.fields import trees
 
 from .workloads import cpprb_fields, nested
@@ -30,69 +30,72 @@ class Contender:
     is_on_disk = False
 
     def adder(self, place: int) -> Call:
-        """A call that adds this row of the tape, which is already in the form that it takes."""
+        """A call that adds this row of the rollout, which is already in the form that it takes."""
         raise NotImplementedError
 
     def sample(self, n: int) -> Any:
         raise NotImplementedError
 
     def plain(self, batch: Any) -> dict[str, Any]:
-        """A batch under the tape's names."""
+        """A batch under the rollout's names."""
         return batch
 
 
 class Mmbuf(Contender):
     is_on_disk = True
 
-    def __init__(self, folder: Path, tape: Tape, rows: int, **options: Any) -> None:
+    def __init__(self, folder: Path, rollout: Rollout, rows: int, **options: Any) -> None:
         import mmbuf
 
-        self.tape, self.buffer = tape, mmbuf.ReplayBuffer(folder / "replay", rows, **options)
+        self.rollout, self.buffer = rollout, mmbuf.ReplayBuffer(folder / "replay", rows, **options)
         for stream in range(self.buffer.streams):
-            for slab in tape.slabs(rows // self.buffer.streams):
+            for slab in rollout.batches(rows // self.buffer.streams):
                 self.buffer.extend(slab, stream=stream)
         self.buffer.flush()
         self.sample = self.buffer.sample
 
     def adder(self, place: int) -> Call:
-        return partial(self.buffer.add, **self.tape.at(place))
+        return partial(self.buffer.add, **self.rollout.at(place))
 
 
 class Cpprb(Contender):
-    def __init__(self, folder: Path, tape: Tape, rows: int) -> None:
+    def __init__(self, folder: Path, rollout: Rollout, rows: int) -> None:
         import cpprb
 
-        self.tape, self.buffer = tape, cpprb.ReplayBuffer(rows, cpprb_fields(flat(tape.steps)))
-        for slab in tape.slabs(rows):
+        self.rollout, self.buffer = (
+            rollout,
+            cpprb.ReplayBuffer(rows, cpprb_fields(flat(rollout.steps))),
+        )
+        for slab in rollout.batches(rows):
             self.buffer.add(**flat(slab))
         self.sample, self.plain = self.buffer.sample, nested
 
     def adder(self, place: int) -> Call:
-        return partial(self.buffer.add, **flat(self.tape.at(place)))
+        return partial(self.buffer.add, **flat(self.rollout.at(place)))
 
 
 class StableBaselines3(Contender):
-    def __init__(self, folder: Path, tape: Tape, rows: int) -> None:
+    def __init__(self, folder: Path, rollout: Rollout, rows: int) -> None:
         from gymnasium import spaces
         from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
         def box(_: Any, array: Any) -> Any:
             return spaces.Box(0, 1, array.shape[1:], array.dtype)
 
-        obs, action = trees.transform(tape.steps["obs"], box), tape.steps["action"]
+        obs, action = trees.transform(rollout.steps["obs"], box), rollout.steps["action"]
         action = spaces.Discrete(18) if action.ndim == 1 else box((), action)
-        self.tape = tape
+        self.rollout = rollout
         if isinstance(obs, dict):
             self.buffer = DictReplayBuffer(rows, spaces.Dict(obs), action, "cpu")
         else:
             self.buffer = ReplayBuffer(rows, obs, action, "cpu")
-        calls = [self.adder(place) for place in range(min(tape.rows, 1000))]
+        calls = [self.adder(place) for place in range(min(rollout.rows, 1000))]
         for call in itertools.islice(itertools.cycle(calls), rows):
             call()
         self.sample = self.buffer.sample
 
     def adder(self, place: int) -> Call:
-        step = self.tape.at(slice(place, place + 1))
+        step = self.rollout.at(slice(place, place + 1))
         values = (step[name] for name in ("obs", "next_obs", "action", "reward", "terminated"))
         return partial(self.buffer.add, *values, [{}])
 
@@ -103,17 +106,17 @@ class StableBaselines3(Contender):
 class Tianshou(Contender):
     NAMES = (("action", "act"), ("reward", "rew"), ("next_obs", "obs_next"))
 
-    def __init__(self, folder: Path, tape: Tape, rows: int) -> None:
+    def __init__(self, folder: Path, rollout: Rollout, rows: int) -> None:
         from tianshou.data import ReplayBuffer
 
-        self.tape = tape
-        whole = self._batch(tape.at(np.arange(rows) % tape.rows))
+        self.rollout = rollout
+        whole = self._batch(rollout.at(np.arange(rows) % rollout.rows))
         whole.done = whole.terminated | whole.truncated
         self.buffer = ReplayBuffer.from_data(**dict(whole.items()))
         self.sample = self.buffer.sample
 
     def adder(self, place: int) -> Call:
-        return partial(self.buffer.add, self._batch(self.tape.at(place)))
+        return partial(self.buffer.add, self._batch(self.rollout.at(place)))
 
     def plain(self, batch: Any) -> dict[str, Any]:
         def as_dict(value: Any) -> Any:
@@ -130,17 +133,17 @@ class Tianshou(Contender):
 class TorchRL(Contender):
     is_on_disk = True
 
-    def __init__(self, folder: Path, tape: Tape, rows: int) -> None:
+    def __init__(self, folder: Path, rollout: Rollout, rows: int) -> None:
         from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
         storage = LazyMemmapStorage(rows, scratch_dir=folder / "replay")
-        self.tape, self.buffer = tape, TensorDictReplayBuffer(storage=storage)
-        for slab in tape.slabs(rows):
+        self.rollout, self.buffer = rollout, TensorDictReplayBuffer(storage=storage)
+        for slab in rollout.batches(rows):
             self.buffer.extend(self._tensors(slab))
         self.sample = self.buffer.sample
 
     def adder(self, place: int) -> Call:
-        return partial(self.buffer.add, self._tensors(self.tape.at(slice(place, place + 1)))[0])
+        return partial(self.buffer.add, self._tensors(self.rollout.at(slice(place, place + 1)))[0])
 
     def plain(self, batch: Any) -> dict[str, Any]:
         return batch.to_dict()
@@ -156,22 +159,27 @@ class Memmap(Contender):
 
     is_on_disk = True
 
-    def __init__(self, folder: Path, tape: Tape, rows: int) -> None:
-        self.tape, self.rows, self.added, self.random = tape, rows, 0, np.random.default_rng(0)
+    def __init__(self, folder: Path, rollout: Rollout, rows: int) -> None:
+        self.rollout, self.rows, self.added, self.random = (
+            rollout,
+            rows,
+            0,
+            np.random.default_rng(0),
+        )
         self.maps = {
             path: np.memmap(
                 folder / path.replace("/", "."), array.dtype, "w+", shape=(rows, *array.shape[1:])
             ).view(np.ndarray)
-            for path, array in flat(tape.steps).items()
+            for path, array in flat(rollout.steps).items()
         }
-        for slab in tape.slabs(rows):
+        for slab in rollout.batches(rows):
             start, self.added = self.added, self.added + len(slab["reward"])
             for path, array in flat(slab).items():
                 self.maps[path][start : self.added] = array
         self.plain = nested
 
     def adder(self, place: int) -> Call:
-        return partial(self._add, flat(self.tape.at(place)))
+        return partial(self._add, flat(self.rollout.at(place)))
 
     def sample(self, n: int) -> Any:
         drawn = self.random.integers(self.rows, size=n)
@@ -183,7 +191,7 @@ class Memmap(Contender):
             self.maps[path][row] = value
 
 
-PEERS: dict[str, Callable[[Path, Tape, int], Contender]] = {
+PEERS: dict[str, Callable[[Path, Rollout, int], Contender]] = {
     "cpprb": Cpprb,
     "Stable-Baselines3": StableBaselines3,
     "Tianshou": Tianshou,

@@ -14,14 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmbuf.cli.bench.cache import make_cold
-from mmbuf.cli.bench.workloads import PRESETS, Tape
-from mmbuf.cli.meter import PeakMemory
+from mmbuf.cli.bench.workloads import PRESETS, Rollout
+from mmbuf.cli.meter import PeakMemory, make_cold
 
 from .measure import settle
 from .peers import Call, Contender
 
-Maker = Callable[[Path, Tape, int], Contender]
+Maker = Callable[[Path, Rollout, int], Contender]
 _ADDED_ROWS = 5000
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -31,7 +30,7 @@ class Runner:
 
     def __init__(self, make: Maker, folder: Path, workload: str) -> None:
         self.make, self.folder, self.batch = make, folder, PRESETS[workload].batch
-        self.tape = Tape(PRESETS[workload].obs)
+        self.rollout = Rollout(PRESETS[workload].obs)
         self.fill(1024)  # Memory counts from the level after import and compilation.
         self.contender.sample(1)
 
@@ -42,7 +41,7 @@ class Runner:
         self.meter = PeakMemory()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
-        self.contender = self.make(self.folder, self.tape, rows)
+        self.contender = self.make(self.folder, self.rollout, rows)
         settle(self.folder)
 
     def growth(self) -> int:
@@ -50,7 +49,7 @@ class Runner:
 
     def sample(self, seconds: float) -> float:
         each = _mean(itertools.repeat(partial(self.contender.sample, self.batch)), seconds)
-        self.tape.check(self.contender.plain(self.contender.sample(self.batch)))
+        self.rollout.check(self.contender.plain(self.contender.sample(self.batch)))
         return each
 
     def on_one_core(self, method: str, *arguments: Any) -> Any:
@@ -71,12 +70,12 @@ class Runner:
         start = time.perf_counter()
         batch = self.contender.sample(self.batch)
         seconds = time.perf_counter() - start
-        self.tape.check(self.contender.plain(batch))
+        self.rollout.check(self.contender.plain(batch))
         return seconds
 
     def add(self, seconds: float) -> float:
         if self.adders is None:
-            places = range(min(self.tape.rows, _ADDED_ROWS))
+            places = range(min(self.rollout.rows, _ADDED_ROWS))
             self.adders = itertools.cycle([self.contender.adder(place) for place in places])
         each = _mean(self.adders, seconds)
         settle(self.folder)  # so that the next contender has a quiet disk

@@ -1,4 +1,4 @@
-"""The presets as random floats that, unlike a `Tape`'s, never repeat; in episodes of 1,000."""
+"""The presets as random floats that, unlike a `Rollout`'s, never repeat; in episodes of 1,000."""
 
 import math
 from collections.abc import Iterator

@@ -12,7 +12,7 @@ from ..fields.packing import Packing
 from ..storage.budget import Budget
 from .detect import open_sources
 from .native.ancestry import ancestry_of, require_heir
-from .native.buffers import BufferSource, Origin, locate
+from .native.buffers import BufferSource, Origin, path_and_budget
 from .native.export_reader import is_export
 from .native.minari_reader import is_minari_export
 from .reshaping.selection import selected
@@ -40,7 +40,7 @@ def export_hdf5(
     anything else only with `overwrite`. An open buffer's export shares its budget, unless `memory`
     gives another.
     """
-    folder, budget, room_bytes = locate(buffer, memory)
+    folder, budget, work_bytes = path_and_budget(buffer, memory)
     # A layout of None would mean a buffer.
     target = Target(absolute(path), layout or "", part_size, overwrite=overwrite, progress=progress)
     with disk_errors(target.path), closing(BufferSource(folder, budget)) as source:
@@ -49,7 +49,7 @@ def export_hdf5(
             writer = (None, *ancestry_of(target.path))[-1]
             require_heir(target.ancestry, target.path, writer, "an export")
             target.overwrite = True
-        target.write(selected(source, {}, None, None), [folder], budget, room_bytes)
+        target.write(selected(source, {}, None, None), [folder], budget, work_bytes)
 
 
 def import_archive(
@@ -74,14 +74,14 @@ def import_archive(
 
     By default it has the settings that an mmbuf export records, or else just fits.
     """
-    origins, budget, room_bytes = _locate_all(source, memory)
+    origins, budget, work_bytes = _locate_all(source, memory)
     packing = Packing.parse(frame_stack, store_as, compress)
     target = Target(absolute(path), None, None, capacity, streams, alpha, packing, False, progress)
     _copy(
         origins,
         target,
         budget,
-        room_bytes,
+        work_bytes,
         fields,
         max_episode_steps,
         allow_external,
@@ -116,7 +116,7 @@ def convert(
 
     The target is HDF5 if its name ends in .h5 or .hdf5, or if `layout` or `part_size` is given.
     """
-    origins, budget, room_bytes = _locate_all(source, memory)
+    origins, budget, work_bytes = _locate_all(source, memory)
     path, packing = absolute(target), Packing.parse(frame_stack, store_as, compress)
     if path.suffix.lower() in _OTHER_SUFFIXES:
         raise ArgumentError(f"cannot write {path.suffix}; name the target .h5, or as a folder")
@@ -124,7 +124,7 @@ def convert(
         layout = "flat"
     goal = Target(path, layout, part_size, capacity, streams, alpha, packing, overwrite, progress)
     _copy(
-        origins, goal, budget, room_bytes, fields, max_episode_steps, allow_external, rename, roles
+        origins, goal, budget, work_bytes, fields, max_episode_steps, allow_external, rename, roles
     )
 
 
@@ -136,7 +136,7 @@ def _copy(
     origins: list[Path],
     target: Target,
     budget: Budget,
-    room_bytes: int,
+    work_bytes: int,
     fields: Iterable[str] | None,
     max_episode_steps: int | None,
     allow_external: bool,
@@ -146,7 +146,7 @@ def _copy(
     # A checkpoint keeps its ids and random state only where nothing about it is to change.
     changes = [fields, max_episode_steps, rename or None, roles or None, *origins[1:]]
     if all(change is None for change in changes) and target.restores(origins[0]):
-        target.restore(origins[0], budget, room_bytes)
+        target.restore(origins[0], budget, work_bytes)
         return
     if len(origins) == 1 and fields is None:
         with disk_errors(origins[0]):
@@ -154,7 +154,7 @@ def _copy(
     with open_sources(
         origins, budget, fields, max_episode_steps, allow_external, rename, roles
     ) as opened:
-        target.write(opened, origins, budget, room_bytes)
+        target.write(opened, origins, budget, work_bytes)
 
 
 def _locate_all(
@@ -162,7 +162,7 @@ def _locate_all(
 ) -> tuple[list[Path], Budget, int]:
     """The budget is that of the first."""
     sources: Any = source if isinstance(source, list | tuple) else [source]
-    located = [locate(each, memory) for each in sources]
+    located = [path_and_budget(each, memory) for each in sources]
     if not located:
         raise ArgumentError("the list of sources is empty")
     return [path for path, _, _ in located], *located[0][1:]

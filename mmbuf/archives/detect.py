@@ -103,10 +103,10 @@ def open_source(
     """With `unused`, it may lack names in `rename`, and takes those that it has out of the set."""
     if max_episode_steps is not None:
         max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
-    room = MemoryPlan.within(working_bytes(budget), None)
+    plan = MemoryPlan.within(working_bytes(budget), None)
     request = Request(
         path,
-        room,
+        plan,
         checked_renaming(rename),
         max_episode_steps,
         switch("allow_external", allow_external),

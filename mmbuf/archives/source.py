@@ -18,7 +18,7 @@ from ..fields.schema import Schema
 from ..fields.values import Array
 from ..storage.budget import Budget, dataset_bytes
 
-_LEAST_ROOM, _UNBOUNDED = 26_000_000, 1 << 60
+_LEAST_BYTES, _UNBOUNDED = 26_000_000, 1 << 60
 
 Flags = NDArray[np.bool_]
 Progress = Callable[[int, int], object]
@@ -28,7 +28,7 @@ Progress = Callable[[int, int], object]
 class Indexed:
     """A leaf's rows as its stored frames, and the first of those of each row.
 
-    Only a source that was asked for them puts these in a slab, for the compact layout.
+    Only a source that was asked for them puts these in a batch, for the compact layout.
     """
 
     frames: Array
@@ -48,7 +48,7 @@ class RowBatch(NamedTuple):
     priorities: Array | None = None  # float32, if the source has an alpha
     recovery_counts: Array | None = None  # uint8, of the ids, for a checkpoint
 
-    def part(self, start: int, stop: int) -> "RowBatch":
+    def slice(self, start: int, stop: int) -> "RowBatch":
         arrays = [array[start:stop] for array in self.arrays]
         marks: list[Any] = [None if each is None else each[start:stop] for each in self[2:]]
         return RowBatch(self.stream, arrays, *marks)
@@ -77,16 +77,16 @@ class MemoryPlan:
 
         Work that has no target spills to the system's temporary folder.
         """
-        left = max(_LEAST_ROOM, total - (dataset_bytes(schema) if schema else 0))
+        left = max(_LEAST_BYTES, total - (dataset_bytes(schema) if schema else 0))
         return cls(left, spill_folder or Path(tempfile.gettempdir()))
 
     @property
-    def slab_bytes(self) -> int:
-        """Up to five slabs' worth are alive at a time, counting the copies made to compare."""
+    def batch_bytes(self) -> int:
+        """Up to five batches' worth are alive at a time, counting the copies made to compare."""
         return min(self.total // 26, 4_000_000)
 
-    def slab_rows(self, schema: Schema) -> int:
-        return max(1, self.slab_bytes // (schema.row_bytes + 32))
+    def batch_rows(self, schema: Schema) -> int:
+        return max(1, self.batch_bytes // (schema.row_bytes + 32))
 
     def require_disk(self, size: int, what: object) -> None:
         """Refuse at once what would fill the disk only after hours."""
@@ -104,6 +104,19 @@ class MemoryPlan:
         return self.total // 2 - 6_000_000
 
 
+class Accepts(NamedTuple):
+    """Shortcuts that a reader of batches allows. A source is free to take none of them.
+
+    A source that wraps another passes on those that it can itself bear.
+    """
+
+    interleaved: bool = False  # Streams may take turns, each with its own rows in order.
+    indexed: bool = False  # Paired and stacked leaves may be `Indexed`, by the source's packing.
+
+
+PLAIN = Accepts()
+
+
 class Source(Protocol):
     """Transitions that can be read once through, one stream after another, oldest first."""
 
@@ -113,8 +126,9 @@ class Source(Protocol):
     capacity: int | None  # where the source records one
     alpha: float | None
     packing: Packing  # resolved, or all None
+    attributes: dict[str, Any]  # the user's JSON
 
-    def slabs(self, room: MemoryPlan) -> RowBatches: ...
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches: ...
 
     def close(self) -> None: ...
 
@@ -126,19 +140,19 @@ def spans(length: int, most: int) -> Generator[int, None, None]:
 
 
 def reported(
-    slabs: Iterable[RowBatch], total: int, progress: Progress | None
+    batches: Iterable[RowBatch], total: int, progress: Progress | None
 ) -> Iterator[RowBatch]:
-    """Tell `progress` of each slab once it has been used."""
+    """Tell `progress` of each batch once it has been used."""
     done = 0
-    for slab in slabs:
-        yield slab
-        done += len(slab.first)
+    for batch in batches:
+        yield batch
+        done += len(batch.first)
         if progress is not None:
             progress(done, total)
 
 
 class Continuity:
-    """Finds the rows whose X equals the previous row's next_X, byte for byte, across slabs."""
+    """Finds the rows whose X equals the previous row's next_X, byte for byte, across batches."""
 
     def __init__(self) -> None:
         self._last: list[Array] | None = None

@@ -12,15 +12,14 @@ from ..storage.budget import Budget
 from ..storage.files.folder import require_lasting
 from ..storage.format.manifest import Manifest
 from .native import export_writer
-from .native.buffers import BufferSource, write_buffer
+from .native.buffers import write_buffer
 from .native.checkpoints.reader import Checkpoint
 from .native.checkpoints.record import is_checkpoint
 from .native.export_writer import Contents, write_export
 from .native.minari_writer import write_minari
-from .native.shards import ShardsSource
 from .reshaping.dealing import Dealt
 from .reshaping.merging import Merged, Newest
-from .source import MemoryPlan, Progress, Source, reported
+from .source import Accepts, MemoryPlan, Progress, Source, reported
 from .staging import staged
 
 LAYOUTS = (*export_writer.LAYOUTS, "minari")
@@ -67,7 +66,7 @@ class Target:
             self.alpha = real_number("alpha", self.alpha)
 
     def write(
-        self, source: Source, origins: Sequence[Path], budget: Budget, room_bytes: int
+        self, source: Source, origins: Sequence[Path], budget: Budget, work_bytes: int
     ) -> None:
         streams = self.streams or len(source.lengths)
         alpha = source.alpha if self.alpha is None else self.alpha
@@ -81,31 +80,39 @@ class Target:
                 if origin.resolve().is_relative_to(self.path.resolve()):
                     raise ArgumentError(f"the target {self.path} holds the source {origin}")
             with staged(self.path, self.overwrite) as path:
-                room = MemoryPlan.within(room_bytes, source.schema, path.parent)
-                room.require_disk(self._least_bytes(source, packing, most_rows), self.path)
-                rows, source = sum(source.lengths), self._reshaped(source, streams, most_rows, room)
+                plan = MemoryPlan.within(work_bytes, source.schema, path.parent)
+                plan.require_disk(self._least_bytes(source, packing, most_rows), self.path)
+                rows, source = sum(source.lengths), self._reshaped(source, streams, most_rows, plan)
                 ancestry = self.ancestry if sum(source.lengths) == rows else ()
                 fitting = streams * max(1, *source.lengths)
                 capacity = self.capacity or (source.capacity and max(source.capacity, fitting))
                 contents = Contents(
-                    source.schema, packing, source.lengths, capacity, alpha, False, ancestry
+                    source.schema,
+                    packing,
+                    source.lengths,
+                    capacity,
+                    alpha,
+                    False,
+                    ancestry,
+                    source.attributes,
                 )
-                if isinstance(source, BufferSource):
-                    is_alike = packing[:2] == source.packing[:2]
-                    source.is_indexed = self.layout == "compact" and is_alike
-                elif isinstance(source, ShardsSource):
-                    source.may_interleave = self.layout is None
-                with closing(source.slabs(room)) as read:
-                    slabs = reported(read, sum(source.lengths), self.progress)
+                accepts = Accepts(
+                    interleaved=self.layout is None,
+                    indexed=self.layout == "compact" and packing[:2] == source.packing[:2],
+                )
+                with closing(source.batches(plan, accepts)) as read:
+                    batches = reported(read, sum(source.lengths), self.progress)
                     if self.layout is None:
                         manifest = Manifest(
                             capacity or fitting, streams, alpha, packing, ancestors=ancestry
                         )
-                        write_buffer(slabs, source.schema, path, manifest, budget)
+                        write_buffer(
+                            batches, source.schema, path, manifest, budget, source.attributes
+                        )
                     elif self.layout == "minari":
-                        write_minari(slabs, contents, path, self.path.name, room)
+                        write_minari(batches, contents, path, self.path.name, plan)
                     else:
-                        write_export(slabs, contents, path, self.layout, self._part_bytes, room)
+                        write_export(batches, contents, path, self.layout, self._part_bytes, plan)
 
     def restores(self, origin: Path) -> bool:
         """Whether `origin` is a checkpoint of just the buffer that is asked for."""
@@ -115,14 +122,14 @@ class Target:
             has_streams = self.streams in (None, saved.record.settings.streams)
             return has_streams and saved.has_settings(self.capacity, self.alpha, self.packing)
 
-    def restore(self, checkpoint: Path, budget: Budget, room_bytes: int) -> None:
+    def restore(self, checkpoint: Path, budget: Budget, work_bytes: int) -> None:
         with (
             disk_errors(self.path),
             closing(Checkpoint(checkpoint)) as saved,
             staged(self.path, self.overwrite) as path,
         ):
-            room = MemoryPlan.within(room_bytes, saved.record.schema, path.parent)
-            saved.restore(path, budget, room, self.progress)
+            plan = MemoryPlan.within(work_bytes, saved.record.schema, path.parent)
+            saved.restore(path, budget, plan, self.progress)
 
     def _least_bytes(self, source: Source, packing: Packing, most_rows: int | None) -> int:
         """What the target takes if every frame that might be shared is, and compresses fully."""
@@ -140,7 +147,7 @@ class Target:
         return 0 if packing.compress else size
 
     def _reshaped(
-        self, source: Source, streams: int, most_rows: int | None, room: MemoryPlan
+        self, source: Source, streams: int, most_rows: int | None, plan: MemoryPlan
     ) -> Source:
         lengths = source.lengths
         dropped = 0 if most_rows is None else sum(max(0, each - most_rows) for each in lengths)
@@ -148,9 +155,7 @@ class Target:
         is_uneven = dropped and isinstance(source, Merged)  # An earlier source is older.
         if streams != len(lengths) or ((is_wasteful or is_uneven) and self.streams):
             origins = source.origins if isinstance(source, Merged) else None
-            dealt = Dealt(source, streams, most_rows, origins, room, self.progress)
-            dealt.may_interleave = self.layout is None
-            return dealt
+            return Dealt(source, streams, most_rows, origins, plan, self.progress)
         if is_wasteful or (is_uneven and streams > 1):
             kept = counted(most_rows or 0, "transition")
             warn(

@@ -20,7 +20,7 @@ LEAST_SIDE = 16
 class Episodes:
     """A source's complete episodes. Of very many, `points` has evenly spaced ones."""
 
-    def __init__(self, source: Source, room: MemoryPlan, progress: Progress) -> None:
+    def __init__(self, source: Source, plan: MemoryPlan, progress: Progress) -> None:
         self._schema, total = source.schema, sum(source.lengths)
         self.count = self.without_successor = 0
         self.has_rewards = bool(source.schema.playing("reward"))
@@ -37,34 +37,34 @@ class Episodes:
         wanted = np.unique(np.linspace(0, total - 1, _STRIP_FRAMES).astype(int)).tolist()
         row = position = 0
         open_episode = np.full(2, np.nan)
-        with closing(source.slabs(room)) as slabs:
-            for slab in reported(slabs, total, progress):
-                rows = len(slab.first)
+        with closing(source.batches(plan)) as batches:
+            for batch in reported(batches, total, progress):
+                rows = len(batch.first)
                 for path, frames in self.frames.items():
-                    array = slab.arrays[source.schema.numbers[path]]
+                    array = batch.arrays[source.schema.numbers[path]]
                     frames.update(
                         {at: array[at - row].copy() for at in wanted if 0 <= at - row < rows}
                     )
-                is_last = position + rows == source.lengths[slab.stream]
-                open_episode = self._take(slab, position, open_episode, is_last)
+                is_last = position + rows == source.lengths[batch.stream]
+                open_episode = self._take(batch, position, open_episode, is_last)
                 row, position = row + rows, 0 if is_last else position + rows
 
-    def _take(self, slab: RowBatch, position: int, before: Array, is_last: bool) -> Array:
+    def _take(self, batch: RowBatch, position: int, before: Array, is_last: bool) -> Array:
         """Takes and returns the open episode's length and return, NaN if it has no start."""
-        rows = len(slab.first)
+        rows = len(batch.first)
         rewards = np.zeros(rows)
         with np.errstate(all="ignore"):
             for number in self._schema.playing("reward"):
-                rewards += dtypes.widened(slab.arrays[number]).reshape(rows, -1).sum(axis=1)
-            groups, stops = np.cumsum(slab.first), np.append(np.flatnonzero(slab.first), rows)
+                rewards += dtypes.widened(batch.arrays[number]).reshape(rows, -1).sum(axis=1)
+            groups, stops = np.cumsum(batch.first), np.append(np.flatnonzero(batch.first), rows)
             totals = np.stack([np.bincount(groups), np.bincount(groups, rewards)], axis=1)
             totals[0] += before
         is_whole = ~np.isnan(totals[:, 0])
         is_whole[-1] &= is_last and (
-            not slab.has_next[-1] or has_ended(self._schema, slab.arrays)[-1]
+            not batch.has_next[-1] or has_ended(self._schema, batch.arrays)[-1]
         )
         self._add(position + stops[is_whole], totals[is_whole])
-        self.without_successor += int((~slab.has_next).sum())
+        self.without_successor += int((~batch.has_next).sum())
         return np.full(2, np.nan) if is_last else np.asarray(totals[-1])
 
     def _add(self, stops: Array, totals: Array) -> None:

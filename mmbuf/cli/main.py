@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from .. import __version__, convert
 from ..archives.native import verify
-from ..archives.native.buffers import locate
+from ..archives.native.buffers import path_and_budget
 from ..archives.targets import LAYOUTS
 from ..errors import Error, ExistsError, FormatError
 from ..fields.packing import CODECS
@@ -208,7 +208,7 @@ def _convert(options: argparse.Namespace) -> None:
 
 def _verify(options: argparse.Namespace) -> None:
     with progress_bar("verifying") as progress:
-        lines = verify.faults(*locate(options.path, options.memory), progress)
+        lines = verify.faults(*path_and_budget(options.path, options.memory), progress)
         shown = list(itertools.islice(lines, _MOST_FAULTS))
         count = len(shown) + sum(1 for _ in lines)
     for line in shown:

@@ -205,7 +205,7 @@ def test_a_killed_load_is_whole_or_not_at_all_and_the_next_tidies_up(folder, tmp
     old = ended(save(model_of(options={"path": folder}).learn(8), tmp_path))
     new = ended(save(resumed(tmp_path, replay_buffer_kwargs={"path": None}).learn(2), tmp_path))
     for *moment, rows in [
-        (mmbuf.archives.native.buffers, "add_slab", True, old),
+        (mmbuf.archives.native.buffers, "add_batch", True, old),
         (unpacking.system, "rename", False, old),
         (unpacking.system, "rename", True, new),
     ]:

@@ -69,7 +69,7 @@ def test_columns_float_flags_and_extras(write, load):
 
 @pytest.mark.parametrize("limit", [None, 10])
 def test_without_next_observations(write, load, limit):
-    """Wide enough to take several slabs."""
+    """Wide enough to take several batches."""
     changes = {"timeouts": None} if limit else {}
     path = write(1005, 1000, next_observations=None, **changes)
     batch, expected = load(path, max_episode_steps=limit), steps(0, 1005, 1000)

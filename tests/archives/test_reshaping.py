@@ -233,7 +233,7 @@ def test_the_commands(old, new, tmp_path, capsys):
 
 
 def test_info_counts_episodes_as_a_buffer_does(folder, tmp_path, capsys):
-    """The first has lost its start, the last is unfinished, and some cross several slabs."""
+    """The first has lost its start, the last is unfinished, and some cross several batches."""
     with mmbuf.ReplayBuffer(folder, 2400, streams=2) as buffer:
         for stream in range(2):
             rows = rollout((50, 700, 1, 1, 400, 90 + stream), width=1000)

@@ -92,11 +92,11 @@ def test_a_terminal_shows_progress_and_an_interrupt_leaves_nothing(folder, name,
         buffer.extend(steps(0, 3000, 2000))
     code = """
         import signal, time
-        from mmbuf.archives.source import Room
+        from mmbuf.archives.source import MemoryPlan
         from mmbuf.cli.main import run
         from mmbuf.storage.read.reader import Reader
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & ignores it.
-        Room.slab_rows, read = lambda *_: 1, Reader.read  # Slow enough to be caught in the act.
+        MemoryPlan.batch_rows, read = lambda *_: 1, Reader.read  # Slow enough to be caught.
         Reader.read = lambda *given, **named: time.sleep(0.01) or read(*given, **named)
         run()
     """

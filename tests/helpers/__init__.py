@@ -12,7 +12,7 @@ import numpy as np
 
 import mmbuf
 from mmbuf.archives.native import verify
-from mmbuf.archives.native.buffers import locate
+from mmbuf.archives.native.buffers import path_and_budget
 from mmbuf.fields import trees
 
 ROOT = Path(__file__).parents[2]
@@ -122,7 +122,7 @@ def held_ranges(buffer, priorities=True):
 
 
 def faults_in(path):
-    return list(verify.faults(*locate(path, "auto"), lambda *_: None))
+    return list(verify.faults(*path_and_budget(path, "auto"), lambda *_: None))
 
 
 def step(number, width=3):

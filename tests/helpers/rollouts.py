@@ -93,9 +93,9 @@ def write_hdf5(path, tree, attributes=None, **options):
 
 
 class _Cramped(MemoryPlan):
-    """Slabs so short that small archives cross many of their edges."""
+    """Batches so short that small archives cross many of their edges."""
 
-    def slab_rows(self, schema):
+    def batch_rows(self, schema):
         return 5
 
 
@@ -109,10 +109,12 @@ class Read:
         self.format, self.notes = source.format, "\n".join(str(each.message) for each in caught)
         parts = [[] for _ in source.lengths]
         with closing(source):
-            for slab in source.slabs(_Cramped(26_000_000, path.parent)):
-                assert not any(parts[slab.stream + 1 :])
-                rows = trees.fill(source.schema.template, slab.arrays)
-                parts[slab.stream].append(rows | {"_first": slab.first, "_has_next": slab.has_next})
+            for batch in source.batches(_Cramped(26_000_000, path.parent)):
+                assert not any(parts[batch.stream + 1 :])
+                rows = trees.fill(source.schema.template, batch.arrays)
+                parts[batch.stream].append(
+                    rows | {"_first": batch.first, "_has_next": batch.has_next}
+                )
         assert [sum(len(rows["_first"]) for rows in own) for own in parts] == source.lengths
         self.streams = [join(own) if own else None for own in parts]
 

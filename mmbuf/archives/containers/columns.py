@@ -11,7 +11,7 @@ import numpy as np
 from ...fields import dtypes, trees
 from ...fields.values import Array, fit
 from ..source import Flags, MemoryPlan, spans
-from .hdf5_reader import ChunkReader, Pieces, Rows
+from .hdf5_reader import ChunkReader, Pieces, RowReader
 
 Tree = dict[str, Any]  # of columns, in dicts and tuples
 
@@ -181,29 +181,31 @@ def ring(tree: Any, slots: int, oldest: int, count: int, base: int = 0) -> Any:
 
 
 @contextmanager
-def read_columns(columns: Sequence[Column], room: MemoryPlan) -> Iterator[list[Rows]]:
+def read_columns(columns: Sequence[Column], plan: MemoryPlan) -> Iterator[list[RowReader]]:
     parts = [part for column in columns for part in column.parts()]
     datasets = [part.dataset for part in parts if part.dataset is not None]
     with ExitStack() as stack:
-        reader = ChunkReader(datasets, len(parts) - len(datasets), room, stack)
+        reader = ChunkReader(datasets, len(parts) - len(datasets), plan, stack)
         yield [_opened(column, reader, 0, column.rows, stack) for column in columns]
 
 
-def scan(columns: Sequence[Column], room: MemoryPlan) -> Iterator[list[Array]]:
+def scan(columns: Sequence[Column], plan: MemoryPlan) -> Iterator[list[Array]]:
     """The same rows of each column, through all that the first has."""
-    most = max(1, min(room.slab_bytes, 1_000_000) // (sum(c.row_bytes for c in columns) + 32))
-    with read_columns(columns, room) as readers:
+    most = max(1, min(plan.batch_bytes, 1_000_000) // (sum(c.row_bytes for c in columns) + 32))
+    with read_columns(columns, plan) as readers:
         for count in spans(columns[0].rows, most):
             yield [rows.take(count) for rows in readers]
 
 
-def values(column: Column, room: MemoryPlan, most: int = 1 << 16) -> Array:
+def values(column: Column, plan: MemoryPlan, most: int = 1 << 16) -> Array:
     """The whole of a short column."""
     if not column.has_rows(column.rows) or math.prod(column.shape) > most:
         raise ValueError(f"{column} should be a few numbers")
-    with read_columns([column], room) as [rows]:
+    with read_columns([column], plan) as [rows]:
         return rows.take(column.rows)
 
 
-def _opened(column: Column, reader: ChunkReader, start: int, stop: int, stack: ExitStack) -> Rows:
-    return Rows(column, stack.enter_context(closing(column.pieces(reader, start, stop))))
+def _opened(
+    column: Column, reader: ChunkReader, start: int, stop: int, stack: ExitStack
+) -> RowReader:
+    return RowReader(column, stack.enter_context(closing(column.pieces(reader, start, stop))))

@@ -77,7 +77,7 @@ class NewFile:
     def size(self) -> int:
         return int(self.h5.id.get_filesize())
 
-    def make_room(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
         """Reserve space for `size` more bytes of data, and for the metadata."""
         wanted = self.size + size + self._spare
         if wanted > self._reserved:

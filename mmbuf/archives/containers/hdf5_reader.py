@@ -35,7 +35,7 @@ _THREAD_BYTES = 1 << 14  # A smaller chunk inflates in less time than a thread t
 Pieces = Generator[Array, None, None]
 
 
-class Rows:
+class RowReader:
     """The rows of a dataset, or of anything with its name, shape and dtype, taken in order."""
 
     def __init__(self, dataset: Any, pieces: Iterator[Array]) -> None:
@@ -64,17 +64,17 @@ class ChunkReader:
     """
 
     def __init__(
-        self, datasets: Sequence[Any], others: int, room: MemoryPlan, resources: ExitStack
+        self, datasets: Sequence[Any], others: int, plan: MemoryPlan, resources: ExitStack
     ) -> None:
-        self.piece_bytes = min(_PIECE_BYTES, room.reading // 4 // max(1, len(datasets) + others))
-        self.room, self._resources = room, resources
+        self.piece_bytes = min(_PIECE_BYTES, plan.reading // 4 // max(1, len(datasets) + others))
+        self.plan, self._resources = plan, resources
         chunks = [_chunk_bytes(dataset) for dataset in datasets]
         largest = max(chunks, default=0)
-        free = room.reading * 3 // 4 - _COPIES * largest
+        free = plan.reading * 3 // 4 - _COPIES * largest
         if free < 0:
             raise ArgumentError(
                 f"{datasets[chunks.index(largest)].name} has chunks of {format_size(largest)}; "
-                f"allow at least {(room.total - free * 8 // 3) // 10**6 + 1} MB of memory to "
+                f"allow at least {(plan.total - free * 8 // 3) // 10**6 + 1} MB of memory to "
                 "read them"
             )
         self._too_wide: set[int] = set()
@@ -104,18 +104,20 @@ class ChunkReader:
         if id(dataset) not in self._too_wide:
             return _bands(dataset, bands, chunks)
         if self._spill is None:
-            file = tempfile.TemporaryFile(dir=self.room.spill_folder)  # noqa: SIM115
+            file = tempfile.TemporaryFile(dir=self.plan.spill_folder)  # noqa: SIM115
             self._spill = self._resources.enter_context(file)
         base, self._spill_end = self._spill_end, self._spill_end + _band_bytes(dataset)
         return _spilled(dataset, bands, chunks, self.piece_bytes, self._spill, base)
 
 
 @contextmanager
-def read_rows(datasets: Sequence[Any], room: MemoryPlan) -> Iterator[list[Rows]]:
+def read_rows(datasets: Sequence[Any], plan: MemoryPlan) -> Iterator[list[RowReader]]:
     with ExitStack() as stack:
-        reader = ChunkReader(datasets, 0, room, stack)
+        reader = ChunkReader(datasets, 0, plan, stack)
         yield [
-            Rows(dataset, stack.enter_context(closing(reader.pieces(dataset, 0, len(dataset)))))
+            RowReader(
+                dataset, stack.enter_context(closing(reader.pieces(dataset, 0, len(dataset))))
+            )
             for dataset in datasets
         ]
 

@@ -82,7 +82,7 @@ class ChunkWriter:
         """Write finished chunks in order, and wait for more until few enough are left."""
         while self._jobs and (self._job_bytes > leave_bytes or self._jobs[0][3].done()):
             dataset, row, size, job = self._jobs.popleft()
-            self._file.make_room(sum(map(len, job.result())))
+            self._file.reserve(sum(map(len, job.result())))
             for tile, chunk in zip(dataset.tiles, job.result(), strict=True):
                 dataset.id.write_direct_chunk((row, *(axis.start for axis in tile)), chunk)
             self._job_bytes -= size

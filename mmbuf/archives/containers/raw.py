@@ -134,7 +134,7 @@ class Raw(Column):
         with ExitStack() as stack:
             file = stack.enter_context(self._container.open())
             if self._is_fortran and self._container.is_forward_only:
-                copy = stack.enter_context(tempfile.TemporaryFile(dir=reader.room.spill_folder))
+                copy = stack.enter_context(tempfile.TemporaryFile(dir=reader.plan.spill_folder))
                 shutil.copyfileobj(file, copy)
                 file = copy
             is_dense = self._is_fortran or self._stride - self.row_bytes < _SEEK_BYTES

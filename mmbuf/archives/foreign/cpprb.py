@@ -51,7 +51,7 @@ def _oldest(run: Run, request: Request) -> int | None:
     breaks: list[int] = []
     opening: list[Array] = []
     has_ended, row = True, 0
-    for arrays in scan([*pairs, *ends], request.room):
+    for arrays in scan([*pairs, *ends], request.plan):
         rows = len(arrays[0])
         opening = opening or [array[:1].copy() for array in arrays[:count]]
         ended = np.zeros(rows, bool)

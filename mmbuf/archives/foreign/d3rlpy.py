@@ -55,7 +55,7 @@ def _flat(request: Request) -> Runs:
         # A terminal that ends no episode, such as a lost life, would end one in a buffer.
         fields["terminated"] = flags(np.logical_and, terminals, ends)
         fields["truncated"] = but_not(ends, terminals)
-        if any(piece.any() for [piece] in scan([but_not(terminals, ends)], request.room)):
+        if any(piece.any() for [piece] in scan([but_not(terminals, ends)], request.plan)):
             request.note("terminals that end no episode are kept apart, as the field terminals")
             fields["terminals"] = flags(np.asarray, terminals)
         rows = naming.step_count(fields)

@@ -83,7 +83,7 @@ def _stack_size(files: dict[str, Path], added: int, slots: int, request: Request
     """The invalid range runs from one update horizon before the cursor to one stack after it."""
     if "invalid_range" not in files or not added:
         return _USUAL_STACK
-    invalid = values(_array(files["invalid_range"], "invalid_range"), request.room)
+    invalid = values(_array(files["invalid_range"], "invalid_range"), request.plan)
     stack = len(invalid) - (added - int(invalid[0])) % slots
     return stack if stack > 0 else _USUAL_STACK
 
@@ -107,7 +107,7 @@ def _ends(fields: dict[str, Joined]) -> Column:
 def _padding(columns: list[Column], ends: Column, most: int, request: Request) -> Array:
     """The rows that are all zeros, up to `most` of them at the start of each episode."""
     found, row, left = [], 0, most
-    for ended, *arrays in scan([ends, *columns], request.room) if most else ():
+    for ended, *arrays in scan([ends, *columns], request.plan) if most else ():
         starts = [0, *(np.flatnonzero(ended) + 1).tolist()]
         for start in starts:
             at, left = start, most if start else left

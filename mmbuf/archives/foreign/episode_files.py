@@ -94,7 +94,7 @@ def _drq_episode(path: Path, request: Request) -> Run:
 def _ending(discount: Column, request: Request) -> Tree:
     """An episode's flags, by whether its last discount is zero."""
     rows = discount.rows
-    is_terminated = bool(rows) and not values(discount.cut(rows - 1, rows), request.room).any()
+    is_terminated = bool(rows) and not values(discount.cut(rows - 1, rows), request.plan).any()
     return {
         "terminated": Marks("terminated", rows, [rows - 1] * is_terminated),
         "truncated": Marks("truncated", rows, [rows - 1] * (not is_terminated)),

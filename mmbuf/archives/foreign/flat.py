@@ -92,7 +92,7 @@ def _settle_done(fields: Tree, request: Request) -> Tree:
     if "terminated" not in fields and isinstance(done, Column) and isinstance(truncated, Column):
         timeouts = alone = 0
         pair = [flags(np.asarray, done), flags(np.asarray, truncated)]
-        for is_done, is_truncated in scan(pair, request.room):
+        for is_done, is_truncated in scan(pair, request.plan):
             timeouts += int(is_truncated.sum())
             alone += int((is_truncated & ~is_done).sum())
         if timeouts and not alone:
@@ -109,7 +109,7 @@ def _is_done_at_the_limit(fields: Tree, request: Request) -> bool:
     if len(done.squeezed().shape) > 1:
         return False
     longest = open_steps = 0
-    for [is_done] in scan([flags(np.asarray, done)], request.room):
+    for [is_done] in scan([flags(np.asarray, done)], request.plan):
         stops = np.append(-open_steps, np.flatnonzero(is_done) + 1)
         longest, open_steps = int(np.diff(stops).max(initial=longest)), len(is_done) - stops[-1]
     if not open_steps < limit == longest:

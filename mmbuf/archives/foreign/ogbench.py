@@ -17,7 +17,7 @@ def read(probe: Probe, request: Request) -> Archive | None:
     if "terminals" in request.rename or not isinstance(terminals, Column) or not terminals.rows:
         return None
     rows = terminals.rows - 1
-    is_closed = terminals.has_rows(rows + 1) and values(terminals.cut(rows, rows + 1), request.room)
+    is_closed = terminals.has_rows(rows + 1) and values(terminals.cut(rows, rows + 1), request.plan)
     if not is_closed or not all(isinstance(node, Column) for node in found.values()):
         return None
     if found["observations"].rows != rows + 1:

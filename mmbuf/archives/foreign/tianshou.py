@@ -60,7 +60,7 @@ def _runs(
     fields, ends = _fields(found["_meta"], capacity, request)
     if "_offset" in found:
         starts, lengths, newest = (
-            values(found[name], request.room).tolist() for name in _ARRAYS[1:]
+            values(found[name], request.plan).tolist() for name in _ARRAYS[1:]
         )
         rings = [
             (stop - start, (last + 1 - start - rows) % (stop - start) if rows else 0, rows, start)

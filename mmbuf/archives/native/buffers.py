@@ -19,12 +19,12 @@ from ...storage.read.reader import Projection, Reader
 from ...storage.read.runs import read_run
 from ...storage.store import Store
 from ...storage.write.writer import Writer
-from ..source import Indexed, MemoryPlan, RowBatch, RowBatches, working_bytes
+from ..source import PLAIN, Accepts, Indexed, MemoryPlan, RowBatch, RowBatches, working_bytes
 
 Origin = ReplayBuffer | PathArgument
 
 
-def locate(source: Origin, memory: int | str | None) -> tuple[Path, Budget, int]:
+def path_and_budget(source: Origin, memory: int | str | None) -> tuple[Path, Budget, int]:
     """The source's path, the budget, and the bytes of it that are free to work in."""
     if isinstance(source, ReplayBuffer):
         store = source._handle.store
@@ -50,6 +50,11 @@ class BufferSource:
         if self._store.reader is None:
             self.close()
             raise NotEnoughDataError(f"the buffer in {folder} is empty, and has no schema yet")
+        try:
+            self.attributes = self._store.attributes()
+        except BaseException:
+            self.close()
+            raise
         self._reader = self._store.reader
         self._store.locks.lease()
         self.oldest, self.ends = self._store.state.bounds()
@@ -57,29 +62,28 @@ class BufferSource:
         self.lengths: list[int] = (self.ends - self.oldest).tolist()
         self.capacity: int | None = self._store.manifest.capacity
         self.alpha = self._store.manifest.alpha
-        self.is_indexed = False  # whether to give paired and stacked leaves as `Indexed`
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
-        read = indexed_slabs if self.is_indexed else _plain_slabs
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
+        read = indexed_batches if accepts.indexed else _plain_batches
         with self._store.locks.blaming_suspension():
             for stream, end in enumerate(self.ends.tolist()):
-                yield from read(self._reader, stream, range(self.oldest[stream], end), room)
+                yield from read(self._reader, stream, range(self.oldest[stream], end), plan)
 
     def close(self) -> None:
         self._store.close()
 
 
-def _plain_slabs(reader: Reader, stream: int, rows: range, room: MemoryPlan) -> RowBatches:
+def _plain_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> RowBatches:
     schema = reader.layout.schema
     columns = Projection(reader.layout, range(len(schema.leaves)), priorities=True, flags=True)
-    for start in rows[:: room.slab_rows(schema)]:
-        ids = ids_of(stream, start, min(start + room.slab_rows(schema), rows.stop))
+    for start in rows[:: plan.batch_rows(schema)]:
+        ids = ids_of(stream, start, min(start + plan.batch_rows(schema), rows.stop))
         arrays = reader.read(ids, columns)
-        yield _slab(ids, arrays[: len(schema.leaves)], arrays[len(schema.leaves) :])
+        yield _batch(ids, arrays[: len(schema.leaves)], arrays[len(schema.leaves) :])
 
 
-def indexed_slabs(reader: Reader, stream: int, rows: range, room: MemoryPlan) -> RowBatches:
-    """Slabs in which no stack is put together, which makes an export of them far faster."""
+def indexed_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> RowBatches:
+    """Batches in which no stack is put together, which makes an export of them far faster."""
     layout, start = reader.layout, rows.start
     framed = {number: location for number, location in layout.locations.items() if location.log}
     others = [number for number in range(len(layout.encodings)) if number not in framed]
@@ -91,8 +95,8 @@ def indexed_slabs(reader: Reader, stream: int, rows: range, room: MemoryPlan) ->
         if layout.logs[location.log].parts == 1
     )
     while start < rows.stop:
-        ids = ids_of(stream, start, min(start + max(1, room.slab_bytes // row_bytes), rows.stop))
-        run = read_run(reader, ids, columns, room.slab_bytes)
+        ids = ids_of(stream, start, min(start + max(1, plan.batch_bytes // row_bytes), rows.stop))
+        run = read_run(reader, ids, columns, plan.batch_bytes)
         arrays: dict[int, Any] = dict(zip(others, run.arrays, strict=False))
         for number, location in framed.items():
             form, (records, starts) = layout.encodings[number], run.frames[location.log]
@@ -104,11 +108,11 @@ def indexed_slabs(reader: Reader, stream: int, rows: range, room: MemoryPlan) ->
             arrays[number] = (
                 form.decode(frames) if is_whole else Indexed(frames, starts[location.part])
             )
-        yield _slab(run.ids, [arrays[n] for n in sorted(arrays)], run.arrays[len(others) :])
+        yield _batch(run.ids, [arrays[n] for n in sorted(arrays)], run.arrays[len(others) :])
         start += len(run.ids)
 
 
-def _slab(ids: Int64s, arrays: list[Any], marks: list[Array]) -> RowBatch:
+def _batch(ids: Int64s, arrays: list[Any], marks: list[Array]) -> RowBatch:
     priorities = abs(marks[0]["priority"]) if len(marks) > 1 else None
     first, has_next = marks[-1] & FIRST != 0, marks[-1] & NO_NEXT == 0
     recovery_counts = (ids >> RECOVERY_SHIFT & RECOVERY_MASK).astype(np.uint8)
@@ -118,17 +122,24 @@ def _slab(ids: Int64s, arrays: list[Any], marks: list[Array]) -> RowBatch:
 
 
 def write_buffer(
-    slabs: Iterable[RowBatch], schema: Schema, folder: Path, manifest: Manifest, budget: Budget
+    batches: Iterable[RowBatch],
+    schema: Schema,
+    folder: Path,
+    manifest: Manifest,
+    budget: Budget,
+    attributes: dict[str, Any],
 ) -> None:
     store = Store(folder, Budget(budget.total, maps=False), writable=True, new=manifest)
     try:
+        if attributes:
+            store.set_attributes(attributes)
         writer = store.set_schema(schema)
         assert writer is not None
-        for slab in slabs:
-            add_slab(writer, slab)
+        for batch in batches:
+            add_batch(writer, batch)
     finally:
         store.close()
 
 
-def add_slab(writer: Writer, slab: RowBatch) -> None:
-    writer.add_arrays(slab.stream, slab.arrays, slab.first, slab.has_next, slab.priorities)
+def add_batch(writer: Writer, batch: RowBatch) -> None:
+    writer.add_arrays(batch.stream, batch.arrays, batch.first, batch.has_next, batch.priorities)

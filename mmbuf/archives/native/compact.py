@@ -9,7 +9,7 @@ from ...fields.encodings import FieldEncoding
 from ...fields.packing import Packing
 from ...fields.schema import Schema
 from ...fields.values import Array
-from ..containers.hdf5_reader import Rows
+from ..containers.hdf5_reader import RowReader
 from ..source import Indexed, RowBatch
 from .layouts import Shapes, dataset_name, escape
 
@@ -42,13 +42,13 @@ class Compact:
         for form in self._whole.values():
             self.datasets[self.names[form.leaf.path]] = form.leaf.shape, form.dtype
 
-    def split(self, slab: RowBatch, is_followed: bool) -> Iterator[tuple[str, Array]]:
+    def split(self, batch: RowBatch, is_followed: bool) -> Iterator[tuple[str, Array]]:
         for number, form in self._whole.items():
-            yield self.names[form.leaf.path], form.encode(slab.arrays[number])
+            yield self.names[form.leaf.path], form.encode(batch.arrays[number])
         for framed in self._framed:
-            yield from framed.split([slab.arrays[number] for number in framed.numbers])
+            yield from framed.split([batch.arrays[number] for number in framed.numbers])
 
-    def join(self, readers: dict[str, Rows], count: int) -> list[Array]:
+    def join(self, readers: dict[str, RowReader], count: int) -> list[Array]:
         arrays = {
             number: form.decode(readers[self.names[form.leaf.path]].take(count).view(form.dtype))
             for number, form in self._whole.items()
@@ -101,7 +101,7 @@ class _Framed:
         kept, lasts = frames[is_new], np.cumsum(is_new.sum(axis=1)) - form.depth
         return [Indexed(kept, lasts - gaps), Indexed(kept, lasts)][: len(values)]
 
-    def join(self, readers: dict[str, Rows], count: int) -> list[Array]:
+    def join(self, readers: dict[str, RowReader], count: int) -> list[Array]:
         depth, base = self.form.depth, self._count - len(self._last)
         starts = np.stack([readers[name].take(count) for name in self.indices], axis=1) - base
         gaps = np.diff(starts.ravel(), prepend=0)

@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import FormatError, damaged
 from ..containers import hdf5
 from ..containers.hdf5_reader import read_rows
-from ..source import MemoryPlan, RowBatch, RowBatches, spans
+from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, spans
 from .export_writer import ATTRIBUTE, FORMAT, LAYOUTS, UNFINISHED, Contents, part_name
 from .layouts import mark_datasets
 
@@ -40,22 +40,23 @@ class ExportSource:
                 self.paths.append(path / part_name(len(self.paths)))
                 description = self._describe_part(len(self.paths) - 1)
                 lengths += description["stream_lengths"]
-        self.schema, self.packing, _, self.capacity, self.alpha, _, self.ancestry = contents
+        self.schema, self.packing, _, self.capacity, self.alpha, _, self.ancestry = contents[:7]
+        self.attributes = dict(contents.attributes)
         self.lengths: list[int] = lengths.tolist()
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         for number in range(len(self.paths)):
-            yield from self.part_slabs(number, room)
+            yield from self.part_batches(number, plan)
 
-    def part_slabs(self, number: int, room: MemoryPlan, derived: bool = False) -> RowBatches:
+    def part_batches(self, number: int, plan: MemoryPlan, derived: bool = False) -> RowBatches:
         """With `derived`, the datasets that are only for other readers are read too."""
         path, lengths = self.paths[number], self._describe_part(number)["stream_lengths"]
         with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
             hdf5.check_links(file, path, allow_external=False)
-            yield from self._read_part(file, lengths, room, derived)
+            yield from self._read_part(file, lengths, plan, derived)
 
     def close(self) -> None:
-        """Files are open only while `slabs` reads them."""
+        """Files are open only while `batches` reads them."""
 
     def _describe_part(self, number: int) -> dict[str, Any]:
         description = _describe(self.paths[number])
@@ -64,7 +65,7 @@ class ExportSource:
         return description
 
     def _read_part(
-        self, file: Any, lengths: list[int], room: MemoryPlan, derived: bool
+        self, file: Any, lengths: list[int], plan: MemoryPlan, derived: bool
     ) -> RowBatches:
         layout = LAYOUTS[self._first["layout"]](self.schema, self.packing)
         marks = mark_datasets(self.alpha, self._first["eras"])
@@ -78,10 +79,10 @@ class ExportSource:
             hdf5.check_storage(dataset, allow_external=False)
             if hdf5.has_gaps(dataset):
                 raise ValueError(f"parts of {name} were never written")
-        with read_rows(list(datasets.values()), room) as opened:
+        with read_rows(list(datasets.values()), plan) as opened:
             readers = dict(zip(datasets, opened, strict=True))
             for stream, length in enumerate(lengths):
-                for count in spans(length, room.slab_rows(self.schema)):
+                for count in spans(length, plan.batch_rows(self.schema)):
                     for name in layout.derived * derived:
                         readers[name].take(count)
                     taken = {

@@ -3,8 +3,9 @@
 import itertools
 import json
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ class Contents(NamedTuple):
     alpha: float | None
     recovery_counts: bool = False
     ancestry: tuple[str, ...] = ()  # of the buffer that it is all of, if there is one
+    attributes: Mapping[str, Any] = MappingProxyType({})
 
     def describe(self) -> dict[str, Any]:
         """The keys that the description has in every layout, but for `stream_lengths`."""
@@ -46,6 +48,7 @@ class Contents(NamedTuple):
             **self.packing._asdict(),
             "schema": self.schema.to_json(),
             "ancestry": self.ancestry,
+            "attributes": dict(self.attributes),
         }
 
     @classmethod
@@ -56,7 +59,8 @@ class Contents(NamedTuple):
         capacity, alpha = description["capacity"], description["alpha"]
         manifest.Manifest(capacity or len(lengths), len(lengths), alpha)  # which checks them
         ancestry = tuple(map(str, description.get("ancestry", ())))
-        return cls(schema, packing, lengths, capacity, alpha, False, ancestry)
+        attributes = dict(description.get("attributes", {}))
+        return cls(schema, packing, lengths, capacity, alpha, False, ancestry, attributes)
 
 
 def attribute_of(description: dict[str, Any]) -> np.bytes_:
@@ -68,12 +72,12 @@ def part_name(number: int) -> str:
 
 
 def write_export(
-    slabs: Iterable[RowBatch],
+    batches: Iterable[RowBatch],
     contents: Contents,
     path: Path,
     layout: str,
     part_size: int | None,
-    room: MemoryPlan,
+    plan: MemoryPlan,
 ) -> str:
     """Write to `path`, a folder if there is a `part_size`, durably. Returns its random name."""
     name = uuid.uuid4().hex
@@ -84,22 +88,22 @@ def write_export(
     }
     if part_size is not None:
         path.mkdir()
-    pieces = _with_successors(slabs)
+    pieces = _with_successors(batches)
     rest = next(pieces, None)
     for number in itertools.count():
         file_path = path if part_size is None else path / part_name(number)
-        with hdf5.write_errors(path), _Part(file_path, contents, layout, part_size, room) as part:
+        with hdf5.write_errors(path), _Part(file_path, contents, layout, part_size, plan) as part:
             while rest is not None:
-                slab, is_followed = rest
-                count = part.rows_that_fit(len(slab.first))
+                batch, is_followed = rest
+                count = part.rows_that_fit(len(batch.first))
                 if count == 0:
                     break
-                if count == len(slab.first):
-                    part.append(slab, is_followed)
+                if count == len(batch.first):
+                    part.append(batch, is_followed)
                     rest = next(pieces, None)
                 else:
-                    part.append(slab.part(0, count), not slab.first[count])
-                    rest = slab.part(count, len(slab.first)), is_followed
+                    part.append(batch.slice(0, count), not batch.first[count])
+                    rest = batch.slice(count, len(batch.first)), is_followed
             part.finish({**description, "part": number, "last_part": rest is None})
         system.sync_path(file_path)
         if rest is None:
@@ -108,13 +112,13 @@ def write_export(
     return name
 
 
-def _with_successors(slabs: Iterable[RowBatch]) -> Iterator[tuple[RowBatch, bool]]:
-    """Each slab, and whether its last episode goes on in the next."""
+def _with_successors(batches: Iterable[RowBatch]) -> Iterator[tuple[RowBatch, bool]]:
+    """Each batch, and whether its last episode goes on in the next."""
     previous = None
-    for slab in slabs:
+    for batch in batches:
         if previous is not None:
-            yield previous, slab.stream == previous.stream and not slab.first[0]
-        previous = slab
+            yield previous, batch.stream == previous.stream and not batch.first[0]
+        previous = batch
     if previous is not None:
         yield previous, False
 
@@ -123,7 +127,7 @@ class _Part:
     """One HDF5 file."""
 
     def __init__(
-        self, path: Path, contents: Contents, layout: str, most_bytes: int | None, room: MemoryPlan
+        self, path: Path, contents: Contents, layout: str, most_bytes: int | None, plan: MemoryPlan
     ) -> None:
         schema, packing, lengths = contents.schema, contents.packing, contents.lengths
         self._layout, self._most_bytes = LAYOUTS[layout](schema, packing), most_bytes
@@ -136,7 +140,7 @@ class _Part:
         described = json.dumps([contents.describe(), lengths, self._layout.names])
         self._description_bytes = 2 * len(described) + 8192
         # Unfinished chunks count at their full size, so a small part needs small ones.
-        allowance = room.writing if most_bytes is None else min(room.writing, most_bytes // 2)
+        allowance = plan.writing if most_bytes is None else min(plan.writing, most_bytes // 2)
         self._file = hdf5.NewFile(path, self._description_bytes + 16_384 * len(self._shapes))
         self._videos = [
             name
@@ -147,7 +151,7 @@ class _Part:
 
     def __enter__(self) -> "_Part":
         try:
-            self._file.make_room(0)
+            self._file.reserve(0)
             self._file.h5.attrs[ATTRIBUTE] = np.bytes_(UNFINISHED)
             self._datasets = {
                 name: self._writer.dataset(
@@ -183,12 +187,12 @@ class _Part:
     def _spare_bytes(self, most_bytes: int) -> int:
         return most_bytes - self._description_bytes - self._writer.size_bound()
 
-    def append(self, slab: RowBatch, is_followed: bool) -> None:
-        for name, array in self._layout.split(slab, is_followed):
+    def append(self, batch: RowBatch, is_followed: bool) -> None:
+        for name, array in self._layout.split(batch, is_followed):
             self._datasets[name].append(array)
         for name, (member, _) in self._marks.items():
-            self._datasets[name].append(getattr(slab, member))
-        self._lengths[slab.stream] += len(slab.first)
+            self._datasets[name].append(getattr(batch, member))
+        self._lengths[batch.stream] += len(batch.first)
 
     def finish(self, description: dict[str, Any]) -> None:
         self._writer.finish()

@@ -11,7 +11,7 @@ from ...fields.ends import is_terminal
 from ...fields.packing import Packing
 from ...fields.schema import Leaf, Schema
 from ...fields.values import Array
-from ..containers.hdf5_reader import Rows
+from ..containers.hdf5_reader import RowReader
 from ..source import RowBatch
 
 _D4RL_NAMES = {
@@ -29,7 +29,7 @@ Shapes = dict[str, tuple[tuple[int, ...], DType]]
 def mark_datasets(
     alpha: float | None, recovery_counts: bool = False
 ) -> dict[str, tuple[str, DType]]:
-    """For the library's own datasets: the member of a slab that each holds, and its dtype."""
+    """For the library's own datasets: the member of a batch that each holds, and its dtype."""
     marks = {"mmbuf/first": ("first", _BOOL), "mmbuf/has_next": ("has_next", _BOOL)}
     if alpha is not None:
         marks["mmbuf/priority"] = "priorities", np.dtype("<f4")
@@ -43,10 +43,10 @@ class FileLayout(Protocol):
     datasets: Shapes  # the shape of a row, and the dtype
     derived: list[str]  # datasets that are only for other readers
 
-    def split(self, slab: RowBatch, is_followed: bool) -> Iterator[tuple[str, Array]]:
+    def split(self, batch: RowBatch, is_followed: bool) -> Iterator[tuple[str, Array]]:
         """The rows to append to each dataset. `is_followed`: whether the episode goes on after."""
 
-    def join(self, readers: dict[str, Rows], count: int) -> list[Array]:
+    def join(self, readers: dict[str, RowReader], count: int) -> list[Array]:
         """The next `count` rows of each leaf."""
 
 
@@ -78,13 +78,13 @@ class Flat:
             **dict.fromkeys(self.derived, ((), _BOOL)),
         }
 
-    def split(self, slab: RowBatch, is_followed: bool) -> Iterator[tuple[str, Array]]:
-        yield from zip(self.names.values(), slab.arrays, strict=True)
-        yield "episode_terminals", np.append(slab.first[1:], not is_followed)
+    def split(self, batch: RowBatch, is_followed: bool) -> Iterator[tuple[str, Array]]:
+        yield from zip(self.names.values(), batch.arrays, strict=True)
+        yield "episode_terminals", np.append(batch.first[1:], not is_followed)
         if "terminals" in self.derived:
-            yield "terminals", is_terminal(self._schema, slab.arrays)
+            yield "terminals", is_terminal(self._schema, batch.arrays)
 
-    def join(self, readers: dict[str, Rows], count: int) -> list[Array]:
+    def join(self, readers: dict[str, RowReader], count: int) -> list[Array]:
         return [
             readers[self.names[leaf.path]].take(count).view(leaf.dtype)
             for leaf in self._schema.leaves

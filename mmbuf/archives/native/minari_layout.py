@@ -67,23 +67,23 @@ class MinariLayout:
         if "rewards" not in self.names:
             warn("Minari needs rewards, so they are written as zeros")
 
-    def split(self, slab: RowBatch) -> dict[str, Array]:
+    def split(self, batch: RowBatch) -> dict[str, Array]:
         """The rows to append to each dataset, with `obs` as the observation."""
         arrays = {
-            name: self._encoded(name, slab.arrays[number])
+            name: self._encoded(name, batch.arrays[number])
             for number, name in enumerate(self.names)
             if number not in self.following
         }
-        arrays.setdefault("rewards", np.zeros(len(slab.first), np.float32))
-        arrays["terminations"] = is_terminal(self._schema, slab.arrays)
-        arrays["truncations"] = np.asarray(flag_of(self._schema, slab.arrays, "truncated").all(1))
-        return arrays if slab.priorities is None else arrays | {PRIORITY: slab.priorities}
+        arrays.setdefault("rewards", np.zeros(len(batch.first), np.float32))
+        arrays["terminations"] = is_terminal(self._schema, batch.arrays)
+        arrays["truncations"] = np.asarray(flag_of(self._schema, batch.arrays, "truncated").all(1))
+        return arrays if batch.priorities is None else arrays | {PRIORITY: batch.priorities}
 
-    def finals(self, slab: RowBatch) -> Iterator[tuple[str, Array]]:
+    def finals(self, batch: RowBatch) -> Iterator[tuple[str, Array]]:
         """The observation after the last row. Without next observations, the last one again."""
         for number in self.following or self.own:
             name = self.names[number]
-            yield name, self._encoded(name, slab.arrays[number][-1:])
+            yield name, self._encoded(name, batch.arrays[number][-1:])
 
     def _encoded(self, name: str, array: Array) -> Array:
         if name in self.texts:

@@ -9,7 +9,7 @@ import numpy as np
 from ..containers import datasets, hdf5
 from ..containers.columns import read_columns
 from ..foreign.minari import main_file
-from ..source import MemoryPlan, RowBatch, RowBatches, spans
+from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, spans
 from .export_writer import FORMAT, Contents
 from .minari_layout import PRIORITY, MinariLayout
 from .minari_writer import ATTRIBUTE
@@ -28,22 +28,23 @@ class MinariExportSource:
         with hdf5.read_errors(self._path):
             contents = Contents.read(description)
         self.schema, self.packing, self.lengths, self.capacity, self.alpha, *_ = contents
+        self.attributes = dict(contents.attributes)
         self._layout = MinariLayout(self.schema, self.alpha is not None)
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         left = list(self.lengths)
         with datasets.opened(self._path, allow_external=False) as file:
             for number in range(len(file)):
-                for slab in self._episode(file[f"episode_{number}"], room):
-                    left[slab.stream] -= len(slab.first)
-                    yield slab
+                for batch in self._episode(file[f"episode_{number}"], plan):
+                    left[batch.stream] -= len(batch.first)
+                    yield batch
             if any(left):
                 raise ValueError("its episodes are not those that its description gives")
 
     def close(self) -> None:
-        """The file is open only while `slabs` reads it."""
+        """The file is open only while `batches` reads it."""
 
-    def _episode(self, group: Any, room: MemoryPlan) -> RowBatches:
+    def _episode(self, group: Any, plan: MemoryPlan) -> RowBatches:
         layout, leaves = self._layout, self.schema.leaves
         stream, is_first, has_next, is_cut_off = group.attrs["mmbuf"].tolist()
         rows, observed = int(group.attrs["total_steps"]), {layout.names[n] for n in layout.own}
@@ -53,11 +54,11 @@ class MinariExportSource:
             expected = (rows + (name in observed), *shape), hdf5.stored_dtype(dtype)
             if (column.shape, column.dtype) != expected or hdf5.has_gaps(column.h5):
                 raise ValueError(f"{group.name}/{name} is not as its description gives")
-        with read_columns(list(columns.values()), room) as opened:
+        with read_columns(list(columns.values()), plan) as opened:
             readers = dict(zip(columns, opened, strict=True))
             ahead = {name: readers[name].take(1) for name in observed}
             done = 0
-            for count in spans(rows, room.slab_rows(self.schema)):
+            for count in spans(rows, plan.batch_rows(self.schema)):
                 taken = {name: reader.take(count) for name, reader in readers.items()}
                 first, going_on = np.zeros(count, bool), np.ones(count, bool)
                 first[0], done = is_first and not done, done + count

@@ -10,7 +10,7 @@ from ...fields.schema import Schema
 from ...storage.format.documents import PARSE_ERRORS, Document
 from ...storage.format.manifest import Manifest
 from ..reshaping.regroup import in_turn, regrouped
-from ..source import MemoryPlan, RowBatches, Source
+from ..source import PLAIN, Accepts, MemoryPlan, RowBatches, Source
 
 NAME, FORMAT = "shards.json", Document("mmbuf shards", version=2)
 
@@ -61,12 +61,12 @@ class ShardsSource:
         settings, paths = read_shards(folder)
         self.lengths = [0] * settings.streams
         self.capacity: int | None = settings.capacity
-        self.may_interleave = False  # whether the target takes streams in any order
         with ExitStack() as stack:
             self._parts = [stack.enter_context(closing(open_part(path))) for path in paths]
             first = self._parts[0]
             self.format = f"{first.format}, sharded"
             self.schema, self.alpha, self.packing = first.schema, first.alpha, first.packing
+            self.attributes = first.attributes
             for number, part in enumerate(self._parts):
                 streams = slice(number, None, len(paths))
                 found = _meaning(part.schema), part.alpha, part.packing, len(part.lengths)
@@ -76,21 +76,21 @@ class ShardsSource:
                 self.lengths[streams] = part.lengths
             self._resources = stack.pop_all()
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
-        slabs = self._by_part(room)
-        if self.may_interleave or len(self._parts) in (1, len(self.lengths)):
-            return slabs
-        return regrouped(in_turn(slabs), self, room)
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
+        batches = self._by_part(plan)
+        if accepts.interleaved or len(self._parts) in (1, len(self.lengths)):
+            return batches
+        return regrouped(in_turn(batches), self, plan)
 
     def close(self) -> None:
         self._resources.close()
 
-    def _by_part(self, room: MemoryPlan) -> RowBatches:
+    def _by_part(self, plan: MemoryPlan) -> RowBatches:
         """One part is read at a time, so that memory does not grow with their number."""
         for number, part in enumerate(self._parts):
-            with closing(part.slabs(room)) as slabs:
-                for slab in slabs:
-                    yield slab._replace(stream=number + slab.stream * len(self._parts))
+            with closing(part.batches(plan)) as batches:
+                for batch in batches:
+                    yield batch._replace(stream=number + batch.stream * len(self._parts))
 
 
 def _meaning(schema: Schema) -> Any:

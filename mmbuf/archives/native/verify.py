@@ -19,35 +19,35 @@ from .minari_reader import MinariExportSource, is_minari_export
 from .shards import is_sharded, read_shards
 
 
-def faults(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> Iterator[str]:
+def faults(path: Path, budget: Budget, work_bytes: int, progress: Progress) -> Iterator[str]:
     """A line for each fault. It goes on past one where it can, and changes nothing."""
     if not path.exists():
         raise NotFoundError(errno.ENOENT, "there is no such file or folder", str(path))
     try:
         with disk_errors(path):
             if holds_buffer(path):
-                yield from _of_buffer(path, budget, room_bytes, progress)
+                yield from _of_buffer(path, budget, work_bytes, progress)
             elif is_checkpoint(path):
-                yield from _of_checkpoint(path, room_bytes, progress)
+                yield from _of_checkpoint(path, work_bytes, progress)
             elif is_sharded(path):
                 for part in read_shards(path)[1]:
-                    yield from faults(part, budget, room_bytes, progress)
+                    yield from faults(part, budget, work_bytes, progress)
             elif is_export(path):
-                yield from _of_export(path, room_bytes, progress)
+                yield from _of_export(path, work_bytes, progress)
             elif is_minari_export(path):
-                _read_minari(path, room_bytes, progress)
+                _read_minari(path, work_bytes, progress)
             else:
                 raise ArgumentError(f"{path} is not an mmbuf buffer, export or checkpoint")
     except FormatError as error:
         yield str(error)
 
 
-def _of_buffer(path: Path, budget: Budget, room_bytes: int, progress: Progress) -> Iterator[str]:
+def _of_buffer(path: Path, budget: Budget, work_bytes: int, progress: Progress) -> Iterator[str]:
     budget = Budget(budget.total, maps=False)
     with closing(Store(path, budget, writable=False, checks_extents=False)) as store:
         if store.reader is not None:
             store.locks.lease()
-            run_bytes = MemoryPlan(room_bytes, path).slab_bytes
+            run_bytes = MemoryPlan(work_bytes, path).batch_bytes
             with store.locks.blaming_suspension():
                 for fault in audit(store.reader, store.manifest.alpha, run_bytes, progress):
                     store.locks.require_unlapsed()
@@ -55,38 +55,38 @@ def _of_buffer(path: Path, budget: Budget, room_bytes: int, progress: Progress) 
     Store(path, budget, writable=False).close()  # It checks the block table.
 
 
-def _of_export(path: Path, room_bytes: int, progress: Progress) -> Iterator[str]:
+def _of_export(path: Path, work_bytes: int, progress: Progress) -> Iterator[str]:
     source = ExportSource(path)
-    room, done = MemoryPlan.within(room_bytes, source.schema), 0
+    plan, done = MemoryPlan.within(work_bytes, source.schema), 0
     for number in range(len(source.paths)):
         try:
-            for slab in source.part_slabs(number, room, derived=True):
-                progress(done := done + len(slab.first), sum(source.lengths))
+            for batch in source.part_batches(number, plan, derived=True):
+                progress(done := done + len(batch.first), sum(source.lengths))
         except FormatError as error:
             yield str(error)
 
 
-def _read_minari(path: Path, room_bytes: int, progress: Progress) -> None:
+def _read_minari(path: Path, work_bytes: int, progress: Progress) -> None:
     source = MinariExportSource(path)
-    slabs = source.slabs(MemoryPlan.within(room_bytes, source.schema))
-    for _ in reported(slabs, sum(source.lengths), progress):
+    batches = source.batches(MemoryPlan.within(work_bytes, source.schema))
+    for _ in reported(batches, sum(source.lengths), progress):
         pass
 
 
-def _of_checkpoint(path: Path, room_bytes: int, progress: Progress) -> Iterator[str]:
+def _of_checkpoint(path: Path, work_bytes: int, progress: Progress) -> Iterator[str]:
     with closing(Checkpoint(path)) as saved, ExitStack() as stack:
         record, done = saved.record, 0
-        room = MemoryPlan.within(room_bytes, record.schema)
+        plan = MemoryPlan.within(work_bytes, record.schema)
         total = sum(sum(part.lengths) for part in record.parts)
         for part in record.files:
             try:
                 if part is record.priorities:
                     rows = saved.priority_rows(part, stack)
                     with hdf5.read_errors(path / part.name):
-                        for count in spans(sum(part.lengths), room.slab_bytes // 4):
+                        for count in spans(sum(part.lengths), plan.batch_bytes // 4):
                             rows.take(count)
                 else:
-                    for slab in saved.part_slabs(part, room):
-                        progress(done := done + len(slab.first), total)
+                    for batch in saved.part_batches(part, plan):
+                        progress(done := done + len(batch.first), total)
             except FormatError as error:
                 yield str(error)

@@ -8,7 +8,7 @@ from contextlib import closing
 import numpy as np
 
 from ...fields.values import Array
-from ..source import MemoryPlan, Progress, RowBatches, Source, reported
+from ..source import PLAIN, Accepts, MemoryPlan, Progress, RowBatches, Source, reported
 from .merging import starting_episode
 from .regroup import Placed, regrouped
 
@@ -30,46 +30,46 @@ class Dealt:
         streams: int,
         most_rows: int | None,
         origins: Sequence[int] | None,
-        room: MemoryPlan,
+        plan: MemoryPlan,
         progress: Progress | None,
     ) -> None:
         self._source, self.format, self.schema = source, source.format, source.schema
         self.capacity, self.alpha, self.packing = source.capacity, source.alpha, source.packing
         # Rows are numbered through the whole source, one stream after another.
         bounds = np.cumsum([0, *source.lengths])
-        starts = _starts(source, room, progress)
+        starts = _starts(source, plan, progress)
         stops = np.append(starts[1:], bounds[-1])[: len(starts)]
         own = np.searchsorted(bounds, starts, "right") - 1
         share = (stops - bounds[own]) / np.diff(bounds)[own]  # of its stream, when it ended
         by_age = np.lexsort((share, np.array(origins or [0] * len(source.lengths))[own]))[::-1]
         self._hands, self.lengths = _deal(starts[by_age], stops[by_age], streams, most_rows)
-        self.may_interleave = False  # whether streams may take turns, as a buffer allows
+        self.attributes = source.attributes
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         _, sizes, streams, positions = self._hands.T
-        order = np.argsort(streams, kind="stable") if self.may_interleave else slice(None)
+        order = np.argsort(streams, kind="stable") if accepts.interleaved else slice(None)
         places = np.cumsum([0, *self.lengths])[streams] + positions
         if (np.diff(places[order]) == sizes[order][:-1]).all():
-            return self._as_read(room)
-        return regrouped(self._placed(room), self, room)
+            return self._as_read(plan)
+        return regrouped(self._placed(plan), self, plan)
 
     def close(self) -> None:
         """Whoever opened the source closes it."""
 
-    def _as_read(self, room: MemoryPlan) -> RowBatches:
-        with closing(self._placed(room)) as placed:
-            for slab, _ in placed:
-                yield slab
+    def _as_read(self, plan: MemoryPlan) -> RowBatches:
+        with closing(self._placed(plan)) as placed:
+            for batch, _ in placed:
+                yield batch
 
-    def _placed(self, room: MemoryPlan) -> Placed:
+    def _placed(self, plan: MemoryPlan) -> Placed:
         row, hand = 0, 0
-        with closing(self._source.slabs(room)) as slabs:
-            for slab in slabs:
-                end = row + len(slab.first)
+        with closing(self._source.batches(plan)) as batches:
+            for batch in batches:
+                end = row + len(batch.first)
                 while hand < len(self._hands) and self._hands[hand, 0] < end:
                     start, size, stream, position = self._hands[hand].tolist()
                     low, high = max(start, row), min(start + size, end)
-                    part = slab.part(low - row, high - row)._replace(stream=stream)
+                    part = batch.slice(low - row, high - row)._replace(stream=stream)
                     is_seam = low == start and position > 0
                     yield starting_episode(part) if is_seam else part, position + low - start
                     if high < start + size:
@@ -78,21 +78,21 @@ class Dealt:
                 row = end
 
 
-def _starts(source: Source, room: MemoryPlan, progress: Progress | None) -> Array:
+def _starts(source: Source, plan: MemoryPlan, progress: Progress | None) -> Array:
     """The first row of each stream, and of the episodes in it."""
     total = sum(source.lengths)
     grain = total // _MOST_HANDS + 1
     starts = array("q")
     row, stream = 0, -1
-    with closing(source.slabs(room)) as slabs:
-        for slab in reported(slabs, total, progress):
-            if slab.stream != stream:
+    with closing(source.batches(plan)) as batches:
+        for batch in reported(batches, total, progress):
+            if batch.stream != stream:
                 starts.append(row)
-                stream = slab.stream
-            firsts = row + np.flatnonzero(slab.first)
+                stream = batch.stream
+            firsts = row + np.flatnonzero(batch.first)
             firsts = firsts[np.diff(firsts // grain, prepend=starts[-1] // grain) > 0]
             starts.extend(firsts.tolist())
-            row += len(slab.first)
+            row += len(batch.first)
     return np.array(starts, np.int64)
 
 

@@ -11,7 +11,7 @@ from ...fields.packing import Packing
 from ...fields.roles import Roles
 from ...fields.schema import Field, Schema
 from ...fields.values import fit
-from ..source import MemoryPlan, RowBatch, RowBatches, Source
+from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source
 
 
 class Merged:
@@ -28,6 +28,7 @@ class Merged:
         if self._is_joined:
             self.lengths, self.origins = [sum(self.lengths)], [0]
         self.capacity: int | None = None
+        self.attributes = {k: v for source in sources for k, v in source.attributes.items()}
         # One source's `store_as` must not narrow another's values.
         is_alike = all(
             (s.packing, s.schema.tree) == (sources[0].packing, self.schema.tree) for s in sources
@@ -35,21 +36,21 @@ class Merged:
         self.packing = sources[0].packing if is_alike else Packing()
         self.alpha = next((source.alpha for source in sources if source.alpha is not None), None)
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         streams_before, has_rows = 0, False
         for source in self._sources:
             numbers = [source.schema.numbers[leaf.path] for leaf in self.schema.leaves]
             is_seam = self._is_joined and has_rows
-            with closing(source.slabs(room)) as slabs:
-                for slab in slabs:
+            with closing(source.batches(plan)) as batches:
+                for batch in batches:
                     arrays = [
-                        fit(slab.arrays[number], leaf.dtype, leaf.path)
+                        fit(batch.arrays[number], leaf.dtype, leaf.path)
                         for number, leaf in zip(numbers, self.schema.leaves, strict=True)
                     ]
-                    slab = slab._replace(stream=streams_before + slab.stream, arrays=arrays)
-                    if self.alpha is not None and slab.priorities is None:
-                        slab = slab._replace(priorities=np.ones(len(slab.first), np.float32))
-                    yield starting_episode(slab) if is_seam else slab
+                    batch = batch._replace(stream=streams_before + batch.stream, arrays=arrays)
+                    if self.alpha is not None and batch.priorities is None:
+                        batch = batch._replace(priorities=np.ones(len(batch.first), np.float32))
+                    yield starting_episode(batch) if is_seam else batch
                     is_seam, has_rows = False, True
             streams_before += 0 if self._is_joined else len(source.lengths)
 
@@ -93,23 +94,24 @@ class Newest:
     def __init__(self, source: Source, rows: int) -> None:
         self._source, self.format, self.schema = source, source.format, source.schema
         self.capacity, self.alpha, self.packing = source.capacity, source.alpha, source.packing
+        self.attributes = source.attributes
         self.lengths = [min(length, rows) for length in source.lengths]
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         excess = [
             all_ - kept for all_, kept in zip(self._source.lengths, self.lengths, strict=True)
         ]
-        with closing(self._source.slabs(room)) as slabs:
-            for slab in slabs:
-                dropped = min(excess[slab.stream], len(slab.first))
-                excess[slab.stream] -= dropped
-                if dropped < len(slab.first):
-                    yield slab.part(dropped, len(slab.first))
+        with closing(self._source.batches(plan)) as batches:
+            for batch in batches:
+                dropped = min(excess[batch.stream], len(batch.first))
+                excess[batch.stream] -= dropped
+                if dropped < len(batch.first):
+                    yield batch.slice(dropped, len(batch.first))
 
     def close(self) -> None:
         """Whoever opened the source closes it."""
 
 
-def starting_episode(slab: RowBatch) -> RowBatch:
+def starting_episode(batch: RowBatch) -> RowBatch:
     """For rows that are put after others which they did not follow."""
-    return slab._replace(first=np.append(True, slab.first[1:]))
+    return batch._replace(first=np.append(True, batch.first[1:]))

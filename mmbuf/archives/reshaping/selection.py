@@ -13,7 +13,7 @@ from ...fields.packing import Packing
 from ...fields.roles import Roles, assigned
 from ...fields.schema import Schema
 from ...fields.values import Array
-from ..source import Continuity, Flags, MemoryPlan, RowBatches, Source
+from ..source import PLAIN, Accepts, Continuity, Flags, MemoryPlan, RowBatches, Source
 
 
 def checked_renaming(rename: Mapping[str, str] | None) -> dict[str, str]:
@@ -136,23 +136,24 @@ class _Rearranged:
             for options, barred in ((stacks, self.schema.step_fields), (codes, self.schema.flags)):
                 if name in barred:
                     options.pop(path, None)
+        self.attributes = source.attributes
         self._is_corrected = bool(roles)
         self.packing = Packing(stacks, codes, source.packing.compress).resolved(self.schema)
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         source, stream = self._source, -1
         has_new_roles = self.schema.roles.items() - source.schema.roles.items()
-        with closing(source.slabs(room)) as slabs:
-            for slab in slabs:
-                first, arrays = slab.first, [slab.arrays[number] for number in self._numbers]
+        with closing(source.batches(plan)) as batches:
+            for batch in batches:
+                first, arrays = batch.first, [batch.arrays[number] for number in self._numbers]
                 if has_new_roles:
-                    if slab.stream != stream:
-                        stream = slab.stream
+                    if batch.stream != stream:
+                        stream = batch.stream
                         old, new = (_Starts(each.schema, each.packing) for each in (source, self))
                     if self._is_corrected:  # What the old roles explain may be false.
-                        first = first & ~old.of(slab.arrays)
+                        first = first & ~old.of(batch.arrays)
                     first = first | new.of(arrays)
-                yield slab._replace(arrays=arrays, first=first)
+                yield batch._replace(arrays=arrays, first=first)
 
     def close(self) -> None:
         self._source.close()

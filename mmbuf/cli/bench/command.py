@@ -14,7 +14,7 @@ from ...storage.budget import Budget
 from .. import plot
 from . import report
 from .stages import Job, Result, measure
-from .workloads import PRESETS, Preset, Tape, parse_obs
+from .workloads import PRESETS, Preset, Rollout, parse_obs
 
 _MOST_ROWS = 1_000_000  # by default
 
@@ -46,12 +46,12 @@ def run(options: argparse.Namespace, packing: dict[str, Any]) -> None:
 def _job(options: argparse.Namespace, preset: Preset, packing: dict[str, Any]) -> Job:
     memory = Budget.parse(options.memory).total
     batch = preset.batch if options.batch is None else whole_number("--batch", options.batch, 1)
-    seconds, tape = real_number("--seconds", options.seconds), Tape(preset.obs)
-    rows = parse_size("--size", options.size or "2GB") // tape.row_bytes
+    seconds, rollout = real_number("--seconds", options.seconds), Rollout(preset.obs)
+    rows = parse_size("--size", options.size or "2GB") // rollout.row_bytes
     if packing["frame_stack"] is None:
         packing = {**packing, "frame_stack": preset.frame_stack}
     capacity = max(1, rows if options.size else min(rows, _MOST_ROWS))
-    return Job(tape, capacity, batch, memory, packing, seconds)
+    return Job(rollout, capacity, batch, memory, packing, seconds)
 
 
 def _facts(name: str, job: Job, results: dict[str, Result | None]) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def _facts(name: str, job: Job, results: dict[str, Result | None]) -> dict[str, 
         "version": __version__,
         "workload": name,
         "transitions": job.capacity,
-        "transition_bytes": job.tape.row_bytes,
+        "transition_bytes": job.rollout.row_bytes,
         "batch": job.batch,
         "memory_bytes": job.memory,
         **job.packing,

@@ -13,7 +13,7 @@ HEADING = (
 def title(name: str, job: Job) -> str:
     budget = "no budget" if job.memory is None else f"a budget of {format_size(job.memory)}"
     return (
-        f"{name}: {job.capacity:,} transitions of {format_size(job.tape.row_bytes)}, "
+        f"{name}: {job.capacity:,} transitions of {format_size(job.rollout.row_bytes)}, "
         f"batches of {job.batch:,}, {budget}"
     )
 
@@ -29,7 +29,7 @@ def line(stage: str, result: Result | None) -> str:
 
 
 def legend(job: Job) -> str:
-    batch = format_size(job.batch * job.tape.row_bytes)
+    batch = format_size(job.batch * job.rollout.row_bytes)
     return (
         "MB/s counts transitions as added. Memory is the growth of the peak, with a batch of "
         f"{batch}.\nextend includes the last sync. Batches were checked against what was added."

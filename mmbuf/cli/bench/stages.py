@@ -17,17 +17,16 @@ from ...arguments import format_size
 from ...errors import DiskError, disk_errors
 from ...storage import system
 from ...storage.files.temporary import scratch_folder
-from ..meter import PeakMemory
+from ..meter import PeakMemory, disk_bytes_read, make_cold
 from ..progress import progress_bar
-from .cache import disk_bytes_read, make_cold
-from .workloads import Tape
+from .workloads import Rollout
 
 _MOST_CALLS = 1 << 17
 _ADDED_ROWS = 1000  # the transitions that `add` is given in turn
 
 
 class Job(NamedTuple):
-    tape: Tape
+    rollout: Rollout
     capacity: int
     batch: int
     memory: int | None
@@ -55,14 +54,14 @@ def measure(folder: Path, job: Job) -> Generator[tuple[str, Result | None], None
     A stage that cannot be run here has no result.
     """
     # The buffer is deleted before its copy is made. At worst, nothing is shared or compressed.
-    needed = 2 * job.capacity * (job.tape.row_bytes + 32) + 16_000_000
+    needed = 2 * job.capacity * (job.rollout.row_bytes + 32) + 16_000_000
     with disk_errors(folder):
         free = shutil.disk_usage(folder).free
         if free < needed:
             why = f"this needs {format_size(needed)}, and {format_size(free)} is free; lower --size"
             raise DiskError(errno.ENOSPC, why, str(folder))
     with scratch_folder(folder) as scratch:
-        added = [job.tape.at(row) for row in range(min(_ADDED_ROWS, job.tape.rows))]
+        added = [job.rollout.at(row) for row in range(min(_ADDED_ROWS, job.rollout.rows))]
         with warnings.catch_warnings():  # The budget counts from the level after compilation.
             warnings.simplefilter("ignore")
             trial = job._replace(capacity=2, batch=1, seconds=0)
@@ -77,11 +76,11 @@ def measure(folder: Path, job: Job) -> Generator[tuple[str, Result | None], None
             rate, is_repeated = rows / sum(times), stage.startswith(("add", "sample"))
             middle, slow = np.percentile(times, [50, 99]).tolist() if is_repeated else (None, None)
             size = system.disk_usage(files)
-            yield stage, Result(rate, rate * job.tape.row_bytes, middle, slow, growth, size)
+            yield stage, Result(rate, rate * job.rollout.row_bytes, middle, slow, growth, size)
 
 
 def _stages(folder: Path, job: Job, added: list[dict[str, Any]]) -> Iterator[Timing]:
-    tape, archive, path = job.tape, folder / "replay.h5", folder / "replay"
+    rollout, archive, path = job.rollout, folder / "replay.h5", folder / "replay"
     create = partial(ReplayBuffer, path, job.capacity, memory=job.memory, seed=0, **job.packing)
     with create() as buffer:
         buffer.add(added[-1])
@@ -93,8 +92,8 @@ def _stages(folder: Path, job: Job, added: list[dict[str, Any]]) -> Iterator[Tim
     with create() as buffer:
         with progress_bar("filling") as progress:
             start = time.perf_counter()
-            for slab in tape.slabs(job.capacity):
-                buffer.extend(slab)
+            for batch in rollout.batches(job.capacity):
+                buffer.extend(batch)
                 progress(len(buffer), job.capacity)
             buffer.flush()
         yield "extend", job.capacity, [time.perf_counter() - start], path
@@ -145,4 +144,4 @@ def _repeat(
 def _check(job: Job, batch: dict[str, Any]) -> None:
     if job.packing["store_as"]:  # which changes the observations
         batch = {name: batch[name] for name in ("action", "reward")}
-    job.tape.check(batch)
+    job.rollout.check(batch)

@@ -14,7 +14,7 @@ from ...fields.values import Array
 from .. import atari
 
 _FLOAT = np.dtype(np.float32)
-_TAPE_BYTES = 16_000_000  # far more than a compressor looks back
+_ROLLOUT_BYTES = 16_000_000  # far more than a compressor looks back
 _ATARI_STEPS, _EPISODE = 600, 1000
 _SPEC = re.compile(r"(?:([^=/]+)=)?(\d+(?:[x,]\d+)*)(?::(\w+))?")
 
@@ -53,10 +53,10 @@ def parse_obs(specs: Sequence[str]) -> Any:
     return fields.get(None, fields)
 
 
-class Tape:
+class Rollout:
     """A run of transitions that is played in a loop, so that making them costs nothing.
 
-    A row's reward is its place on the tape, by which a batch can be checked.
+    A row's reward is its place in the rollout, by which a batch can be checked.
     """
 
     def __init__(self, obs: Any) -> None:
@@ -69,7 +69,7 @@ class Tape:
         picked: dict[str, Any] = trees.transform(self.steps, lambda _, array: array[rows])
         return picked
 
-    def slabs(self, rows: int, most: int | None = None) -> Iterator[dict[str, Any]]:
+    def batches(self, rows: int, most: int | None = None) -> Iterator[dict[str, Any]]:
         """`rows` transitions in all, as views."""
         done = 0
         while done < rows:
@@ -92,7 +92,7 @@ class Tape:
 
 def _random(obs: Any) -> dict[str, Any]:
     row_bytes = Schema.declare({"obs": obs}).row_bytes
-    rows, random = max(2, _TAPE_BYTES // (row_bytes + 32)), np.random.default_rng(0)
+    rows, random = max(2, _ROLLOUT_BYTES // (row_bytes + 32)), np.random.default_rng(0)
 
     def noise(_: trees.Keys, field: Field) -> Array:
         shape = (rows + 1, *field.shape)

@@ -15,7 +15,7 @@ class Request:
     """The user's options, and what is to be told to the user in return."""
 
     path: Path
-    room: MemoryPlan  # for a reader that must look at the data to describe it
+    plan: MemoryPlan  # for a reader that must look at the data to describe it
     rename: Mapping[str, str]
     max_episode_steps: int | None
     allow_external: bool

@@ -1,6 +1,7 @@
 """Reading the runs that a reader describes, as the transitions of a `Source`."""
 
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from ....fields.schema import Leaf, Schema
 from ....fields.values import Array, fit
 from ...containers import hdf5
 from ...containers.columns import flags, read_columns
-from ...containers.hdf5_reader import Rows
+from ...containers.hdf5_reader import RowReader
 from ...reshaping.regroup import in_turn, regrouped
-from ...source import Continuity, Flags, MemoryPlan, RowBatch, RowBatches, spans
+from ...source import PLAIN, Accepts, Continuity, Flags, MemoryPlan, RowBatch, RowBatches, spans
 from .runs import Archive, Request, Run
 from .survey import Survey, followed
 
@@ -27,6 +28,7 @@ class ArchiveSource:
         self.capacity: int | None = None
         self.alpha: float | None = None
         self.packing = Packing()
+        self.attributes: dict[str, Any] = {}
         survey = Survey(archive, request)
         self.schema, self.lengths = survey.schema, survey.lengths
         self._may_warn = True
@@ -40,25 +42,25 @@ class ArchiveSource:
         for note in notes:
             warn(f"{request.path}: {note}")
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
-        slabs = self._slabs(room)
-        return slabs if self._is_in_order else regrouped(in_turn(slabs), self, room)
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
+        batches = self._batches(plan)
+        return batches if self._is_in_order else regrouped(in_turn(batches), self, plan)
 
     def close(self) -> None:
-        """Files are open only while `slabs` reads them."""
+        """Files are open only while `batches` reads them."""
 
-    def _slabs(self, room: MemoryPlan) -> RowBatches:
+    def _batches(self, plan: MemoryPlan) -> RowBatches:
         left = list(self.lengths)
         unfinished: dict[int, _Episodes] = {}
         with hdf5.read_errors(self._request.path), closing(self._archive.runs()) as runs:
             for run in runs:
                 episodes = unfinished.pop(run.stream, None)
                 episodes = episodes or _Episodes(self.schema, self._request.max_episode_steps)
-                with closing(self._read(run, episodes, room)) as slabs:
-                    for slab in slabs:
-                        left[run.stream] -= len(slab.first)
-                        if len(slab.first):
-                            yield slab
+                with closing(self._read(run, episodes, plan)) as batches:
+                    for batch in batches:
+                        left[run.stream] -= len(batch.first)
+                        if len(batch.first):
+                            yield batch
                 if self._may_warn and 2 * episodes.breaks > max(run.rows, 10) and not run.goes_on:
                     self._may_warn = False
                     warn(
@@ -70,13 +72,13 @@ class ArchiveSource:
             if any(left):
                 raise ValueError("it changed while it was being read")
 
-    def _read(self, run: Run, episodes: "_Episodes", room: MemoryPlan) -> RowBatches:
+    def _read(self, run: Run, episodes: "_Episodes", plan: MemoryPlan) -> RowBatches:
         columns = {trees.path_of(keys): column for keys, column in trees.walk(run.fields)}
         columns = {path: column for path, column in columns.items() if path in self.schema.numbers}
         marks = {"ends": run.ends, "skipped": run.skipped}
         marking = {name: flags(np.asarray, each) for name, each in marks.items() if each}
         names = set(followed(run))
-        with read_columns([*columns.values(), *marking.values()], room) as opened:
+        with read_columns([*columns.values(), *marking.values()], plan) as opened:
             leaves = {
                 path: _LeafRows(self.schema.leaves[self.schema.numbers[path]], rows, column.rows)
                 for (path, column), rows in zip(columns.items(), opened, strict=False)
@@ -85,7 +87,7 @@ class ArchiveSource:
             twinned = [path for path in leaves if path.partition("/")[0] in names]
             has_final = any(columns[path].rows > run.rows for path in twinned)
             done = 0
-            for count in spans(run.rows, room.slab_rows(self.schema)):
+            for count in spans(run.rows, plan.batch_rows(self.schema)):
                 arrays = {}
                 for path, leaf in leaves.items():
                     if path in twinned:
@@ -114,7 +116,7 @@ class ArchiveSource:
 class _LeafRows:
     """The `count` rows of a column, in the shape and dtype of its leaf."""
 
-    def __init__(self, leaf: Leaf, rows: Rows, count: int) -> None:
+    def __init__(self, leaf: Leaf, rows: RowReader, count: int) -> None:
         self._leaf, self._rows, self._left = leaf, rows, count
         self._ahead: Array | None = None
 
@@ -133,7 +135,7 @@ class _LeafRows:
 
 
 class _Episodes:
-    """Works out where episodes start and end, from one slab to the next."""
+    """Works out where episodes start and end, from one batch to the next."""
 
     def __init__(self, schema: Schema, limit: int | None) -> None:
         self._schema, self._limit = schema, limit
@@ -143,7 +145,7 @@ class _Episodes:
         )
         self._continuity = Continuity()
         self.breaks = 0  # that no flag explains
-        self._steps = 0  # in the episode that the last slab left open
+        self._steps = 0  # in the episode that the last batch left open
 
     def edges(
         self, arrays: dict[str, Array], ends: Flags, is_last: bool, may_break: bool

@@ -43,7 +43,7 @@ class Survey:
     def _transitions(self, run: Run) -> int:
         if run.skipped is None:
             return run.rows
-        skipped = scan([flags(np.asarray, run.skipped)], self._request.room)
+        skipped = scan([flags(np.asarray, run.skipped)], self._request.plan)
         return run.rows - sum(int(piece.sum()) for [piece] in skipped)
 
     def _add(self, run: Run) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +20,15 @@ from ....storage.files.temporary import scratch_folder
 from ....storage.kernels.tables import COMMITTED, DURABLE, RECLAIMED_BEFORE, RECOVERY_COUNT
 from ....storage.store import Store
 from ...containers import hdf5
-from ...containers.hdf5_reader import Rows, read_rows
-from ...source import MemoryPlan, Progress, RowBatches, reported
-from ..buffers import BufferSource, add_slab
+from ...containers.hdf5_reader import RowReader, read_rows
+from ...source import PLAIN, Accepts, MemoryPlan, Progress, RowBatches, reported
+from ..buffers import BufferSource, add_batch
 from ..export_reader import ExportSource
 from ..export_writer import ATTRIBUTE
 from . import record as records
 from .record import Part, Record, lengths_of, live_lengths
 
-_PRIORITIES_ROOM = 16_000_000  # of which a reader gets two megabytes
+_PRIORITIES_BYTES = 16_000_000  # of which a reader gets two megabytes
 
 
 class Checkpoint:
@@ -60,7 +61,7 @@ class Checkpoint:
             raise damaged(path, f"it has {path.stat().st_size:,} bytes, not {part.size:,}")
         return path
 
-    def part_slabs(self, part: Part, room: MemoryPlan) -> RowBatches:
+    def part_batches(self, part: Part, plan: MemoryPlan) -> RowBatches:
         source = ExportSource(self.require(part))
         schema, found = self.record.schema, (source.name, source.lengths, source.schema.leaves)
         if (
@@ -69,9 +70,9 @@ class Checkpoint:
             or source.packing != self.record.settings.packing
         ):
             raise damaged(self.folder / part.name, "it is not of this checkpoint")
-        yield from source.slabs(room)
+        yield from source.batches(plan)
 
-    def priority_rows(self, part: Part, stack: ExitStack) -> Rows:
+    def priority_rows(self, part: Part, stack: ExitStack) -> RowReader:
         path = self.require(part)
         with hdf5.read_errors(path):
             file = stack.enter_context(hdf5.open_file(path, "r"))
@@ -82,10 +83,10 @@ class Checkpoint:
             if found != (str(part.token).encode(), part.lengths, "<f4") or hdf5.has_gaps(dataset):
                 raise damaged(path, "it is not of this checkpoint")
             return stack.enter_context(
-                read_rows([dataset], MemoryPlan(_PRIORITIES_ROOM, path.parent))
+                read_rows([dataset], MemoryPlan(_PRIORITIES_BYTES, path.parent))
             )[0]
 
-    def slabs_by_age(self, room: MemoryPlan) -> RowBatches:
+    def batches_by_age(self, plan: MemoryPlan) -> RowBatches:
         """The live rows, part after part. So each stream's are in order, but streams take turns."""
         record = self.record
         lengths = lengths_of(record.parts, len(record.ends))
@@ -93,19 +94,19 @@ class Checkpoint:
         with ExitStack() as stack:
             priorities = record.priorities and self.priority_rows(record.priorities, stack)
             for part, skips in zip(record.parts, dead, strict=True):
-                with closing(self.part_slabs(part, room)) as slabs:
-                    for slab in slabs:
-                        skip = min(int(skips[slab.stream]), count := len(slab.first))
-                        skips[slab.stream] -= skip
-                        slab = slab.part(skip, count)
+                with closing(self.part_batches(part, plan)) as batches:
+                    for batch in batches:
+                        skip = min(int(skips[batch.stream]), count := len(batch.first))
+                        skips[batch.stream] -= skip
+                        batch = batch.slice(skip, count)
                         if priorities is not None and record.priorities is not None:
                             with hdf5.read_errors(self.folder / record.priorities.name):
-                                slab = slab._replace(priorities=priorities.take(count - skip))
+                                batch = batch._replace(priorities=priorities.take(count - skip))
                         if skip < count:
-                            yield slab
+                            yield batch
 
     def restore(
-        self, folder: Path, budget: Budget, room: MemoryPlan, progress: Progress | None = None
+        self, folder: Path, budget: Budget, plan: MemoryPlan, progress: Progress | None = None
     ) -> None:
         """Into a new buffer with the same ids and random state, and a lineage of its own."""
         record, settings = self.record, self.record.settings
@@ -121,12 +122,12 @@ class Checkpoint:
             store.state.mark_closed(streams)
             writer.claim(streams)
             total = int((record.ends - record.oldest).sum())
-            with closing(self.slabs_by_age(room)) as slabs:
-                for slab in reported(slabs, total, progress):
-                    assert slab.recovery_counts is not None
-                    for start, stop in _runs(slab.recovery_counts):
-                        counters[slab.stream, RECOVERY_COUNT] = slab.recovery_counts[start]
-                        add_slab(writer, slab.part(start, stop))
+            with closing(self.batches_by_age(plan)) as batches:
+                for batch in reported(batches, total, progress):
+                    assert batch.recovery_counts is not None
+                    for start, stop in _runs(batch.recovery_counts):
+                        counters[batch.stream, RECOVERY_COUNT] = batch.recovery_counts[start]
+                        add_batch(writer, batch.slice(start, stop))
             counters[:, RECOVERY_COUNT] = record.recovery_counts
 
 
@@ -149,16 +150,17 @@ class CheckpointSource:
         self.lengths: list[int] = (record.ends - record.oldest).tolist()
         self.capacity: int | None = record.settings.capacity
         self.alpha = record.settings.alpha
+        self.attributes: dict[str, Any] = {}
 
-    def slabs(self, room: MemoryPlan) -> RowBatches:
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         if len(self.lengths) == 1 or len(self.record.parts) <= 1:
-            yield from self._checkpoint.slabs_by_age(room)
+            yield from self._checkpoint.batches_by_age(plan)
             return
         # Each stream is spread over the parts, and only a buffer can give them one at a time.
-        with scratch_folder(room.spill_folder) as folder:
-            self._checkpoint.restore(folder, self._budget, room)
+        with scratch_folder(plan.spill_folder) as folder:
+            self._checkpoint.restore(folder, self._budget, plan)
             with closing(BufferSource(folder, self._budget)) as source:
-                yield from source.slabs(room)
+                yield from source.batches(plan)
 
     def close(self) -> None:
         self._checkpoint.close()

@@ -28,7 +28,7 @@ from ...containers import hdf5
 from ...containers.hdf5_writer import ChunkWriter
 from ...source import MemoryPlan, RowBatch
 from ..ancestry import require_heir
-from ..buffers import indexed_slabs, locate
+from ..buffers import indexed_batches, path_and_budget
 from ..export_writer import ATTRIBUTE, Contents, write_export
 from . import record as records
 from .record import Part, Record, lengths_of, live_lengths
@@ -56,7 +56,7 @@ def checkpoint(
     overwrite = switch("overwrite", overwrite)
     info = checked_json("info", info)
     target, handle = absolute(folder), buffer._handle if isinstance(buffer, ReplayBuffer) else None
-    origin, budget, room_bytes = locate(buffer, memory)
+    origin, budget, work_bytes = path_and_budget(buffer, memory)
     if handle is not None:
         handle.lock()  # which raises inside another call, as from a signal handler
     with ExitStack() as stack, disk_errors(target):
@@ -76,7 +76,7 @@ def checkpoint(
                 store.locks.lease()
                 store.locks.visit(PRIORITIES)
                 record = _moment(store, handle.random if handle else None, before, info)
-            updates, job = _updates(store), _Job(store, record, target, room_bytes)
+            updates, job = _updates(store), _Job(store, record, target, work_bytes)
             stack.callback(job.discard)
             job.plan(before)
             job.write_priorities()
@@ -171,9 +171,9 @@ def _tips(reader: Reader | None, oldest: Int64s, ends: Int64s, readable: Int64s)
 
 
 class _Job:
-    def __init__(self, store: Store, record: Record, folder: Path, room_bytes: int) -> None:
+    def __init__(self, store: Store, record: Record, folder: Path, work_bytes: int) -> None:
         self._reader, self._record, self._folder = store.reader, record, folder
-        self._room = MemoryPlan.within(room_bytes, record.schema, folder)
+        self._plan = MemoryPlan.within(work_bytes, record.schema, folder)
         self._held, self._streams = record.ends - record.oldest, len(record.ends)
         self._kept: list[Part] = []
         self._new = np.empty((0, self._streams), np.int64)  # the lengths of the parts to write
@@ -212,9 +212,9 @@ class _Job:
         columns, token = Projection(reader.layout, [], priorities=True), uuid.uuid4().hex
         path = self._begin(f"priorities-{self._record.generation:06}.h5")
         with hdf5.write_errors(path), hdf5.NewFile(path, 32_768) as file:
-            file.make_room(0)
+            file.reserve(0)
             file.h5.attrs[f"{ATTRIBUTE}_token"] = np.bytes_(token)
-            with closing(ChunkWriter(file, 1, 0, self._room.writing)) as writer:
+            with closing(ChunkWriter(file, 1, 0, self._plan.writing)) as writer:
                 dataset = writer.dataset("priorities", (), np.dtype("<f4"), total)
                 for firsts, counts in zip(
                     bases + np.cumsum(live, axis=0) - live, live, strict=True
@@ -237,7 +237,7 @@ class _Job:
                 record.schema, record.settings.packing, lengths.tolist(), None, None, True
             )
             token = write_export(
-                self._slabs(starts, lengths), contents, path, "compact", None, self._room
+                self._batches(starts, lengths), contents, path, "compact", None, self._plan
             )
             self._kept.append(Part(path.name, token, path.stat().st_size, lengths.tolist()))
             starts = starts + lengths
@@ -256,11 +256,11 @@ class _Job:
         self._written.append(self._folder / name)
         return self._written[-1]
 
-    def _slabs(self, starts: Int64s, lengths: Int64s) -> Iterator[RowBatch]:
+    def _batches(self, starts: Int64s, lengths: Int64s) -> Iterator[RowBatch]:
         assert self._reader is not None
         for stream in np.flatnonzero(lengths).tolist():
             rows = range(starts[stream], starts[stream] + lengths[stream])
-            yield from indexed_slabs(self._reader, stream, rows, self._room)
+            yield from indexed_batches(self._reader, stream, rows, self._plan)
 
     def _continues(self, before: Record) -> bool:
         """Whether the buffer was only added to: not replaced, copied, or set back by a crash."""
