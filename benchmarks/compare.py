@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbuf.cli.bench.workloads import PRESETS, Rollout
+from mmbuf.cli.workloads import PRESETS, Rollout
 
 from . import disk
 from .measure import alternate, report, require_disk, verdict

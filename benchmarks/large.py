@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 
 import mmbuf
-from mmbuf.cli.bench.workloads import PRESETS, Rollout
 from mmbuf.cli.meter import PeakMemory
+from mmbuf.cli.workloads import PRESETS, Rollout
 
 from . import disk
 from .measure import require_disk, verdict

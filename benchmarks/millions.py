@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 
 import mmbuf
-from mmbuf.cli.bench.workloads import PRESETS, Rollout
 from mmbuf.cli.meter import PeakMemory
+from mmbuf.cli.workloads import PRESETS, Rollout
 from mmbuf.fields import trees
 from mmbuf.storage.system import disk_usage
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbuf.cli.bench.workloads import Rollout
+from mmbuf.cli.workloads import Rollout
 from mmbuf.fields import trees
 
 from .workloads import cpprb_fields, nested

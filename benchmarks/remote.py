@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmbuf.cli.bench.workloads import PRESETS, Rollout
 from mmbuf.cli.meter import PeakMemory, make_cold
+from mmbuf.cli.workloads import PRESETS, Rollout
 
 from .measure import settle
 from .peers import Call, Contender

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import mmbuf
-from mmbuf.cli.bench.workloads import PRESETS
+from mmbuf.cli.workloads import PRESETS
 
 from .measure import require_disk
 

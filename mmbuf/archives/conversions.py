@@ -14,8 +14,8 @@ from .detect import open_sources
 from .native.ancestry import ancestry_of, require_heir
 from .native.buffers import BufferSource, Origin, path_and_budget
 from .native.export_reader import is_export
-from .native.minari_reader import is_minari_export
-from .reshaping.selection import selected
+from .native.minari import is_minari_export
+from .selection import selected
 from .source import Progress
 from .targets import Target
 

@@ -12,7 +12,6 @@ from ..fields.roles import Roles, checked_roles
 from ..storage.budget import Budget
 from ..storage.files.folder import holds_buffer
 from .containers import hdf5
-from .containers.probe import Probe
 from .foreign import (
     aloha,
     cpprb,
@@ -28,18 +27,17 @@ from .foreign import (
     tianshou,
     torchrl,
 )
-from .foreign.common.runs import Archive, Request
+from .foreign.common.reading import Archive, Probe, Request
 from .foreign.common.source import ArchiveSource
 from .native.buffers import BufferSource
 from .native.checkpoints.reader import CheckpointSource
 from .native.checkpoints.record import is_checkpoint
-from .native.export_reader import ExportSource, is_export
-from .native.minari_reader import MinariExportSource, is_minari_export
+from .native.export_reader import ExportSource, SnapshotSource, is_export, is_snapshot
+from .native.minari import MinariExportSource, is_minari_export
 from .native.shards import ShardsSource, is_sharded
-from .native.snapshot_reader import SnapshotSource, is_snapshot
-from .reshaping.merging import Merged
-from .reshaping.selection import checked_renaming, selected
+from .selection import checked_renaming, selected
 from .source import MemoryPlan, Source, working_bytes
+from .streams import Merged
 
 _OWN_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Path, Budget], Source]]] = [
     (holds_buffer, BufferSource),

@@ -1,12 +1,15 @@
 """The one protocol that joins every reader to every writer, and the memory that they share."""
 
 import errno
+import inspect
 import shutil
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +31,7 @@ Progress = Callable[[int, int], object]
 class Indexed:
     """A leaf's rows as its stored frames, and the first of those of each row.
 
-    Only a source that was asked for them puts these in a batch, for the compact layout.
+    A batch has these only where they are accepted, which is for the compact layout.
     """
 
     frames: Array
@@ -50,8 +53,12 @@ class RowBatch(NamedTuple):
 
     def slice(self, start: int, stop: int) -> "RowBatch":
         arrays = [array[start:stop] for array in self.arrays]
-        marks: list[Any] = [None if each is None else each[start:stop] for each in self[2:]]
-        return RowBatch(self.stream, arrays, *marks)
+        others: list[Any] = [None if each is None else each[start:stop] for each in self[2:]]
+        return RowBatch(self.stream, arrays, *others)
+
+    def starting_episode(self) -> "RowBatch":
+        """For rows that are put after others which they did not follow."""
+        return self._replace(first=np.append(True, self.first[1:]))
 
 
 RowBatches = Generator[RowBatch, None, None]
@@ -117,20 +124,29 @@ class Accepts(NamedTuple):
 PLAIN = Accepts()
 
 
-class Source(Protocol):
-    """Transitions that can be read once through, one stream after another, oldest first."""
+class Source(ABC):
+    """Transitions that can be read through, one stream after another, oldest first."""
 
     format: str
     schema: Schema
     lengths: list[int]  # of each stream
-    capacity: int | None  # where the source records one
-    alpha: float | None
-    packing: Packing  # resolved, or all None
-    attributes: dict[str, Any]  # the user's JSON
+    capacity: int | None = None
+    alpha: float | None = None
+    packing: Packing = Packing()  # resolved, or all None
+    attributes: Mapping[str, Any] = MappingProxyType({})  # the user's JSON
+    stored_names: Mapping[str, str] = MappingProxyType({})  # of leaves' arrays, by their paths
+    merged_from: list[int] | None = None  # for each stream, the number of its source in a list
 
+    @abstractmethod
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Most sources have files open only while `batches` reads them."""
+
+    def describe_as(self, other: "Source") -> None:
+        """For a source that is made of another: start from all that the other says of itself."""
+        for name in inspect.get_annotations(Source):
+            setattr(self, name, getattr(other, name))
 
 
 def spans(length: int, most: int) -> Generator[int, None, None]:

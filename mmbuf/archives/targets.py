@@ -16,11 +16,10 @@ from .native.buffers import write_buffer
 from .native.checkpoints.reader import Checkpoint
 from .native.checkpoints.record import is_checkpoint
 from .native.export_writer import Contents, write_export
-from .native.minari_writer import write_minari
-from .reshaping.dealing import Dealt
-from .reshaping.merging import Merged, Newest
+from .native.minari import write_minari
 from .source import Accepts, MemoryPlan, Progress, Source, reported
 from .staging import staged
+from .streams import Dealt, Newest
 
 LAYOUTS = (*export_writer.LAYOUTS, "minari")
 _MOST_DEFLATION = 1032  # as far as the format can shrink anything
@@ -152,10 +151,9 @@ class Target:
         lengths = source.lengths
         dropped = 0 if most_rows is None else sum(max(0, each - most_rows) for each in lengths)
         is_wasteful = dropped and min(lengths) < (most_rows or 0)  # Another stream has room.
-        is_uneven = dropped and isinstance(source, Merged)  # An earlier source is older.
+        is_uneven = dropped and source.merged_from  # An earlier source is older.
         if streams != len(lengths) or ((is_wasteful or is_uneven) and self.streams):
-            origins = source.origins if isinstance(source, Merged) else None
-            return Dealt(source, streams, most_rows, origins, plan, self.progress)
+            return Dealt(source, streams, most_rows, plan, self.progress)
         if is_wasteful or (is_uneven and streams > 1):
             kept = counted(most_rows or 0, "transition")
             warn(

@@ -18,19 +18,19 @@ from ..errors import DiskError, Error
 from ..storage import system
 from ..storage.budget import Budget
 from ..storage.files.temporary import scratch_folder
-from . import atari
 from .meter import PeakMemory
 from .progress import progress_bar
+from .workloads import STACK_SHAPE, play_atari
 
 _GAME, _BATCH, _BATCHES = "pong", 32, 2000
-_STACK_BYTES = math.prod(atari.STACK_SHAPE)
+_STACK_BYTES = math.prod(STACK_SHAPE)
 
 
 def run(folder: Path, memory: str, steps: int | None) -> None:
     budget = parse_size("memory", memory)
     Budget.parse(budget)
     steps = 21 * budget // 2 // _STACK_BYTES if steps is None else whole_number("steps", steps, 1)
-    transitions = atari.play(_GAME)
+    transitions = play_atari(_GAME)
     needed = 5 * steps * _STACK_BYTES // 2
     if shutil.disk_usage(folder).free < needed:
         raise DiskError(errno.ENOSPC, f"the demo needs {format_size(needed)} free", str(folder))

@@ -19,8 +19,7 @@ from ..fields import dtypes
 from ..storage import system
 from ..storage.budget import Budget
 from ..storage.format.manifest import Manifest
-from . import plot
-from .episodes import Episodes
+from .episodes import Episodes, draw, new_figure
 from .progress import progress_bar
 
 _EPISODE_FACTS = ("episodes", "episode_length", "episode_return")
@@ -29,7 +28,7 @@ _EPISODE_FACTS = ("episodes", "episode_length", "episode_return")
 def inspect(path: str, picture: str | None, memory: str | None, **options: Any) -> dict[str, Any]:
     """What `--json` prints. This reads an archive through; a buffer, only for a `picture`."""
     location, budget = absolute(path), Budget.parse(memory)
-    figure = None if picture is None else plot.new_figure(Path(picture))
+    figure = None if picture is None else new_figure(Path(picture))
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -57,7 +56,7 @@ def inspect(path: str, picture: str | None, memory: str | None, **options: Any) 
         title = f"{facts['format']}, {counted(facts['transitions'], 'transition')}"
         if location.name.isascii():  # Matplotlib's own font lacks Chinese, for one.
             title = f"{location.name}: {title}"
-        plot.draw(figure, episodes, title, facts["streams"])
+        draw(figure, episodes, title, facts["streams"])
         figure.savefig(picture, dpi=110)
     return facts | episodes.facts()
 

@@ -6,7 +6,9 @@ import os
 import signal
 import sys
 import warnings
+from argparse import ArgumentTypeError
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,12 +16,11 @@ from .. import __version__, convert
 from ..archives.native import verify
 from ..archives.native.buffers import path_and_budget
 from ..archives.targets import LAYOUTS
-from ..errors import Error, ExistsError, FormatError
+from ..errors import ArgumentError, Error, ExistsError, FormatError
 from ..fields.packing import CODECS
-from . import demo, flags, info
-from .bench import command as bench
-from .bench.workloads import PRESETS
+from . import bench, demo, info
 from .progress import progress_bar, stop_on
+from .workloads import PRESETS
 
 _MOST_FAULTS = 100
 
@@ -67,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument(
         "--fields",
         action="extend",
-        type=flags.names,
+        type=_names,
         metavar="A,B",
         help="keep only these fields, by their new names",
     )
@@ -110,7 +111,7 @@ def _add_memory(parser: argparse.ArgumentParser, default: str = "auto") -> None:
     parser.add_argument(
         "--memory",
         default=default,
-        type=flags.memory,
+        type=_memory,
         metavar="SIZE",
         help=f"the budget, such as 256MB, or none (default: {default})",
     )
@@ -120,14 +121,14 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rename",
         action="extend",
-        type=flags.renamings,
+        type=_renamings,
         metavar="OLD=NEW,...",
         help="rename fields, or say which array is obs, action and so on",
     )
     parser.add_argument(
         "--roles",
         action="extend",
-        type=flags.renamings,
+        type=_renamings,
         metavar="ROLE=FIELD,...",
         help="say which field is the reward, terminated and so on, and keep its name",
     )
@@ -174,8 +175,8 @@ def _add_packing(parser: argparse.ArgumentParser) -> None:
 
 def _packing(options: argparse.Namespace) -> dict[str, Any]:
     return {
-        "frame_stack": flags.by_field("--frame-stack", options.frame_stack),
-        "store_as": flags.by_field("--store-as", options.store_as),
+        "frame_stack": _by_field("--frame-stack", options.frame_stack),
+        "store_as": _by_field("--store-as", options.store_as),
         "compress": options.compress != "none" and options.compress,
     }
 
@@ -258,3 +259,43 @@ def run() -> NoReturn:
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         stop_on(signal.SIGINT)
     sys.exit(main())
+
+
+def _by_field(flag: str, given: list[str] | None) -> Any:
+    """`A:B` as a tuple, `FIELD=A:B` as a dict of those, and `none` as False."""
+    if given is None or given == ["none"]:
+        return given and False
+    settings = {}
+    for text in given:
+        field, _, setting = text.rpartition("=")
+        members = tuple(map(_number_or_word, setting.split(":")))
+        settings[field] = members if len(members) > 1 else members[0]
+    if len(settings) < len(given) or ("" in settings and len(settings) > 1):
+        raise ArgumentError(f"give {flag} once, or once for each field as FIELD=...")
+    return settings.get("", settings)
+
+
+def _number_or_word(text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def _names(text: str) -> list[str]:
+    """`A,B`."""
+    return [name.strip() for name in text.split(",")]
+
+
+def _renamings(text: str) -> list[tuple[str, str]]:
+    """`A=B,A=B`."""
+    pairs = [
+        (old.strip(), new.strip()) for old, _, new in (n.rpartition("=") for n in _names(text))
+    ]
+    if not all(map(all, pairs)):
+        raise ArgumentTypeError(f"it takes pairs of names, as in A=B, not {text!r}")
+    return pairs
+
+
+def _memory(text: str) -> str | None:
+    return None if text == "none" else text

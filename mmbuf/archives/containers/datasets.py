@@ -1,5 +1,6 @@
-"""HDF5 datasets as columns."""
+"""HDF5 datasets as columns, with JPEG frames and text decoded to rows of a fixed size."""
 
+import io
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -8,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
+from ...errors import FormatError
 from ...fields.schema import MAX_DEPTH
+from ...fields.values import Array
 from . import hdf5
 from .columns import Column
 from .hdf5_reader import ChunkReader, Pieces
@@ -60,3 +64,78 @@ def numbered(names: Iterable[str], prefix: str) -> list[str]:
     """The names that are `prefix` and a number, in the order of their numbers."""
     pattern = re.compile(rf"{prefix}\d+", re.ASCII)
     return sorted(filter(pattern.fullmatch, names), key=lambda name: int(name[len(prefix) :]))
+
+
+_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_TEXT_ROWS = 256
+
+
+def decoded(column: Column, *, is_bgr: bool = False) -> Column:
+    """The frames or the text in a column; any other column as it is."""
+    if not isinstance(column, Dataset) or not column.rows:
+        return column
+    stored = column.h5.dtype
+    is_bytes = stored.kind == "S" or h5py.check_vlen_dtype(stored) == np.uint8
+    if (len(column.shape), is_bytes or stored == np.uint8) == (2 - is_bytes, True):
+        first = bytes(column.h5[0])
+        if first.startswith(_JPEG_START) and first.rstrip(b"\0").endswith(_JPEG_END):
+            return Frames(column, first, is_bgr)
+    if stored.hasobject and h5py.check_string_dtype(stored) and len(column.shape) == 1:
+        return _Text(column)
+    return column
+
+
+class Frames(Column):
+    """`is_bgr`: OpenCV encoded them, and so took the first channel for blue."""
+
+    def __init__(self, column: Dataset, first: bytes, is_bgr: bool) -> None:
+        self._column, self._is_bgr = column, is_bgr
+        with self._open(first) as image:
+            bands = len(image.getbands())
+            shape = (column.rows, image.height, image.width, *([bands] if bands > 1 else []))
+        super().__init__(column.name, shape, np.dtype(np.uint8))
+        self.inputs = [] if column.dtype.hasobject else [column]
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        if self.inputs:
+            pieces = self._column.pieces(reader, start, stop)
+        else:
+            pieces = (self._column.h5[rows] for rows in self.steps(reader, start, stop))
+        for piece in pieces:
+            for row in piece:
+                yield self._decode(bytes(row))[np.newaxis]
+
+    def _decode(self, data: bytes) -> Array:
+        with self._open(data) as image:
+            is_alike = (image.height, image.width) == self.shape[1:3]
+            frame = np.asarray(image) if is_alike else np.empty(0)
+        if frame.shape != self.shape[1:]:
+            raise ValueError(f"the frames of {self.name} are not all of shape {self.shape[1:]}")
+        return frame[..., ::-1] if self._is_bgr and frame.ndim == 3 else frame
+
+    def _open(self, data: bytes) -> Any:
+        try:
+            from PIL import JpegImagePlugin
+        except ImportError:
+            raise FormatError(
+                f"{self._column.name} holds JPEG frames; install Pillow (the jpeg extra of mmbuf) "
+                "to decode them"
+            ) from None
+        try:
+            return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+        except SyntaxError as error:
+            raise ValueError(f"a frame of {self._column.name} is not JPEG: {error}") from error
+
+
+class _Text(Column):
+    """As wide as the longest row."""
+
+    def __init__(self, column: Dataset) -> None:
+        self._texts = column.h5.asstr("utf-8")
+        starts = range(0, column.rows, _TEXT_ROWS)
+        width = max(len(text) for at in starts for text in self._texts[at : at + _TEXT_ROWS])
+        super().__init__(column.name, column.shape, np.dtype(f"<U{max(1, width)}"))
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        for rows in self.steps(reader, start, stop):
+            yield self._texts[rows].astype(self.dtype)

@@ -11,8 +11,7 @@ from ...fields import dtypes
 from ...fields.schema import MAX_DEPTH, MAX_LEAVES
 from ...fields.values import Array
 from .columns import Column
-from .opcodes import LongText, Payload
-from .pickles import LIST, Made
+from .pickles import LIST, LongText, Made, Payload
 from .raw import Container, Raw, in_memory
 
 _TORCH_TYPES = {

@@ -7,10 +7,9 @@ import h5py
 
 from ..containers import datasets
 from ..containers.columns import each
-from ..containers.encoded import decoded
-from ..containers.probe import Probe
+from ..containers.datasets import decoded
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs, files_in
+from .common.reading import Archive, Probe, Request, Run, Runs, files_in
 
 _NAMES = ("action", "observations/qpos")
 _FLAT_NAMES = ("terminals", "dones", "done", "terminated", "next_observations")

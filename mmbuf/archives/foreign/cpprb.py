@@ -7,11 +7,10 @@ from ...fields import trees
 from ...fields.roles import END_FLAGS
 from ...fields.values import Array
 from ..containers.columns import Column, flags, ring, scan
-from ..containers.probe import Probe
 from ..source import Continuity
 from . import flat
 from .common.naming import plain_actions
-from .common.runs import Archive, Request, Run
+from .common.reading import Archive, Probe, Request, Run
 
 
 def read(probe: Probe, request: Request) -> Archive | None:

@@ -7,9 +7,8 @@ import numpy as np
 
 from ..containers import datasets
 from ..containers.columns import Marks, Tree, but_not, flags, scan
-from ..containers.probe import Probe
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs
+from .common.reading import Archive, Probe, Request, Run, Runs
 
 _FIELDS = {"observations": "obs", "actions": "action", "rewards": "reward"}
 

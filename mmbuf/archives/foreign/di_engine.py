@@ -12,13 +12,11 @@ from ...fields import dtypes, trees
 from ...fields.values import Array
 from ..containers import datasets
 from ..containers.columns import Column, Held, Tree, each
-from ..containers.opcodes import Payload
 from ..containers.pickled import array_of, arrays_in, entries
-from ..containers.pickles import Pickle
-from ..containers.probe import Probe
+from ..containers.pickles import Payload, Pickle
 from ..containers.raw import Container
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs
+from .common.reading import Archive, Probe, Request, Run, Runs
 
 _DEQUE = "data/data0"
 _WAITING_BYTES = 1_000_000

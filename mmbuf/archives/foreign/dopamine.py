@@ -11,10 +11,9 @@ from ..containers import npy
 from ..containers.columns import Column, Joined, Marks, Tree, but_not, flags, ring, scan, values
 from ..containers.pickled import entries, number
 from ..containers.pickles import Pickle
-from ..containers.probe import Probe
 from ..containers.raw import in_gzip
 from .common import naming
-from .common.runs import Archive, Request, Run, files_in
+from .common.reading import Archive, Probe, Request, Run, files_in
 
 _FILE = re.compile(r"(.+)_ckpt\.(\d+)\.gz")
 _STORE = "$store$_"

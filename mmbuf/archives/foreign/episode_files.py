@@ -16,9 +16,8 @@ from ...fields.roles import END_FLAGS
 from ..containers import npy
 from ..containers.columns import Column, Joined, Marks, Tree, but_not, each, flags, values
 from ..containers.hdf5 import read_errors
-from ..containers.probe import Probe, head
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs, files_in
+from .common.reading import Archive, Probe, Request, Run, Runs, files_in, head
 
 _DRQ_KEYS = {"observation", "action", "reward", "discount"}
 _DREAMER_FLAGS = ("is_first", "is_last", "is_terminal")

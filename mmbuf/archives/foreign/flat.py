@@ -6,10 +6,9 @@ from ...fields import trees
 from ..containers import datasets, npy
 from ..containers.columns import Column, Tree, but_not, flags, scan
 from ..containers.pickled import class_name, columns_in
-from ..containers.probe import Probe
 from ..containers.raw import in_file
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs, files_in
+from .common.reading import Archive, Probe, Request, Run, Runs, files_in
 
 _D4RL = ("observations", "actions", "rewards", "terminals")
 _EPISODE_ENDS = "episode_terminals"  # d3rlpy's addition

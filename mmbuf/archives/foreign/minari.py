@@ -7,10 +7,9 @@ from typing import Any
 from ...arguments import counted
 from ...errors import FormatError
 from ..containers import datasets
-from ..containers.encoded import decoded
-from ..containers.probe import Probe
+from ..containers.datasets import decoded
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs
+from .common.reading import Archive, Probe, Request, Run, Runs
 
 MAIN_FILE, METADATA_FILE = "main_data.hdf5", "metadata.json"
 _FIELDS = {

@@ -1,9 +1,8 @@
 """OGBench: an `.npz` in which a row with `terminals` set holds only a final observation."""
 
 from ..containers.columns import Column, values
-from ..containers.probe import Probe
 from .common import naming
-from .common.runs import Archive, Request, Run
+from .common.reading import Archive, Probe, Request, Run
 
 _NAMES = {"observations", "actions", "terminals"}
 _STATES = {"qpos", "qvel", "button_states"}

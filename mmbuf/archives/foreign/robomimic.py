@@ -5,11 +5,10 @@ import numpy as np
 
 from ..containers import datasets
 from ..containers.columns import Column, Marks, each, flags
-from ..containers.encoded import decoded
+from ..containers.datasets import decoded
 from ..containers.hdf5 import cache_names
-from ..containers.probe import Probe
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs
+from .common.reading import Archive, Probe, Request, Run, Runs
 
 _FIELDS = {"actions": "action", "rewards": "reward"}
 

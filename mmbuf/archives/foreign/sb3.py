@@ -5,10 +5,9 @@ from typing import Any
 from ...fields import trees
 from ..containers.columns import Column, Tree, but_not, each, ring
 from ..containers.pickled import class_name, columns_in, entries, number
-from ..containers.probe import Probe
 from ..containers.raw import in_file
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs
+from .common.reading import Archive, Probe, Request, Run, Runs
 
 _SETTINGS = {"buffer_size", "n_envs", "pos", "full"}
 _FIELDS = {

@@ -6,10 +6,9 @@ from typing import Any
 from ..containers import datasets
 from ..containers.columns import Column, Tree, but_not, ring, values
 from ..containers.pickled import columns_in, entries, number
-from ..containers.probe import Probe
 from ..containers.raw import in_file
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs
+from .common.reading import Archive, Probe, Request, Run, Runs
 
 _FIELDS = {"obs_next": "next_obs", "act": "action", "rew": "reward"}
 _ARRAYS = ("_meta", "_offset", "_lengths", "last_index")

@@ -10,10 +10,9 @@ from ...fields import dtypes, trees
 from ...fields.roles import STEP_FIELDS
 from ...fields.schema import MAX_DEPTH
 from ..containers.columns import Column, Tree, but_not, each, ring
-from ..containers.probe import Probe
 from ..containers.raw import Raw, in_file
 from .common import naming
-from .common.runs import Archive, Request, Run, Runs
+from .common.reading import Archive, Probe, Request, Run, Runs
 
 
 def read(probe: Probe, request: Request) -> Archive | None:

@@ -12,7 +12,7 @@ from ...storage.files.folder import holds_buffer
 from ...storage.format.manifest import Manifest
 from .checkpoints.record import Record, is_checkpoint
 from .export_reader import ExportSource, is_export
-from .minari_reader import describe_minari
+from .minari import describe_minari
 
 
 def ancestry_of(path: Path) -> tuple[str, ...]:

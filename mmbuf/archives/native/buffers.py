@@ -1,6 +1,6 @@
 """A buffer's folder as a source and as a target."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,16 @@ from ...storage.read.reader import Projection, Reader
 from ...storage.read.runs import read_run
 from ...storage.store import Store
 from ...storage.write.writer import Writer
-from ..source import PLAIN, Accepts, Indexed, MemoryPlan, RowBatch, RowBatches, working_bytes
+from ..source import (
+    PLAIN,
+    Accepts,
+    Indexed,
+    MemoryPlan,
+    RowBatch,
+    RowBatches,
+    Source,
+    working_bytes,
+)
 
 Origin = ReplayBuffer | PathArgument
 
@@ -37,7 +46,7 @@ def path_and_budget(source: Origin, memory: int | str | None) -> tuple[Path, Bud
     return absolute(source), budget, working_bytes(budget)
 
 
-class BufferSource:
+class BufferSource(Source):
     """The rows that a buffer held when this was made. It maps nothing, and verifies every row.
 
     Until it is closed, writers reuse no space.
@@ -127,7 +136,7 @@ def write_buffer(
     folder: Path,
     manifest: Manifest,
     budget: Budget,
-    attributes: dict[str, Any],
+    attributes: Mapping[str, Any],
 ) -> None:
     store = Store(folder, Budget(budget.total, maps=False), writable=True, new=manifest)
     try:

@@ -1,6 +1,9 @@
-"""Reading an export, as one HDF5 file or as a folder of parts."""
+"""Reading an export: one HDF5 file, a folder of parts, or the file inside an adapter's pickle."""
 
 import itertools
+import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +11,14 @@ import h5py
 import numpy as np
 
 from ...errors import FormatError, damaged
+from ...storage.files.temporary import temporary_folder
 from ..containers import hdf5
 from ..containers.hdf5_reader import read_rows
-from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, spans
+from ..containers.pickled import entries
+from ..containers.pickles import Made, Name, Pickle, operations
+from ..containers.raw import in_file
+from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, spans
+from .embedded import Unpacker
 from .export_writer import ATTRIBUTE, FORMAT, LAYOUTS, UNFINISHED, Contents, part_name
 from .layouts import mark_datasets
 
@@ -25,7 +33,7 @@ def is_export(path: Path) -> bool:
         return ATTRIBUTE in file.attrs
 
 
-class ExportSource:
+class ExportSource(Source):
     def __init__(self, path: Path) -> None:
         self.paths = [path / part_name(0) if path.is_dir() else path]
         self._first = description = _describe(self.paths[0])
@@ -54,9 +62,6 @@ class ExportSource:
         with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
             hdf5.check_links(file, path, allow_external=False)
             yield from self._read_part(file, lengths, plan, derived)
-
-    def close(self) -> None:
-        """Files are open only while `batches` reads them."""
 
     def _describe_part(self, number: int) -> dict[str, Any]:
         description = _describe(self.paths[number])
@@ -102,3 +107,42 @@ def _describe(path: Path) -> dict[str, Any]:
         if description["layout"] not in LAYOUTS or min(description["stream_lengths"]) < 0:
             raise damaged(path, "its description is not one of an export")
     return description
+
+
+_PARCEL = Name("mmbuf.adapters._parcel", "Parcel")
+_INTEGERS = (pickle.LONG4, pickle.LONG1, pickle.BININT, pickle.BININT2)
+
+
+def is_snapshot(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(1024)
+    return head.startswith(pickle.PROTO) and _PARCEL.module.encode() in head
+
+
+class SnapshotSource(ExportSource):
+    def __init__(self, path: Path) -> None:
+        with ExitStack() as stack:
+            with hdf5.read_errors(path):
+                parcel = stack.enter_context(closing(Unpacker(_version(path), temporary_folder)))
+                parcel.extend(_pieces(path))
+            if not is_export(parcel.file()):
+                raise FormatError(f"{path} is a snapshot of an empty buffer")
+            super().__init__(parcel.file())
+            self.format, self._resources = "mmbuf snapshot", stack.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+def _version(path: Path) -> int:
+    rows = (entries(Pickle(in_file(path)).load()) or {}).get("rows")
+    if type(rows) is not Made or rows.maker != _PARCEL:
+        raise FormatError(f"{path} holds a buffer inside another object; pickle it on its own")
+    return int(rows.arguments[0])
+
+
+def _pieces(path: Path) -> Iterator[int]:
+    steps = itertools.dropwhile(lambda step: step[0] != pickle.REDUCE, operations(in_file(path), 0))
+    return (piece for code, piece in steps if code in _INTEGERS)

@@ -20,8 +20,7 @@ from ...storage.format.documents import Document
 from ..containers import hdf5
 from ..containers.hdf5_writer import ChunkWriter, expanded, is_video_frame
 from ..source import MemoryPlan, RowBatch
-from .compact import Compact
-from .layouts import FileLayout, Flat, mark_datasets
+from .layouts import Compact, FileLayout, Flat, mark_datasets
 
 FORMAT = Document("mmbuf export", version=2, indent=None)
 ATTRIBUTE, UNFINISHED = "mmbuf", b"unfinished"

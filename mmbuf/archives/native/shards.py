@@ -9,8 +9,8 @@ from ...errors import FormatError, damaged
 from ...fields.schema import Schema
 from ...storage.format.documents import PARSE_ERRORS, Document
 from ...storage.format.manifest import Manifest
-from ..reshaping.regroup import in_turn, regrouped
 from ..source import PLAIN, Accepts, MemoryPlan, RowBatches, Source
+from ..streams import by_stream
 
 NAME, FORMAT = "shards.json", Document("mmbuf shards", version=2)
 
@@ -54,7 +54,7 @@ def read_shards(folder: Path) -> tuple[Manifest, list[Path]]:
     return settings, [folder / name for name in content["parts"]]
 
 
-class ShardsSource:
+class ShardsSource(Source):
     """Of `n` parts, part `k` has the streams `k`, `k + n`, `k + 2n` and so on."""
 
     def __init__(self, folder: Path, open_part: Callable[[Path], Source]) -> None:
@@ -80,7 +80,7 @@ class ShardsSource:
         batches = self._by_part(plan)
         if accepts.interleaved or len(self._parts) in (1, len(self.lengths)):
             return batches
-        return regrouped(in_turn(batches), self, plan)
+        return by_stream(batches, self, plan)
 
     def close(self) -> None:
         self._resources.close()

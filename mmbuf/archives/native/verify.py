@@ -15,7 +15,7 @@ from ..source import MemoryPlan, Progress, reported, spans
 from .checkpoints.reader import Checkpoint
 from .checkpoints.record import is_checkpoint
 from .export_reader import ExportSource, is_export
-from .minari_reader import MinariExportSource, is_minari_export
+from .minari import MinariExportSource, is_minari_export
 from .shards import is_sharded, read_shards
 
 

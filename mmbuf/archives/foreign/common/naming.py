@@ -10,7 +10,7 @@ from ....fields import trees
 from ....fields.roles import END_FLAGS, NEXT_FORMS, OBSERVATIONS, SPELLINGS, STEMS, plain
 from ...containers.columns import Column, Tree, each, flags
 from ...containers.npy import nested
-from .runs import Request
+from .reading import Request
 
 STANDARD = ("obs", "next_obs", "action", "reward", *END_FLAGS)
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from ....storage.kernels.tables import COMMITTED, DURABLE, RECLAIMED_BEFORE, REC
 from ....storage.store import Store
 from ...containers import hdf5
 from ...containers.hdf5_reader import RowReader, read_rows
-from ...source import PLAIN, Accepts, MemoryPlan, Progress, RowBatches, reported
+from ...source import PLAIN, Accepts, MemoryPlan, Progress, RowBatches, Source, reported
 from ..buffers import BufferSource, add_batch
 from ..export_reader import ExportSource
 from ..export_writer import ATTRIBUTE
@@ -137,7 +136,7 @@ def _runs(values: Array) -> Iterator[tuple[int, int]]:
     )
 
 
-class CheckpointSource:
+class CheckpointSource(Source):
     format = "mmbuf checkpoint"
 
     def __init__(self, folder: Path, budget: Budget) -> None:
@@ -150,7 +149,6 @@ class CheckpointSource:
         self.lengths: list[int] = (record.ends - record.oldest).tolist()
         self.capacity: int | None = record.settings.capacity
         self.alpha = record.settings.alpha
-        self.attributes: dict[str, Any] = {}
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         if len(self.lengths) == 1 or len(self.record.parts) <= 1:

@@ -1,4 +1,4 @@
-"""The transitions to measure with: presets, or the user's own shapes."""
+"""The transitions to measure with: presets, the user's own shapes, and real Atari frames."""
 
 import itertools
 import re
@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import ArgumentError, Error
-from ...fields import trees
-from ...fields.schema import Field, Schema
-from ...fields.values import Array
-from .. import atari
+from ..errors import ArgumentError, Error
+from ..fields import trees
+from ..fields.schema import Field, Schema
+from ..fields.values import Array
 
 _FLOAT = np.dtype(np.float32)
 _ROLLOUT_BYTES = 16_000_000  # far more than a compressor looks back
@@ -111,5 +110,50 @@ def _random(obs: Any) -> dict[str, Any]:
 
 
 def _played() -> dict[str, Any]:
-    steps = list(itertools.islice(atari.play("pong"), _ATARI_STEPS))
+    steps = list(itertools.islice(play_atari("pong"), _ATARI_STEPS))
     return {name: np.array([step[name] for step in steps]) for name in steps[0]}
+
+
+STACK_SHAPE = (4, 84, 84)
+_FRAME_SKIP = 4
+
+
+def play_atari(game: str, seed: int = 0) -> Iterator[dict[str, Any]]:
+    """Endless transitions under a random policy."""
+    try:
+        import ale_py
+        from ale_py import roms
+    except ImportError:
+        raise Error("Atari frames need ale-py: install it, or mmbuf's extra named demo") from None
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    console = ale_py.ALEInterface()
+    console.setInt("random_seed", seed)
+    console.setInt("frame_skip", _FRAME_SKIP)
+    console.loadROM(str(roms.get_rom_path(game)))
+    return _transitions(console, np.random.default_rng(seed))
+
+
+def _transitions(console: Any, random: np.random.Generator) -> Iterator[dict[str, Any]]:
+    actions = console.getMinimalActionSet()
+    sizes = zip(console.getScreenDims(), STACK_SHAPE[1:], strict=True)
+    rows, columns = (np.arange(small) * large // small for large, small in sizes)
+
+    def screen() -> Any:
+        return console.getScreenGrayscale()[rows][np.newaxis, :, columns]
+
+    while True:
+        console.reset_game()
+        obs = np.repeat(screen(), STACK_SHAPE[0], axis=0)
+        while not console.game_over():
+            action = int(random.integers(len(actions)))
+            reward = console.act(actions[action])
+            next_obs = np.concatenate([obs[1:], screen()])
+            yield {
+                "obs": obs,
+                "action": action,
+                "reward": reward,
+                "next_obs": next_obs,
+                "terminated": console.game_over(with_truncation=False),
+                "truncated": console.game_truncated(),
+            }
+            obs = next_obs

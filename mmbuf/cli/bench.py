@@ -1,25 +1,31 @@
-"""Timing each thing that a buffer does, and watching the memory meanwhile."""
+"""`mmbuf bench`: timing each thing that a buffer does, and watching the memory meanwhile."""
 
+import argparse
 import errno
 import itertools
+import json
 import shutil
+import sys
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import ReplayBuffer, export_hdf5, import_archive
-from ...arguments import format_size
-from ...errors import DiskError, disk_errors
-from ...storage import system
-from ...storage.files.temporary import scratch_folder
-from ..meter import PeakMemory, disk_bytes_read, make_cold
-from ..progress import progress_bar
-from .workloads import Rollout
+from .. import ReplayBuffer, __version__, export_hdf5, import_archive
+from ..arguments import format_size, parse_size, real_number, whole_number
+from ..errors import DiskError, disk_errors
+from ..storage import system
+from ..storage.budget import Budget
+from ..storage.files.temporary import scratch_folder
+from .episodes import new_figure
+from .meter import PeakMemory, disk_bytes_read, make_cold
+from .progress import progress_bar
+from .workloads import PRESETS, Preset, Rollout, parse_obs
 
 _MOST_CALLS = 1 << 17
 _ADDED_ROWS = 1000  # the transitions that `add` is given in turn
@@ -145,3 +151,114 @@ def _check(job: Job, batch: dict[str, Any]) -> None:
     if job.packing["store_as"]:  # which changes the observations
         batch = {name: batch[name] for name in ("action", "reward")}
     job.rollout.check(batch)
+
+
+_MOST_ROWS = 1_000_000  # by default
+
+
+def run(options: argparse.Namespace, packing: dict[str, Any]) -> None:
+    figure = options.plot and new_figure(Path(options.plot))
+    name = "custom" if options.obs else options.workload or "wide"
+    job = _job(
+        options, Preset(parse_obs(options.obs), 256) if options.obs else PRESETS[name], packing
+    )
+    screen = sys.stderr if options.json else sys.stdout
+    print(title(name, job), flush=True, file=screen)
+    results: dict[str, Result | None] = {}
+    with closing(measure(Path(options.folder), job)) as stages:
+        for stage, result in stages:
+            if not results:
+                print(f"\n{HEADING}", file=screen)
+            print(line(stage, result), flush=True, file=screen)
+            results[stage] = result
+    print(f"\n{legend(job)}", file=screen)
+    if options.json:
+        print(json.dumps(_facts(name, job, results), indent=2))
+    if figure:
+        draw(figure, name, job, results)
+        with disk_errors(options.plot):
+            figure.savefig(options.plot)
+
+
+def _job(options: argparse.Namespace, preset: Preset, packing: dict[str, Any]) -> Job:
+    memory = Budget.parse(options.memory).total
+    batch = preset.batch if options.batch is None else whole_number("--batch", options.batch, 1)
+    seconds, rollout = real_number("--seconds", options.seconds), Rollout(preset.obs)
+    rows = parse_size("--size", options.size or "2GB") // rollout.row_bytes
+    if packing["frame_stack"] is None:
+        packing = {**packing, "frame_stack": preset.frame_stack}
+    capacity = max(1, rows if options.size else min(rows, _MOST_ROWS))
+    return Job(rollout, capacity, batch, memory, packing, seconds)
+
+
+def _facts(name: str, job: Job, results: dict[str, Result | None]) -> dict[str, Any]:
+    return {
+        "version": __version__,
+        "workload": name,
+        "transitions": job.capacity,
+        "transition_bytes": job.rollout.row_bytes,
+        "batch": job.batch,
+        "memory_bytes": job.memory,
+        **job.packing,
+        "stages": {stage: result and result._asdict() for stage, result in results.items()},
+    }
+
+
+HEADING = (
+    f"{'':17}{'rows/s':>11}{'MB/s':>8}{'a call':>10}{'slowest 1%':>12}{'memory':>11}{'on disk':>10}"
+)
+
+
+def title(name: str, job: Job) -> str:
+    budget = "no budget" if job.memory is None else f"a budget of {format_size(job.memory)}"
+    return (
+        f"{name}: {job.capacity:,} transitions of {format_size(job.rollout.row_bytes)}, "
+        f"batches of {job.batch:,}, {budget}"
+    )
+
+
+def line(stage: str, result: Result | None) -> str:
+    if result is None:
+        return f"{stage:17}  not measured: the files cannot be dropped from the cache here"
+    return (
+        f"{stage:17}{result.rows_per_second:11,.0f}{result.bytes_per_second / 1e6:8,.0f}"
+        f"{_duration(result.median_seconds):>10}{_duration(result.slowest_percent_seconds):>12}"
+        f"{'+' + format_size(result.peak_memory_bytes):>11}{format_size(result.disk_bytes):>10}"
+    )
+
+
+def legend(job: Job) -> str:
+    batch = format_size(job.batch * job.rollout.row_bytes)
+    return (
+        "MB/s counts transitions as added. Memory is the growth of the peak, with a batch of "
+        f"{batch}.\nextend includes the last sync. Batches were checked against what was added."
+    )
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for unit, scale in (("us", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def draw(figure: Any, name: str, job: Job, results: dict[str, Result | None]) -> None:
+    measured = {stage: result for stage, result in results.items() if result is not None}
+    figure.set_size_inches(11, 3.6)
+    figure.suptitle(title(name, job))
+    speed, memory = figure.subplots(1, 2, sharey=True)
+    rates = [result.rows_per_second for result in measured.values()]
+    speed.bar_label(speed.barh(list(measured), rates), fmt="{:,.0f}", padding=3)
+    speed.set(xlabel="transitions a second", xscale="log", xlim=(min(rates) / 4, max(rates) * 4))
+    speed.invert_yaxis()
+    peaks = [result.peak_memory_bytes / 1e6 for result in measured.values()]
+    memory.bar_label(memory.barh(list(measured), peaks, color="C2"), fmt="{:,.0f}", padding=3)
+    memory.set(xlabel="growth of peak memory, MB")
+    memory.margins(x=0.1)
+    if job.memory is not None:
+        memory.axvline(job.memory / 1e6, color="C3", linestyle="--", label="budget")
+        memory.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0)
+    for axes in (speed, memory):
+        axes.spines[["top", "right"]].set_visible(False)

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ArgumentError, SchemaError
-from ...fields import trees
-from ...fields.ends import flag_of, has_ended
-from ...fields.packing import Packing
-from ...fields.roles import Roles, assigned
-from ...fields.schema import Schema
-from ...fields.values import Array
-from ..source import PLAIN, Accepts, Continuity, Flags, MemoryPlan, RowBatches, Source
+from ..errors import ArgumentError, SchemaError
+from ..fields import trees
+from ..fields.ends import flag_of, has_ended
+from ..fields.packing import Packing
+from ..fields.roles import Roles, assigned
+from ..fields.schema import Schema
+from ..fields.values import Array
+from .source import PLAIN, Accepts, Continuity, Flags, MemoryPlan, RowBatches, Source
 
 
 def checked_renaming(rename: Mapping[str, str] | None) -> dict[str, str]:
@@ -115,7 +115,7 @@ class _Starts:
         return np.asarray(starts | flag_of(self._schema, arrays, "first").all(axis=1))
 
 
-class _Rearranged:
+class _Rearranged(Source):
     """Another source's leaves, as `template` arranges their numbers."""
 
     def __init__(self, source: Source, template: dict[str, Any], roles: Roles) -> None:

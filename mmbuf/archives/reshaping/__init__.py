@@ -1,1 +1,0 @@
-"""Sources made of other sources: joined, cut, renamed or dealt out."""

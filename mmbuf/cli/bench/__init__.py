@@ -1,1 +1,0 @@
-"""`mmbuf bench`: what a folder's disk does with a workload."""
