@@ -11,7 +11,7 @@ from ..errors import ArgumentError, disk_errors
 from ..fields.packing import Packing
 from ..storage.budget import Budget
 from .detect import open_sources
-from .native.ancestry import ancestry_of, require_heir
+from .native.ancestry import ancestry_of, require_own
 from .native.buffers import BufferSource, Origin, path_and_budget
 from .native.export_reader import is_export
 from .native.minari import is_minari_export
@@ -47,7 +47,7 @@ def export_hdf5(
         target.ancestry = ancestry_of(folder)
         if not target.overwrite and _holds_export(target.path):
             writer = (None, *ancestry_of(target.path))[-1]
-            require_heir(target.ancestry, target.path, writer, "an export")
+            require_own(target.ancestry, target.path, writer, "an export")
             target.overwrite = True
         target.write(selected(source, {}, None, None), [folder], budget, work_bytes)
 
@@ -68,15 +68,19 @@ def import_archive(
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
     allow_external: bool = False,
+    overwrite: bool = False,
     progress: Progress | None = None,
 ) -> ReplayBuffer:
     """Read an archive, or a list of them, into a new buffer, and return it open for writing.
 
-    By default it has the settings that an mmbuf export records, or else just fits.
+    By default it has the settings that an mmbuf export records, or else just fits. With
+    `overwrite` it replaces a closed buffer at `path`, in one step, once the new one is whole.
     """
     origins, budget, work_bytes = _locate_all(source, memory)
     packing = Packing.parse(frame_stack, store_as, compress)
-    target = Target(absolute(path), None, None, capacity, streams, alpha, packing, False, progress)
+    target = Target(
+        absolute(path), None, None, capacity, streams, alpha, packing, overwrite, progress
+    )
     _copy(
         origins,
         target,

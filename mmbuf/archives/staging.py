@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ..errors import BusyError, ExistsError
@@ -15,7 +15,7 @@ from ..storage.files.folder import holds_buffer, make_folder
 
 _LOCK = "mmbuf-partial.lock"
 _BUFFER_NAMES = re.compile(
-    r"(mmbuf|history)\.json(\.draft)?|(state|blocks|owners|updates)\.npy|segments|writer\.lock"
+    r"(mmbuf|attributes)\.json(\.draft)?|(state|blocks|owners|updates)\.npy|segments|writer\.lock"
     r"|(steps|frames\d+|episodes|priorities)-\d+\.npy"
 )
 _OUR_NAMES = re.compile(
@@ -30,8 +30,9 @@ def staged(target: Path, replace: bool) -> Iterator[Path]:
     Only a kill leaves that folder behind, and the next attempt clears it.
     """
     target = target.resolve()
+    recover(target)
     _check_target(target, replace)
-    workshop = target.with_name(f"{target.name}.partial")
+    workshop = _workshop(target)
     if workshop.exists() and any(workshop.iterdir()) and not (workshop / _LOCK).exists():
         raise ExistsError(errno.EEXIST, "this folder is in the way", str(workshop))
     held, is_ours = None, True
@@ -51,6 +52,33 @@ def staged(target: Path, replace: bool) -> Iterator[Path]:
             _remove(workshop, held)
         elif held is not None:
             held.close()
+
+
+def recover(target: Path) -> None:
+    """Remove what a killed `staged` has left, unless another is at work.
+
+    Where folders cannot be swapped in one step, the kill may have come between two renames. The
+    old target is then put back.
+    """
+    target = target.resolve()
+    workshop = _workshop(target)
+    if not (workshop / _LOCK).exists():
+        return
+    try:
+        held = locks.Locks(workshop / _LOCK, writable=True)
+    except OSError:  # It has just gone, or the disk is read-only.
+        return
+    with closing(held):
+        if not held.take(locks.GATE):
+            return
+        if (aside := workshop / "output.replaced").exists() and not os.path.lexists(target):
+            aside.rename(target)
+            system.sync_path(target.parent)
+        _remove(workshop, held)
+
+
+def _workshop(target: Path) -> Path:
+    return target.with_name(f"{target.name}.partial")
 
 
 def _remove(workshop: Path, held: locks.Locks | None) -> None:
@@ -77,12 +105,11 @@ def _check_target(target: Path, replace: bool) -> None:
         raise ExistsError(errno.EEXIST, "the target exists", str(target))
     if target.is_file():
         return
-    if not target.is_dir() or not all(
-        _OUR_NAMES.fullmatch(each.name) for each in target.rglob("*")
-    ):
-        raise ExistsError(
-            errno.EEXIST, "will not replace what holds other files than mmbuf's", str(target)
-        )
+    others = [each.name for each in target.rglob("*") if not _OUR_NAMES.fullmatch(each.name)]
+    if others or not target.is_dir():
+        other = min(others, default=target.name)
+        why = f"will not replace what holds other files than mmbuf's; move {other} elsewhere"
+        raise ExistsError(errno.EEXIST, why, str(target))
     if holds_buffer(target) and locks.is_being_written(target):
         raise BusyError(errno.EWOULDBLOCK, "will not replace a buffer that is in use", str(target))
 

@@ -30,7 +30,8 @@ def ancestry_of(path: Path) -> tuple[str, ...]:
     return ()
 
 
-def require_heir(ancestry: tuple[str, ...], path: Path, writer: str | None, kind: str) -> None:
+def require_own(ancestry: tuple[str, ...], path: Path, writer: str | None, kind: str) -> None:
+    """Refuse to replace what `writer` wrote at `path`, unless that is in this `ancestry`."""
     if writer not in ancestry:
         why = (
             f"this is not {kind} of this buffer, nor of one that it was restored from. To go on "

@@ -107,7 +107,7 @@ class Checkpoint:
     def restore(
         self, folder: Path, budget: Budget, plan: MemoryPlan, progress: Progress | None = None
     ) -> None:
-        """Into a new buffer with the same ids and random state, and a lineage of its own."""
+        """Into a buffer with the same ids, random state and attributes, and a new lineage."""
         record, settings = self.record, self.record.settings
         for part in record.files:
             self.require(part)
@@ -115,6 +115,8 @@ class Checkpoint:
         with closing(Store(folder, replace(budget, maps=False), writable=True, new=new)) as store:
             counters, streams = store.state.counters, np.arange(settings.streams)
             store.state.header[state.SEEDED :] = record.header[state.SEEDED :]
+            if record.attributes:
+                store.set_attributes(record.attributes)
             if (writer := store.set_schema(record.schema)) is None:
                 return
             counters[:, [COMMITTED, DURABLE, RECLAIMED_BEFORE]] = record.oldest[:, np.newaxis]
@@ -149,6 +151,7 @@ class CheckpointSource(Source):
         self.lengths: list[int] = (record.ends - record.oldest).tolist()
         self.capacity: int | None = record.settings.capacity
         self.alpha = record.settings.alpha
+        self.attributes = record.attributes
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         if len(self.lengths) == 1 or len(self.record.parts) <= 1:

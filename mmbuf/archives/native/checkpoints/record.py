@@ -15,7 +15,7 @@ from ....storage.kernels.tables import COUNTERS, SERIAL_MASK
 
 NAME, DRAFT_NAME, LOCK_NAME = "checkpoint.json", "checkpoint.json.draft", "checkpoint.lock"
 DATA_NAME = re.compile(r"(rows-\d+-\d+|priorities-\d+)\.h5")
-TIPS = 3
+TAILS = 3  # how many lengths of a stream's tail have a checksum
 FORMAT = Document("mmbuf checkpoint", version=2, most_bytes=1 << 27, indent=None)
 
 
@@ -38,27 +38,34 @@ class Record(NamedTuple):
     oldest: Int64s
     ends: Int64s
     recovery_counts: Int64s
-    tips: Int64s  # (streams, TIPS): digests of the newest rows
+    tail_checksums: Int64s  # (streams, TIPS): of each stream's newest rows
     header: list[int]  # that of the state file
     parts: list[Part]
     priorities: Part | None  # for the live rows, in the order of `parts`
     info: Any
+    attributes: dict[str, Any]  # those of the buffer
 
     @property
     def files(self) -> list[Part]:
         return [*self.parts, *([self.priorities] if self.priorities else [])]
+
+    def parts_with_newest(self, counts: Int64s) -> list[Part]:
+        """The parts that hold any of the last `counts` rows of each stream."""
+        live = live_lengths(lengths_of(self.parts, len(self.ends)), counts)
+        return [part for part, lengths in zip(self.parts, live, strict=True) if lengths.any()]
 
     def write(self, folder: Path) -> None:
         content = {
             **self.settings.describe(),
             "generation": self.generation,
             "info": self.info,
+            "attributes": self.attributes,
             "schema": self.schema and self.schema.to_json(),
             "inode": self.inode,
             "oldest": self.oldest.tolist(),
             "ends": self.ends.tolist(),
             "eras": self.recovery_counts.tolist(),
-            "tips": self.tips.tolist(),
+            "tips": self.tail_checksums.tolist(),
             "header": self.header,
             "parts": [part._asdict() for part in self.parts],
             "priorities": self.priorities and self.priorities._asdict(),
@@ -72,7 +79,7 @@ class Record(NamedTuple):
             oldest, ends, recovery_counts = np.array(
                 [content[name] for name in ("oldest", "ends", "eras")], np.int64
             )
-            tips = np.array(content["tips"], np.int64).reshape(len(ends), TIPS)
+            tail_checksums = np.array(content["tips"], np.int64).reshape(len(ends), TAILS)
             record = cls(
                 Manifest.described(content, len(ends)),
                 None if content["schema"] is None else Schema.from_json(content["schema"]),
@@ -81,11 +88,12 @@ class Record(NamedTuple):
                 oldest,
                 ends,
                 recovery_counts,
-                tips,
+                tail_checksums,
                 np.array(content["header"], np.int64).reshape(-1).tolist(),
                 [Part(**part) for part in content["parts"]],
                 None if content["priorities"] is None else Part(**content["priorities"]),
                 content["info"],
+                dict(content.get("attributes", {})),
             )
             record._check()
             if record.schema is not None:

@@ -1,6 +1,8 @@
 """`checkpoint`: bringing a folder of compressed parts up to date with a buffer."""
 
 import errno
+import os
+import shutil
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ import numpy as np
 
 from ....arguments import PathArgument, absolute, checked_json, switch
 from ....buffer import ReplayBuffer
-from ....errors import BusyError, ExistsError, FormatError, disk_errors
+from ....errors import BusyError, ExistsError, FormatError, NotFoundError, disk_errors
 from ....fields.values import Int64s
 from ....storage import system
 from ....storage.budget import Budget
@@ -27,8 +29,9 @@ from ....storage.store import Store
 from ...containers import hdf5
 from ...containers.hdf5_writer import ChunkWriter
 from ...source import MemoryPlan, RowBatch
-from ..ancestry import require_heir
+from ..ancestry import require_own
 from ..buffers import indexed_batches, path_and_budget
+from ..export_reader import ExportSource
 from ..export_writer import ATTRIBUTE, Contents, write_export
 from . import record as records
 from .record import Part, Record, lengths_of, live_lengths
@@ -46,16 +49,21 @@ def checkpoint(
     info: Any = None,
     memory: int | str | None = "auto",
     overwrite: bool = False,
+    base: PathArgument | None = None,
 ) -> None:
     """Save a buffer as it is now, writing only what the checkpoint in `folder` lacks.
 
     That checkpoint stays whole until the new one is. `import_archive` restores it exactly. `info`
     is any JSON, such as the training step. Other threads and processes may go on adding. Only
     `overwrite` replaces the checkpoint of a buffer that is not this one, nor was restored as it.
+    The rows that an earlier checkpoint `base` holds are shared with it, and not written again.
+    Either may then be deleted.
     """
     overwrite = switch("overwrite", overwrite)
     info = checked_json("info", info)
     target, handle = absolute(folder), buffer._handle if isinstance(buffer, ReplayBuffer) else None
+    base = None if base is None else absolute(base)
+    earlier = None if base is None else _read_base(base)
     origin, budget, work_bytes = path_and_budget(buffer, memory)
     if handle is not None:
         handle.lock()  # which raises inside another call, as from a signal handler
@@ -69,16 +77,19 @@ def checkpoint(
         if before is None:
             system.sync_path(target)  # The lock file marks what follows as ours.
         elif not overwrite:
-            require_heir(store.manifest.ancestry, target, before.settings.lineage, "a checkpoint")
-        _sweep(target, before)
+            require_own(store.manifest.ancestry, target, before.settings.lineage, "a checkpoint")
+        _remove_unneeded(target, before)
+        generation, job = before.generation + 1 if before else 1, _Job(store, target, work_bytes)
+        stack.callback(job.discard)
+        if base and earlier and _is_closer(store, earlier, before):
+            before = job.share(base, earlier, generation) or before
         with store.locks.blaming_suspension():
             with handle.lock() if handle else nullcontext():
                 store.locks.lease()
                 store.locks.visit(PRIORITIES)
-                record = _moment(store, handle.random if handle else None, before, info)
-            updates, job = _updates(store), _Job(store, record, target, work_bytes)
-            stack.callback(job.discard)
-            job.plan(before)
+                record = _describe(store, handle.random if handle else None, generation, info)
+            updates = _updates(store)
+            job.plan(record, before)
             job.write_priorities()
             if _updates(store) != updates:  # A writer overtook it.
                 raise BusyError(errno.ESTALE, "priorities changed as they were copied; try again")
@@ -86,7 +97,7 @@ def checkpoint(
             job.write_rows()
         store.locks.close()
         record = job.commit()
-        _sweep(target, record)
+        _remove_unneeded(target, record)
 
 
 def _updates(store: Store) -> object:
@@ -99,6 +110,30 @@ def _read(folder: Path) -> Record | None:
         return Record.read(folder) if records.is_checkpoint(folder) else None
     except FormatError as error:
         raise FormatError(f"{error}; checkpoint to another folder, or delete this one") from error
+
+
+def _read_base(folder: Path) -> Record:
+    with disk_errors(folder):
+        if not records.is_checkpoint(folder):
+            why = "base must be a checkpoint, and there is none here; leave it out to write all"
+            raise NotFoundError(errno.ENOENT, why, str(folder))
+        return Record.read(folder)
+
+
+def _is_closer(store: Store, earlier: Record, before: Record | None) -> bool:
+    """Whether `earlier` has more of the buffer's rows than the folder's own checkpoint."""
+    if not _is_of(store, earlier):
+        return False
+    return before is None or not _is_of(store, before) or earlier.ends.sum() > before.ends.sum()
+
+
+def _is_of(store: Store, record: Record) -> bool:
+    """Whether it is of this very buffer, and not of a copy of its folder."""
+    return (record.settings.lineage, record.inode) == (store.manifest.lineage, _inode(store))
+
+
+def _inode(store: Store) -> int:
+    return (store.folder / state.NAME).stat().st_ino
 
 
 def _prepare(folder: Path) -> None:
@@ -114,7 +149,7 @@ def _prepare(folder: Path) -> None:
         )
 
 
-def _sweep(folder: Path, record: Record | None) -> None:
+def _remove_unneeded(folder: Path, record: Record | None) -> None:
     """Remove the parts that `record` does not need, once it is sure to survive."""
     needed = {part.name for part in record.files} if record else set()
     names = {path.name for path in folder.iterdir() if records.DATA_NAME.fullmatch(path.name)}
@@ -125,7 +160,7 @@ def _sweep(folder: Path, record: Record | None) -> None:
             (folder / name).unlink()
 
 
-def _moment(store: Store, random: Int64s | None, before: Record | None, info: Any) -> Record:
+def _describe(store: Store, random: Int64s | None, generation: int, info: Any) -> Record:
     """All of a checkpoint but its files."""
     (oldest, ends), header = store.state.bounds(), store.state.header.copy()
     layout = store.layout
@@ -137,27 +172,31 @@ def _moment(store: Store, random: Int64s | None, before: Record | None, info: An
     return Record(
         replace(store.manifest, layout=None),
         None if layout is None else layout.schema,
-        before.generation + 1 if before else 1,
-        (store.folder / state.NAME).stat().st_ino,
+        generation,
+        _inode(store),
         oldest,
         ends,
         store.state.view[:, RECOVERY_COUNT].copy(),
-        _tips(store.reader, oldest, ends, oldest),
+        _tail_checksums(store.reader, oldest, ends, oldest),
         header.tolist(),
         [],
         None,
         info,
+        store.attributes(),
     )
 
 
-def _tips(reader: Reader | None, oldest: Int64s, ends: Int64s, readable: Int64s) -> Int64s:
+def _tail_checksums(
+    reader: Reader | None, oldest: Int64s, ends: Int64s, readable: Int64s
+) -> Int64s:
     """For each stream, a digest of the checksums of its last row, of a few more, and of many.
 
-    The checksums cover the eras too. It is -1 where some of the rows lie before `readable`.
+    The checksums cover the recovery counts too. It is -1 where some of the rows lie before
+    `readable`.
     """
-    tips = np.full((len(ends), records.TIPS), -1, np.int64)
+    tail_checksums = np.full((len(ends), records.TAILS), -1, np.int64)
     if reader is None:
-        return tips
+        return tail_checksums
     most = min(1024, max(32, 16_384 // len(ends)))
     starts = np.maximum(oldest[:, np.newaxis], ends[:, np.newaxis] - [1, 16, most])
     columns = Projection(reader.layout, [], checksums=True)
@@ -166,30 +205,56 @@ def _tips(reader: Reader | None, oldest: Int64s, ends: Int64s, readable: Int64s)
         [checksums] = reader.read(ids_of(stream, first, ends[stream]), columns)
         for tier, start in enumerate(starts[stream].tolist()):
             if start >= first:
-                tips[stream, tier] = zlib.crc32(checksums[start - first :].tobytes())
-    return tips
+                tail_checksums[stream, tier] = zlib.crc32(checksums[start - first :].tobytes())
+    return tail_checksums
 
 
 class _Job:
-    def __init__(self, store: Store, record: Record, folder: Path, work_bytes: int) -> None:
-        self._reader, self._record, self._folder = store.reader, record, folder
-        self._plan = MemoryPlan.within(work_bytes, record.schema, folder)
-        self._held, self._streams = record.ends - record.oldest, len(record.ends)
+    """The files of one checkpoint. Those that it makes are removed unless it commits."""
+
+    _record: Record  # These two come with `plan`.
+    _plan: MemoryPlan
+
+    def __init__(self, store: Store, folder: Path, work_bytes: int) -> None:
+        self._store, self._folder, self._work_bytes = store, folder, work_bytes
+        self._streams = store.manifest.streams
         self._kept: list[Part] = []
         self._new = np.empty((0, self._streams), np.int64)  # the lengths of the parts to write
         self._written: list[Path] = []
+        self._shared = 0  # how many of this generation's names are taken by shared parts
 
-    def plan(self, before: Record | None) -> None:
+    def share(self, base: Path, earlier: Record, generation: int) -> Record | None:
+        """Bring the parts of `earlier` that hold live rows into this folder, under new names.
+
+        It takes no lock on `base`, since two checkpoints could then wait for each other. So a
+        part may have gone or been replaced, and then nothing is shared.
+        """
+        oldest, _ = self._store.state.bounds()
+        shared = []
+        for number, part in enumerate(earlier.parts_with_newest(earlier.ends - oldest)):
+            path = self._begin(f"rows-{generation:06}-{number:02}.h5")
+            if not _brings(part, base, path):
+                self.discard()
+                return None
+            shared.append(part._replace(name=path.name))
+        system.sync_path(self._folder)
+        self._shared = len(shared)
+        return earlier._replace(parts=shared)
+
+    def plan(self, record: Record, before: Record | None) -> None:
+        """Choose which parts of `before` to keep, and how to divide the rows that they lack."""
+        self._record, self._reader = record, self._store.reader
+        self._plan = MemoryPlan.within(self._work_bytes, record.schema, self._folder)
+        self._held = record.ends - record.oldest
         if self._reader is None:
             return
-        record, total = self._record, int(self._held.sum())
+        total = int(self._held.sum())
         row_bytes = sum(log.frame_bytes for log in self._reader.layout.logs)
         part_rows = max(1, record.settings.capacity // _PARTS, _LEAST_PART_BYTES // row_bytes)
         kept, missing = [], self._held
         if before is not None and self._continues(before):
             missing = np.minimum(self._held, record.ends - before.ends)
-            live = live_lengths(lengths_of(before.parts, self._streams), self._held - missing)
-            kept = [part for part, counts in zip(before.parts, live, strict=True) if counts.any()]
+            kept = before.parts_with_newest(self._held - missing)
         if len(kept) > _MOST_PARTS:
             while kept and missing.sum() + sum(kept[-1].lengths) <= total // _MERGED_SHARE:
                 missing = np.minimum(self._held, missing + kept.pop().lengths)
@@ -230,7 +295,7 @@ class _Job:
         record, starts = self._record, self._record.ends - self._new.sum(axis=0)
         if record.priorities is not None:
             system.sync_path(self._folder / record.priorities.name)
-        for number, lengths in enumerate(self._new):
+        for number, lengths in enumerate(self._new, self._shared):
             assert record.schema is not None
             path = self._begin(f"rows-{record.generation:06}-{number:02}.h5")
             contents = Contents(
@@ -265,13 +330,27 @@ class _Job:
     def _continues(self, before: Record) -> bool:
         """Whether the buffer was only added to: not replaced, copied, or set back by a crash."""
         now = self._record
-        if (before.settings.lineage, before.inode) != (now.settings.lineage, now.inode):
+        if not _is_of(self._store, before):
             return False
         if (before.ends > now.ends).any() or (before.oldest > now.oldest).any():
             return False
-        tips = _tips(self._reader, before.oldest, before.ends, now.oldest)
-        return bool(((tips == before.tips) | (tips < 0)).all())
+        tail_checksums = _tail_checksums(self._reader, before.oldest, before.ends, now.oldest)
+        return bool(((tail_checksums == before.tail_checksums) | (tail_checksums < 0)).all())
 
     def _is_there(self, part: Part) -> bool:
         path = self._folder / part.name
         return path.is_file() and path.stat().st_size == part.size
+
+
+def _brings(part: Part, base: Path, path: Path) -> bool:
+    """Whether `path` is now that part of `base`: a hard link, or a copy where there are none."""
+    try:
+        path.unlink(missing_ok=True)  # Writing through a stale link would harm its other names.
+        try:
+            os.link(base / part.name, path)
+        except OSError:
+            shutil.copyfile(base / part.name, path)
+            system.sync_path(path)
+        return ExportSource(path).name == part.token
+    except (FileNotFoundError, FormatError):
+        return False
