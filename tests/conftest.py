@@ -1,3 +1,8 @@
+import warnings
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 from helpers import OPTIONS, steps
 from hypothesis import HealthCheck, settings
@@ -16,6 +21,32 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# `pytest` leaves these folders out unless they are named. `.ci/run` installs what each needs.
+SUITES_WITH_OTHER_LIBRARIES = [
+    Path(__file__).parent / name for name in ("adapters", "distributed", "interop")
+]
+
+
+class OwnWarning(UserWarning):
+    """mmbuf warns in its caller's name, so no filter by module can tell its warnings."""
+
+
+@pytest.fixture(autouse=True)
+def _fail_on_own_warnings(request):
+    """Any warning fails a core test. Where other libraries run, only mmbuf's warnings do."""
+    if not any(map(request.path.is_relative_to, SUITES_WITH_OTHER_LIBRARIES)):
+        yield
+        return
+    with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
+        warn = partial(warnings.warn, category=OwnWarning)
+        patch.setattr(mmbuf.errors, "warnings", SimpleNamespace(warn=warn))
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", OwnWarning)
+        # NumPy's overflows and deprecations name the line of mmbuf that caused them.
+        warnings.filterwarnings("error", module=r"mmbuf\.")
+        warnings.filterwarnings("ignore", ".* is on a file system in memory")
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,12 +1,20 @@
-"""Archives that the real libraries write here and now, from a known rollout."""
+"""Archives that the real libraries write here and now, against the rollout that went into them.
+
+Some tests fill a library's buffer by hand, to reach each state of its ring. Those named
+`collected` let its own loop drive an environment, and so meet whatever that loop adds or changes.
+"""
 
 import collections
 import pickle
+import re
+import warnings
 
 import gymnasium
+import h5py
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import SHARED, assert_same
+from helpers.environments import BOX, Scripted, as_dict, as_image, as_nested
 from helpers.rollouts import (
     Read,
     cut,
@@ -16,18 +24,24 @@ from helpers.rollouts import (
     marked,
     rollout,
     with_final,
+    without,
     without_finals,
     wrapped,
 )
 
+import mmbuf
 from mmbuf import errors
 from mmbuf.fields import trees
 
 LENGTHS = [(5, 9, 3, 13), (11, 2, 10, 7), (1, 17, 6, 6)]  # 30 steps in each environment
 ENVS = [rollout(lengths, 100 * env) for env, lengths in enumerate(LENGTHS)]
-BOX = gymnasium.spaces.Box(-np.inf, np.inf, (3,), np.float32)
 # Part-filled, exactly full, and wrapped.
 RINGS = pytest.mark.parametrize("slots", [40, 30, 19])
+RUNS = pytest.mark.parametrize(
+    ("count", "slots", "options"),
+    [(1, 40, {}), (3, 19, {}), (1, 19, {"view": as_image}), (2, 40, {"is_continuous": True})],
+    ids=["part-filled", "wrapped", "images", "continuous"],
+)
 
 
 def at(step, envs=ENVS):
@@ -40,14 +54,34 @@ def newest(slots, envs=ENVS):
 
 
 def with_dict_observations(rows):
-    return rows | {
-        name: {"arm": rows[name], "mode": rows[name][:, 0].astype(np.int64)}
-        for name in ("obs", "next_obs")
-    }
+    return rows | {name: as_dict(rows[name]) for name in ("obs", "next_obs")}
+
+
+def terminated_or_else_truncated(rows):
+    """For formats that cannot say that a step is both."""
+    return rows | {"truncated": rows["truncated"] & ~rows["terminated"]}
 
 
 def assert_streams(read, expected, slots=31):
     assert_same(tuple(read.streams), tuple(wrapped(rows, slots <= 30) for rows in expected))
+
+
+@pytest.fixture
+def read_and_convert(tmp_path_factory):
+    """Reads an archive of this format, and checks that every kind of target holds the same."""
+
+    def read(path, format):
+        found, targets = Read(path), tmp_path_factory.mktemp("targets")
+        assert found.format == format
+        for layout in (None, "flat", "compact", "minari"):
+            with warnings.catch_warnings():
+                for note in found.notes.splitlines():
+                    warnings.filterwarnings("ignore", re.escape(note))
+                mmbuf.convert(path, targets / str(layout), layout=layout)
+            assert_same(tuple(Read(targets / str(layout)).streams), tuple(found.streams))
+        return found
+
+    return read
 
 
 @RINGS
@@ -82,6 +116,34 @@ def test_stable_baselines3(tmp_path, slots, kind):
     assert_streams(Read(tmp_path / "buffer.pkl"), expected, slots - (kind == "optimized"))
 
 
+@RUNS
+def test_collected_by_stable_baselines3(tmp_path, read_and_convert, count, slots, options):
+    from stable_baselines3 import DQN, SAC
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    envs = [Scripted(100 * number, **options) for number in range(count)]
+    model = (SAC if "is_continuous" in options else DQN)(
+        "MlpPolicy",
+        DummyVecEnv([lambda env=env: env for env in envs]),
+        buffer_size=count * slots,
+        learning_starts=1000,
+        train_freq=1,
+        policy_kwargs={"net_arch": []},
+        seed=0,
+    )
+    model.learn(30 * count).save_replay_buffer(tmp_path / "x.pkl")
+    read = read_and_convert(tmp_path / "x.pkl", "Stable-Baselines3")
+    expected = [terminated_or_else_truncated(env.rollout()) for env in envs]
+    for rows, found in zip(expected, read.streams, strict=True):
+        if "view" in options:  # Its wrapper puts the channels first.
+            rows |= {name: rows[name].transpose(0, 3, 1, 2) for name in ("obs", "next_obs")}
+        if "is_continuous" in options:
+            assert "scaled to [-1, 1]" in read.notes
+            np.testing.assert_allclose(found["action"], rows["action"] / 2, atol=1e-6)
+            rows["action"] = found["action"]
+    assert_streams(read, [marked(rows) for rows in newest(slots, expected)], slots)
+
+
 @RINGS
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("kind", ["hdf5", "pickle", "no next"])
@@ -112,6 +174,31 @@ def test_tianshou(tmp_path, slots, count, kind):
     assert "info/note" in read.notes
 
 
+@RUNS
+def test_collected_by_tianshou(tmp_path, read_and_convert, count, slots, options):
+    from tianshou.algorithm.algorithm_base import Policy
+    from tianshou.data import Batch, Collector, VectorReplayBuffer
+    from tianshou.env import DummyVectorEnv
+
+    class RandomPolicy(Policy):
+        def forward(self, batch, state=None):
+            return Batch(act=np.array([self.action_space.sample() for _ in batch.obs]))
+
+    envs = [Scripted(100 * number, **options) for number in range(count)]
+    policy = RandomPolicy(envs[0].action_space, action_bound_method=None)
+    buffer = VectorReplayBuffer(count * slots, count)
+    collector = Collector(policy, DummyVectorEnv([lambda env=env: env for env in envs]), buffer)
+    collector.collect(n_step=30 * count, reset_before_collect=True)
+    buffer.save_hdf5(str(tmp_path / "x.h5"))
+    expected = [
+        marked(rows)
+        | {"reward": rows["reward"].astype(float)}
+        | {"info": {"env_id": np.full(len(rows["reward"]), number)}}
+        for number, rows in enumerate(newest(slots, [env.rollout() for env in envs]))
+    ]
+    assert_streams(read_and_convert(tmp_path / "x.h5", "Tianshou"), expected, slots)
+
+
 @RINGS
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("storage", ["LazyTensorStorage", "LazyMemmapStorage"])
@@ -136,6 +223,27 @@ def test_torchrl(tmp_path, slots, count, storage):
     buffer.dumps(tmp_path)
     expected = [marked(rows) | {"a/b": rows["reward"]} for rows in newest(slots)[:count]]
     assert_streams(Read(tmp_path), expected, slots)
+
+
+@pytest.mark.parametrize(
+    ("slots", "options"),
+    [(19, {}), (19, {"view": as_dict}), (40, {"is_continuous": True})],
+    ids=["wrapped", "dict", "continuous"],
+)
+def test_collected_by_torchrl(tmp_path, read_and_convert, slots, options):
+    from torchrl.collectors import Collector
+    from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
+    from torchrl.envs import GymWrapper
+
+    env = Scripted(0, **options)
+    wrapper = GymWrapper(env, categorical_action_encoding=True)
+    buffer = TensorDictReplayBuffer(storage=LazyMemmapStorage(slots))
+    for steps in Collector(wrapper, frames_per_batch=10, total_frames=30):
+        buffer.extend(steps)
+    buffer.dumps(tmp_path)
+    rows = env.rollout()
+    rows["collector"] = {"traj_ids": np.cumsum(marked(rows)["_first"]) - 1}
+    assert_streams(read_and_convert(tmp_path, "TorchRL"), map(marked, newest(slots, [rows])), slots)
 
 
 @pytest.mark.parametrize("added", [3, 4, 6, 8])
@@ -175,58 +283,88 @@ def test_cpprb(tmp_path, slots, next_of):
             Read(tmp_path / "x.npz")
 
 
-@pytest.mark.parametrize("is_tuple", [False, True])
-def test_d3rlpy(tmp_path, is_tuple):
+@pytest.mark.parametrize(
+    ("slots", "options", "next_of"), [(19, {}, None), (40, {"is_continuous": True}, "obs")]
+)
+def test_cpprb_step_by_step(tmp_path, read_and_convert, slots, options, next_of):
+    import cpprb
+
+    rows = Scripted(0, **options).play(30)
+    action = {"shape": 1} if options else {"dtype": np.int64}
+    fields = {
+        "obs": {"shape": 3},
+        "action": action,
+        "reward": {},
+        "terminated": {},
+        "truncated": {},
+    }
+    fields |= {} if next_of else {"next_obs": {"shape": 3}}
+    buffer = cpprb.ReplayBuffer(slots, fields, next_of=next_of)
+    for number in range(30):
+        buffer.add(**at(number, [rows]))
+        if ends(rows)[number]:
+            buffer.on_episode_end()
+    buffer.save_transitions(str(tmp_path / "x.npz"))
+    read = read_and_convert(tmp_path / "x.npz", "cpprb")
+    assert_streams(read, map(marked, newest(slots, [rows])), slots)
+
+
+@pytest.mark.parametrize(
+    "view", [np.asarray, as_image, lambda obs: (obs, -obs)], ids=["vector", "images", "tuple"]
+)
+def test_d3rlpy(tmp_path, read_and_convert, view):
     import d3rlpy
 
     rows = rollout([3, 2, 4] * 4)
-    if is_tuple:
-        rows |= {name: (rows[name], -rows[name]) for name in ("obs", "next_obs")}
-    obs = list(rows["obs"]) if is_tuple else rows["obs"]
+    rows |= {name: view(rows[name]) for name in ("obs", "next_obs")}
+    obs = list(rows["obs"]) if isinstance(rows["obs"], tuple) else rows["obs"]
     flags = (rows[name].astype(np.float32) for name in ("terminated", "truncated"))
     with (tmp_path / "x.h5").open("w+b") as file:
         d3rlpy.dataset.MDPDataset(obs, rows["action"], rows["reward"], *flags).dump(file)
-    assert_streams(Read(tmp_path / "x.h5"), [without_finals(rows)])
+    assert_streams(read_and_convert(tmp_path / "x.h5", "d3rlpy 2"), [without_finals(rows)])
 
 
-@pytest.mark.parametrize("jpeg", [False, True])
-def test_minari(tmp_path, jpeg):
+@pytest.mark.parametrize(
+    ("options", "jpeg"),
+    [
+        ({"view": as_dict}, False),
+        ({"view": as_image}, False),
+        ({"view": as_nested}, False),
+        ({"view": as_nested}, True),
+        ({"is_continuous": True}, False),
+    ],
+    ids=["dict", "images", "nested", "jpeg", "continuous"],
+)
+def test_minari(tmp_path, monkeypatch, read_and_convert, options, jpeg):
     import minari
-    from minari.data_collector import EpisodeBuffer
 
-    rows, spaces = rollout([3, 2, 4] * 4), gymnasium.spaces
-    space = spaces.Dict(
-        parts=spaces.Tuple([BOX, spaces.Box(0, 255, (32, 40, 3), np.uint8)]), word=spaces.Text(9)
-    )
-    storage = minari.dataset.minari_storage.MinariStorage.new(
-        tmp_path / "data", space, spaces.Discrete(99), jpeg_encoding=jpeg
-    )
-    for own in episodes(rows):
-        obs = with_final(own)
-        frames = (np.arange(32 * 40 * 3).reshape(32, 40, 3) // 40 * obs[:, :1, None, None]) % 256
-        storage.update_episodes(
-            [
-                EpisodeBuffer(
-                    observations={
-                        "parts": (obs, frames.astype(np.uint8)),
-                        "word": [f"步{int(value)}" for value in obs[:, 0]],
-                    },
-                    actions=own["action"],
-                    rewards=own["reward"],
-                    terminations=own["terminated"],
-                    truncations=own["truncated"],
-                )
-            ]
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    env = Scripted(0, **options)
+    rows = env.play(46)  # Twelve episodes, so that their names do not sort as their numbers do.
+    buffers = [
+        minari.data_collector.EpisodeBuffer(
+            observations=trees.transform(with_final(own), text_as_lists),
+            actions=own["action"],
+            rewards=own["reward"],
+            terminations=own["terminated"],
+            truncations=own["truncated"],
         )
-    loaded = [
-        trees.transform(each["observations"], lambda _, rows: np.asarray(rows))
-        for each in storage.get_episodes(range(12))
+        for own in episodes(rows)
     ]
-    loaded = [each | {"word": each["word"].astype("U3")} for each in loaded]
-    rows["obs"], rows["next_obs"] = (
-        join([cut(obs, *span) for obs in loaded]) for span in ((0, -1), (1,))
-    )
-    assert_streams(Read(tmp_path), [marked(rows)])
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    dataset = minari.create_dataset_from_buffers("walk-v0", buffers, jpeg_encoding=jpeg, **spaces)
+    if jpeg:  # The frames are near the true ones, and exactly those that Minari decodes.
+        decoded = [episode.observations["parts"][1] for episode in dataset]
+        for name, span in (("obs", slice(-1)), ("next_obs", slice(1, None))):
+            vectors, true_frames = rows[name]["parts"]
+            frames = np.concatenate([episode[span] for episode in decoded])
+            assert 0 < np.abs(frames - true_frames.astype(float)).mean() < 8
+            rows[name]["parts"] = vectors, frames
+    assert_streams(read_and_convert(tmp_path / "walk-v0", "Minari"), [marked(rows)])
+
+
+def text_as_lists(_, array):
+    return array.tolist() if array.dtype.kind == "U" else array
 
 
 class BufferedData:
@@ -250,6 +388,21 @@ def test_hickle_of_torch_tensors(tmp_path):
     assert_streams(Read(tmp_path / "x.hkl"), [marked(rows)])
 
 
+def test_hickle_of_arrays_with_dict_observations(tmp_path, read_and_convert):
+    import hickle
+
+    rows = with_dict_observations(without(ENVS[0], "truncated"))
+    steps = collections.deque(maxlen=100)
+    for number in range(30):
+        data = trees.transform(rows, lambda _, array, at=number: np.array(array[at]))
+        data |= {"done": bool(ends(ENVS[0])[number]), "reward": data["reward"][None]}
+        steps.append(BufferedData(without(data, "terminated")))
+    hickle.dump((steps, [], {}), tmp_path / "x.hkl")
+    expected = marked(with_dict_observations(ENVS[0])) | {"terminated": ends(ENVS[0])}
+    read = read_and_convert(tmp_path / "x.hkl", "DI-engine")
+    assert_streams(read, [without(expected, "truncated")])
+
+
 def test_ogbench_reads_the_same_transitions(tmp_path):
     from ogbench.utils import load_dataset
 
@@ -261,3 +414,19 @@ def test_ogbench_reads_the_same_transitions(tmp_path):
     names = ["observations", "actions", "next_observations", "terminals"]
     for field, name in zip(["obs", "action", "next_obs", "truncated"], names, strict=True):
         np.testing.assert_array_equal(ours[field], theirs[name])
+
+
+def test_a_published_robosuite_demonstration():
+    path = SHARED / "archives/public/robosuite_wipe_demo.hdf5"
+    if not path.exists():
+        pytest.skip("the published files are not here")
+    rows = Read(path).rows
+    assert set(rows) == {"action", "states", "joint_torques", "_first", "_has_next"}
+    with h5py.File(path) as file:
+        np.testing.assert_array_equal(rows["states"], file["data/demo_1/states"])
+
+
+def test_only_mmbufs_warnings_fail_a_test():
+    warnings.warn("a library's own business", stacklevel=1)
+    with pytest.raises(UserWarning, match="heed"):
+        errors.warn("heed this")
