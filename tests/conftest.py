@@ -34,7 +34,11 @@ class OwnWarning(UserWarning):
 
 @pytest.fixture(autouse=True)
 def _fail_on_own_warnings(request):
-    """Any warning fails a core test. Where other libraries run, only mmbuf's warnings do."""
+    """Any warning fails a core test. Where other libraries run, only mmbuf's warnings do.
+
+    There, a test that expects one uses `pytest.warns` or `warnings.filterwarnings`. These filters
+    go before any `filterwarnings` mark.
+    """
     if not any(map(request.path.is_relative_to, SUITES_WITH_OTHER_LIBRARIES)):
         yield
         return

@@ -1,5 +1,6 @@
 import io
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from helpers.rollouts import rollout
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_damaged_pickles(tmp_path, seed):
+    warnings.filterwarnings("ignore", ".*an episode of its own")  # A damaged value is a break.
     tensors = {name: torch.tensor(array) for name, array in rollout().items()}
     outcomes = fuzz(tmp_path / "x.pkl", [*samples(), pickle.dumps(tensors)], 4000, seed)
     assert min(outcomes["read"], outcomes["refused"]) > 100
