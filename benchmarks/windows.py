@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torchrl.data import SliceSampler, TensorStorage
 
 import mmbuf
-from mmbuf.sampling.request import Window
+from mmbuf.sampling.request import Request, Window
 
 from .measure import alternate, require_disk, verdict
 
@@ -30,8 +30,8 @@ def run(folder: Path, scale: float) -> None:
             for start in range(0, rows, 10**6):
                 buffer.extend(done=done[start : start + 10**6])
             # Like the peer's sampler, this gives the rows and reads none of them.
-            choose = buffer._handle.sampler().chooser.choose
-            calls["mmbuf", size] = partial(choose, _WINDOWS, Window(_LENGTH), True, -1)
+            choose = buffer._handle.batcher().chooser.choose
+            calls["mmbuf", size] = partial(choose, Request(_WINDOWS, Window(_LENGTH)))
             calls["mmbuf, with reading", size] = partial(buffer.sample_sequences, _WINDOWS, _LENGTH)
             flags = TensorDict({"next": {"done": torch.from_numpy(done)[:, None]}}, [rows])
             peer = SliceSampler(slice_len=_LENGTH, end_key=("next", "done"), cache_values=True)

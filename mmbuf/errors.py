@@ -3,9 +3,11 @@
 import errno
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
 
 __all__ = [
     "ArgumentError",
@@ -26,6 +28,9 @@ __all__ = [
 
 class Error(Exception):
     """The base of every mmbuf error."""
+
+    template: str | None = None  # of the message, if `stated` made it
+    facts: Mapping[str, Any] = MappingProxyType({})  # such as its `stream`, `id` or `folder`
 
 
 class ArgumentError(Error, ValueError):
@@ -76,6 +81,40 @@ class ExistsError(DiskError, FileExistsError):
 
 class NotFoundError(DiskError, FileNotFoundError):
     """There is nothing at the path."""
+
+
+Kind = TypeVar("Kind", bound=Error)
+
+
+def stated(kind: type[Kind], template: str, /, **facts: Any) -> Kind:
+    """An error whose message is `template`, filled in with `facts`, which it keeps.
+
+    Users' text goes in the facts. For a `DiskError` they also give its `errno` and its `folder`.
+    """
+    message = template.format_map(facts)
+    if "errno" in facts:
+        error = kind(facts["errno"], message, str(facts["folder"]))
+    else:
+        error = kind(message)
+    error.template, error.facts = template, facts
+    return error
+
+
+def restated(error: Kind, /, **changes: Any) -> Kind:
+    """The same error with other facts, as a shard's must be before a user sees it."""
+    if error.template is None:
+        return error
+    return stated(type(error), error.template, **{**error.facts, **changes})
+
+
+class CopyCall(NamedTuple):
+    """A remedy, as a fact: the call that copies a buffer with other `options`."""
+
+    folder: PathLike[str]
+    options: str = ""  # as they are typed, each after a comma
+
+    def __str__(self) -> str:
+        return f"mmbuf.convert({str(self.folder)!r}, NEW_FOLDER{self.options})"
 
 
 def damaged(path: PathLike[str], why: str) -> FormatError:

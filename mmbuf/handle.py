@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .batching.batcher import Sampler
+from .batching.batcher import Batcher
 from .errors import BusyError, ClosedError, NotFoundError
-from .sampling.choice import too_few
-from .sampling.doubts import Doubts
 from .sampling.request import Request
 from .storage.files.locks import LEASE, PULSE_NAME, RANDOM_STATE, lessees
 from .storage.files.state import JUST_RESTORED, RANDOM, SEED, SEEDED
+from .storage.index import Index
 from .storage.kernels.random import initial_state
 from .storage.store import Store
 from .storage.write.flusher import THREAD_NAME
@@ -26,19 +25,18 @@ _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
 
 class Handle:
-    """Calls take turns: kernels release the GIL, and closing unmaps their memory."""
+    """Calls run one at a time: kernels release the GIL, and closing unmaps their memory."""
 
     def __init__(self, store: Store, seed: int | None, is_copy: bool = False) -> None:
         self._lock: Any = threading.RLock()
         self._reading: Any = threading.RLock()
-        self._sampler: Sampler | None = None
-        self._doubts: Doubts | None = None
+        self._batcher: Batcher | None = None
         self.folder = store.folder
         self._store: Store | None = store
         self._unclosed: Store | None = store
         header, start = store.state.header, initial_state(seed)
-        is_heir = store.writable if seed is None else header[SEED] == start
-        continues = header[SEEDED] and is_heir and not is_copy
+        is_same_run = store.writable if seed is None else header[SEED] == start
+        continues = header[SEEDED] and is_same_run and not is_copy
         if header[SEEDED] == JUST_RESTORED:
             continues = continues and store.writable
             if continues:
@@ -59,33 +57,32 @@ class Handle:
             self._store.state.watch.follow()
         return self._store
 
-    def sampler(self, stream: int = -1) -> Sampler:
-        """Raises if the buffer has no schema, and so no rows in `stream` or any other."""
+    def batcher(self) -> Batcher | None:
+        """None while the buffer has no schema, and so no rows."""
         store = self.store
-        if self._sampler is None:
-            if store.layout is None or store.reader is None:
-                raise too_few(1, 0, stream)
-            self._sampler = Sampler(store.reader, self.random, store.manifest.alpha)
-        return self._sampler
+        if self._batcher is None and store.layout is not None and store.reader is not None:
+            self._batcher = Batcher(
+                Index(store.reader, store.priorities, self.random), store.reader
+            )
+        return self._batcher
 
-    def drawing(self, request: Request) -> Sampler:
-        """The sampler, ready for this draw.
+    def drawing(self, request: Request) -> Batcher:
+        """The batcher, ready for this draw.
 
         Of the handles with no seed, only the first to draw keeps the stored random state. Workers
         that each open the folder would otherwise all draw the same rows.
         """
-        sampler = self.sampler(request.stream)
+        if (batcher := self.batcher()) is None:
+            raise request.too_few(0)
         if not self._has_drawn:
-            is_keeper = self.store.writable and self._saved is not None
-            if is_keeper and not self.store.locks.take(RANDOM_STATE) and not self._has_seed:
-                self.random[0], self._saved = initial_state(None), None
-            elif is_keeper and not self._has_seed:  # A worker may end without saving its state.
-                self.store.state.header[RANDOM] = self._saved = initial_state(None)
+            if self.store.writable and self._saved is not None:
+                is_keeper = self.store.locks.take(RANDOM_STATE)
+                if is_keeper and not self._has_seed:  # A worker may end without saving its state.
+                    self.store.state.header[RANDOM] = self._saved = initial_state(None)
+                elif not self._has_seed:
+                    self.random[0], self._saved = initial_state(None), None
             self._has_drawn = True
-        if request.window or request.n_step:
-            self._doubts = self._doubts or Doubts(sampler.reader)
-            self._doubts.check(request)
-        return sampler
+        return batcher
 
     def reading(self) -> Any:
         """The lock that keeps the files open for a thread with a reader of its own. With it held,
@@ -96,11 +93,11 @@ class Handle:
         """The lock to hold while using `store`."""
         if self._lock._is_owned():
             raise BusyError(errno.EDEADLK, "a signal handler interrupted a call on this buffer")
-        return self._cautious_turn() if lessees else self._lock
+        return self._cautious_lock() if lessees else self._lock
 
     def flush(self) -> None:
         is_nested = self._is_nested()
-        with self._cautious_turn():
+        with self._cautious_lock():
             store = self.store
             if store.writable:
                 self._save_random(store)
@@ -112,16 +109,16 @@ class Handle:
         if self._is_nested():
             if self._store is not None:
                 self.flush()
-            self._store = self._sampler = self._doubts = None
+            self._store = self._batcher = None
             return
         with self._lock, self._reading:
             store, self._unclosed = self._unclosed, None
-            self._store = self._sampler = self._doubts = None
+            self._store = self._batcher = None
             if store is not None:
                 self._save_random(store)
                 store.close()
 
-    def _cautious_turn(self) -> Any:
+    def _cautious_lock(self) -> Any:
         """An export's `progress` must not wait for an `add` that waits for that export."""
         if self._unclosed is None or not (locks := self._unclosed.locks).is_held_here(LEASE):
             return self._lock
@@ -150,7 +147,7 @@ class Handle:
             self.close()
 
     def after_fork(self) -> None:
-        self._lock, self._reading, self._sampler = threading.RLock(), threading.RLock(), None
+        self._lock, self._reading, self._batcher = threading.RLock(), threading.RLock(), None
         self.random[0], self._saved = initial_state(None), None
         if self._unclosed is not None:
             self._unclosed.after_fork()

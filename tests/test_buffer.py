@@ -1,4 +1,5 @@
 import gc
+import pickle
 import shutil
 import sys
 import threading
@@ -295,7 +296,7 @@ def test_a_read_only_handle_changes_nothing(closed):
 
 
 def test_a_closed_buffer_raises(filled):
-    filled.sample(1)
+    ids = filled.sample(1)["_id"]
     filled.close()
     filled.close()
     for name, arguments in {
@@ -303,7 +304,7 @@ def test_a_closed_buffer_raises(filled):
         "add_batch": [steps(0, 1)],
         "extend": [steps(0, 1)],
         "sample": [1],
-        "get": [[60]],
+        "get": [ids],
         "sample_sequences": [1, 2],
         "sample_episodes": [1],
         **{name: [] for name in ("read", "stats", "clear", "flush", "__len__")},
@@ -360,3 +361,13 @@ def test_nothing_is_stored_in_rays_copy_of_the_code(filled, tmp_path, monkeypatc
         with pytest.raises(errors.ArgumentError, match="Ray's cache"):
             store()
     assert not any(job.iterdir())
+
+
+def test_an_error_keeps_its_facts_and_can_be_told_with_others(tmp_path):
+    with mmbuf.ReplayBuffer(tmp_path / "{x}", 4, streams=2) as buffer:
+        buffer.add(x=1, stream=1)
+        with mmbuf.open(buffer.path, "r+") as other, pytest.raises(errors.BusyError) as caught:
+            other.add(x=2, stream=1)
+    told = errors.restated(pickle.loads(pickle.dumps(caught.value)), stream=7)
+    assert (type(told), told.facts["stream"]) == (errors.BusyError, 7)
+    assert str(told) == str(caught.value).replace("stream 1", "stream 7")

@@ -3,33 +3,89 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import SchemaError
 from ..fields import trees
-from ..fields.values import Array, Batch, Int64s
+from ..fields.values import Array, Batch, Bools, Int64s
 from ..sampling.request import Names
-from ..storage.kernels.tables import GONE, OK
+from ..storage.format.ids import Ids
+from ..storage.format.layout import Layout
+from ..storage.kernels.gather import DRAWABLE_ONLY
+from ..storage.kernels.tables import FIRST, NO_NEXT, OK
 from ..storage.read.reader import Projection, Reader
-from .selection import Selection
 
+_OWN_KEYS = {"_id", "_first", "_has_next", "_priority", "_weight", "_discount", "_mask"}
 _MOST_SELECTIONS = 64
 _SUM_BYTES = 1 << 19
 
+# Where an n-step transition takes a leaf from.
+_FIRST_STEP, _LAST_STEP, _SUM_OF_STEPS = range(3)
 
-class Plan(NamedTuple):
+
+class BatchPlan(NamedTuple):
     """What to read. Making it needs the handle's lock; reading it does not."""
 
     ids: Int64s  # (n,) or (n, length). Padding repeats a window's last row.
     fields: Names | None
-    marks: Names = ()
-    mask: NDArray[np.bool_] | None = None
+    row_keys: Names = ()
+    mask: Bools | None = None
     steps: Int64s | None = None  # for each row, how many its n-step transition spans
     gamma: float = 1.0
-    weights: NDArray[np.float32] | None = None
+    weights: Array | None = None
 
 
-class _LappedError(Exception):
+class Selection:
+    """The fields that a call asks for, or all of them, and some `row_keys`. Not thread-safe."""
+
+    def __init__(self, layout: Layout, ids: Ids, fields: Names | None, row_keys: Names) -> None:
+        self._issue, schema = ids.issue_in_place, layout.schema
+        template, asked = schema.template, (*row_keys, *(fields or ()))
+        if fields is not None:
+            template = schema.select(name for name in fields if name not in _OWN_KEYS)
+        self._first, self._has_next = "_first" in asked, "_has_next" in asked
+        self._priority = "_priority" in asked and layout.priority_log is not None
+        numbers = [number for _, number in trees.walk(template)]
+        order = {number: index for index, number in enumerate(numbers)}
+        self._template = trees.transform(template, lambda _, number: order[number])
+        self._flat_names = () if any(map(trees.is_branch, template.values())) else tuple(template)
+        self._count = len(numbers)
+        extras = {"priorities": self._priority, "flags": self._first or self._has_next}
+        self.projection = Projection(layout, numbers, **extras)
+
+        def source(number: int) -> int:
+            name = schema.leaves[number].name
+            if name == schema.roles.get("reward"):
+                return _SUM_OF_STEPS
+            return _LAST_STEP if name in schema.late else _FIRST_STEP
+
+        self._sources = [source(number) for number in numbers]
+        early, late, rewards = ([n for n in numbers if source(n) == each] for each in range(3))
+        self.early = Projection(layout, early, **extras)
+        self.late, self.rewards = Projection(layout, late), Projection(layout, rewards)
+
+    def interleave(self, early: list[Array], late: list[Array], sums: list[Array]) -> list[Array]:
+        """The arrays of an n-step transition, in the order in which `projection` gives them."""
+        sources = [iter(early), iter(late), iter(sums)]
+        return [next(sources[each]) for each in self._sources] + list(sources[_FIRST_STEP])
+
+    def batch(self, ids: Int64s, arrays: list[Array]) -> Batch:
+        """It takes over the stored `ids`, and turns them into those that callers see."""
+        if self._flat_names:
+            batch: Batch = dict(zip(self._flat_names, arrays))  # noqa: B905 (a keyword is slower)
+        else:
+            batch = trees.fill(self._template, arrays)
+        batch["_id"] = self._issue(ids)
+        if len(arrays) > self._count:
+            if self._first:
+                batch["_first"] = arrays[-1] & FIRST != 0
+            if self._has_next:
+                batch["_has_next"] = arrays[-1] & NO_NEXT == 0
+            if self._priority:
+                batch["_priority"] = abs(arrays[self._count]["priority"])
+        return batch
+
+
+class _OvertakenError(Exception):
     """A writer reused a row's space before it was read."""
 
 
@@ -40,26 +96,30 @@ class Assembler:
         self.reader = reader
         self._selections: dict[tuple[Names | None, Names], Selection] = {}
 
-    def selection(self, fields: Names | None, marks: Names = ()) -> Selection:
-        selection = self._selections.get((fields, marks))
+    def selection(self, fields: Names | None, row_keys: Names = ()) -> Selection:
+        selection = self._selections.get((fields, row_keys))
         if selection is None:
             if len(self._selections) >= _MOST_SELECTIONS:
                 self._selections.clear()
-            selection = Selection(
-                self.reader.layout, self.reader.files.state.ids.offset, fields, marks
-            )
-            self._selections[fields, marks] = selection
+            selection = Selection(self.reader.layout, self.reader.files.state.ids, fields, row_keys)
+            self._selections[fields, row_keys] = selection
         return selection
 
-    def assemble(self, plan: Plan) -> Batch | None:
+    def assemble_if_drawable(self, ids: Int64s, fields: Names | None) -> Batch | None:
+        """These transitions, or None if any may not be drawn or cannot be read."""
+        selection = self.selection(fields)
+        status, _, arrays = self.reader.attempt(ids, selection.projection, DRAWABLE_ONLY)
+        return selection.batch(ids, arrays) if status == OK else None
+
+    def assemble(self, plan: BatchPlan) -> Batch | None:
         """The batch, or None if some of its rows are gone."""
-        selection, ids = self.selection(plan.fields, plan.marks), plan.ids.flatten()
+        selection, ids = self.selection(plan.fields, plan.row_keys), plan.ids.flatten()
         try:
             if plan.steps is None:
-                batch = selection.batch(ids, self._read(ids, selection.columns))
+                batch = selection.batch(ids, self._read(ids, selection.projection))
             else:
                 batch = self._n_step(ids, plan.steps, plan.gamma, selection)
-        except _LappedError:
+        except _OvertakenError:
             return None
         if plan.mask is not None:
             blank(batch, np.flatnonzero(~plan.mask))
@@ -79,10 +139,10 @@ class Assembler:
         return batch
 
     def _discounted_sums(
-        self, ids: Int64s, steps: Int64s, gamma: float, columns: Projection
+        self, ids: Int64s, steps: Int64s, gamma: float, projection: Projection
     ) -> list[Array]:
         """Summed in float64, a few steps at a time, so that memory does not grow with `n_step`."""
-        firsts = self._read(ids, columns)
+        firsts = self._read(ids, projection)
         if any(array.dtype.names for array in firsts):
             raise SchemaError("summing bfloat16 or 8-bit rewards needs the ml_dtypes package")
         totals = [array.astype(np.float64) for array in firsts]
@@ -93,18 +153,15 @@ class Assembler:
                 offsets = np.arange(start, min(start + width, most))
                 rows, within = np.nonzero(offsets < steps[:, np.newaxis])
                 factors = (gamma**offsets)[within]
-                rewards = self._read(ids[rows] + offsets[within], columns)
+                rewards = self._read(ids[rows] + offsets[within], projection)
                 for total, array in zip(totals, rewards, strict=True):
                     np.add.at(total, rows, (array.astype(np.float64).T * factors).T)
             kinds = [np.float32 if each.dtype.kind in "biu" else each.dtype for each in firsts]
             return [total.astype(kind) for total, kind in zip(totals, kinds, strict=True)]
 
-    def _read(self, ids: Int64s, columns: Projection) -> list[Array]:
-        status, row, arrays = self.reader.attempt(ids, columns, 0)
-        if status == GONE:
-            raise _LappedError
-        if status != OK:
-            raise self.reader.fault(status, int(ids[row]))
+    def _read(self, ids: Int64s, projection: Projection) -> list[Array]:
+        if (arrays := self.reader.read_if_held(ids, projection)) is None:
+            raise _OvertakenError
         return arrays
 
 

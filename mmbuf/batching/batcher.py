@@ -1,74 +1,41 @@
-"""From a request for a batch to the plan for reading it."""
+"""From a request to a batch: choose the windows, plan which rows to read, and assemble them."""
 
 import numpy as np
 
-from ..fields.values import Batch, Int64s
+from ..fields.values import Batch
 from ..sampling.choice import Choice, Chooser
-from ..sampling.episodes import choose_episodes
-from ..sampling.request import Request, Window
-from ..storage.kernels.gather import DRAWABLE_ONLY
-from ..storage.kernels.tables import OK
-from ..storage.priorities import Priorities
-from ..storage.read import episodes
+from ..sampling.request import Names, Request, Window
+from ..storage.index import Index
 from ..storage.read.reader import Reader
-from .assembly import Assembler, Plan
+from .assembly import Assembler, BatchPlan
 
 
-class Sampler:
+class Batcher:
     """Not thread-safe."""
 
-    def __init__(self, reader: Reader, random: Int64s, alpha: float | None) -> None:
-        self.reader, self.assembler, self.random = reader, Assembler(reader), random
-        self.priorities = None if alpha is None else Priorities(reader, alpha)
-        self.chooser = Chooser(reader, random, self.priorities)
+    def __init__(self, index: Index, reader: Reader) -> None:
+        self.index, self.chooser, self.assembler = index, Chooser(index), Assembler(reader)
 
-    def quick(self, request: Request, beta: float) -> Batch | None:
-        """Transitions in two kernel calls. None if they meet anything out of the way."""
-        n, _, _, _, replace, stream, fields = request
-        selection = self.assembler.selection(fields)
-        if self.priorities is None:
-            ids = self.chooser.uniform(n, replace, stream)
-        elif replace and (drawn := self.priorities.draw(n, stream, self.random)):
-            ids, masses = drawn
-        else:
-            return None
-        if ids is None:
-            return None
-        status, _, arrays = self.reader.attempt(ids, selection.columns, DRAWABLE_ONLY)
-        if status != OK:
-            return None
-        batch = selection.batch(ids, arrays)
-        if self.priorities is not None:
-            batch["_weight"] = self.priorities.weights(masses, beta)
+    def sample(self, request: Request) -> Batch:
+        batch = None
+        if request.window is None and request.n_step is None and not request.whole_episodes:
+            batch = self._sample_quickly(request)
+        while batch is None:  # A writer may overtake the rows that were chosen.
+            batch = self.assembler.assemble(self.draw(request))
         return batch
 
-    def sample(self, request: Request, beta: float) -> Batch:
-        while (batch := self.assembler.assemble(self.draw(request, beta))) is None:
-            pass
-        return batch
-
-    def sample_episodes(self, request: Request) -> Batch:
-        while True:
-            choice = choose_episodes(
-                self.reader.files, self.chooser, request.n, request.replace, request.stream
-            )
-            if (batch := self.assembler.assemble(self.plan_episodes(request, choice))) is not None:
-                return batch
-
-    def plan_episodes(self, request: Request, choice: Choice) -> Plan:
-        window = Window(int(choice.counts.max(initial=0)), pad=True)
-        return self.plan(request._replace(window=window), choice)._replace(marks=("_has_next",))
-
-    def draw(self, request: Request, beta: float) -> Plan:
-        window = request.window or Window()
-        choice = self.chooser.choose(request.n, window, request.replace, request.stream)
+    def draw(self, request: Request) -> BatchPlan:
+        choice = self.chooser.choose(request)
         plan = self.plan(request, choice)
-        if self.priorities is None:
+        if request.whole_episodes:
             return plan
-        return plan._replace(weights=self.priorities.weights(choice.masses, beta))
+        return plan._replace(weights=self.chooser.selector.weights(choice.masses, request.beta))
 
-    def plan(self, request: Request, choice: Choice) -> Plan:
+    def plan(self, request: Request, choice: Choice) -> BatchPlan:
         ids, window, mask, steps = choice.starts, request.window, None, None
+        row_keys: Names = ("_first", "_has_next") if window and window.cross_episodes else ()
+        if request.whole_episodes:
+            window, row_keys = Window(int(choice.counts.max(initial=0)), pad=True), ("_has_next",)
         if window is not None:
             offsets = np.arange(window.length)
             if window.pad:
@@ -76,6 +43,20 @@ class Sampler:
                 offsets = np.minimum(offsets, choice.counts[:, np.newaxis] - 1)
             ids = ids[:, np.newaxis] + offsets
         if request.n_step is not None:
-            steps = np.maximum(episodes.reaches(self.reader.files, ids.ravel(), request.n_step), 1)
-        marks = ("_first", "_has_next") if window and window.cross_episodes else ()
-        return Plan(ids, request.fields, marks, mask, steps, request.gamma)
+            steps = np.maximum(self.index.reach(ids.ravel(), request.n_step), 1)
+        return BatchPlan(ids, request.fields, row_keys, mask, steps, request.gamma)
+
+    def _sample_quickly(self, request: Request) -> Batch | None:
+        """The same transitions as `draw` gives, in a third of the time, if no candidate is
+        rejected. The gather finds that out as it copies. Otherwise it takes its draw back."""
+        selector, random = self.chooser.selector, self.index.random.state
+        before = random.item()
+        drawn = selector.draw(request.n, request.replace, request.stream, 0) if request.n else None
+        if drawn is not None and len(drawn[0]) == request.n:
+            batch = self.assembler.assemble_if_drawable(drawn[0], request.fields)
+            if batch is not None:
+                if (weights := selector.weights(drawn[1], request.beta)) is not None:
+                    batch["_weight"] = weights
+                return batch
+        random[0] = before
+        return None

@@ -1,96 +1,83 @@
-"""Reading the rows that a caller names: by slice, by id or by serial number.
+"""Reading the rows that a caller names: by slice, by id or by serial number."""
 
-Hold the handle's turn for each of these.
-"""
-
-from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from ..arguments import field_names
-from ..errors import ArgumentError, MissingRowError, NotEnoughDataError
-from ..fields.values import Array, Batch, Int64s
-from ..handle import Handle
+from ..errors import MissingRowError, stated
+from ..fields.values import Batch, Bools, Int64s
+from ..sampling.request import Names
 from ..storage.files.locks import leased
-from ..storage.format.ids import ids_of, serials_and_streams
-from ..storage.kernels.tables import OK, STREAM_SHIFT
-from .assembly import Assembler, blank, reshaped
-from .selection import Selection
-
-_ALL_MARKS = ("_first", "_has_next", "_priority")
+from ..storage.files.state import State
+from ..storage.format.ids import ids_at, ids_of, serials_and_streams
+from .assembly import Assembler, Selection, blank, reshaped
 
 
-def by_slice(handle: Handle, stream: int, rows: slice, fields: Iterable[str] | None) -> Batch:
-    assembler, selection = _selection(handle, fields, _ALL_MARKS)
-    with ExitStack() as stack:
-        while True:
-            oldest, ends = handle.store.state.bounds()
-            serials = range(oldest[stream], ends[stream])[rows]
-            ids = ids_of(stream, serials.start, serials.stop)
-            with suppress(MissingRowError):
-                return selection.batch(ids, assembler.reader.read(ids, selection.columns))
-            stack.close()  # A writer overtook it, and might every time.
-            stack.enter_context(leased(handle.folder))
+def require_held(state: State, ids: Int64s) -> None:
+    """`ids` are stored ones, or -1 for a row of padding."""
+    ids, (oldest, ends) = ids[ids >= 0], state.bounds()
+    serials, streams = serials_and_streams(ids)
+    _require(state, ids, serials < ends[streams], "was never stored in this buffer")
+    _require(state, ids, serials >= oldest[streams], "has been evicted")
 
 
-def by_id(handle: Handle, asked: Int64s, fields: Iterable[str] | None) -> Batch:
-    """`asked` has stored ids, and -1 for a row of padding."""
-    state, is_padding = handle.store.state, asked.ravel() < 0
-    wanted, (oldest, ends) = asked.ravel()[~is_padding], state.bounds()
-
-    def require(is_fine: Array, fault: str) -> None:
-        if not is_fine.all():
-            raise state.ids.missing(wanted[np.argmin(is_fine)], fault)
-
-    serials, streams = serials_and_streams(wanted)
-    require(serials < ends[streams], "was never stored in this buffer")
-    require(serials >= oldest[streams], "has been evicted")
-    assembler, selection = _selection(handle, fields, _ALL_MARKS)
-    if len(wanted):  # Padding is read as some row, and then blanked.
-        wanted = np.where(is_padding, wanted[0], asked.ravel())
-        arrays = assembler.reader.read(found := wanted.copy(), selection.columns)
-        require(found == wanted, "was never stored, or was lost in a crash")
-    else:
-        found, arrays = asked.ravel(), selection.columns.allocate(asked.size)[2]
-    batch = selection.batch(found, arrays)
-    if is_padding.any():
-        blank(batch, np.flatnonzero(is_padding))
-    return reshaped(batch, asked.shape)
-
-
-def by_serial(
-    handle: Handle, serials: Int64s, streams: Int64s, fields: Iterable[str] | None
-) -> Batch:
-    oldest, ends = handle.store.state.bounds()
-    if streams.size and not 0 <= streams.min() <= streams.max() < len(ends):
-        raise ArgumentError(f"stream must hold numbers from 0 to {len(ends) - 1}")
-    try:
-        ids = np.asarray(serials + (streams << STREAM_SHIFT))
-    except ValueError:
-        raise ArgumentError(
-            f"serials of shape {serials.shape} do not match streams of shape {streams.shape}"
-        ) from None
+def held_ids(state: State, serials: Int64s, streams: Int64s) -> Int64s:
+    """The ids of rows that must be held. The two arrays broadcast."""
+    oldest, ends = state.bounds()
     is_held = (oldest[streams] <= serials) & (serials < ends[streams])
     if not is_held.all():
         serial, stream = (a.flat[np.argmin(is_held)] for a in np.broadcast_arrays(serials, streams))
         fault = "has been evicted" if 0 <= serial < oldest[stream] else "was never stored"
-        raise MissingRowError(f"transition {serial} of stream {stream} {fault}")
-    (assembler, selection), flat = _selection(handle, fields, ()), ids.ravel()
-    status, row, arrays = assembler.reader.attempt(flat, selection.columns, 0)
-    if status != OK:
-        raise assembler.reader.fault(status, int(flat[row]))
-    batch = selection.batch(flat, arrays)
+        template = "transition {serial} of stream {stream} " + fault
+        raise stated(MissingRowError, template, serial=int(serial), stream=int(stream))
+    return np.asarray(ids_at(streams, serials))
+
+
+def read_slice(assembler: Assembler, stream: int, rows: slice, fields: Names | None) -> Batch:
+    selection, files = _with_row_keys(assembler, fields), assembler.reader.files
+    with ExitStack() as stack:
+        while True:
+            oldest, ends = files.state.bounds()
+            serials = range(oldest[stream], ends[stream])[rows]
+            ids = ids_of(stream, serials.start, serials.stop)
+            with suppress(MissingRowError):
+                return selection.batch(ids, assembler.reader.read(ids, selection.projection))
+            stack.close()  # A writer overtook it, and might every time.
+            stack.enter_context(leased(files.folder))
+
+
+def get(assembler: Assembler, ids: Int64s, fields: Names | None) -> Batch:
+    """Rows that `require_held` has passed, verified."""
+    selection, flat = _with_row_keys(assembler, fields), ids.ravel()
+    is_padding = flat < 0
+    if is_padding.all():
+        found, arrays = flat, selection.projection.allocate(len(flat))[2]
+    else:  # Padding is read as some row, and then blanked.
+        wanted = np.where(is_padding, flat.max(), flat)
+        found = wanted.copy()
+        arrays = assembler.reader.read(found, selection.projection)
+        state = assembler.reader.files.state
+        _require(state, wanted, found == wanted, "was never stored, or was lost in a crash")
+    batch = selection.batch(found, arrays)
+    if is_padding.any():
+        blank(batch, np.flatnonzero(is_padding))
+    return reshaped(batch, ids.shape)
+
+
+def take(assembler: Assembler, ids: Int64s, fields: Names | None) -> Batch:
+    """Rows from `held_ids`, read as a sample is."""
+    selection, flat = assembler.selection(fields), ids.ravel()
+    batch = selection.batch(flat, assembler.reader.read(flat, selection.projection, verify=False))
     return batch if ids.ndim == 1 else reshaped(batch, ids.shape)
 
 
-def _selection(
-    handle: Handle, fields: Iterable[str] | None, marks: tuple[str, ...]
-) -> tuple[Assembler, Selection]:
-    """The `marks` come with all the fields. With some, only the marks that they name."""
-    if handle.store.layout is None:
-        raise NotEnoughDataError("the buffer is empty, and has no schema yet")
-    assembler = handle.sampler().assembler
-    if fields is None:
-        return assembler, assembler.selection(None, marks)
-    return assembler, assembler.selection(field_names(fields))
+def _with_row_keys(assembler: Assembler, fields: Names | None) -> Selection:
+    """A read of all the fields has what `extend` needs to copy the rows."""
+    return assembler.selection(
+        fields, ("_first", "_has_next", "_priority") if fields is None else ()
+    )
+
+
+def _require(state: State, ids: Int64s, is_fine: Bools, fault: str) -> None:
+    if not is_fine.all():
+        raise state.ids.missing(ids[np.argmin(is_fine)], fault)

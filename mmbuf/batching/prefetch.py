@@ -1,4 +1,4 @@
-"""`ReplayBuffer.batches`: reading ahead on a background thread."""
+"""Reading batches ahead, on a background thread."""
 
 import inspect
 import itertools
@@ -7,20 +7,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from functools import partial
 from typing import NamedTuple
 
 from ..arguments import real_number
 from ..errors import NotEnoughDataError
 from ..fields.values import Batch
-from ..handle import Handle
-from ..sampling.choice import Choice
-from ..sampling.epochs import shuffled_pass
-from ..sampling.request import Request, Window
-from ..storage.files.state import LAST_CLEARING
-from ..storage.read.reader import Reader
-from .assembly import Assembler, Plan
-from .batcher import Sampler
 from .tensors import Device
 
 Beta = float | Callable[[int], float] | Callable[[], float]
@@ -47,52 +38,6 @@ class Read(NamedTuple):
 
 
 Job = Callable[[], Read]  # It may be run again, on any thread, to replace a stale batch.
-
-
-def batch_jobs(
-    handle: Handle, request: Request, beta: Callable[[int], float], epochs: int | None
-) -> Iterator[Job]:
-    """A job for each batch. The handle's lock is held to choose rows, but not to read them, so
-    `add` and `update_priorities` do not wait for the disk on a job's behalf."""
-    with handle.lock():
-        sampler = handle.drawing(request)
-        assembler = Assembler(Reader(sampler.reader.files))
-
-    def read(make_plan: Callable[[Sampler], Plan]) -> Read:
-        batch = None
-        while batch is None:
-            with handle.lock():
-                clearing = handle.store.state.header.item(LAST_CLEARING)
-                plan = make_plan(handle.drawing(request))
-            with handle.reading():
-                _ = handle.store
-                batch = assembler.assemble(plan)
-
-        def is_stale() -> bool:
-            with handle.reading():
-                state = handle.store.state
-                return state.header[LAST_CLEARING] != clearing and not state.holds(plan.ids).all()
-
-        return Read(batch if plan.ids.size else None, is_stale)
-
-    def drawn(beta: float, sampler: Sampler) -> Plan:
-        return sampler.draw(request, beta)
-
-    def chosen(choice: Choice, sampler: Sampler) -> Plan:
-        return sampler.plan(request, choice.only(sampler.reader.files.state.holds(choice.starts)))
-
-    if epochs is None:
-        yield from (partial(read, partial(drawn, beta(number))) for number in itertools.count())
-    window = request.window or Window()
-    for _ in range(epochs or 0):
-        files, chooser = sampler.reader.files, sampler.chooser
-        choices = shuffled_pass(files, chooser, request.n, window, request.stream)
-        while True:
-            with handle.lock():
-                handle.drawing(request)  # which raises if the buffer has been closed
-                if (choice := next(choices, None)) is None:
-                    break
-            yield partial(read, partial(chosen, choice))
 
 
 def ahead(jobs: Iterator[Job], depth: int, device: Device | None) -> Generator[Batch, None, None]:

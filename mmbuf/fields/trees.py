@@ -39,6 +39,11 @@ def transform(tree: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) ->
     return changed if type(tree) is dict else tuple(changed.values())
 
 
+def rows_of(arrays: Any, which: Any) -> Any:
+    """A tree of arrays, with each one indexed by `which`."""
+    return transform(arrays, lambda _, array: array[which])
+
+
 def nest(leaves: Iterable[tuple[Sequence[Key], Any]]) -> dict[Any, Any]:
     """The inverse of `walk`, as dicts. Raises `ValueError` if two leaves claim one place."""
     tree: dict[Any, Any] = {}

@@ -1,6 +1,7 @@
 """Turning what the user passes into arrays of a field's dtype, without changing a value."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -120,3 +121,10 @@ def stream_list(streams: Any, count: int) -> Int64s:
     if len(set(numbers.tolist())) < len(numbers):
         raise ArgumentError("streams lists a stream twice; use extend for consecutive steps")
     return numbers
+
+
+def summed(rewards: Sequence[Array]) -> Array:
+    """Each row's rewards, added up in float64."""
+    with np.errstate(all="ignore"):
+        sums = [dtypes.widened(array).reshape(len(array), -1).sum(axis=1) for array in rewards]
+        return np.asarray(sum(sums))

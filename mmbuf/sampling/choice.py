@@ -1,195 +1,193 @@
-"""Choosing the first rows of a batch's windows, uniformly or by priority.
+"""Choosing the windows, or the episodes, that a batch will hold.
 
-A transition is a window of one row. Candidates are drawn from all rows, and those whose window
-does not fit are rejected. Where chance finds too few, the episode log lists the ones that fit.
+A selector draws candidates from all rows, and those whose window does not fit are rejected. Where
+chance finds too few, the episode log lists the ones that fit.
+
+Shards must be drawn from as one buffer, though none knows how many of its windows fit. So a draw
+can be *timed*: each window is a Poisson process whose rate is its mass, and the draw is their first
+arrivals. The earliest arrivals of several buffers, with different seeds, are a draw from them all.
 """
 
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..errors import NotEnoughDataError
-from ..fields.values import Floats, Int64s
-from ..storage.format.ids import Ranges
-from ..storage.kernels.jit import bound
-from ..storage.kernels.random import empty_set
-from ..storage.kernels.tables import GONE, OK, RECLAIMED_BEFORE, SERIAL_MASK, STREAM_SHIFT
-from ..storage.kernels.uniform import draw, draw_ranks
-from ..storage.priorities import Priorities
-from ..storage.read import episodes
-from ..storage.read.reader import Projection, Reader
-from .request import Window
+from ..fields.values import Bools, Floats, Int64s
+from ..storage.index import Index, Ranges
+from .request import TRANSITION, Request, Window
+from .role_check import RoleCheck
+from .selectors import selector_for
 
-_NO_SET = np.empty(0, np.int64)
-CANDIDATES = 1 << 15  # at a time
+_MOST_CANDIDATES = 1 << 15  # at a time
 
 
 class Choice(NamedTuple):
-    """The first row of each window, less its era; how many rows it has; and its mass."""
+    """For each window: its first row, how many rows it has, its mass, and when it arrived."""
 
     starts: Int64s
     counts: Int64s
     masses: Floats
+    times: Floats | None = None
 
-    def only(self, which: NDArray[np.bool_] | Int64s | slice) -> "Choice":
-        return Choice(self.starts[which], self.counts[which], self.masses[which])
+    @property
+    def size(self) -> int:
+        return len(self.starts)
+
+    def only(self, which: Bools | Int64s | slice) -> "Choice":
+        times = None if self.times is None else self.times[which]
+        return Choice(self.starts[which], self.counts[which], self.masses[which], times)
 
     def joined(self, other: "Choice") -> "Choice":
-        return Choice._make(np.concatenate(pair) for pair in zip(self, other, strict=True))
+        pairs = zip(self, other, strict=True)
+        return Choice._make(None if a is None or b is None else np.append(a, b) for a, b in pairs)
+
+    def distinct(self) -> "Choice":
+        """Each window where it first occurs."""
+        return self.only(np.sort(np.unique(self.starts, return_index=True)[1]))
 
 
-NOTHING = Choice(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
+NOTHING = Choice(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0), np.empty(0))
 
 
 class Chooser:
-    """Not thread-safe. A `stream` of -1 means all of them."""
+    """Not thread-safe."""
 
-    def __init__(self, reader: Reader, random: Int64s, priorities: Priorities | None) -> None:
-        self._reader, self._files = reader, reader.files
-        self._random, self._priorities = random, priorities
-        fixed = reader.files.view, random, np.empty((2, reader.layout.streams), np.int64)
-        self._draw = partial(bound(draw, *fixed, 0, 0, _NO_SET, _NO_SET), *fixed)
+    def __init__(self, index: Index) -> None:
+        self._index, self._role_check = index, RoleCheck(index)
+        self.selector = selector_for(index)
 
-    def uniform(self, n: int, replace: bool, stream: int, trim: int = 0) -> Int64s | None:
-        """Any rows but each stream's newest `trim`. None if there are too few."""
-        ids = np.empty(n, np.int64)
-        total = self._draw(stream, trim, _NO_SET if replace else empty_set(n), ids)
-        return ids if total >= (1 if replace else max(1, n)) else None
+    def choose(self, request: Request) -> Choice:
+        """Exactly `request.n` draws. Even for none, there must be something to draw."""
+        chosen = self.choose_up_to(request if request.n else request._replace(n=1))
+        if chosen.size < max(1, request.n):
+            raise request.too_few(chosen.size, self._index.priorities is not None)
+        return chosen.only(slice(request.n))
 
-    def ranks(self, n: int, total: int, replace: bool = True) -> Int64s:
-        ranks = np.empty(n, np.int64)
-        draw_ranks(self._random, total, _NO_SET if replace else empty_set(n), ranks)
-        return ranks
+    def choose_up_to(self, request: Request, timed: bool = False) -> Choice:
+        """`request.n` draws, which must be at least one; or fewer, if there are no more."""
+        self._role_check.check(request)
+        clock = self._index.random.generator() if timed else None
+        if request.whole_episodes:
+            return self._choose_episodes(request, clock)
+        while True:
+            chosen, now = self._choose_by_chance(request, clock)
+            if chosen.size >= request.n:
+                return chosen.only(slice(request.n))
+            reclaimed = self._index.reclaimed()
+            rest = self._choose_from_list(request, chosen, now)
+            if (reclaimed == self._index.reclaimed()).all():  # No writer overtook the list.
+                return chosen.joined(rest)
 
-    def counts(self, starts: Int64s, window: Window) -> Int64s:
-        """How many rows the window from each of `starts` would have."""
-        if not window.cross_episodes:
-            return episodes.reaches(self._files, starts, window.length)
-        streams, serials = starts >> STREAM_SHIFT, starts & SERIAL_MASK
-        counts: Int64s = self._files.state.bounds()[1][streams] - serials
-        return counts.clip(max=window.length)
+    def shuffled_pass(self, request: Request) -> Iterator[Choice]:
+        """Each window that is held at the start, and still when it comes up, `n` at a time."""
+        self._role_check.check(request)
+        index, window, waiting = self._index, request.window or TRANSITION, NOTHING
+        if not self._fits_any(window, request.stream):
+            raise request.too_few(0)
+        rows = index.rows(request.stream, window.least_rows - 1)
+        left = rows.total
+        for ranks in index.random.shuffled(left):
+            waiting = waiting.joined(self._fitting(rows.at(ranks)[1], window))
+            left -= len(ranks)
+            least = request.n if left else 1
+            while (waiting := waiting.only(index.holds(waiting.starts))).size >= least:
+                yield waiting.only(slice(request.n))
+                waiting = waiting.only(slice(request.n, None))
 
-    def fitting(self, starts: Int64s, masses: Floats, window: Window) -> Choice:
-        """Those of `starts` whose windows fit."""
-        counts = self.counts(starts, window)
-        fits = counts >= window.least_rows
-        choice = Choice(starts, counts, masses)
-        return choice if fits.all() else choice.only(fits)
+    def _choose_episodes(self, request: Request, clock: np.random.Generator | None) -> Choice:
+        """Uniformly among the episodes whose first and last rows are both held."""
+        while total := self._index.episode_count(request.stream, complete=True):
+            n = request.n if request.replace else min(request.n, total)
+            ranks = self._index.random.ranks(n, total, request.replace)
+            if (found := self._index.complete_episodes(request.stream, ranks)) is not None:
+                rates = total if request.replace else np.arange(total, total - n, -1.0)
+                times = None if clock is None else _arrivals(clock, 0, rates, n)
+                return Choice(found.firsts, found.counts, np.ones(n), times)
+        return NOTHING
 
-    def choose(self, n: int, window: Window, replace: bool, stream: int) -> Choice:
-        state, wanted = self._files.state, max(1, n)
-        while len((chosen := self._choose_by_chance(n, window, replace, stream)).starts) < wanted:
-            floors = state.view[:, RECLAIMED_BEFORE].copy()
-            chosen = self._complete_from_list(chosen, wanted, window, replace, stream)
-            if (floors != state.view[:, RECLAIMED_BEFORE]).any():  # A writer overtook the list.
-                continue
-            if len(chosen.starts) >= wanted:
+    def _choose_by_chance(
+        self, request: Request, clock: np.random.Generator | None
+    ) -> tuple[Choice, float]:
+        """Reject candidates until there are `n`, or listing the windows would cost less.
+
+        Also returns when the last candidate arrived.
+        """
+        n, stream, window = request.n, request.stream, request.window or TRANSITION
+        chosen, now, tried, patience = NOTHING, 0.0, 0, None
+        size = n if window.length == 1 else n + n // 4
+        while drawn := self.selector.draw(size, request.replace, stream, window.least_rows - 1):
+            starts, masses, rates = drawn
+            times = None if clock is None else _arrivals(clock, now, rates, len(starts))
+            now = 0.0 if times is None else times[-1]
+            if window == TRANSITION and self.selector.skips_undrawable:
+                more = Choice(starts, np.ones_like(starts), np.asarray(masses), times)
+            else:
+                more = self._fitting(starts, window, masses, times)
+            if tried == 0:
+                chosen = more
+            else:
+                chosen = chosen.joined(more) if request.replace else chosen.joined(more).distinct()
+            tried += size
+            if chosen.size >= n or len(starts) < size:
                 break
-            # With replacement, an empty list means that those found by chance are now evicted.
-            priority = "" if self._priorities is None else " with a priority above zero"
-            raise too_few(n, 0 if replace else len(chosen.starts), stream, window.name + priority)
-        return chosen.only(slice(n))
-
-    def fits_any(self, window: Window, stream: int) -> bool:
-        """Whether some window fits, whatever its priority."""
-        return next(self.listed(window, stream), None) is not None
-
-    def _choose_by_chance(self, n: int, window: Window, replace: bool, stream: int) -> Choice:
-        """Reject candidates until there are `n`, or listing the windows would cost less."""
-        chosen, tried, size = NOTHING, 0, max(1, n + (n // 4 if window.length > 1 else 0))
-        patience = None
-        while (more := self._candidates(size, window, replace, stream)) is not None:
-            chosen, tried = chosen.joined(more) if tried else more, tried + size
-            if not replace:
-                chosen = chosen.only(np.sort(np.unique(chosen.starts, return_index=True)[1]))
-            found = len(chosen.starts)
-            if found >= max(1, n):
+            if tried >= 4 * n and patience is None:
+                is_hopeful = chosen.size > 0 or self._fits_any(window, stream)
+                patience = self.selector.patience(stream) if is_hopeful else 0
+            if patience is not None and tried >= patience:
                 break
-            if tried >= 4 * n:
-                if patience is None:
-                    patience = self.patience(found > 0 or self.fits_any(window, stream), stream)
-                if tried >= patience:
-                    break
-            size = min(2 * (n - found) * tried // (found + 1) + 16, CANDIDATES, 4 * tried + 16)
-        return chosen
+            likely_enough = 2 * (n - chosen.size) * tried // (chosen.size + 1) + 16
+            size = min(likely_enough, 4 * tried + 16, _MOST_CANDIDATES)
+        return chosen, now
 
-    def _candidates(self, size: int, window: Window, replace: bool, stream: int) -> Choice | None:
-        if self._priorities is None:
-            starts = self.uniform(size, True, stream, window.least_rows - 1)
-            return None if starts is None else self.fitting(starts, np.ones(size), window)
-        drawn = self._priorities.draw(size, stream, self._random, replace)
-        if drawn is not None and window == Window():  # A row with a mass may be drawn.
-            return Choice(drawn[0], np.ones(len(drawn[0]), np.int64), drawn[1])
-        return None if drawn is None else self.fitting(*drawn, window)
-
-    def patience(self, fits_any: bool, stream: int) -> int:
-        """How many candidates cost about as much as listing every window that fits."""
-        held = episodes.held_episodes(self._files, stream)
-        if self._priorities is None:
-            return fits_any * int((held.high - held.low).sum()) // 8
-        return fits_any * int((held.ends - held.oldest).sum()) // 4
-
-    def _complete_from_list(
-        self, chosen: Choice, n: int, window: Window, replace: bool, stream: int
-    ) -> Choice:
-        """Draw the rest, as far as there are any, in one pass over the windows that fit."""
-        random = np.random.default_rng(self.ranks(1, 1 << 62))
-        wanted = n - len(chosen.starts)
-        rest, keys, total = NOTHING, np.empty(0), 0.0
-        for listed in self.listed(window, stream):
-            listed = listed._replace(masses=self.masses(listed.starts))
-            if not (listed := listed.only(listed.masses > 0)).starts.size:
-                continue
-            if replace:  # Each place goes to this part of the list by its share of the mass.
-                sums = np.cumsum(listed.masses)
-                total += sums[-1]
-                kept = random.random(len(rest.starts)) * total >= sums[-1]
-                picks = np.searchsorted(
-                    sums, random.random(wanted - kept.sum()) * sums[-1], "right"
-                )
-                rest = rest.only(kept).joined(listed.only(np.minimum(picks, len(sums) - 1)))
-            else:  # The least exponential keys are a draw without replacement.
+    def _choose_from_list(self, request: Request, chosen: Choice, now: float) -> Choice:
+        """What `chosen` lacks: the first arrivals after `now`, in one pass over every window."""
+        clock, wanted, rest = self._index.random.generator(), request.n - chosen.size, NOTHING
+        for listed in self._listed(request.window or TRANSITION, request.stream):
+            listed = listed._replace(masses=self.selector.masses(listed.starts))
+            listed = listed.only(listed.masses > 0)
+            if not request.replace:
                 listed = listed.only(~np.isin(listed.starts, chosen.starts))
-                keys = np.append(keys, random.exponential(size=len(listed.starts)) / listed.masses)
-                order = np.argsort(keys)[:wanted]
-                rest, keys = rest.joined(listed).only(order), keys[order]
-        if replace:
-            rest = rest.only(random.permutation(len(rest.starts)))
-        return chosen.joined(rest)
+                times = now + clock.exponential(1 / listed.masses)
+            elif listed.size:
+                total = listed.masses.sum()
+                listed = listed.only(clock.choice(listed.size, wanted, p=listed.masses / total))
+                times = _arrivals(clock, now, total, wanted)
+            else:
+                continue
+            rest = rest.joined(listed._replace(times=times))
+            rest = rest.only(np.argsort(np.asarray(rest.times), kind="stable")[:wanted])
+        return rest
 
-    def listed(self, window: Window, stream: int) -> Iterator[Choice]:
+    def _listed(self, window: Window, stream: int) -> Iterator[Choice]:
         """Every window that fits, some at a time."""
-        held = episodes.held_episodes(self._files, stream)
-        ranges: Iterable[tuple[Int64s, Int64s]] = (
-            (each.stream << STREAM_SHIFT | each.starts, each.stops - each.starts)
-            for each in episodes.spans(self._files, held, complete=False)
+        spans = (
+            [self._index.rows(stream)] if window.cross_episodes else self._index.episodes(stream)
         )
-        if window.cross_episodes:
-            ranges = [(held.streams << STREAM_SHIFT | held.oldest, held.ends - held.oldest)]
-        for firsts, lengths in ranges:
+        for firsts, lengths in spans:
             counts = np.maximum(lengths - window.least_rows + 1, 0)
-            for starts in Ranges(firsts, counts).pieces():
-                if (listed := self.fitting(starts, np.ones(len(starts)), window)).starts.size:
+            for starts in Ranges(firsts, counts).pieces(_MOST_CANDIDATES):
+                if (listed := self._fitting(starts, window)).size:
                     yield listed
 
-    def masses(self, ids: Int64s) -> Floats:
-        if self._priorities is None:
-            return np.ones(len(ids))
-        columns = Projection(self._reader.layout, [], priorities=True)
-        status, row, arrays = self._reader.attempt(ids.copy(), columns, 0)
-        if status not in (OK, GONE):
-            raise self._reader.fault(status, int(ids[row]))
-        return arrays[0]["mass"].astype(np.float64) if status == OK else np.zeros(len(ids))
+    def _fits_any(self, window: Window, stream: int) -> bool:
+        """Whether some window fits, whatever its mass."""
+        return next(self._listed(window, stream), None) is not None
+
+    def _fitting(
+        self,
+        starts: Int64s,
+        window: Window,
+        masses: Floats | float = 1.0,
+        times: Floats | None = None,
+    ) -> Choice:
+        """Those of `starts` whose windows fit."""
+        counts = self._index.reach(starts, window.length, window.cross_episodes)
+        choice = Choice(starts, counts, np.full(len(starts), masses), times)
+        fits = counts >= window.least_rows
+        return choice if fits.all() else choice.only(fits)
 
 
-def too_few(n: int, total: int, stream: int, what: str = "transition{s}") -> NotEnoughDataError:
-    what = what.format(s="s" * (total != 1))
-    place = "the buffer" if stream < 0 else f"stream {stream}"
-    if total == 0:
-        return NotEnoughDataError(f"cannot sample: {place} holds no {what}")
-    return NotEnoughDataError(
-        f"cannot sample {n:,} without replacement: {place} holds {total:,} {what}"
-    )
+def _arrivals(clock: np.random.Generator, now: float, rates: Floats | float, n: int) -> Floats:
+    """The times of `n` arrivals after `now`, each of which is awaited at its rate."""
+    return now + np.cumsum(clock.exponential(size=n) / rates)

@@ -11,12 +11,13 @@ from ..errors import ArgumentError
 from ..fields.values import Floats, Int64s
 from .files.locks import PRIORITIES, Locks
 from .files.state import IGNORED_UPDATES
+from .format.ids import ALL_STREAMS, serials_and_streams
 from .kernels import priorities as priority_kernels
 from .kernels import sum_tree as kernels
 from .kernels.jit import bound, read_only
 from .kernels.random import empty_set
 from .kernels.sum_tree import BAD_PRIORITY, NO_MASS, UNKNOWN_ID
-from .kernels.tables import GONE, OK, RECOVERY_COUNT, SERIAL_MASK, STREAM_SHIFT, UNKNOWN_BLOCK
+from .kernels.tables import GONE, OK, RECOVERY_COUNT, UNKNOWN_BLOCK
 from .read.reader import Projection, Reader
 
 
@@ -41,7 +42,7 @@ class Priorities:
     """
 
     def __init__(self, reader: Reader, alpha: float) -> None:
-        self._reader, self._files, self._alpha = reader, reader.files, float(alpha)
+        self._reader, self._files, self.alpha = reader, reader.files, float(alpha)
         self._header = reader.files.state.header
         bucket, ring, leaves = reader.layout.tree_shape()
         self._tree = kernels.Tree(
@@ -67,33 +68,38 @@ class Priorities:
             pass
         greatest = self._extremes.item(1, 1) or 1.0
         if greatest != self._default[0]:
-            self._default = greatest, encode(np.array([greatest]), self._alpha).item()
+            self._default = greatest, encode(np.array([greatest]), self.alpha).item()
         return self._default[1]
 
     def draw(
-        self, n: int, stream: int, random: Int64s, replace: bool = True
-    ) -> tuple[Int64s, Floats] | None:
-        """Ids and masses from a stream, or from all if that is -1. None if nothing has a mass.
+        self, n: int, replace: bool, stream: int, random: Int64s
+    ) -> tuple[Int64s, Floats, Floats | float] | None:
+        """Ids, their masses, and the total mass that each was drawn from. None if that is zero.
 
         Without replacement there may be fewer than `n`.
         """
         ids, masses = np.empty(n, np.int64), np.empty(n)
-        root = 1 if stream < 0 else self._first_root + stream
+        root = 1 if stream == ALL_STREAMS else self._first_root + stream
         while True:
             if replace:
                 status = self._call(kernels.descend, random, root, ids, masses)
             else:
-                status = self._call(
-                    kernels.descend_distinct, random, root, ids, masses, empty_set(n)
-                )
+                arguments = ids, masses, (totals := np.empty(n)), empty_set(n)
+                status = self._call(kernels.descend_distinct, random, root, *arguments)
             if status == NO_MASS:
                 return None
             if self._succeeded(status):
-                return (ids, masses) if replace else (ids[ids >= 0], masses[ids >= 0])
+                break
+        if replace:
+            return ids, masses, self._tree.totals.item(root)
+        found = slice(np.count_nonzero(ids >= 0))
+        return ids[found], masses[found], totals[found]
 
-    def total(self, stream: int) -> float:
-        """The mass that the last draw was from."""
-        return self._tree.totals.item(1 if stream < 0 else self._first_root + stream)
+    def masses(self, ids: Int64s) -> Floats:
+        """Negative for a row that may not be drawn. All are zero if some of the rows are gone."""
+        projection = Projection(self._reader.layout, [], priorities=True)
+        arrays = self._reader.read_if_held(ids.copy(), projection)
+        return np.zeros(len(ids)) if arrays is None else arrays[0]["mass"].astype(np.float64)
 
     def extremes(self) -> tuple[float, float]:
         """The least positive mass, or infinity, and the greatest priority."""
@@ -116,7 +122,7 @@ class Priorities:
     def _store(self, ids: Int64s, priorities: Floats, lost: int) -> None:
         work = np.empty((2, len(ids)), np.int64)
         while True:
-            status, count = self._call(priority_kernels.update, self._alpha, ids, priorities, work)
+            status, count = self._call(priority_kernels.update, self.alpha, ids, priorities, work)
             if status == UNKNOWN_ID:
                 raise self._files.state.ids.missing(ids[count], "was never stored in this buffer")
             if status == BAD_PRIORITY:
@@ -127,18 +133,16 @@ class Priorities:
             self._header[IGNORED_UPDATES] += count + lost
 
     def _without_lost(self, ids: Int64s) -> tuple[Int64s, int]:
-        """Put -1 for each id whose row a crash lost, and whose position another row now has."""
-        status = GONE
-        while status == GONE:
+        """Put -1 for each id whose row a crash lost, and whose serial another row now has."""
+        serials, streams = serials_and_streams(ids)
+        while True:
             oldest, ends = self._files.state.bounds()
-            streams, serials = ids >> STREAM_SHIFT, ids & SERIAL_MASK
-            held = np.flatnonzero((streams >= 0) & (streams < len(ends)))
-            streams, serials = streams[held], serials[held]
-            held = held[(oldest[streams] <= serials) & (serials < ends[streams])]
+            held = np.flatnonzero(
+                (ids >= 0) & (oldest[streams] <= serials) & (serials < ends[streams])
+            )
             found, kept = ids[held], ids.copy()
-            status, row, _ = self._reader.attempt(found, self._no_columns, 0)
-        if status != OK:
-            raise self._reader.fault(status, int(found[row]))
+            if self._reader.read_if_held(found, self._no_columns) is not None:
+                break
         lost = held[found != ids[held]]
         kept[lost] = -1
         return kept, len(lost)

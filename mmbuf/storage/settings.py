@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..arguments import real_number, whole_number
-from ..errors import ArgumentError
+from ..errors import ArgumentError, CopyCall, stated
 from ..fields.packing import Packing
 from ..fields.roles import Roles
 from ..fields.schema import Schema
@@ -73,11 +73,15 @@ def _agree_on_roles(store: Store, schema: Schema, roles: Roles) -> None:
     for role in wanted:
         is_asked = role in roles or wanted[role] in roles.values()
         if is_asked and wanted[role] != schema.roles.get(role):
-            folder = str(store.folder)
-            raise ArgumentError(
-                f"the buffer in {folder} was stored with {schema.roles.get(role)!r} as {role}, not "
-                f"{wanted[role]!r}; use another folder, or the copy that "
-                f"mmbuf.convert({folder!r}, NEW_FOLDER, roles={roles}) makes"
+            raise stated(
+                ArgumentError,
+                "the buffer in {folder} was stored with {stored!r} as {role}, not {given!r}; "
+                "use another folder, or the copy that {copy} makes",
+                folder=store.folder,
+                role=role,
+                stored=schema.roles.get(role),
+                given=wanted[role],
+                copy=CopyCall(store.folder, f", roles={roles}"),
             )
     if absent := [role for role in _ruled_out(wanted) if role not in schema.roles]:
         store.rule_out(absent)
@@ -85,8 +89,13 @@ def _agree_on_roles(store: Store, schema: Schema, roles: Roles) -> None:
 
 def _agree(folder: Path, name: str, stored: Any, given: Any) -> None:
     if given is not None and given != stored:
-        remedy = ", or make a copy with mmbuf.convert" if name != "schema" else ""
-        raise ArgumentError(
-            f"the buffer in {folder} has {name}={stored}, not {given}; "
-            f"leave {name} out to resume it, or use another folder{remedy}"
+        raise stated(
+            ArgumentError,
+            "the buffer in {folder} has {name}={stored}, not {given}; "
+            "leave {name} out to resume it, or use another folder{or_convert}",
+            folder=folder,
+            name=name,
+            stored=str(stored),
+            given=str(given),
+            or_convert="" if name == "schema" else ", or make a copy with mmbuf.convert",
         )

@@ -24,9 +24,11 @@ from .files.state import WRITING, State
 from .format.layout import Layout
 from .format.manifest import Manifest
 from .kernels.tables import COMMITTED
+from .priorities import Priorities
 from .read.reader import Reader
 from .recovery import repair
 from .system import overlayfs
+from .write.rows import first_schema
 from .write.writer import Writer
 
 
@@ -50,6 +52,7 @@ class Store:
         self.folder, self.budget, self.writable = folder, budget, writable
         self.reader: Reader | None = None
         self.writer: Writer | None = None
+        self._priorities: Priorities | None = None
         self.has_joined = False  # as one of the folder's writers
         self._resources = ExitStack()
         try:
@@ -66,6 +69,13 @@ class Store:
             with disk_errors(self.folder):
                 self._attach(self.require_in_place())
         return None if self.reader is None else self.reader.layout
+
+    @property
+    def priorities(self) -> Priorities | None:
+        """This handle's tree of them, if the buffer has priorities and a schema."""
+        if self._priorities is None and self.reader and self.manifest.alpha is not None:
+            self._priorities = Priorities(self.reader, self.manifest.alpha)
+        return self._priorities
 
     def require_in_place(self) -> Manifest:
         """The manifest at this handle's path, which must still be that of its buffer."""
@@ -88,8 +98,18 @@ class Store:
                 self._open_locks()
                 self.locks.run(GATE, self._join)
         if self.writer is None and self.layout is not None and self.reader is not None:
-            self.writer = Writer(self.reader, self.locks, self.manifest.alpha)
+            self.writer = Writer(self.reader, self.locks, self.priorities)
         return self.writer
+
+    def writer_for(self, fields: dict[str, Any], lead: tuple[int, ...]) -> Writer:
+        """The writer. If the buffer has no schema yet, it takes that of these rows."""
+        writer = self.require_writable()
+        if writer is None:
+            stored = self.require_in_place()
+            schema = first_schema(fields, lead, stored.roles, stored.packing, stored.alpha)
+            writer = self.set_schema(schema)
+        assert writer is not None
+        return writer
 
     def set_schema(
         self, schema: Schema | None, packing: Packing | None = None, roles: Roles | None = None
@@ -141,7 +161,7 @@ class Store:
 
     def after_fork(self) -> None:
         """The parent keeps its claims. This handle joins the writers anew if it comes to write."""
-        self.has_joined, self.writer = False, None
+        self.has_joined, self.writer, self._priorities = False, None, None
         if self.reader is not None:  # Another of the parent's threads may have held it.
             self.reader.files.refreshing = threading.RLock()
 
@@ -243,6 +263,7 @@ class Store:
     def _let_go(self) -> None:
         if self.writer is not None:
             self.writer.flusher.stop()
-        self.writable, self.has_joined, self.reader, self.writer = False, False, None, None
+        self.writable = self.has_joined = False
+        self.reader = self.writer = self._priorities = None
         self._resources.close()
         vars(self).pop("state", None)

@@ -21,7 +21,8 @@ LAYERS = [
     "distributed",
     "archives",
     "buffer",
-    "batching handle steps",
+    "base handle",
+    "batching",
     "sampling",
     "storage",
     "fields",
@@ -39,7 +40,7 @@ def parameters(call):
 def interface():
     """For each public name: its parameters, an error's bases, or a command's flags."""
     names = {name: getattr(mmbuf, name) for name in mmbuf.__all__ if "rror" not in name}
-    for name, member in vars(mmbuf.ReplayBuffer).items():
+    for name, member in inspect.getmembers(mmbuf.ReplayBuffer):
         if not name.startswith("_"):
             names[f"ReplayBuffer.{name}"] = getattr(member, "fget", member)
     found = {name: list(parameters(call)) for name, call in names.items()}

@@ -15,6 +15,7 @@ from helpers import (
 
 import mmbuf
 from mmbuf import errors
+from mmbuf.batching.batcher import Batcher
 from mmbuf.sampling.choice import NOTHING, Chooser
 
 
@@ -51,7 +52,8 @@ def test_frequencies_and_weights_across_wrapped_streams(folder, alpha):
 @pytest.mark.parametrize("outlier", [4.0, 1e12])
 def test_without_replacement_is_one_draw_after_another(folder, monkeypatch, outlier, from_list):
     if from_list:
-        monkeypatch.setattr(Chooser, "_choose_by_chance", lambda *_: NOTHING)
+        monkeypatch.setattr(Batcher, "_sample_quickly", lambda *_: None)
+        monkeypatch.setattr(Chooser, "_choose_by_chance", lambda *_: (NOTHING, 0))
     given = [outlier, 1, 2, 3, 0]
     with mmbuf.ReplayBuffer(folder, 5, alpha=1, seed=0) as buffer:
         buffer.extend(action=np.arange(5), _priority=given)
@@ -68,10 +70,10 @@ def test_without_replacement_is_one_draw_after_another(folder, monkeypatch, outl
 def test_an_outlier_makes_no_draw_list_the_rows(buffer, monkeypatch):
     buffer.extend(steps(0, 130), _priority=10.0 ** np.linspace(-30, 30, 130))
     buffer.sample(1)
-    before = buffer._priorities()._tree.totals.copy()
-    monkeypatch.delattr(Chooser, "_complete_from_list")
+    before = buffer._handle.store.priorities._tree.totals.copy()
+    monkeypatch.delattr(Chooser, "_choose_from_list")
     assert sorted(buffer.sample(100, replace=False)["action"]) == list(range(30, 130))
-    assert_same(buffer._priorities()._tree.totals, before)
+    assert_same(buffer._handle.store.priorities._tree.totals, before)
 
 
 def test_new_rows_get_the_largest_live_priority(folder):
@@ -177,10 +179,10 @@ def test_the_tree_cannot_drift(folder, rows, memory):
         np.testing.assert_allclose(
             batch["_weight"], expected[500:].min() / expected[serials(buffer, batch)], 1e-6
         )
-        tree = buffer._priorities()._tree
+        tree = buffer._handle.store.priorities._tree
     with mmbuf.open(folder) as rebuilt:
         rebuilt.sample(1)
-        assert_same(rebuilt._priorities()._tree[:3], tree[:3])
+        assert_same(rebuilt._handle.store.priorities._tree[:3], tree[:3])
     assert tree.totals[1] == pytest.approx(expected[500:].sum(dtype=np.float64), rel=1e-12)
 
 

@@ -11,6 +11,7 @@ from helpers import assert_frequencies, assert_same, steps
 import mmbuf
 from mmbuf.distributed.proposals import accept, last_clearing, propose
 from mmbuf.errors import ArgumentError, MissingRowError
+from mmbuf.sampling.request import Request, Window
 
 
 @pytest.fixture
@@ -29,14 +30,14 @@ def make(tmp_path):
         yield lambda *arguments: list(buffers(*arguments))
 
 
-def draw(buffers, n, **options):
+def draw(buffers, n, length=None, **options):
     """The number of each draw's first transition, in the order drawn."""
     drawn = []
     for buffer in buffers:
-        proposal = propose(buffer, n, **options)
-        if count := len(proposal.times):
+        proposal = propose(buffer, Request(n, length and Window(length), **options))
+        if count := len(proposal.choice.times):
             actions = accept(buffer, proposal, count)["action"].reshape(count, -1)
-            drawn += zip(proposal.times.tolist(), actions[:, 0].tolist(), strict=True)
+            drawn += zip(proposal.choice.times.tolist(), actions[:, 0].tolist(), strict=True)
     return [number for _, number in sorted(drawn)[:n]]
 
 
@@ -70,27 +71,27 @@ def test_without_replacement_they_are_drawn_one_after_another(make, alpha):
 @pytest.mark.parametrize("replace", [True, False])
 def test_episodes(make, replace):
     buffers = make(RANGES, 1)
-    drawn = [k for _ in range(300) for k in draw(buffers, 3, episodes=True, replace=replace)]
+    drawn = [k for _ in range(300) for k in draw(buffers, 3, whole_episodes=True, replace=replace)]
     assert_frequencies(drawn, dict.fromkeys([0, 10, 20, 30, 46, 60], 1))
 
 
 def test_what_a_proposal_tells_and_reads(make):
     buffer, empty = make([(0, 20), (0, 0)], 2)
     buffer.update_priorities(buffer.read()["_id"][1::4], 0.5)
-    proposal = pickle.loads(pickle.dumps(propose(buffer, 8, fields=["action"])))
+    proposal = pickle.loads(pickle.dumps(propose(buffer, Request(8, fields=("action",)))))
     assert (proposal.least_mass, proposal.greatest_priority) == (0.25, 3)
     batch = accept(buffer, proposal, 5)
     assert_same(batch, buffer.get(batch["_id"], fields=["action"]))
-    assert (proposal.masses[:5] == buffer.get(batch["_id"])["_priority"] ** 2).all()
-    nothing = propose(empty, 8)
-    assert (len(nothing.times), nothing.least_mass, nothing.greatest_priority) == (0, np.inf, 0)
+    assert (proposal.choice.masses[:5] == buffer.get(batch["_id"])["_priority"] ** 2).all()
+    nothing = propose(empty, Request(8))
+    assert (len(nothing.choice.times), nothing.least_mass, nothing.greatest_priority) == (
+        0,
+        np.inf,
+        0,
+    )
 
     with pytest.raises(ArgumentError, match="only the buffer that made"):
         accept(empty, proposal, 1)
-    with pytest.raises(ArgumentError, match="at most 8"):
-        accept(buffer, proposal, 9)
-    with pytest.raises(ArgumentError, match="whole episodes"):
-        propose(buffer, 1, episodes=True, length=2)
     assert proposal.last_clearing == last_clearing(buffer)
     buffer.clear()
     assert proposal.last_clearing != last_clearing(buffer)

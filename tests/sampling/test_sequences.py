@@ -9,9 +9,10 @@ from helpers.reference import Reference
 
 import mmbuf
 from mmbuf import errors
-from mmbuf.batching.batcher import Sampler
+from mmbuf.batching.batcher import Batcher
 from mmbuf.fields import trees
 from mmbuf.sampling.choice import NOTHING, Chooser
+from mmbuf.sampling.selectors import Prioritized
 
 
 def add_episodes(buffer, lengths, stream=0):
@@ -193,17 +194,17 @@ def test_no_rows_asked_for(wrapped):
 
 
 def test_a_row_evicted_after_it_was_chosen_keeps_its_steps(folder, monkeypatch):
-    plan = Sampler.plan
+    plan = Batcher.plan
     with mmbuf.ReplayBuffer(folder, 5) as writer, mmbuf.open(folder) as reader:
         writer.extend(reward=np.ones(5))
         monkeypatch.setattr(
-            Sampler, "plan", lambda *given: (writer.extend(reward=np.ones(5)), plan(*given))[1]
+            Batcher, "plan", lambda *given: (writer.extend(reward=np.ones(5)), plan(*given))[1]
         )
         assert reader.sample(9, n_step=3, gamma=1)["reward"].tolist() == [3] * 9
 
 
 def test_a_list_that_a_writer_overtook_is_made_again(folder, monkeypatch):
-    masses = Chooser.masses
+    masses = Prioritized.masses
 
     def lapped(*given):
         monkeypatch.undo()
@@ -213,8 +214,9 @@ def test_a_list_that_a_writer_overtook_is_made_again(folder, monkeypatch):
 
     with mmbuf.ReplayBuffer(folder, 2, alpha=1) as writer, mmbuf.open(folder) as reader:
         writer.extend(action=[0, 1], _priority=[1e12, 1])
-        monkeypatch.setattr(Chooser, "_choose_by_chance", lambda *_: NOTHING)
-        monkeypatch.setattr(Chooser, "masses", lapped)
+        monkeypatch.setattr(Batcher, "_sample_quickly", lambda *_: None)
+        monkeypatch.setattr(Chooser, "_choose_by_chance", lambda *_: (NOTHING, 0))
+        monkeypatch.setattr(Prioritized, "masses", lapped)
         assert reader.sample(2, replace=False)["action"].tolist() == [2, 3]
 
 

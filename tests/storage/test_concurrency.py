@@ -279,7 +279,7 @@ def test_an_export_delays_reuse_and_then_the_writer(folder, tmp_path):
 def test_many_streams_and_any_size_need_few_files(folder, tmp_path):
     code = """
         import resource, warnings
-        from mmbuf.storage import layout
+        from mmbuf.storage.format import layout
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         layout._SEGMENT_BYTES = 1  # as many segments as the largest buffer has
         home = Path(sys.argv[1])

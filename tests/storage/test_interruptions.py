@@ -59,7 +59,8 @@ def test_ctrl_c_leaves_no_lock_held(tmp_path, count):
 SUSPENDED = """
     import os, signal
     from mmbuf.archives.native.checkpoints.writer import _Job
-    from mmbuf.storage import locks, store
+    from mmbuf.storage import store
+    from mmbuf.storage.files import locks
 
     def suspend(*_):
         if not suspend.__dict__:

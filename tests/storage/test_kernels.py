@@ -20,8 +20,8 @@ from mmbuf.storage import system
 from mmbuf.storage.budget import Budget
 from mmbuf.storage.kernels.checksum import xxh64
 from mmbuf.storage.kernels.jit import kernel
+from mmbuf.storage.kernels.random import draw_ranks, permute
 from mmbuf.storage.kernels.tables import GONE, OK, UNKNOWN_BLOCK, WAS_COLD
-from mmbuf.storage.kernels.uniform import draw_ranks, permute
 from mmbuf.storage.read.reader import Projection
 from mmbuf.storage.store import Store
 
@@ -69,7 +69,7 @@ def test_draw(folder, streams, trim):
             ids = buffer.extend(action=np.arange(count), stream=stream)[-10:]
             held += stored_ids(buffer, ids[: max(0, len(ids) - trim)]).tolist()
         buffer._handle.random[0], state = 9, [9]
-        ids = buffer._handle.sampler().chooser.uniform(500, True, -1, trim)
+        ids = buffer._handle.batcher().index.draw_rows(500, True, -1, trim)[0]
     assert ids.tolist() == [held[below(state, len(held))] for _ in ids]
 
 
@@ -190,7 +190,7 @@ def test_a_cold_batch_is_announced_before_it_is_read(folder):
         if cached_pages(path).any():
             pytest.skip("this file system keeps files in memory")
         ids = np.array([3999, *range(2000, 3900, 19)])
-        store.reader.view.tools[WAS_COLD:] = 1
+        store.reader.view.workspace[WAS_COLD:] = 1
         with pytest.raises(errors.FormatError):
             store.reader.read(ids, Projection(store.layout, [0]))
     deadline = time.monotonic() + 30

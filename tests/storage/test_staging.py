@@ -27,7 +27,7 @@ NUMBERS = [
 
 def stage_of(schema, **options):
     packing = Packing.parse(options.get("frame_stack"), options.get("store_as"), None)
-    return Stage(Layout.plan(Schema.declare(schema), packing, 1, 100, False))
+    return Stage(Layout.plan(Schema.declare(schema), packing, 1, 100, False), None)
 
 
 def outcome(stage, fields, rows):
@@ -44,11 +44,11 @@ def compare(monkeypatch):
     def both_ways(schema, cases, rows=ONE, **options):
         quick = stage_of(schema, **options)
         with monkeypatch.context() as patch:
-            patch.setattr("mmbuf.storage.write.object_table.knows_the_objects", lambda: False)
+            patch.setattr("mmbuf.storage.write.stage.knows_the_objects", lambda: False)
             slow = stage_of(schema, **options)
         for fields in cases:
             assert outcome(quick, fields, rows) == outcome(slow, fields, rows), fields
-        return [quick._intake.take_in(id(fields), rows) for fields in cases]
+        return [quick._table.stage_objects(id(fields), rows) for fields in cases]
 
     return both_ways
 
@@ -107,3 +107,16 @@ def test_stacks_that_share_a_log_come_back(folder, shape, axis):
     with mmbuf.ReplayBuffer(folder, 20, frame_stack=stacking) as buffer:
         buffer.extend(rows)
         assert_same(plain(buffer.read()), rows)
+
+
+def test_frames_are_compressed_once_though_room_must_be_made(folder):
+    frames = np.random.default_rng(0).integers(256, size=(41, 84, 84), dtype="u1")
+    with mmbuf.ReplayBuffer(folder, 100, compress="lz4") as buffer:
+        buffer.add(obs=frames[0])
+        writer, resumed = buffer._handle.store.writer, []
+        kernel = writer._kernel
+        writer._kernel = lambda *given: (resumed.append(given[-1]), kernel(*given))[1]
+        for frame in frames[1:]:
+            buffer.add(obs=frame)
+        assert (resumed.count(False), any(resumed)) == (40, True)
+        assert_same(buffer.read()["obs"], frames)

@@ -45,7 +45,8 @@ def test_the_next_run_removes_a_folder_that_never_got_its_lock(tmp_path):
     code = """
     from pathlib import Path
     import psutil
-    from mmbuf.storage import system, temporary
+    from mmbuf.storage import system
+    from mmbuf.storage.files import temporary
     system.open_file = lambda *_: psutil.Process().kill()
     temporary.temporary_folder(Path(sys.argv[1]))
     """

@@ -16,8 +16,7 @@ from ...batching.tensors import Device
 from ...distributed.proposals import Proposal
 from ...errors import Error, MissingRowError, NotEnoughDataError
 from ...fields.values import Int64s
-from ...sampling.choice import too_few
-from ...sampling.request import Request, Window
+from ...sampling.request import Request
 from ...storage.format.ids import serials_and_streams
 from .._columns import rows_of
 from ._batches import Batch, first_ids, joined
@@ -52,9 +51,8 @@ class Draws:
         self._links = links
         self._hints: dict[int, Hint] = {}  # as of the last draw
 
-    def draw(self, request: Request, beta: float | None) -> Batch:
-        """With no `beta`, whole episodes."""
-        return self._fetch(request, beta is None).batch(0, request.n, beta or 0)
+    def draw(self, request: Request) -> Batch:
+        return self._fetch(request).batch(0, request.n, request.beta)
 
     def batches(
         self,
@@ -85,7 +83,7 @@ class Draws:
         def read(pieces: list[tuple[Future[_Drawn], int]], beta: float) -> Read:
             require_own_ray()
             draw, start = pieces.pop() if pieces else (None, 0)  # Run again, it draws afresh.
-            drawn = self._fetch(request, False) if draw is None else draw.result()
+            drawn = self._fetch(request) if draw is None else draw.result()
             return self._read(drawn.batch(start, start + n, beta), drawn.clearings)
 
         if prefetch == 0:
@@ -95,7 +93,7 @@ class Draws:
         try:
             for number in itertools.count():
                 while len(asked) + size <= lead + 1:
-                    draw = fetchers.submit(self._fetch, request._replace(n=n * size), False)
+                    draw = fetchers.submit(self._fetch, request._replace(n=n * size))
                     asked.extend((draw, start) for start in range(0, n * size, n))
                 yield partial(read, [asked.popleft()], beta(number))
         finally:
@@ -125,7 +123,7 @@ class Draws:
                         call = "begin_pass", name, request.n, _options(request), links.pulse()
                         left[shard] = links.each({shard: call}, links.skips).get(shard, 0)
                 if not left.any():
-                    raise too_few(request.n, 0, request.stream, (request.window or Window()).name)
+                    raise request.too_few(0)
                 while left.any():
                     yield partial(read, name, left, [])
             finally:
@@ -180,21 +178,20 @@ class Draws:
         shards = self._links.plan.shards
         return list(range(shards)) if request.stream < 0 else [request.stream % shards]
 
-    def _fetch(self, request: Request, episodes: bool) -> _Drawn:
+    def _fetch(self, request: Request) -> _Drawn:
         while True:
             with suppress(MissingRowError):  # A writer overtook a proposal.
-                if (drawn := self._attempt(request, episodes)) is not None:
+                if (drawn := self._attempt(request)) is not None:
                     return drawn
 
-    def _attempt(self, request: Request, episodes: bool) -> _Drawn | None:
+    def _attempt(self, request: Request) -> _Drawn | None:
         links, wanted, sources = self._links, max(1, request.n), self._sources(request)
-        is_weighted = links.plan.alpha is not None and not episodes
-        options = _options(request) | {"episodes": episodes}
-        hints = self._hints
-        calls = {s: ("propose", wanted, options, hints.get(s), len(sources) == 1) for s in sources}
+        is_weighted = links.plan.alpha is not None and not request.whole_episodes
+        hints, asked = self._hints, request._replace(n=wanted)
+        calls = {s: ("propose", asked, hints.get(s), len(sources) == 1) for s in sources}
         if is_weighted:  # The least mass may be on any shard.
             for shard in set(range(links.plan.shards)) - set(sources):
-                calls[shard] = "propose", 0, {"stream": None}, hints.get(shard), False
+                calls[shard] = "propose", Request(0), hints.get(shard), False
         answers = links.each(calls, links.skips)
         if answers.keys().isdisjoint(sources):
             raise links.lost(sources[0], "no other shard can give this draw")
@@ -202,13 +199,11 @@ class Draws:
         if is_weighted:
             self._hints = _hints(dict(zip(shards, proposals, strict=True)))
 
-        times = np.concatenate([proposal.times for proposal in proposals])
+        times = np.concatenate([proposal.choice.times for proposal in proposals])
         if len(times) < wanted:
-            what = "complete episodes" if episodes else (request.window or Window()).name
-            what += " with a priority above zero" * is_weighted
-            raise too_few(request.n, 0 if request.replace else len(times), request.stream, what)
+            raise request.too_few(len(times), is_weighted)
         earliest = np.argsort(times, kind="stable")[:wanted]
-        owners = np.repeat(shards, [len(proposal.times) for proposal in proposals])[earliest]
+        owners = np.repeat(shards, [proposal.choice.size for proposal in proposals])[earliest]
         places = links.plan.routes(owners)
         if len(sources) == 1:
             parts = {shard: answers[shard][1] for shard in sources}
@@ -217,7 +212,7 @@ class Draws:
             if len(parts := links.each(accepts, links.skips)) < len(places):
                 return None
         least = min(proposal.least_mass for proposal in proposals)
-        masses = np.concatenate([proposal.masses for proposal in proposals])[earliest]
+        masses = np.concatenate([proposal.choice.masses for proposal in proposals])[earliest]
         ratios = np.minimum(least / masses, 1) if is_weighted else None
         clearings = {shard: answers[shard][0].last_clearing for shard in places}
         return _Drawn(list(parts.values()), list(places.values()), ratios, clearings)

@@ -13,6 +13,7 @@ from ...distributed import proposals
 from ...errors import ClosedError, Error, disk_errors
 from ...fields.schema import Schema
 from ...fields.values import Int64s
+from ...sampling.request import Request
 from ...storage.budget import Budget
 from ...storage.format.manifest import Manifest
 from ...storage.store import Store
@@ -112,7 +113,7 @@ class Shard:
             greatest
             and "_priority" not in rows
             and clearing == proposals.last_clearing(buffer)
-            and greatest > proposals.propose(buffer, 0).greatest_priority
+            and greatest > proposals.propose(buffer, Request(0)).greatest_priority
         ):
             rows["_priority"] = np.full(len(own), greatest)
 
@@ -145,13 +146,13 @@ class Shard:
         self._writers |= dict.fromkeys(numbers.tolist(), writer)
         return np.concatenate(ids)
 
-    def propose(
-        self, n: int, options: dict[str, Any], hint: Hint | None, accepts: bool
-    ) -> tuple[Any, Batch | None]:
+    def propose(self, request: Request, hint: Hint | None, accepts: bool) -> tuple[Any, Any]:
         """A proposal and, if no other shard competes with it, its batch."""
         self._hint = hint or self._hint
-        proposal = proposals.propose(self._buffer, n, **self._local(options))
-        return proposal, self.accept(proposal, n) if accepts and len(proposal.times) == n else None
+        own = request._replace(stream=request.stream // self._plan.shards)  # -1 stays so.
+        proposal = proposals.propose(self._buffer, own)
+        is_whole = accepts and proposal.choice.size == request.n
+        return proposal, self.accept(proposal, request.n) if is_whole else None
 
     def accept(self, proposal: Any, count: int) -> Batch:
         return self._global(proposals.accept(self._buffer, proposal, count))

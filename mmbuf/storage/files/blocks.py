@@ -122,13 +122,13 @@ class Blocks:
             freed.append(slots[np.isin(-1 - owners[slots], streams)])
         if not (always or any(map(len, freed))):
             return
-        is_wiped = files.segments[-1].is_solid and (always or len(freed[-1]) > 0)
-        if is_wiped:
+        wiped, number = [], files.layout.priority_log  # Its free blocks are zeros, not holes.
+        if number is not None and (always or len(freed[number]) > 0):
             self._locks.run(PRIORITIES, bool)  # An update that began earlier may store there.
-            size = self._logs[-1].block_records
-            for slot in freed[-1].tolist():
-                files.segments[-1].wipe(slot * size, (slot + 1) * size)
-        files.sync(slice(-1, None) if is_wiped else slice(0))
+            size, wiped = self._logs[number].block_records, [files.segments[number]]
+            for slot in freed[number].tolist():
+                files.segments[number].wipe(slot * size, (slot + 1) * size)
+        files.sync(wiped)
         self._locks.run(BLOCKS, self._disown, freed)
 
     def _disown(self, freed: list[Int64s]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DiskError, Error, NotFoundError, damaged, disk_errors
+from ...errors import DiskError, Error, FormatError, NotFoundError, damaged, disk_errors, stated
 from .. import system
 from ..budget import Budget
 from ..format import manifest
@@ -22,6 +22,7 @@ from ..kernels.tables import (
     JOURNAL_IDS_AT,
     LOG,
     LZ4,
+    NO_LOG,
     OK,
     SEGMENT,
     UNKNOWN_BLOCK,
@@ -102,12 +103,13 @@ class LogFiles:
             table,
             entries,
             layout.episode_log,
+            NO_LOG if layout.priority_log is None else layout.priority_log,
             rows,
             np.empty(0, np.uint8),
             np.empty(0, np.int64),
         )
-        self._tools = Scratch(layout, shared)
-        self.view = self._tools.view
+        self._scratch = Scratch(layout, shared)
+        self.view = self._scratch.view
 
     @staticmethod
     def create(folder: Path, layout: Layout) -> None:
@@ -137,9 +139,10 @@ class LogFiles:
                 raise self.fault(status, "an episode or a priority")
             known = self.known_blocks if status == UNKNOWN_BLOCK else -1
 
-    def sync(self, logs: slice = slice(None)) -> None:
+    def sync(self, logs: "list[segments.Segments] | None" = None) -> None:
+        """Some logs or all, and then the block table."""
         with self._syncing():
-            for log in self.segments[logs]:
+            for log in self.segments if logs is None else logs:
                 log.sync()
             self.table.sync()
 
@@ -178,13 +181,15 @@ class LogFiles:
     def close(self) -> None:
         self._resources.close()
 
-    def fault(self, status: int, subject: str) -> Error:
-        """The error for a kernel's status."""
+    def fault(self, status: int, subject: str, **facts: Any) -> Error:
+        """The error for a kernel's status. `subject` is a template, for the `facts`."""
         if status < 0:
             return DiskError(-status, os.strerror(-status), str(self.folder))
-        if status == UNKNOWN_BLOCK:
-            return damaged(self.folder, f"{subject} lies in a missing or cut-off segment")
-        return damaged(self.folder, f"{subject} fails its check")
+        why = (
+            "lies in a missing or cut-off segment" if status == UNKNOWN_BLOCK else "fails its check"
+        )
+        template = f"{{path}} is damaged: {subject} {why}"
+        return stated(FormatError, template, path=self.folder, **facts)
 
 
 def deleted(folder: Path) -> NotFoundError:

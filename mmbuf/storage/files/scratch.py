@@ -50,7 +50,7 @@ class Scratch:
                 raise MemoryError
             self._memory += pointers.values()
             addresses[list(pointers)] = [int(ffi.cast("intptr_t", p)) for p in pointers.values()]
-        self.view = shared._replace(scratch=scratch, tools=addresses)
+        self.view = shared._replace(scratch=scratch, workspace=addresses)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import damaged
+from ...errors import FormatError, stated
 from ...fields.values import Int64s
 from ..format.manifest import Manifest
 from ..kernels.jit import read_only
@@ -104,7 +104,8 @@ class State:
             floor, durable, end = (self.view[:, column].copy() for column in columns)
             sound &= (floor >= 0) & (floor <= durable) & (durable <= end) & (end <= SERIAL_MASK)
         if not sound.all():
-            raise damaged(path, f"the counters of stream {np.argmin(sound)} fail their check")
+            template = "{path} is damaged: the counters of stream {stream} fail their check"
+            raise stated(FormatError, template, path=path, stream=int(np.argmin(sound)))
 
 
 def _checksums(streams: Int64s, counters: Int64s) -> Int64s:

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import ArgumentError, MissingRowError
+from ...errors import ArgumentError, MissingRowError, stated
 from ...fields.values import Int64s, integers
-from ..kernels import ids as kernels
-from ..kernels.tables import ID_MASK, SERIAL_MASK, STREAM_SHIFT
+from ..kernels.jit import kernel
+from ..kernels.machine import add
+from ..kernels.tables import ID_MASK, RECOVERY_SHIFT, SERIAL_MASK, STREAM_SHIFT
+
+ALL_STREAMS = -1  # in the place of a stream's number
 
 _INT64 = np.dtype(np.int64)
 _KEEP_WHOLE = 'keep batch["_id"] as it came, in a NumPy int64 array or a torch int64 tensor'
@@ -29,7 +32,7 @@ def ids_of(stream: int, start: int, stop: int) -> Int64s:
     return np.arange(base + start, base + stop, dtype=np.int64)
 
 
-def ids_at(streams: Int64s, serials: Int64s) -> Int64s:
+def ids_at(streams: Int64s | int, serials: Int64s) -> Int64s:
     """The stored ids, with no recovery counts, of these rows."""
     return (streams << STREAM_SHIFT) + serials
 
@@ -74,7 +77,10 @@ class Ids(NamedTuple):
 
     def issue(self, stored: Int64s) -> Int64s:
         """`stored` must be a one-dimensional int64 array."""
-        kernels.issue(self.offset, ids := stored.copy())
+        return self.issue_in_place(stored.copy())
+
+    def issue_in_place(self, ids: Int64s) -> Int64s:
+        _issue(self.offset, ids)
         return ids
 
     def issue_one(self, stored: int) -> int:
@@ -86,12 +92,35 @@ class Ids(NamedTuple):
         if type(given) is not np.ndarray or given.dtype is not _INT64:
             given = _whole(given)
         stored: Int64s = given.copy()
-        if (row := kernels.resolve(self.offset, self.streams, stored.ravel())) >= 0:
+        if (row := _resolve(self.offset, self.streams, stored.ravel())) >= 0:
             raise _unknown(given.item(row))
         return stored
 
     def missing(self, stored: int, fault: str) -> MissingRowError:
-        return MissingRowError(f"the transition with id {self.issue_one(int(stored))} {fault}")
+        template = "the transition with id {id} " + fault
+        return stated(MissingRowError, template, id=self.issue_one(int(stored)))
+
+
+@kernel
+def _issue(offset: int, ids: Int64s) -> None:
+    """In place."""
+    doubled = SERIAL_MASK if offset else 0
+    for row in range(len(ids)):
+        ids[row] = add(offset, ids[row] + (ids[row] & doubled)) & ID_MASK
+
+
+@kernel
+def _resolve(offset: int, streams: int, ids: Int64s) -> int:
+    """In place. Returns the first row that is neither -1 nor what `_issue` could give, or -1."""
+    halved = 1 if offset else 0
+    for row in range(len(ids)):
+        if ids[row] == -1:
+            continue
+        word = add(ids[row], -offset) & ID_MASK
+        if ids[row] < 0 or word & halved or word >> STREAM_SHIFT >= streams:
+            return row
+        ids[row] = word >> RECOVERY_SHIFT << RECOVERY_SHIFT | (word & SERIAL_MASK) >> halved
+    return -1
 
 
 def _whole(given: Any) -> Int64s:

@@ -2,20 +2,28 @@
 
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...arguments import whole_number
 from ...errors import ArgumentError
 from ...fields.encodings import FieldEncoding
 from ...fields.packing import Packing
 from ...fields.schema import Schema
+from ...fields.values import Bytes, Int64s
 from ..kernels.tables import (
+    APART,
     EPISODE,
+    FIRST_FRAME_LOG,
+    LINK_SHIFT,
     LINKS_AT,
     PACKED_LINK_BYTES,
     PLAIN_LINK_BYTES,
     PRIORITY,
+    SHARED,
     SIZE_BYTES,
+    STEP_LOG,
 )
 
 # An unpaired leaf this large leaves the step log, which is mapped first and so should be narrow.
@@ -86,8 +94,24 @@ class FieldLocation:
     """Where a leaf is stored."""
 
     log: int
-    part: int
-    offset: int
+    part: int = 0  # 1 for a next_X
+    offset: int = 0  # in a frame
+
+
+class FrameLinks(NamedTuple):
+    """Where some rows' frames are in one frame log. `kernels/frames.py` has this for kernels."""
+
+    words: Int64s
+    frames: Int64s  # how many each row has
+    records: Int64s  # and how many records those take
+
+    @property
+    def firsts(self) -> Int64s:
+        return self.words >> LINK_SHIFT
+
+    @property
+    def shared(self) -> Int64s:
+        return self.words & SHARED
 
 
 class Layout:
@@ -104,15 +128,17 @@ class Layout:
     ) -> None:
         self.schema, self.logs, self.streams, self.stream_rows = schema, logs, streams, stream_rows
         self.packing, self.encodings = packing.resolved(schema), packing.encodings(schema)
-        self.episode_log = [log.kind for log in logs].index("episodes")
-        self.priority_log = self.episode_log + 1 if logs[-1].kind == "priorities" else None
+        kinds = [log.kind for log in logs]
+        self.episode_log = kinds.index("episodes")
+        self.priority_log = kinds.index("priorities") if "priorities" in kinds else None
+        self.frame_logs = range(FIRST_FRAME_LOG, self.episode_log)
         self.row_bytes, self.waiting_rows = _row_bytes(logs), waiting_rows
         self.table_shape = (streams, sum(log.ring_blocks for log in logs))
         # Where each log's link is in a step record; and last, where the step's fields begin.
         self.links_at = list(accumulate((log.link_bytes for log in logs), initial=LINKS_AT))
         self.locations: dict[int, FieldLocation] = {}
         for number, log in enumerate(logs):
-            offset = self.links_at[-1] if number == 0 else 0
+            offset = self.links_at[-1] if number == STEP_LOG else 0
             for path in log.fields:
                 self.locations[schema.numbers[path]] = FieldLocation(number, 0, offset)
                 if log.paired:
@@ -155,6 +181,15 @@ class Layout:
     def to_json(self) -> Any:
         return {"waiting_rows": self.waiting_rows, "logs": [asdict(log) for log in self.logs]}
 
+    def links(self, number: int, steps: Bytes) -> FrameLinks:
+        """What some step records say of a frame log."""
+        log, at = self.logs[number], self.links_at[number]
+        padded = np.zeros((len(steps), 16), np.uint8)
+        padded[:, : log.link_bytes] = steps[:, at : at + log.link_bytes]
+        words, records = padded.view("<i8").T
+        frames = log.depth + log.paired * np.where(words & APART, log.depth, 1)
+        return FrameLinks(words, frames, records if log.is_compressed else frames)
+
     @property
     def most_rows(self) -> int:
         """The most rows that a stream can have on the disk, which it has only under a lease."""
@@ -175,7 +210,8 @@ class Layout:
 
         Each is a power of two. A leaf's rows lie in one block, and fit the scratch.
         """
-        most, bucket = min(self.logs[-1].block_records, _MOST_BUCKET), _LEAST_BUCKET
+        assert self.priority_log is not None
+        most, bucket = min(self.logs[self.priority_log].block_records, _MOST_BUCKET), _LEAST_BUCKET
         while True:
             bucket = min(bucket, most)
             own = _power_above(_blocks_for(self.stream_rows, bucket))

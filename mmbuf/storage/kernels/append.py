@@ -1,70 +1,116 @@
 """Appending staged transitions to the logs: data first, and then the counter that commits it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...fields.values import Bytes, Floats, Int64s
 from . import checksum
-from .frames import frame_count, load_link
+from .frames import after_packed, frame_count, load_link, pack, store_link, unpack
 from .jit import helper, kernel
-from .machine import load8, load64, start_of, store8, store32, store64, store_float, store_release
-from .records import write
-from .sharing import link_frames, staged_frame
+from .machine import (
+    compare,
+    load8,
+    load32,
+    load64,
+    start_of,
+    store8,
+    store32,
+    store64,
+    store_float,
+    store_release,
+)
+from .records import frame_logs, peek, what_follows, write
 from .tables import (
+    APART,
     COMMITTED,
+    CORRUPT,
     EPISODES,
     FIRST,
     FLAGS_AT,
+    FRAMES,
     LAST,
+    LINK_SHIFT,
     MARK_MASK,
     MASS_SIGN,
+    NO_CODEC,
+    NO_LOG,
     NO_ROOM,
+    NOT_FIRST,
+    NOTHING,
     OK,
+    OPEN_EPISODE,
     RECOVERY_AT,
     RECOVERY_COUNT,
     RECOVERY_MASK,
     RECOVERY_SHIFT,
     SHARED,
+    SIZE_BYTES,
+    STEP_LOG,
     STREAM_SHIFT,
     TERMINAL,
+    UNDRAWABLE_ROW,
     Records,
     StoreView,
-)
-from .write_state import (
-    HEAD,
-    LAST_LINK,
-    LAST_RECORDS,
-    NOT_FIRST,
-    NOTHING,
-    OPEN_EPISODE,
-    RESERVED,
-    UNDRAWABLE_ROW,
-    WANTED,
-    WriteState,
-    outgoing,
-    staged,
-    what_follows,
 )
 
 TERMINATED, TRUNCATED, DONE, NOT_DONE, IS_FIRST = range(5)  # as in `roles.FLAGS`
 
 
+# A stream's cursors in one log, as record numbers; and its newest row's link and count of records.
+HEAD, RESERVED, WANTED, LAST_LINK, LAST_RECORDS = range(5)
+CURSORS = 5
+
+
+class WriteState(NamedTuple):
+    """The writer's own state. Nothing in it is read from or written to the disk."""
+
+    stage: Bytes  # for each log in turn, an array (rows, parts, frame bytes)
+    starts: Int64s  # (logs, 2): where that array starts in the stage, and the records to write
+    end_flags: Records  # END_FLAG, (agents, roles); a size of zero where the schema lacks the flag
+    cursors: Int64s  # (streams, logs, CURSORS)
+    follows: Bytes  # (streams,)
+    returns: Floats  # (streams,): of the newest episode so far, or NaN if unknown
+    rewards: Floats  # the sum of each staged row's rewards
+    streams: Int64s  # the stream of each staged run
+    ids: Int64s  # the id that each staged row got
+    digests: Int64s  # (logs, twice the most parts): of one row's frames, then of those it passes on
+
+
+@helper
+def _staged(logs: Records, writer: WriteState, number: int, row: int) -> int:
+    row_bytes = logs[number].parts * logs[number].frame_bytes
+    address: int = start_of(writer.stage) + writer.starts[number, 0] + row * row_bytes
+    return address
+
+
+@helper
+def _outgoing(writer: WriteState, number: int) -> int:
+    """Where a run's new records for a frame log are put together."""
+    address: int = start_of(writer.stage) + writer.starts[number, 1]
+    return address
+
+
 @kernel
 def append(
-    view: StoreView, writer: WriteState, first_run: int, runs: int, rows: int
+    view: StoreView, writer: WriteState, first_run: int, runs: int, rows: int, resumes: bool
 ) -> tuple[int, int]:
     """Append staged runs of `rows` rows each, to streams that the caller has checked.
 
     Returns a status and the run it concerns. Runs before that one are committed. On NO_ROOM,
-    reserve up to that stream's WANTED cursors, and call again from that run.
+    reserve up to that stream's WANTED cursors, and call again from that run with `resumes`, so
+    that its frames are not compressed again.
     """
     for run in range(first_run, runs):
         stream, first_row = writer.streams[run], run * rows
         cursors = writer.cursors[stream]
         serial = view.counters[stream, COMMITTED]
-        cursors[0, HEAD], cursors[0, WANTED] = serial, serial + rows
-        if view.episode_log + 1 < len(view.logs):
-            cursors[-1, HEAD], cursors[-1, WANTED] = serial, serial + rows
-        for number in range(1, view.episode_log):
-            status = link_frames(view, writer, stream, number, first_row, rows)
+        cursors[STEP_LOG, HEAD], cursors[STEP_LOG, WANTED] = serial, serial + rows
+        if view.priority_log != NO_LOG:
+            cursors[view.priority_log, HEAD] = serial
+            cursors[view.priority_log, WANTED] = serial + rows
+        for number in frame_logs(view):
+            if resumes and run == first_run:
+                break
+            status = _link_frames(view, writer, stream, number, first_row, rows)
             if status != OK:
                 return status, run
         follows, episode_return = _mark_episodes(view, writer, stream, first_row, rows)
@@ -72,11 +118,11 @@ def append(
             if cursors[number, WANTED] > cursors[number, RESERVED]:
                 return NO_ROOM, run
 
-        _seal(view, writer, first_row, rows)
+        _add_checksums(view, writer, first_row, rows)
         for number in range(len(view.logs)):
-            source = staged(view.logs, writer, number, first_row)
-            if 0 < number < view.episode_log:
-                source = outgoing(writer, number)
+            source = _staged(view.logs, writer, number, first_row)
+            if STEP_LOG < number < view.episode_log:
+                source = _outgoing(writer, number)
             head = cursors[number, HEAD]
             count = cursors[number, WANTED] - head
             status = write(view, view.logs[number], stream, head, count, source)
@@ -89,11 +135,82 @@ def append(
         writer.follows[stream], writer.returns[stream] = follows, episode_return
         for number in range(len(view.logs)):
             cursors[number, HEAD] = cursors[number, WANTED]
-        newest = staged(view.logs, writer, 0, first_row + rows - 1)
-        for number in range(1, view.episode_log):
+        newest = _staged(view.logs, writer, STEP_LOG, first_row + rows - 1)
+        for number in frame_logs(view):
             link, records = load_link(view.logs[number], newest)
             cursors[number, LAST_LINK], cursors[number, LAST_RECORDS] = link, records
     return OK, runs
+
+
+@helper
+def _staged_frame(log: Any, frames: int, count: int, index: int) -> int:
+    """One of a staged transition's `count` frames. The stage has those of X, then of next_X."""
+    address: int = frames + (index + (log.parts - count) * (index >= log.depth)) * log.frame_bytes
+    return address
+
+
+@helper
+def _link_frames(
+    view: StoreView, writer: WriteState, stream: int, number: int, first_row: int, rows: int
+) -> int:
+    """Give each step its link into a frame log. Compare bytes to find which frames are new, and
+    put the records of those together."""
+    log, cursor, out = view.logs[number], writer.cursors[stream, number], _outgoing(writer, number)
+    size, shareable, head = log.frame_bytes, log.overlap * log.frame_bytes, cursor[HEAD]
+    previous, link, stored = 0, cursor[LAST_LINK], 0
+    if shareable and writer.follows[stream] != NOTHING:
+        status, previous, stored = _newest_frames(view, log, stream, cursor)
+        if status != OK:
+            return status
+    for row in range(first_row, first_row + rows):
+        frames, flags, first = _staged(view.logs, writer, number, row), 0, head
+        if previous != 0 and compare(previous, frames, shareable) == 0:
+            flags, first = SHARED, link >> LINK_SHIFT
+            for _ in range(frame_count(log, link) - log.overlap):
+                first += _records_in(log, first, cursor, stored, out)
+        following = frames + log.depth * size
+        if log.parts > log.depth and compare(frames + size, following, (log.depth - 1) * size) != 0:
+            flags |= APART
+        count = frame_count(log, flags)
+        for index in range(log.overlap * (flags & SHARED), count):
+            target = out + (head - cursor[HEAD]) * log.record_bytes
+            taken = pack(view.workspace, log, _staged_frame(log, frames, count, index), target)
+            head += 1 if log.codec == NO_CODEC else taken
+        link = first << LINK_SHIFT | flags
+        store_link(log, _staged(view.logs, writer, STEP_LOG, row), link, head - first)
+        if shareable:
+            previous = frames + log.parts * size - shareable
+    cursor[WANTED] = head
+    return OK
+
+
+@helper
+def _records_in(log: Any, number: int, cursor: Any, stored: int, out: int) -> int:
+    """How many records the frame at `number` takes: one of the newest row, or a new one."""
+    if log.codec == NO_CODEC:
+        return 1
+    past_head = number - cursor[HEAD]
+    return SIZE_BYTES + load32(
+        past_head + (stored + cursor[LAST_RECORDS] if past_head < 0 else out)
+    )
+
+
+@helper
+def _newest_frames(view: StoreView, log: Any, stream: int, cursor: Any) -> tuple[int, int, int]:
+    """A status, the frames that a further row could share, and the newest row's packed bytes."""
+    if log.codec == NO_CODEC:
+        status, frames = peek(view, log, stream, cursor[HEAD] - log.overlap, log.overlap)
+        return status, frames, 0
+    status, stored = peek(view, log, stream, cursor[LAST_LINK] >> LINK_SHIFT, cursor[LAST_RECORDS])
+    source, end, frames = stored, stored + cursor[LAST_RECORDS], view.workspace[FRAMES]
+    for index in range(log.overlap - frame_count(log, cursor[LAST_LINK]), log.overlap):
+        if status != OK:
+            break
+        stop, target = after_packed(source, end), frames + index * log.frame_bytes
+        if stop > end or (index >= 0 and not unpack(view.workspace, log, source, stop, target)):
+            status = CORRUPT
+        source = stop
+    return status, frames, stored
 
 
 @helper
@@ -109,7 +226,7 @@ def _mark_episodes(
     follows: int = writer.follows[stream]
     total, started = writer.returns[stream], 0
     for row in range(first_row, first_row + rows):
-        step = staged(logs, writer, 0, row)
+        step = _staged(logs, writer, STEP_LOG, row)
         flags = (
             load8(step + FLAGS_AT)
             | _ending(writer.end_flags, step)
@@ -117,16 +234,16 @@ def _mark_episodes(
         )
         if follows > OPEN_EPISODE or (follows == NOTHING and not flags & NOT_FIRST):
             flags |= FIRST
-        for number in range(1, view.episode_log):
+        for number in frame_logs(view):
             is_break = logs[number].is_observation and not load_link(logs[number], step)[0] & SHARED
             if is_break and follows == OPEN_EPISODE:
                 flags |= FIRST
         store8(step + FLAGS_AT, flags)
         store8(step + RECOVERY_AT, recovery_count)
-        mark = recovery_count << RECOVERY_SHIFT | (cursors[0, HEAD] + row - first_row)
+        mark = recovery_count << RECOVERY_SHIFT | (cursors[STEP_LOG, HEAD] + row - first_row)
         writer.ids[row] = stream << STREAM_SHIFT | mark
         if flags & FIRST:
-            record = staged(logs, writer, view.episode_log, first_row + started)
+            record = _staged(logs, writer, view.episode_log, first_row + started)
             store64(record, (writer.ids[row] & MARK_MASK) << 1 | (follows == UNDRAWABLE_ROW))
             store_float(record + 8, total, 8)
             total, started = 0.0, started + 1
@@ -137,17 +254,17 @@ def _mark_episodes(
 
 
 @helper
-def _seal(view: StoreView, writer: WriteState, first_row: int, rows: int) -> None:
+def _add_checksums(view: StoreView, writer: WriteState, first_row: int, rows: int) -> None:
     """Give each step its checksum, and mark the priority of one that may not be drawn."""
     logs = view.logs
     for row in range(first_row, first_row + rows):
-        step = staged(logs, writer, 0, row)
+        step = _staged(logs, writer, STEP_LOG, row)
         flags = load8(step + FLAGS_AT) & ~NOT_FIRST
         store8(step + FLAGS_AT, flags)
-        digest = checksum.xxh64(step + FLAGS_AT, logs[0].record_bytes - FLAGS_AT)
+        digest = checksum.xxh64(step + FLAGS_AT, logs[STEP_LOG].record_bytes - FLAGS_AT)
         total = checksum.fold(writer.ids[row], digest)
-        for number in range(1, view.episode_log):
-            log, frames = logs[number], staged(logs, writer, number, row)
+        for number in frame_logs(view):
+            log, frames = logs[number], _staged(logs, writer, number, row)
             link, digests = load_link(log, step)[0], writer.digests[number]
             count = frame_count(log, link)
             known = log.overlap * (row > first_row) * (link & SHARED)
@@ -155,14 +272,14 @@ def _seal(view: StoreView, writer: WriteState, first_row: int, rows: int) -> Non
                 if index < known:
                     digests[index] = digests[log.parts + index]
                 else:
-                    frame = staged_frame(log, frames, count, index)
+                    frame = _staged_frame(log, frames, count, index)
                     digests[index] = checksum.xxh64(frame, log.frame_bytes)
                 total = checksum.fold(total, digests[index])
             for index in range(log.overlap):  # which the next row may share
                 digests[log.parts + index] = digests[count - log.overlap + index]
         store32(step, checksum.finish(total))
-        if view.episode_log + 1 < len(logs) and what_follows(flags) == UNDRAWABLE_ROW:
-            record = staged(logs, writer, view.episode_log + 1, row)
+        if view.priority_log != NO_LOG and what_follows(flags) == UNDRAWABLE_ROW:
+            record = _staged(logs, writer, view.priority_log, row)
             store64(record, load64(record) | MASS_SIGN)
 
 

@@ -1,7 +1,8 @@
 """XXH64, and the checksum of a transition that is built from it."""
 
-from .jit import helper
-from .machine import add, load8, load32, load64, shift_right, signed, times
+from ...fields.values import Bytes, Int64s
+from .jit import helper, kernel
+from .machine import add, load8, load32, load64, shift_right, signed, start_of, times
 
 _PRIME_1 = signed(0x9E3779B185EBCA87)
 _PRIME_2 = signed(0xC2B2AE3D27D4EB4F)
@@ -63,3 +64,16 @@ def fold(total: int, digest: int) -> int:
 def finish(total: int) -> int:
     """The 32 bits that are stored."""
     return shift_right(total, 32)
+
+
+@kernel
+def digest_rows(rows: Bytes, skipped: int, digests: Int64s) -> None:
+    for index in range(len(rows)):
+        digests[index] = xxh64(start_of(rows[index]) + skipped, rows.shape[1] - skipped)
+
+
+@kernel
+def fold_frames(digests: Int64s, firsts: Int64s, counts: Int64s, totals: Int64s) -> None:
+    for row in range(len(totals)):
+        for digest in digests[firsts[row] : firsts[row] + counts[row]]:
+            totals[row] = fold(totals[row], digest)

@@ -6,7 +6,7 @@ Each kernel returns a status. GONE means that a writer released records meanwhil
 from ...fields.values import Int64s
 from .jit import helper, kernel
 from .machine import fence, load8, load64, start_of
-from .records import bounds_of, peek, read, run_length
+from .records import bounds_of, peek, read, run_length, what_follows
 from .tables import (
     COMMITTED,
     EPISODES,
@@ -14,14 +14,16 @@ from .tables import (
     FLAGS_AT,
     GONE,
     OK,
+    OPEN_EPISODE,
     RECLAIMED_BEFORE,
     RECOVERY_COUNT,
     SERIAL_MASK,
+    STEP_LOG,
     STREAM_SHIFT,
+    UNDRAWABLE_ROW,
     Records,
     StoreView,
 )
-from .write_state import OPEN_EPISODE, UNDRAWABLE_ROW, what_follows
 
 _GUESSES = 8
 
@@ -62,7 +64,7 @@ def _first_from(view: StoreView, stream: int, serial: int, head: int) -> tuple[i
 @helper
 def _after_newest(view: StoreView, stream: int, end: int) -> tuple[int, int]:
     """A status, and what a row after the stream's newest would follow."""
-    status, step = peek(view, view.logs[0], stream, end - 1, 1)
+    status, step = peek(view, view.logs[STEP_LOG], stream, end - 1, 1)
     follows = what_follows(load8(step + FLAGS_AT)) if status == OK else OPEN_EPISODE
     fence()
     return (GONE if view.counters[stream, RECLAIMED_BEFORE] >= end else status), follows

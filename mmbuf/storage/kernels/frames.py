@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from ...fields.values import Int64s
+from ...fields.values import Bytes, Int64s
 from . import lz4
-from .jit import helper, routine
-from .machine import call5, call6, copy, load32, load48, load64, store32, store48, store64
+from .jit import helper, kernel, routine
+from .machine import call5, call6, copy, load32, load48, load64, start_of, store32, store48, store64
 from .tables import (
     APART,
+    FRAMES,
     LZ4,
     MATCHES,
     NO_CODEC,
@@ -16,6 +17,7 @@ from .tables import (
     ZSTD_PACKER,
     ZSTD_UNPACK,
     ZSTD_UNPACKER,
+    StoreView,
 )
 
 _ZSTD_LEVEL = 1
@@ -53,7 +55,7 @@ def store_link(log: Any, step: int, link: int, records: int) -> None:
 
 
 @routine
-def pack(tools: Int64s, log: Any, frame: int, target: int) -> int:
+def pack(workspace: Int64s, log: Any, frame: int, target: int) -> int:
     """Write a frame as the log keeps it. Returns the bytes that it takes."""
     size: int = log.frame_bytes
     if log.codec == NO_CODEC:
@@ -61,10 +63,10 @@ def pack(tools: Int64s, log: Any, frame: int, target: int) -> int:
         return size
     body = target + SIZE_BYTES
     if log.codec == LZ4:
-        packed = lz4.compress(frame, size, body, size - 1, tools[MATCHES])
+        packed = lz4.compress(frame, size, body, size - 1, workspace[MATCHES])
     else:
         packed = call6(
-            tools[ZSTD_PACK], tools[ZSTD_PACKER], body, size - 1, frame, size, _ZSTD_LEVEL
+            workspace[ZSTD_PACK], workspace[ZSTD_PACKER], body, size - 1, frame, size, _ZSTD_LEVEL
         )
     if packed <= 0:
         packed = size
@@ -80,7 +82,7 @@ def after_packed(source: int, end: int) -> int:
 
 
 @routine
-def unpack(tools: Int64s, log: Any, source: int, stop: int, target: int) -> bool:
+def unpack(workspace: Int64s, log: Any, source: int, stop: int, target: int) -> bool:
     """Unpack the frame from `source` to `stop`, which may spoil `SLACK_BYTES` after the target."""
     body, size = source + SIZE_BYTES, log.frame_bytes
     if stop - body == size:
@@ -89,5 +91,19 @@ def unpack(tools: Int64s, log: Any, source: int, stop: int, target: int) -> bool
     if log.codec == LZ4:
         return lz4.decompress(body, stop - body, target, size)
     return bool(
-        call5(tools[ZSTD_UNPACK], tools[ZSTD_UNPACKER], target, size, body, stop - body) == size
+        call5(workspace[ZSTD_UNPACK], workspace[ZSTD_UNPACKER], target, size, body, stop - body)
+        == size
     )
+
+
+@kernel
+def unpack_all(view: StoreView, log_number: int, packed: Bytes, frames: Bytes) -> bool:
+    """Whether `packed` was exactly enough to fill the rows of `frames`."""
+    log, source, end = view.logs[log_number], start_of(packed), start_of(packed) + len(packed)
+    for frame in frames:
+        stop = after_packed(source, end)
+        if stop > end or not unpack(view.workspace, log, source, stop, view.workspace[FRAMES]):
+            return False
+        copy(start_of(frame), view.workspace[FRAMES], log.frame_bytes)
+        source = stop
+    return source == end

@@ -15,14 +15,17 @@ from .records import (
     announced,
     follows_on,
     geometry,
+    is_cold,
     place_of,
     scatter,
     transfer,
+    was_cold,
 )
-from .stacks import BYTES_PER_NS, PATIENCE_NS, READ_NS, gather_stacks
+from .stacks import gather_stacks
 from .tables import (
     COMMITTED,
     CORRUPT,
+    FIRST_FRAME_LOG,
     FLAGS_AT,
     GONE,
     LINK_SHIFT,
@@ -35,11 +38,11 @@ from .tables import (
     RECOVERY_MASK,
     RECOVERY_SHIFT,
     SERIAL_MASK,
+    STEP_LOG,
     STREAM_SHIFT,
     TERMINAL,
     UNDRAWABLE,
     UNKNOWN_BLOCK,
-    WAS_COLD,
     Records,
     StoreView,
 )
@@ -52,7 +55,7 @@ VERIFY, DRAWABLE_ONLY = 1, 2
 PLACES, ADDRESSES, TOTALS, STORED, NUMBERS = range(5)
 
 # The clock is read after each tile; for small mapped rows, only after 1, 5, 21, 85 and then each
-# `_TILE_ROWS` more. Asking the system whether a page is cached would cost more than the copy.
+# `_TILE_ROWS` more.
 _TILE_ROWS, _SMALL_BYTES = 256, 1024
 # The processor fetches a few rows while a small tile is copied. Asked for all, it drops some.
 _MAPPED_TILE_ROWS, _FETCHED_ROWS = 8, 16
@@ -72,7 +75,7 @@ def gather(
 ) -> tuple[int, int]:
     """Fill `columns` for `ids[first:stop]`: those of the step log in `narrow`, the rest in `wide`.
 
-    The era in each id is set to that of its row. Returns a status, and the row it concerns.
+    Each id gets its row's recovery count. Returns a status, and the row it concerns.
     """
     fence()  # The caller read the counters that commit these rows before the rows are read.
     rows_at_once = work.shape[1] // 2
@@ -85,22 +88,20 @@ def gather(
         for number in range(len(view.logs)):
             if status != OK or number == view.episode_log:
                 continue
-            log, target = view.logs[number], start_of(narrow if number == 0 else wide)
+            log, target = view.logs[number], start_of(narrow if number == STEP_LOG else wide)
             if log.depth == 1 and log.codec == NO_CODEC:
                 status, row = _gather_log(
                     view, work, some, number, columns, target, len(ids), start, checks
                 )
             else:
-                links, totals = (
-                    work[NUMBERS + number],
-                    work[TOTALS, : len(some) * (checks & VERIFY)],
-                )
+                links = work[NUMBERS + number]
+                totals = work[TOTALS, : len(some) if checks & VERIFY else 0]
                 status, row = gather_stacks(
                     view, some, links, totals, number, columns, target, len(ids), start
                 )
         if status == OK and checks & VERIFY:
             status, row = _compare_checksums(work, len(some))
-        # A writer raises the floor before it reuses a block, so rows still above it were whole.
+        # A writer raises RECLAIMED_BEFORE before it reuses a block, so rows above it were whole.
         fence()
         gone_row = _first_gone(view.counters, some)
         if gone_row >= 0:
@@ -136,9 +137,9 @@ def _gather_log(
 ) -> tuple[int, int]:
     """Copy what `columns` want from one log. `ids` are the batch's rows from `start` on."""
     log = view.logs[number]
-    has_pointer = 0 < number < view.episode_log
+    has_pointer = STEP_LOG < number < view.episode_log
     is_verified = checks & VERIFY and has_pointer
-    low, high = (0, log.parts) if number == 0 or is_verified else (log.parts, 0)
+    low, high = (0, log.parts) if number == STEP_LOG or is_verified else (log.parts, 0)
     pieces = 0
     for column in columns:
         if column.log == number:
@@ -156,13 +157,14 @@ def _gather_log(
         return UNKNOWN_BLOCK, bad_row
 
     total = len(ids) * parts
-    is_announced, view.tools[WAS_COLD + number] = view.tools[WAS_COLD + number], 0
+    is_announced = was_cold(view, number)
     if is_announced:
         _announce_all(view, log, places[:total])
     span, is_mapped = parts * log.record_bytes, log.blocks << log.block_shift <= mapped_records
     most_rows = min(_MAPPED_TILE_ROWS if is_mapped else _TILE_ROWS, len(view.scratch) // span)
     most_rows = 1 if pieces else most_rows
-    row, fetched, tile_rows, clock, allowed = 0, 0, 1, nanoseconds(), PATIENCE_NS
+    row, fetched, tile_rows = 0, 0, 1
+    clock, all_reads, copied = nanoseconds(), 0, 0  # as of the last look at the clock
     while row < len(ids):
         stop = min(row + min(tile_rows, most_rows), len(ids))
         while fetched < min(stop + _FETCHED_ROWS, len(ids)):
@@ -171,14 +173,14 @@ def _gather_log(
         tile, own = addresses[row * parts : stop * parts], places[row * parts : stop * parts]
         reads, is_done = 0, False
         if pieces and tile[0] == 0 and _run_end(log, own, 0) == parts:
-            _list_pieces(view.tools[RANGES], columns, number, target, batch_rows, start + row)
+            _list_pieces(view.workspace[RANGES], columns, number, target, batch_rows, start + row)
             reads, is_done = 1, scatter(view, log, own[0], parts, pieces)
         if not is_done:
             if not is_mapped:
                 status, reads = _read_unmapped(view, log, own, tile)
                 if status != OK:
                     return status, row
-            if number == 0:
+            if number == STEP_LOG:
                 bad_row = _open_steps(view.logs, work, ids, row, tile, checks)
                 if bad_row >= 0:
                     return UNDRAWABLE, bad_row
@@ -189,16 +191,15 @@ def _gather_log(
                     work[TOTALS, at] = checksum.fold(work[TOTALS, at], digest)
             _copy_tile(columns, number, tile, low, parts, target, batch_rows, start + row)
 
-        allowed += reads * READ_NS + len(tile) * log.record_bytes // BYTES_PER_NS
+        all_reads, copied = all_reads + reads, copied + len(tile) * log.record_bytes
         tile_rows, row = tile_rows - (stop - row), stop
         if tile_rows == 0 or row == len(ids) or not is_mapped or span > _SMALL_BYTES:
             now = nanoseconds()
-            if now - clock > allowed:
-                view.tools[WAS_COLD + number] = 1
-                if not is_announced:
-                    _announce_all(view, log, places[stop * parts : total])
-                    is_announced = 1
-            tile_rows, clock, allowed = min(3 * row + 1, _TILE_ROWS), now, PATIENCE_NS
+            if is_cold(view, number, now - clock, all_reads, copied) and not is_announced:
+                _announce_all(view, log, places[stop * parts : total])
+                is_announced = 1
+            tile_rows = min(3 * row + 1, _TILE_ROWS)
+            clock, all_reads, copied = now, 0, 0
     return OK, 0
 
 
@@ -337,7 +338,7 @@ def _open_steps(
         own_ids[index] = (
             own_ids[index] & ~(RECOVERY_MASK << RECOVERY_SHIFT) | recovery_count << RECOVERY_SHIFT
         )
-    for frame_log in range(1, len(work) - NUMBERS):
+    for frame_log in range(FIRST_FRAME_LOG, len(work) - NUMBERS):
         log, both = logs[frame_log], work[NUMBERS + frame_log]
         links, counts = both[rows], both[len(both) // 2 :][rows]
         for index in range(len(steps)):
@@ -345,7 +346,7 @@ def _open_steps(
     if checks & VERIFY:
         totals, stored = work[TOTALS][rows], work[STORED][rows]
         for index in range(len(steps)):
-            digest = checksum.xxh64(steps[index] + FLAGS_AT, logs[0].record_bytes - FLAGS_AT)
+            digest = checksum.xxh64(steps[index] + FLAGS_AT, logs[STEP_LOG].record_bytes - FLAGS_AT)
             totals[index] = checksum.fold(own_ids[index], digest)
             stored[index] = load32(steps[index])
     return -1

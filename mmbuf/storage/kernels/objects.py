@@ -79,7 +79,7 @@ def knows_the_objects() -> bool:
 
 
 @kernel_with_gil
-def take_in(nodes: Records, types: Int64s, root: int, rows: int) -> int:
+def stage_objects(nodes: Records, types: Int64s, root: int, rows: int) -> int:
     """Stage `rows` rows, or with ONE a transition without that axis, from the dict at `root`.
 
     Returns how many leaves are left, which keep their `found`; or MISSHAPEN, and then all are.

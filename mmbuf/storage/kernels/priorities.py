@@ -60,7 +60,7 @@ def update(
     status = catch_up(view, tree, work[0, :0])
     if status != OK:
         return status, 0
-    log, nodes, records, evicted = view.logs[-1], work[0], work[1], 0
+    log, nodes, records, evicted = view.logs[view.priority_log], work[0], work[1], 0
     for row in range(len(ids)):
         stream, serial = ids[row] >> STREAM_SHIFT, ids[row] & SERIAL_MASK
         nodes[row] = 0

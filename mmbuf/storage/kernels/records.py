@@ -12,16 +12,27 @@ from . import calls
 from .jit import helper, kernel, routine
 from .machine import copy, fence, start_of, unsigned
 from .tables import (
+    CLOSED_EPISODE,
     COMMITTED,
     CORRUPT,
+    FIRST_FRAME_LOG,
     HEADER_BYTES,
+    LAST,
+    NO_NEXT,
     OK,
+    OPEN_EPISODE,
     RANGES,
     RECLAIMED_BEFORE,
     RECOVERY_COUNT,
+    TERMINAL,
+    UNDRAWABLE_ROW,
     UNKNOWN_BLOCK,
+    WAS_COLD,
     StoreView,
 )
+
+# A copy that takes longer than these allow has waited for the disk.
+_PATIENCE_NS, _READ_NS, _BYTES_PER_NS = 25_000, 1_500, 2
 
 
 class Geometry(NamedTuple):
@@ -58,6 +69,19 @@ def bounds_of(view: StoreView, stream: int) -> tuple[int, int]:
     end = hidden[1] if counters[RECOVERY_COUNT] == hidden[0] else counters[COMMITTED]
     fence()  # What the counter commits is read after it.
     return min(max(counters[RECLAIMED_BEFORE], end - view.stream_rows), end), end
+
+
+@helper
+def frame_logs(view: StoreView) -> range:
+    return range(FIRST_FRAME_LOG, view.episode_log)
+
+
+@helper
+def what_follows(flags: int) -> int:
+    """What a row follows, if the step before it has these flags."""
+    if flags & (NO_NEXT | TERMINAL) == NO_NEXT:
+        return UNDRAWABLE_ROW
+    return CLOSED_EPISODE if flags & LAST else OPEN_EPISODE
 
 
 @helper
@@ -117,7 +141,7 @@ def transfer(segments: Any, log: Any, place: int, count: int, address: int, writ
 def scatter(view: StoreView, log: Any, place: int, count: int, pieces: int) -> bool:
     """Try to read `count` adjacent records of one segment into the first `pieces` of RANGES."""
     descriptor = _segment_of(view.segments, log, place).descriptor
-    done = calls.scatter(descriptor, view.tools[RANGES], pieces, _offset_of(log, place))
+    done = calls.scatter(descriptor, view.workspace[RANGES], pieces, _offset_of(log, place))
     return bool(done == count * log.record_bytes)
 
 
@@ -176,12 +200,30 @@ def run_length(log: Any, number: int, count: int) -> int:
 def announce(view: StoreView, log: Any, place: int, count: int) -> None:
     """Have the disk start on `count` adjacent records of one segment. End with `announced`."""
     segment = _segment_of(view.segments, log, place)
-    calls.advise(view.tools[RANGES], segment, _offset_of(log, place), count * log.record_bytes)
+    calls.advise(view.workspace[RANGES], segment, _offset_of(log, place), count * log.record_bytes)
 
 
 @helper
 def announced(view: StoreView) -> None:
-    calls.submit(view.tools[RANGES])
+    calls.submit(view.workspace[RANGES])
+
+
+@helper
+def was_cold(view: StoreView, log_number: int) -> int:
+    """Whether the last gather from a log waited for the disk. The next starts by announcing."""
+    result: int = view.workspace[WAS_COLD + log_number]
+    view.workspace[WAS_COLD + log_number] = 0
+    return result
+
+
+@helper
+def is_cold(view: StoreView, log_number: int, nanoseconds: int, reads: int, size: int) -> bool:
+    """Whether copying `size` bytes, with this many system calls, took so long that it waited for
+    the disk. Asking the system whether a page is cached would cost more than the copy."""
+    if nanoseconds <= _PATIENCE_NS + reads * _READ_NS + size // _BYTES_PER_NS:
+        return False
+    view.workspace[WAS_COLD + log_number] = 1
+    return True
 
 
 @helper

@@ -9,7 +9,7 @@ from .columns import join
 from .frames import after_packed, frame_count, next_at, unpack
 from .jit import helper, routine
 from .machine import copy, prefetch, unsigned
-from .records import address_of, announce, announced, peek, place_of, run_length
+from .records import address_of, announce, announced, is_cold, peek, place_of, run_length, was_cold
 from .tables import (
     CORRUPT,
     FRAMES,
@@ -19,13 +19,9 @@ from .tables import (
     SHARED,
     STREAM_SHIFT,
     UNKNOWN_BLOCK,
-    WAS_COLD,
     Records,
     StoreView,
 )
-
-# A copy that takes longer than these allow has waited for the disk.
-PATIENCE_NS, READ_NS, BYTES_PER_NS = 25_000, 1_500, 2
 
 # Which of a transition's values are wanted.
 _OWN, _NEXT = 1, 2
@@ -63,7 +59,7 @@ def gather_stacks(
         if place >= 0:
             prefetch(address_of(view.segments, log, place))
 
-    is_announced, view.tools[WAS_COLD + number] = view.tools[WAS_COLD + number], 0
+    is_announced = was_cold(view, number)
     if is_announced:
         _announce_from(view, log, ids, links, wanted, 0)
     begin, held_low, held_high = 0, 0, 0
@@ -79,11 +75,11 @@ def gather_stacks(
             source = address + (first - base) * log.record_bytes
             frames = source - low * log.frame_bytes
             if log.codec != NO_CODEC:
-                frames, shift = view.tools[FRAMES], log.parts
+                frames, shift = view.workspace[FRAMES], log.parts
                 if row > 0 and ids[row] == ids[row - 1] + 1 and links[row] & SHARED:
                     shift = frame_count(log, links[row - 1]) - log.overlap
                 held = held_low - shift, held_high - shift, shift
-                if not _unpack_row(view.tools, log, source, stop - first, low, high, held):
+                if not _unpack_row(view.workspace, log, source, stop - first, low, high, held):
                     return CORRUPT, row
                 held_low, held_high = low, high
             for index in range(high * (len(totals) > 0)):
@@ -96,11 +92,9 @@ def gather_stacks(
                     join(to, own, log.frame_bytes, log.depth, column)
                     work_bytes += column.size
             work_bytes += (high - low) * log.frame_bytes
-        if nanoseconds() - clock > PATIENCE_NS + work_bytes // BYTES_PER_NS:
-            view.tools[WAS_COLD + number] = 1
-            if not is_announced:
-                _announce_from(view, log, ids, links, wanted, end)
-                is_announced = 1
+        if is_cold(view, number, nanoseconds() - clock, 0, work_bytes) and not is_announced:
+            _announce_from(view, log, ids, links, wanted, end)
+            is_announced = 1
         begin = end
     return OK, 0
 
@@ -157,7 +151,13 @@ def _announce_from(
 
 @helper
 def _unpack_row(
-    tools: Int64s, log: Any, source: int, size: int, low: int, high: int, held: tuple[int, int, int]
+    workspace: Int64s,
+    log: Any,
+    source: int,
+    size: int,
+    low: int,
+    high: int,
+    held: tuple[int, int, int],
 ) -> bool:
     """Put a range of a transition's frames in their places among `FRAMES`.
 
@@ -165,13 +165,13 @@ def _unpack_row(
     """
     end, frame_bytes = source + size, log.frame_bytes
     for index in range(high):
-        stop, target = after_packed(source, end), tools[FRAMES] + index * frame_bytes
+        stop, target = after_packed(source, end), workspace[FRAMES] + index * frame_bytes
         if stop > end:
             return False
         if index >= low:
             if held[0] <= index < held[1]:
                 copy(target, target + held[2] * frame_bytes, frame_bytes)
-            elif not unpack(tools, log, source, stop, target):
+            elif not unpack(workspace, log, source, stop, target):
                 return False
         source = stop
     return True

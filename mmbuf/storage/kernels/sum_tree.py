@@ -74,7 +74,7 @@ def _fault(view: StoreView, stream: int, serial: int, status: int) -> int:
 @helper
 def request(view: StoreView, tree: Tree, leaf: int) -> None:
     """Start fetching a leaf's priorities: into the processor's cache, or from the disk."""
-    log, (stream, start, stop) = geometry(view.logs[-1]), _rows_of(tree, leaf)
+    log, (stream, start, stop) = geometry(view.logs[view.priority_log]), _rows_of(tree, leaf)
     place = place_of(view.table, log, stream, start)
     if place < 0 or stop <= start:
         return
@@ -97,7 +97,7 @@ def sum_leaf(view: StoreView, tree: Tree, leaf: int) -> int:
     stream, start, stop = _rows_of(tree, leaf)
     total, least, greatest, widest = 0.0, NONE_BITS, 0, 0
     if start < stop:
-        status, address = peek(view, view.logs[-1], stream, start, stop - start)
+        status, address = peek(view, view.logs[view.priority_log], stream, start, stop - start)
         if status != OK:
             return _fault(view, stream, start, status)
         for index in range(stop - start):
@@ -211,7 +211,7 @@ def descend(
     announced(view)
     for row in range(len(ids)):
         stream, start, stop = _rows_of(tree, ids[row])
-        status, address = peek(view, view.logs[-1], stream, start, stop - start)
+        status, address = peek(view, view.logs[view.priority_log], stream, start, stop - start)
         if status != OK:
             return _fault(view, stream, start, status)
         passed, chosen = 0.0, 0
@@ -237,11 +237,13 @@ def descend_distinct(
     root: int,
     ids: Int64s,
     masses: Floats,
+    remaining: Floats,
     drawn: Int64s,
 ) -> int:
     """Like `descend`, but each row leaves the totals once drawn. Rows not to be had stay -1.
 
-    `drawn` is an empty set with room for `ids`. The totals are put back at the end.
+    `remaining` gets the total before each draw, and `drawn` is an empty set with room for `ids`.
+    The totals are put back at the end.
     """
     status = catch_up(view, tree, ids[:0])
     totals, count = tree.totals, 0
@@ -249,28 +251,24 @@ def descend_distinct(
         return status or NO_MASS
     ids[:] = -1
     while count < len(ids) and totals[root] > 0:
+        remaining[count] = totals[root]
         node, left = root, random_fraction(random) * totals[root]
         while node < len(totals) // 2:
             goes_right = left >= totals[2 * node] and totals[2 * node + 1] > 0
             node, left = 2 * node + goes_right, left - totals[2 * node] * goes_right
         stream, start, stop = _rows_of(tree, node)
-        status, address = peek(view, view.logs[-1], stream, start, stop - start)
+        status, address = peek(view, view.logs[view.priority_log], stream, start, stop - start)
         if status != OK:
             return _fault(view, stream, start, status)
         others, chosen, chosen_mass = 0.0, -1, 0.0
         for index in range(stop - start):
-            row_id, mass = (
-                stream << STREAM_SHIFT | (start + index),
-                _mass_of(load64(address + 8 * index)),
-            )
+            row_id = stream << STREAM_SHIFT | (start + index)
+            mass = _mass_of(load64(address + 8 * index))
             if mass > 0 and drawn[slot_of(drawn, row_id)] != row_id:
                 if left >= 0:
-                    others, chosen, chosen_mass, left = (
-                        others + chosen_mass,
-                        row_id,
-                        mass,
-                        left - mass,
-                    )
+                    others += chosen_mass
+                    chosen, chosen_mass = row_id, mass
+                    left -= mass
                 else:
                     others += mass
         if chosen < 0:  # Another handle has changed them.

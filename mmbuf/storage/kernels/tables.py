@@ -31,9 +31,16 @@ ID_MASK = (1 << 63) - 1
 ) = range(8)
 COUNTERS = 8
 
+# The logs are numbered: the step log, any frame logs, the episode log, and any priority log.
+STEP_LOG, FIRST_FRAME_LOG, NO_LOG = 0, 1, -1
+
 # A step record starts with a checksum, flags, an era, and a link into each frame log.
 FLAGS_AT, RECOVERY_AT, LINKS_AT = 4, 5, 6
 FIRST, LAST, TERMINAL, NO_NEXT = 1, 2, 4, 8
+NOT_FIRST = 16  # staged, and never stored: the caller said that this row starts no episode
+
+# What the next row of a stream follows.
+NOTHING, OPEN_EPISODE, CLOSED_EPISODE, UNDRAWABLE_ROW = range(4)
 
 # A link is the number of a transition's first record, and then two bits: whether its first frames
 # are the last of the row before, and whether next_X has frames apart from those of X. A link into
@@ -43,8 +50,8 @@ PLAIN_LINK_BYTES, PACKED_LINK_BYTES = 6, 12
 SIZE_BYTES = 4  # before each compressed frame. One that would not shrink is left as it is.
 NO_CODEC, LZ4, ZSTD = range(3)
 
-# What `StoreView.tools` has the addresses of. From WAS_COLD on, it says for each log whether the
-# last read had to wait for the disk.
+# What `StoreView.workspace` has the addresses of. From WAS_COLD on, it says for each log whether
+# the last read had to wait for the disk.
 FRAMES, MATCHES, ZSTD_PACK, ZSTD_PACKER, ZSTD_UNPACK, ZSTD_UNPACKER, RANGES, WAS_COLD = range(8)
 MATCHES_BYTES, SLACK_BYTES, MOST_RANGES = 1 << 15, 64, 1024
 
@@ -118,8 +125,9 @@ class StoreView(NamedTuple):
     hidden: Int64s  # (streams, 3): in era [0], this handle takes [1] rows and [2] episodes as all
     stream_rows: int
     table: NDArray[np.int32]  # (streams, ring entries): a block's slot plus one, also mapped
-    logs: Records  # LOG: the step log, the frame logs, the episode log, and any priority log
+    logs: Records  # LOG
     episode_log: int
+    priority_log: int  # or NO_LOG
     segments: Records  # SEGMENT
     scratch: Bytes  # room for the records of at least one transition from any one log
-    tools: Int64s  # Like the scratch, they belong to one thread at a time.
+    workspace: Int64s  # Like the scratch, they belong to one thread at a time.

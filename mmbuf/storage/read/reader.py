@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import Error, MissingRowError
+from ...errors import Error, MissingRowError, stated
 from ...fields.encodings import FieldEncoding
 from ...fields.values import Array, Bytes, Int64s
 from .. import system
@@ -28,6 +28,7 @@ from ..kernels.tables import (
     OK,
     PRIORITY,
     SERIAL_MASK,
+    STEP_LOG,
     STREAM_SHIFT,
     UNKNOWN_BLOCK,
     StoreView,
@@ -57,21 +58,24 @@ class Projection:
         steps: bool = False,
     ) -> None:
         wanted = [
-            (layout.locations.get(n, FieldLocation(0, 0, 0)), layout.encodings[n]) for n in leaves
+            (layout.locations.get(n, FieldLocation(STEP_LOG)), layout.encodings[n]) for n in leaves
         ]
         # Only a read of whole transitions has all the bytes that the checksum covers.
-        self.checks = VERIFY if len(wanted) == len(layout.encodings) else 0
+        self.is_whole = len(wanted) == len(layout.encodings)
         if priorities and layout.priority_log is not None:
-            wanted.append(
-                (FieldLocation(layout.priority_log, 0, 0), FieldEncoding.plain((), PRIORITY))
-            )
+            wanted.append((FieldLocation(layout.priority_log), FieldEncoding.plain((), PRIORITY)))
         if flags:
-            wanted.append((FieldLocation(0, 0, FLAGS_AT), FieldEncoding.plain((), _BYTE)))
+            wanted.append(
+                (FieldLocation(STEP_LOG, offset=FLAGS_AT), FieldEncoding.plain((), _BYTE))
+            )
         if checksums:
-            wanted.append((FieldLocation(0, 0, 0), FieldEncoding.plain((), np.dtype("<u4"))))
+            wanted.append((FieldLocation(STEP_LOG), FieldEncoding.plain((), np.dtype("<u4"))))
         if steps:
             wanted.append(
-                (FieldLocation(0, 0, 0), FieldEncoding.plain((layout.logs[0].record_bytes,), _BYTE))
+                (
+                    FieldLocation(STEP_LOG),
+                    FieldEncoding.plain((layout.logs[STEP_LOG].record_bytes,), _BYTE),
+                )
             )
         # The kernel is given their addresses.
         self._lookups = [
@@ -85,7 +89,7 @@ class Projection:
         views: dict[int, tuple[tuple[int, ...], Any, bool, int]] = {}
         for index in sorted(range(len(wanted)), key=lambda at: -wanted[at][1].leaf.dtype.alignment):
             location, encoding = wanted[index]
-            is_wide, leaf = location.log > 0, encoding.leaf
+            is_wide, leaf = location.log != STEP_LOG, encoding.leaf
             views[index] = (leaf.shape, leaf.dtype, is_wide, self._row_bytes[is_wide])
             if leaf.nbytes:
                 table.append(
@@ -126,8 +130,9 @@ def _column(
 
 def _number_pieces(table: Array, layout: Layout) -> None:
     """Find the logs whose columns are large, and are together whole records as stored."""
-    for number, log in enumerate(layout.logs[: layout.episode_log]):
-        if number == 0 or log.frame_bytes < _PIECE_BYTES:
+    for number in layout.frame_logs:
+        log = layout.logs[number]
+        if log.frame_bytes < _PIECE_BYTES:
             continue
         own = np.flatnonzero(table["log"] == number)
         if 0 < len(own) <= MOST_RANGES and not table["table"][own].any():
@@ -142,8 +147,8 @@ class Reader:
 
     def __init__(self, files: LogFiles) -> None:
         self.files, self.layout = files, files.layout
-        self._tools = Scratch(self.layout, files.view)
-        self.view = self._tools.view
+        self._scratch = Scratch(self.layout, files.view)
+        self.view = self._scratch.view
         self._split_bytes = (
             _COMPRESSED_SPLIT_BYTES if self.layout.packing.compress else _SPLIT_BYTES
         )
@@ -161,8 +166,8 @@ class Reader:
     @cached_property
     def _other(self) -> tuple[StoreView, Int64s]:
         """The second thread's memory, which most readers never need."""
-        self._other_tools = Scratch(self.layout, self.view)
-        return self._other_tools.view, self._work_table()
+        self._other_scratch = Scratch(self.layout, self.view)
+        return self._other_scratch.view, self._work_table()
 
     def _work_table(self) -> Int64s:
         return np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
@@ -176,19 +181,19 @@ class Reader:
         return other if own[0] == OK else own
 
     def attempt(
-        self, ids: Int64s, columns: Projection, checks: int
+        self, ids: Int64s, projection: Projection, checks: int
     ) -> tuple[int, int, list[Array]]:
         """Gather `ids`, setting their eras. Returns a status, the row it concerns, and arrays.
 
         `ids` must be a contiguous, one-dimensional int64 array.
         """
-        narrow, wide, arrays = columns.allocate(rows := len(ids))
+        narrow, wide, arrays = projection.allocate(rows := len(ids))
         known, kernel = -1, self._gather
         if len(wide) >= self._split_bytes and system.core_count() > 1:
             kernel = self._gather_halves
         remaps = (watch := self.files.state.watch) and watch.remaps
         while True:
-            status, row = kernel(ids, columns.table, narrow, wide, checks, 0, rows)
+            status, row = kernel(ids, projection.table, narrow, wide, checks, 0, rows)
             if watch and remaps != (remaps := watch.follow()):  # It may have read stale maps.
                 continue
             if status == OK:
@@ -197,15 +202,26 @@ class Reader:
                 return status, row, []
             known = self.files.known_blocks
 
-    def read(self, ids: Int64s, columns: Projection, verify: bool = False) -> list[Array]:
-        """Gather `ids`, setting their eras, and verify them if asked or if they are whole rows."""
-        status, row, arrays = self.attempt(ids, columns, VERIFY if verify else columns.checks)
+    def read(self, ids: Int64s, projection: Projection, verify: bool | None = None) -> list[Array]:
+        """Like `attempt`, but a fault is raised. By default it verifies only whole rows."""
+        is_verified = projection.is_whole if verify is None else verify
+        status, row, arrays = self.attempt(ids, projection, VERIFY if is_verified else 0)
         if status != OK:
             raise self.fault(status, int(ids[row]))
         return arrays
 
+    def read_if_held(self, ids: Int64s, projection: Projection) -> list[Array] | None:
+        """Unverified, as samples are. None if a writer has overtaken some of the rows."""
+        status, row, arrays = self.attempt(ids, projection, 0)
+        if status not in (OK, GONE):
+            raise self.fault(status, int(ids[row]))
+        return arrays if status == OK else None
+
     def fault(self, status: int, row_id: int) -> Error:
-        subject = f"transition {row_id & SERIAL_MASK} of stream {row_id >> STREAM_SHIFT}"
+        subject = "transition {serial} of stream {stream}"
+        facts = {"serial": row_id & SERIAL_MASK, "stream": row_id >> STREAM_SHIFT}
         if status == GONE:
-            return MissingRowError(f"{subject} was evicted while it was being read")
-        return self.files.fault(status, subject)
+            return stated(
+                MissingRowError, subject + " was evicted while it was being read", **facts
+            )
+        return self.files.fault(status, subject, **facts)

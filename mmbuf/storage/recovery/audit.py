@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...errors import DiskError, FormatError
 from ...fields.values import Int64s
-from ..format.ids import ids_of
+from ..format.ids import ALL_STREAMS, ids_of
 from ..kernels.gather import VERIFY
 from ..kernels.tables import (
     COMMITTED,
@@ -18,6 +18,7 @@ from ..kernels.tables import (
     OK,
     RECOVERY_COUNT,
     SERIAL_MASK,
+    STEP_LOG,
     TERMINAL,
     UNKNOWN_BLOCK,
 )
@@ -33,7 +34,7 @@ def audit(
     reader: Reader, alpha: float | None, run_bytes: int, progress: Callable[[int, int], object]
 ) -> Iterator[str]:
     """Yield a line for each range of damaged rows. Hold a lease."""
-    held, done = episodes.held_episodes(reader.files, -1), 0
+    held, done = episodes.held_episodes(reader.files, ALL_STREAMS), 0
     total = int((held.ends - held.oldest).sum())
     for stream, oldest, end, low, high in zip(*(each.tolist() for each in held[:5]), strict=True):
         check = _Stream(reader, alpha, stream, range(low, high))
@@ -77,7 +78,7 @@ class _Stream:
 
     def some(self, ids: Int64s, run_bytes: int) -> tuple[Int64s, dict[str, NDArray[np.bool_]]]:
         """Check the first of `ids`, and return them, and which have each fault."""
-        ids = ids[: max(1, run_bytes // (self._reader.layout.logs[0].record_bytes + 64))]
+        ids = ids[: max(1, run_bytes // (self._reader.layout.logs[STEP_LOG].record_bytes + 64))]
         try:
             ids, arrays, _ = read_run(self._reader, ids, self._columns, run_bytes)
         except (FormatError, DiskError):

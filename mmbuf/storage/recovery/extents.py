@@ -7,7 +7,6 @@ import numpy as np
 from ...errors import damaged
 from ...fields.values import Int64s
 from ..files.logs import TABLE_NAME, LogFiles
-from ..format.links import links_of
 from ..kernels.tables import EPISODES_RECLAIMED, RECLAIMED_BEFORE, STREAM_SHIFT
 from ..read.reader import Projection, Reader
 
@@ -65,7 +64,7 @@ def record_numbers(reader: Reader, streams: Int64s, serials: Int64s, past: bool 
     numbers = np.repeat(serials[:, np.newaxis] + past, len(layout.logs), axis=1)
     ids = streams << STREAM_SHIFT | serials
     [steps] = reader.read(ids, Projection(layout, [], steps=True), verify=True)
-    for number in range(1, layout.episode_log):
-        links = links_of(layout, number, steps)
+    for number in layout.frame_logs:
+        links = layout.links(number, steps)
         numbers[:, number] = links.firsts + past * links.records
     return numbers

@@ -19,6 +19,7 @@ from ..kernels.tables import (
     RECOVERY_COUNT,
     RECOVERY_MASK,
     RECOVERY_SHIFT,
+    STEP_LOG,
 )
 from ..read.episodes import episode_records, first_episodes
 from ..read.reader import Projection, Reader
@@ -70,7 +71,7 @@ def _repair(reader: Reader, blocks: Blocks, found: LiveExtents) -> None:
     """Keep the whole rows, and start a new era, so that no id of a lost row is issued again."""
     files, streams = reader.files, found.streams
     counters = files.state.counters
-    ends, episodes = found.heads[:, 0], found.heads[:, reader.layout.episode_log]
+    ends, episodes = found.heads[:, STEP_LOG], found.heads[:, reader.layout.episode_log]
     files.sync()
     counters[streams, CHECKSUM] = CLAIMED
     counters[streams, COMMITTED] = ends
@@ -88,14 +89,14 @@ def _whole_ends(reader: Reader, streams: Int64s) -> tuple[Int64s, Int64s]:
     After a kill that is at the committed position. After a power loss the counter may have reached
     the disk before its rows did, and only the checksums can tell the two apart.
     """
-    files, columns = reader.files, Projection(reader.layout, [], priorities=True, flags=True)
+    files, projection = reader.files, Projection(reader.layout, [], priorities=True, flags=True)
     counters = files.state.view[streams]
     episodes = first_episodes(reader, streams, counters[:, DURABLE], counters[:, DURABLE_EPISODES])
     for at in np.flatnonzero(counters[:, COMMITTED] > counters[:, DURABLE]).tolist():
         stream, (start, end) = int(streams[at]), counters[at, [DURABLE, COMMITTED]].tolist()
         while start < end:
             ids = ids_of(stream, start, min(end, start + _ROWS_AT_ONCE))
-            status, row, arrays = reader.attempt(ids, columns, VERIFY)
+            status, row, arrays = reader.attempt(ids, projection, VERIFY)
             if status < 0:
                 raise reader.fault(status, int(ids[row]))
             if status != OK:

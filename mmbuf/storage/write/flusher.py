@@ -13,7 +13,14 @@ from ...fields.values import Int64s
 from ..files.blocks import Blocks
 from ..files.locks import Locks
 from ..files.logs import LogFiles
-from ..kernels.tables import COMMITTED, DURABLE, DURABLE_EPISODES, EPISODES, RECLAIMED_BEFORE
+from ..kernels.tables import (
+    COMMITTED,
+    DURABLE,
+    DURABLE_EPISODES,
+    EPISODES,
+    RECLAIMED_BEFORE,
+    STEP_LOG,
+)
 from ..read.episodes import first_episodes
 from ..read.reader import Reader
 from ..recovery.extents import record_numbers
@@ -88,7 +95,7 @@ class Flusher:
             )
             if least is not None:
                 floors = np.maximum(floors, least[streams])
-            moved = floors > self._blocks.tails[streams, 0]
+            moved = floors > self._blocks.tails[streams, STEP_LOG]
             is_dirty = (counters[streams, DURABLE] != ends).any()
             if not (everything or is_dirty or moved.any()):
                 return

@@ -8,35 +8,45 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import BusyError, DiskError, disk_errors
-from ...fields.values import Array, Bytes, Int64s
+from ...errors import BusyError, DiskError, disk_errors, stated
+from ...fields import trees
+from ...fields.values import Array, Batch, Int64s
 from ..files.blocks import Blocks
 from ..files.locks import GATE, STREAMS, Locks
 from ..files.state import CLAIMED
 from ..format.layout import waiting_allowance
-from ..format.links import ShiftWatch, links_of
-from ..kernels.append import append
-from ..kernels.jit import bound
-from ..kernels.tables import CHECKSUM, COMMITTED, DURABLE, EPISODES, NO_ROOM, OK, STREAM_SHIFT
-from ..kernels.write_state import (
-    CLOSED_EPISODE,
+from ..kernels.append import (
     CURSORS,
     HEAD,
     LAST_LINK,
     LAST_RECORDS,
-    NOTHING,
-    OPEN_EPISODE,
     RESERVED,
     WANTED,
     WriteState,
-    what_follows,
+    append,
 )
-from ..priorities import encode
+from ..kernels.jit import bound
+from ..kernels.records import what_follows
+from ..kernels.tables import (
+    CHECKSUM,
+    CLOSED_EPISODE,
+    COMMITTED,
+    DURABLE,
+    EPISODES,
+    NO_ROOM,
+    NOTHING,
+    OK,
+    OPEN_EPISODE,
+    STEP_LOG,
+    STREAM_SHIFT,
+)
+from ..priorities import Priorities
 from ..read.reader import Projection, Reader
 from ..recovery import repair
 from ..recovery.extents import LiveExtents, live_extents
 from .flusher import Flusher
-from .stage import Stage, checked_arrays, end_flag_table, staged_flags
+from .rows import checked_rows
+from .stage import ShiftWatch, Stage, end_flag_table
 
 _WEIGH_EVERY_BYTES = 256 * 1024
 _UNSYNCED_BYTES = 2 * 10**9  # as added. Opening after a crash has to verify them.
@@ -45,23 +55,19 @@ _WAKING_SHARE = 0.4
 
 
 class Writer:
-    """Not thread-safe. A stream is claimed when a row is first added to it.
+    """Not thread-safe. A stream is claimed when a row is first added to it."""
 
-    A priority is a `PRIORITY` record as an int64, and is ignored if the buffer keeps none.
-    """
-
-    def __init__(self, reader: Reader, locks: Locks, alpha: float | None) -> None:
-        self._alpha = alpha
+    def __init__(self, reader: Reader, locks: Locks, priorities: Priorities | None) -> None:
+        self._priorities, self._alpha = priorities, priorities.alpha if priorities else None
         self._files, self._reader, self._locks = (files := reader.files), reader, locks
         self._state, self._view = files.state, files.view
         self._layout = layout = files.layout
-        self.schema, self.encodings = layout.schema, layout.encodings
         self._is_claimed = np.zeros(layout.streams, bool)
         self.blocks = Blocks(files, locks)
         self.flusher = Flusher(files, locks, self.blocks, self._is_claimed)
         self._unweighed_bytes = 0  # reserved since the waiting rows were last counted
         self._watch = ShiftWatch(layout)
-        self._stage = stage = Stage(layout)
+        self._stage = stage = Stage(layout, self._alpha)
         self._write_state = WriteState(
             stage.memory,
             stage.starts,
@@ -74,36 +80,32 @@ class Writer:
             np.zeros(stage.rows, np.int64),
             np.zeros((len(layout.logs), 2 * max(log.parts for log in layout.logs)), np.int64),
         )
-        self._kernel = bound(append, self._view, self._write_state, 0, 0, 0)
+        self._kernel = bound(append, self._view, self._write_state, 0, 0, 0, False)
         # One element of a memoryview takes a third of the time that one of an array does.
-        arrays = self._is_claimed, stage.flags, self._write_state.streams, self._write_state.ids
-        self._views = tuple(array.data for array in arrays)
+        arrays = self._is_claimed, self._write_state.streams, self._write_state.ids
+        self._elements = tuple(array.data for array in arrays)
 
-    def add(self, fields: dict[str, Any], flags: int, priority: int, stream: int) -> int:
-        """Check and append one transition, and return its id."""
-        self._stage.put(fields)
-        is_claimed, own_flags, streams, ids = self._views
+    def add(self, fields: dict[str, Any], stream: int) -> int:
+        """Check and append one transition, and return its stored id."""
+        if not self._stage.put(fields) and self._priorities is not None:
+            self._stage.priorities[0] = self._priorities.default(np.array([stream]))
+        is_claimed, streams, ids = self._elements
         if not is_claimed[stream]:
             self.claim(np.array([stream]))
-        own_flags[0], streams[0] = flags, stream
-        if priority:  # A record is never zero, so zero means that the buffer keeps none.
-            self._stage.priorities[0] = priority
-        if self._kernel(self._view, self._write_state, 0, 1, 1)[0] != OK:
-            self._append(1, 1)
-        if self._watch.is_watching:
-            self._watch.see(self._stage.steps[:1])
+        streams[0] = stream
+        self._append(1, 1)
         return ids[0]
 
-    def add_fields(
-        self, fields: dict[str, Any], flags: Bytes, priorities: Int64s, streams: int | Int64s
-    ) -> Int64s:
-        """Check all the rows, and then do as `add_rows` does. The next call may reuse the ids."""
-        if not 0 < len(flags) <= self._stage.rows:
-            arrays = checked_arrays(self.encodings, self.schema.flatten(fields), len(flags))
-            return self.add_rows(arrays, flags, priorities, streams)
-        self._stage.put(fields, len(flags))
-        self._require_claims(streams)
-        return self._add_staged(flags, priorities, streams)
+    def add_rows(self, fields: dict[str, Any], rows: int, streams: int | Int64s) -> Int64s:
+        """Append rows to one stream, or a row to each of several, unless any is refused.
+
+        Returns their stored ids.
+        """
+        if 0 < rows <= self._stage.rows:  # Staging checks them.
+            return self._add_piece(fields, rows, streams, 0).copy()
+        schema, encodings = self._layout.schema, self._layout.encodings
+        arrays = checked_rows(fields, (rows,), schema, encodings, self._alpha)
+        return self._add_in_pieces(arrays, rows, streams)
 
     def add_arrays(
         self,
@@ -114,23 +116,11 @@ class Writer:
         priorities: Array | None,
     ) -> None:
         """Append an array for each leaf, as an archive gives them. A priority defaults to 1."""
-        priorities = np.ones(len(first)) if priorities is None else priorities.astype(np.float64)
-        flags = staged_flags(first.shape, first, has_next)
-        self.add_rows(arrays, flags, encode(priorities, self._alpha or 0), stream)
-
-    def add_rows(
-        self, arrays: Sequence[Array], flags: Bytes, priorities: Int64s, streams: int | Int64s
-    ) -> Int64s:
-        """Append checked arrays to one stream, or a row to each of several. Returns the ids."""
-        ids = np.empty(len(flags), np.int64)
-        if len(ids):
-            self._require_claims(streams)
-        for start in range(0, len(ids), self._stage.rows):
-            rows = slice(start, min(start + self._stage.rows, len(ids)))
-            self._stage.put_many(arrays, rows.start, rows.stop)
-            own = streams if isinstance(streams, int) else streams[rows]
-            ids[rows] = self._add_staged(flags[rows], priorities[rows], own, start)
-        return ids
+        fields = trees.fill(self._layout.schema.template, arrays)
+        fields |= {"_first": first, "_has_next": has_next}
+        if self._alpha is not None:
+            fields["_priority"] = np.ones(len(first)) if priorities is None else priorities
+        self._add_in_pieces(fields, len(first), stream)
 
     def claim(self, streams: Int64s) -> None:
         """Become the writer of all of these streams, or of no more than before."""
@@ -179,8 +169,13 @@ class Writer:
         try:
             for stream in streams.tolist():
                 if not self._locks.take(STREAMS + stream):
-                    why = f"another handle is writing to stream {stream}; close it first"
-                    raise BusyError(errno.EWOULDBLOCK, why, str(self._files.folder))
+                    raise stated(
+                        BusyError,
+                        "another handle is writing to stream {stream}; close it first",
+                        errno=errno.EWOULDBLOCK,
+                        folder=self._files.folder,
+                        stream=stream,
+                    )
             is_lost = (self._state.view[streams, CHECKSUM] == CLAIMED).any()
             with self.flusher.turn if is_lost else nullcontext():
                 self._adopt(repair.resume(self._reader, self.blocks, streams))
@@ -194,21 +189,39 @@ class Writer:
         if np.count_nonzero(~self._is_claimed[streams]):
             self.claim(np.atleast_1d(streams))
 
-    def _add_staged(
-        self, flags: Bytes, priorities: Int64s, streams: int | Int64s, stored: int = 0
+    def _add_in_pieces(self, arrays: Batch, rows: int, streams: int | Int64s) -> Int64s:
+        ids, default = np.empty(rows, np.int64), None
+        if rows:
+            self._require_claims(streams)
+        if self._priorities is not None and "_priority" not in arrays:
+            default = self._priorities.default(np.atleast_1d(streams))
+        for start in range(0, rows, self._stage.rows):
+            piece = slice(start, min(start + self._stage.rows, rows))
+            own = streams if isinstance(streams, int) else streams[piece]
+            fields = trees.rows_of(arrays, piece)
+            ids[piece] = self._add_piece(fields, piece.stop - start, own, start, default)
+        return ids
+
+    def _add_piece(
+        self,
+        fields: dict[str, Any],
+        rows: int,
+        streams: int | Int64s,
+        stored: int,
+        default: int | None = None,
     ) -> Int64s:
-        """Returns the ids, in memory that the next call reuses."""
-        stage, writer, count = self._stage, self._write_state, len(flags)
-        stage.flags[:count], stage.priorities[:count] = flags, priorities
+        """Rows that fit the stage, after `stored` others. The next call reuses the ids' memory."""
+        if not self._stage.put(fields, rows) and self._priorities is not None:
+            default = default or self._priorities.default(np.atleast_1d(streams))
+            self._stage.priorities[:rows] = default
+        self._require_claims(streams)
         if isinstance(streams, int):
-            writer.streams[0] = streams
-            self._append(1, count, stored)
+            self._write_state.streams[0] = streams
+            self._append(1, rows, stored)
         else:
-            writer.streams[:count] = streams
-            self._append(count, 1, stored)
-        if self._watch.is_watching:
-            self._watch.see(stage.steps[:count])
-        return writer.ids[:count]
+            self._write_state.streams[:rows] = streams
+            self._append(rows, 1, stored)
+        return self._write_state.ids[:rows]
 
     def _disclaim(self, streams: Int64s) -> None:
         self._is_claimed[streams] = False
@@ -216,11 +229,11 @@ class Writer:
             self._locks.drop(STREAMS + stream)
 
     def _adopt(self, found: LiveExtents) -> None:
-        writer, streams, ends = self._write_state, found.streams, found.heads[:, 0]
+        writer, streams, ends = self._write_state, found.streams, found.heads[:, STEP_LOG]
         self.blocks.adopt(found)
         writer.cursors[streams] = found.heads[:, :, np.newaxis]
         writer.follows[streams], writer.returns[streams] = NOTHING, np.nan
-        held = found.tails[:, 0] < ends
+        held = found.tails[:, STEP_LOG] < ends
         streams, newest = streams[held], streams[held] << STREAM_SHIFT | ends[held] - 1
         flags, steps = self._reader.read(
             newest, Projection(self._layout, [], flags=True, steps=True)
@@ -228,16 +241,15 @@ class Writer:
         # Only a next observation can show that an episode goes on after reopening.
         least = OPEN_EPISODE if self._view.logs["is_observation"].any() else CLOSED_EPISODE
         writer.follows[streams] = [max(least, what_follows(each)) for each in flags.tolist()]
-        for number in range(1, self._layout.episode_log):
-            links, cursors = links_of(self._layout, number, steps), writer.cursors[:, number]
+        for number in self._layout.frame_logs:
+            links, cursors = self._layout.links(number, steps), writer.cursors[:, number]
             cursors[streams, LAST_LINK], cursors[streams, LAST_RECORDS] = links.words, links.records
 
     def _append(self, runs: int, rows: int, stored: int = 0) -> None:
-        run, freed_at = 0, -1
-        while True:
-            status, run = self._kernel(self._view, self._write_state, run, runs, rows)
-            if status == OK:
-                return
+        """Append the stage, as `runs` of `rows` rows, each for one stream."""
+        status, run = self._kernel(self._view, self._write_state, 0, runs, rows, False)
+        freed_at = -1
+        while status != OK:
             stream = int(self._write_state.streams[run])
             try:
                 with disk_errors(self._files.folder):
@@ -247,19 +259,23 @@ class Writer:
                         freed_at = run
                         self.flusher.flush()
                     else:
-                        raise self._files.fault(status, f"the end of stream {stream}")
+                        raise self._files.fault(status, "the end of stream {stream}", stream=stream)
             except DiskError as error:
                 if stored + run:
                     error.strerror = f"{error.strerror}, after storing {stored + run:,} of the rows"
                 raise
+            status, run = self._kernel(self._view, self._write_state, run, runs, rows, True)
+        if self._watch.is_watching:
+            self._watch.see(self._stage.steps[: runs * rows])
 
     def _make_room(self, stream: int) -> None:
         self._files.require_sound()
         cursors, layout = self._write_state.cursors[stream].tolist(), self._layout
         wanted = [cursor[WANTED] for cursor in cursors]
-        if wanted[0] >= (serials := self._state.ids.serials) - layout.waiting_rows:
-            raise DiskError(f"stream {stream} has used up its {serials:,} positions")
-        evicted = wanted[0] - int(self.blocks.tails[stream, 0]) - layout.stream_rows
+        if wanted[STEP_LOG] >= (serials := self._state.ids.serials) - layout.waiting_rows:
+            template = "stream {stream} has used up its {serials:,} serial numbers"
+            raise stated(DiskError, template, stream=stream, serials=serials)
+        evicted = wanted[STEP_LOG] - int(self.blocks.tails[stream, STEP_LOG]) - layout.stream_rows
         waiting, unsynced = self._weigh()
         waiting = max(waiting, evicted / layout.waiting_rows)
         if evicted > layout.most_rows - layout.stream_rows or not self.blocks.fits(stream, wanted):
@@ -291,7 +307,7 @@ class Writer:
         self._unweighed_bytes = 0
         layout, counters = self._layout, self._state.view[self._is_claimed]
         unsynced = int((counters[:, COMMITTED] - counters[:, DURABLE]).sum())
-        held = counters[:, COMMITTED] - self.blocks.tails[self._is_claimed, 0]
+        held = counters[:, COMMITTED] - self.blocks.tails[self._is_claimed, STEP_LOG]
         live = int(np.minimum(held, layout.stream_rows).sum())
         waiting = (int(held.sum()) - live) / waiting_allowance(layout.row_bytes, live)
         return waiting, unsynced * layout.row_bytes / _UNSYNCED_BYTES

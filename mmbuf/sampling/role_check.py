@@ -4,54 +4,53 @@ import math
 
 import numpy as np
 
-from ..errors import SchemaError
+from ..errors import CopyCall, SchemaError, stated
 from ..fields import dtypes
 from ..fields.roles import FLAGS
 from ..fields.schema import Schema
-from ..storage.format.ids import Ranges
-from ..storage.kernels.tables import LAST, OK, STREAM_SHIFT
-from ..storage.read.reader import Projection, Reader
+from ..storage.index import ALL_STREAMS, Index, Ranges
 from .request import Request
 
 _ROWS_AT_ONCE = 4096
 _LEAST_ROWS = 3  # Any counter starts with a 0 and a 1.
 
 
-class Doubts:
+class RoleCheck:
     """Not thread-safe. A number could be an end flag while it has been 0 and 1, and nothing else.
 
     Beside `done`, which shows where episodes end but not why, it must also keep one value until an
     end. Most show at once that they are no flag. One that does not is read once for each row.
     """
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._schema = reader, (schema := reader.layout.schema)
-        roles, suspects = schema.roles, _suspects(schema)
+    def __init__(self, index: Index) -> None:
+        self._index, self._schema = index, index.schema
+        roles, suspects = index.schema.roles, _suspects(index.schema)
         self._knows_ends = bool(roles.get("done") or roles.get("not_done"))
-        is_settled = "terminated" in roles or (roles.get("done") and roles.get("not_done"))
+        knows_why = "terminated" in roles or (roles.get("done") and roles.get("not_done"))
         # For each: its zeros and ones within episodes, and those in their last rows.
-        self._counts = {number: np.zeros((2, 2), int) for number in suspects if not is_settled}
-        self._seen = np.zeros(reader.layout.streams, np.int64)
-        self._unknown_ends, self._unknown_steps = _unknown_to_format_1(schema)
-        numbers = (schema.leaves[number] for number in suspects if "reward" not in roles)
+        self._counts = {number: np.zeros((2, 2), int) for number in suspects if not knows_why}
+        self._unseen = np.zeros(1, np.int64)  # for each stream, the first id not yet counted
+        self._unknown_ends, self._unknown_steps = _unknown_to_format_1(index.schema)
+        numbers = (index.schema.leaves[number] for number in suspects if "reward" not in roles)
         self._rewards = [leaf.path for leaf in numbers if leaf.dtype != bool]
 
     def check(self, request: Request) -> None:
         window, sums = request.window, (request.n_step or 1) > 1
         is_cut = window and not window.cross_episodes and (window.length > 1 or window.pad)
-        if not (sums or is_cut):
+        if not (sums or is_cut or request.whole_episodes):
             return
-        folder = str(self._reader.files.folder)
-        if unknown := self._unknown_ends + self._unknown_steps * sums:
-            raise SchemaError(
-                f"this buffer was stored by an mmbuf that did not know {_listed(unknown)} by name, "
-                f"so this draw would be wrong; draw from the copy that "
-                f"mmbuf.convert({folder!r}, NEW_FOLDER) makes"
+        if unknown := self._unknown_ends + (self._unknown_steps if sums else []):
+            raise stated(
+                SchemaError,
+                "this buffer was stored by an mmbuf that did not know {names} by name, so this "
+                "draw would be wrong; draw from the copy that {copy} makes",
+                names=_listed(unknown),
+                copy=CopyCall(self._index.folder),
             )
         flags = self._possible_flags() if sums or not self._knows_ends else {}
         rewards = [path for path in self._rewards if sums and path not in flags]
         if flags or rewards:
-            raise SchemaError(_refusal(folder, flags, rewards, self._schema))
+            raise self._refusal(flags, rewards)
 
     def _possible_flags(self) -> dict[str, str]:
         """By each one's path, the role that its values suggest."""
@@ -66,41 +65,51 @@ class Doubts:
         return found
 
     def _count_new_rows(self) -> None:
-        oldest, ends = self._reader.files.state.bounds()
-        starts = np.clip(self._seen, oldest, ends)
-        firsts, counts = np.arange(len(ends)) << STREAM_SHIFT | starts, ends - starts
-        for ids in Ranges(firsts, counts).pieces(_ROWS_AT_ONCE):
+        firsts, counts = self._index.rows(ALL_STREAMS)
+        ends = firsts + counts
+        firsts = np.clip(self._unseen, firsts, ends)
+        for ids in Ranges(firsts, ends - firsts).pieces(_ROWS_AT_ONCE):
             if not (numbers := list(self._counts)):
                 break
-            columns = Projection(self._reader.layout, numbers, flags=True)
-            status, _, arrays = self._reader.attempt(ids, columns, 0)
-            for number, array in zip(numbers, arrays if status == OK else (), strict=False):
-                values, is_last = dtypes.widened(array), arrays[-1] & LAST != 0
+            if (found := self._index.values(ids, numbers)) is None:
+                continue
+            arrays, is_last = found
+            for number, array in zip(numbers, arrays, strict=True):
+                values = dtypes.widened(array)
                 parts = values[~is_last], values[is_last]
-                found = [[(part == 0).sum(), (part == 1).sum()] for part in parts]
-                self._counts[number] += found
+                binary = [[(part == 0).sum(), (part == 1).sum()] for part in parts]
+                self._counts[number] += binary
                 varies = self._knows_ends and self._counts[number][0].all()
-                if varies or np.sum(found) < values.size:
+                if varies or np.sum(binary) < values.size:
                     del self._counts[number]
-        self._seen = ends
+        self._unseen = ends
 
-
-def _refusal(folder: str, flags: dict[str, str], rewards: list[str], schema: Schema) -> str:
-    causes = [f"{_listed(list(flags))} could be an end flag"] * bool(flags)
-    causes += [f"{_listed(rewards)} could be the reward"] * bool(rewards)
-    named = [(role, path) for path, role in flags.items()] + [("reward", path) for path in rewards]
-    roles = [role for role, _ in named]
-    example = {
-        role: path if roles.count(role) == 1 and path in schema.tree else "FIELD"
-        for role, path in named
-    }
-    absent = dict.fromkeys(["terminated"] * bool(flags) + ["reward"] * bool(rewards))
-    return (
-        f"this draw depends on what the fields mean, and {', and '.join(causes)}. If so, create "
-        f"the buffer with roles such as {example}, or copy it with mmbuf.convert({folder!r}, "
-        "NEW_FOLDER, roles=...). Top-level fields can be terminated, truncated, done, not_done (0 "
-        f"at an end), reward, obs and next_obs. If not, give ReplayBuffer roles={absent}"
-    )
+    def _refusal(self, flags: dict[str, str], rewards: list[str]) -> SchemaError:
+        causes, absent = [], []
+        if flags:
+            causes.append(f"{_listed(list(flags))} could be an end flag")
+            absent.append("terminated")
+        if rewards:
+            causes.append(f"{_listed(rewards)} could be the reward")
+            absent.append("reward")
+        named = [(role, path) for path, role in flags.items()] + [("reward", p) for p in rewards]
+        roles = [role for role, _ in named]
+        example = {
+            role: path if roles.count(role) == 1 and path in self._schema.tree else "FIELD"
+            for role, path in named
+        }
+        return stated(
+            SchemaError,
+            "this draw depends on what the fields mean, and {causes}. If so, create the buffer "
+            "with roles such as {example}, or copy it with {copy}. Top-level fields can be "
+            "terminated, truncated, done, not_done (0 at an end), reward, obs and next_obs. "
+            "If not, {reopen} roles={absent}",
+            causes=", and ".join(causes),
+            example=example,
+            copy=CopyCall(self._index.folder, ", roles=..."),
+            reopen="give ReplayBuffer",
+            absent=dict.fromkeys(absent),
+        )
 
 
 def _suspects(schema: Schema) -> list[int]:

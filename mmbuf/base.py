@@ -1,0 +1,327 @@
+"""The calls that a local and a sharded buffer share. Here, and only here, arguments are checked."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .arguments import field_names, real_number, switch, whole_number
+from .batching.prefetch import Beta, beta_schedule
+from .batching.tensors import Device
+from .errors import ArgumentError, SchemaError
+from .fields import dtypes
+from .fields.values import Array, Batch, Floats, Int64s, integers, stream_list, to_array
+from .sampling.request import Names, Request, Window
+from .storage.format.ids import ALL_STREAMS, Ids, serials_and_streams
+from .storage.write.rows import row_count
+
+MOST_ROWS = 1 << 31  # in one batch; with the largest rows, its size still fits an int64
+
+Self = TypeVar("Self", bound="BaseBuffer")
+
+
+class BaseBuffer(ABC):
+    """A subclass sets the four attributes, and carries out the checked calls at the end."""
+
+    _capacity: int
+    _streams: int
+    _alpha: float | None
+    _ids: Ids
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    @property
+    def streams(self) -> int:
+        return self._streams
+
+    @property
+    def alpha(self) -> float | None:
+        return self._alpha
+
+    def add(
+        self, step: Mapping[str, Any] | None = None, /, *, stream: int = 0, **fields: Any
+    ) -> int:
+        """Store one transition, given as for `dict()`, and return its id."""
+        if step is not None:
+            fields = _merged(step, fields)
+        if type(stream) is not int or not 0 <= stream < self._streams:
+            stream = self._stream(stream)
+        return self._add(fields, stream)
+
+    def add_batch(
+        self,
+        steps: Mapping[str, Any] | None = None,
+        /,
+        *,
+        streams: Sequence[int] | Array | None = None,
+        **fields: Any,
+    ) -> Int64s:
+        """Store one transition for each stream, or for each listed one, and return the ids."""
+        count = self._streams
+        numbers = np.arange(count) if streams is None else stream_list(streams, count)
+        return self._add_rows(_merged(steps, fields), len(numbers), numbers)
+
+    def extend(
+        self, steps: Mapping[str, Any] | None = None, /, *, stream: int = 0, **fields: Any
+    ) -> Int64s:
+        """Store consecutive transitions of one stream, and return their ids."""
+        fields, stream = _merged(steps, fields), self._stream(stream)
+        if (rows := row_count(fields)) is None:
+            raise SchemaError("a transition needs at least one field")
+        return self._add_rows(fields, rows, stream)
+
+    def sample(
+        self,
+        n: int,
+        *,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        beta: float = 0.4,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draw `n` transitions, uniformly or by priority, from all streams or from one.
+
+        With `n_step`, each spans up to that many steps, and has a `_discount`.
+        """
+        return self._sample(self._request(n, None, n_step, gamma, beta, replace, stream, fields))
+
+    def sample_sequences(
+        self,
+        n: int,
+        length: int,
+        *,
+        pad: bool = False,
+        cross_episodes: bool = False,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        beta: float = 0.4,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draw `n` windows of consecutive steps, uniformly or by the priority of the first.
+
+        A window lies within one episode, unless `cross_episodes`. With `pad`, any row may start
+        one, and `_mask` tells the steps from the zeros after them.
+        """
+        window = Window(length, pad, cross_episodes)
+        return self._sample(self._request(n, window, n_step, gamma, beta, replace, stream, fields))
+
+    def sample_episodes(
+        self,
+        n: int,
+        *,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draw `n` complete episodes uniformly, padded with zeros to the longest, with `_mask`."""
+        request = self._request(n, None, None, 1, 0, replace, stream, fields)
+        return self._sample(request._replace(whole_episodes=True))
+
+    def batches(
+        self,
+        n: int,
+        *,
+        length: int | None = None,
+        epochs: int | None = None,
+        prefetch: int = 2,
+        device: Any = None,
+        pad: bool = False,
+        cross_episodes: bool = False,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        beta: Beta = 0.4,
+        replace: bool = True,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Generator[Batch, None, None]:
+        """Iterate over samples, or over sequences of `length`, read ahead in the background.
+
+        It is endless, unless `epochs` asks for shuffled passes. With `device` it yields tensors.
+        """
+        if length is None and (pad or cross_episodes):
+            raise ArgumentError("pad and cross_episodes need a length")
+        window = None if length is None else Window(length, pad, cross_episodes)
+        n = whole_number("n", n, 1)
+        return self._batches(
+            self._request(n, window, n_step, gamma, 0, replace, stream, fields),
+            beta_schedule(beta),
+            None if epochs is None else whole_number("epochs", epochs),
+            whole_number("prefetch", prefetch),
+            None if device is None else Device(device),
+        )
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set a priority for each id. Evicted rows, and ids of -1, are ignored."""
+        if self._alpha is None:
+            raise ArgumentError("update_priorities needs a buffer that was created with alpha=")
+        stored = self._ids.resolve(ids)
+        self._update_priorities(stored.ravel(), _one_for_each(stored, priorities))
+
+    def read(
+        self,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        stream: int | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """A stream's transitions, oldest first. `start` and `stop` work as in a slice."""
+        stream = self._stream(self._or_only_stream(stream))
+        start = whole_number("start", start, None)
+        stop = None if stop is None else whole_number("stop", stop, None)
+        return self._read(stream, slice(start, stop), _names(fields))
+
+    def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
+        """The rows with these ids, and zeros for -1. Their shape leads that of each array."""
+        return self._get(self._ids.resolve(ids), _names(fields))
+
+    def take(
+        self, serials: Any, *, stream: Any = None, fields: Iterable[str] | None = None
+    ) -> Batch:
+        """The transitions that a sampler of your own chose, read as `sample` reads them.
+
+        A row's serial number counts the rows that were added to its stream before it. `stream`
+        is a number, or an array that broadcasts with `serials`.
+        """
+        serials = integers("serials", serials)
+        streams = integers("stream", self._or_only_stream(stream))
+        if streams.size and not 0 <= streams.min() <= streams.max() < self._streams:
+            raise ArgumentError(f"stream must hold numbers from 0 to {self._streams - 1}")
+        try:
+            np.broadcast(serials, streams)
+        except ValueError:
+            raise ArgumentError(
+                f"serials of shape {serials.shape} do not match streams of shape {streams.shape}"
+            ) from None
+        return self._take(serials, streams, _names(fields))
+
+    def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
+        """The serial number and the stream of each id, held or not. Both are -1 for padding."""
+        return serials_and_streams(self._ids.resolve(ids))
+
+    def clear(self, stream: int | None = None, *, before: int | None = None) -> None:
+        """Drop the transitions of one stream or of all, and give their disk space back.
+
+        With `before`, only a stream's rows of lower serial numbers go. It waits for a sync.
+        """
+        if before is not None:
+            stream, before = self._or_only_stream(stream), whole_number("before", before)
+        self._clear(ALL_STREAMS if stream is None else self._stream(stream), before)
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _request(
+        self,
+        n: Any,
+        window: Window | None,
+        n_step: Any,
+        gamma: Any,
+        beta: Any,
+        replace: Any,
+        stream: Any,
+        fields: Iterable[str] | None,
+    ) -> Request:
+        n = whole_number("n", n, 0, MOST_ROWS)
+        if window is not None:
+            window = Window(
+                whole_number("length", window.length, 1, MOST_ROWS // max(1, n)),
+                switch("pad", window.pad),
+                switch("cross_episodes", window.cross_episodes),
+            )
+        return Request(
+            n,
+            window,
+            None if n_step is None else whole_number("n_step", n_step, 1, MOST_ROWS),
+            real_number("gamma", gamma, 1),
+            real_number("beta", beta),
+            switch("replace", replace),
+            ALL_STREAMS if stream is None else self._stream(stream),
+            None if fields is None else field_names(fields),
+        )
+
+    def _stream(self, stream: Any) -> int:
+        return whole_number("stream", stream, 0, self._streams - 1)
+
+    def _or_only_stream(self, stream: Any) -> Any:
+        if stream is None and self._streams > 1:
+            raise ArgumentError(f"the buffer has {self._streams} streams; say which with stream=")
+        return 0 if stream is None else stream
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _add(self, fields: dict[str, Any], stream: int) -> int:
+        """The values are still to be checked, against the schema. The dict is a copy."""
+
+    @abstractmethod
+    def _add_rows(self, fields: dict[str, Any], rows: int, streams: int | Int64s) -> Int64s:
+        """Consecutive rows of one stream, or a row for each of several."""
+
+    @abstractmethod
+    def _sample(self, request: Request) -> Batch: ...
+
+    @abstractmethod
+    def _batches(
+        self,
+        request: Request,
+        beta: Callable[[int], float],
+        epochs: int | None,
+        prefetch: int,
+        device: Device | None,
+    ) -> Generator[Batch, None, None]: ...
+
+    @abstractmethod
+    def _update_priorities(self, ids: Int64s, priorities: Floats) -> None:
+        """Flat arrays. The ids are stored ones, as they are for `_get`."""
+
+    @abstractmethod
+    def _read(self, stream: int, rows: slice, fields: Names | None) -> Batch: ...
+
+    @abstractmethod
+    def _get(self, ids: Int64s, fields: Names | None) -> Batch: ...
+
+    @abstractmethod
+    def _take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch: ...
+
+    @abstractmethod
+    def _clear(self, stream: int, before: int | None) -> None: ...
+
+
+def _merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a call that takes them as `dict()` does."""
+    try:
+        return fields if step is None else dict(step, **fields)
+    except (TypeError, ValueError):
+        raise SchemaError(
+            f"a transition is a dict of fields, or keywords, not a {type(step).__name__}"
+        ) from None
+
+
+def _names(fields: Iterable[str] | None) -> Names | None:
+    return None if fields is None else field_names(fields)
+
+
+def _one_for_each(ids: Int64s, priorities: Any) -> Floats:
+    values = to_array(priorities, "priorities")
+    if values.dtype.kind not in "biuf" and dtypes.kind(values.dtype) != "f":
+        raise ArgumentError(f"priorities must be real numbers, not {values.dtype}")
+    if values.ndim == 0:
+        values = np.full(ids.shape, values)
+    elif values.shape != ids.shape and values.squeeze().shape != ids.squeeze().shape:
+        raise ArgumentError(
+            f"priorities of shape {values.shape} do not match ids of shape {ids.shape}; "
+            "for one priority for each sequence, pass ids[:, 0]"
+        )
+    return values.astype(np.float64).ravel()

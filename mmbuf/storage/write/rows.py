@@ -1,0 +1,115 @@
+"""Checking the rows that a caller adds, and the keys that say more about them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import SchemaError
+from ...fields import trees
+from ...fields.encodings import FieldEncoding
+from ...fields.packing import Packing
+from ...fields.roles import Roles
+from ...fields.schema import MAX_DEPTH, Leaf, Schema
+from ...fields.values import Array, Batch, fit, to_array
+from ..priorities import encode
+
+ROW_KEYS = frozenset(("_id", "_first", "_has_next", "_priority"))
+_LEAVES = [
+    Leaf((name,), name, (), np.dtype(kind))
+    for name, kind in (("_first", bool), ("_has_next", bool), ("_priority", float))
+]
+_CAST_BYTES = 1 << 20  # at a time
+
+
+def row_count(fields: Mapping[Any, Any] | tuple[Any, ...], keys: trees.Keys = ()) -> int | None:
+    """The length of the first axis of the first array, or None if there is no array."""
+    for key, value in trees.children(fields):
+        if key in ROW_KEYS:
+            continue
+        if isinstance(value, list) or (type(value) is np.ndarray and value.ndim):
+            return len(value)
+        if isinstance(value, Mapping | tuple) and len(keys) <= MAX_DEPTH:
+            if (count := row_count(value, (*keys, key))) is not None:
+                return count
+            continue
+        path = trees.path_of((*keys, key))
+        shape = getattr(value, "shape", None) or to_array(value, path).shape
+        if not shape:
+            raise SchemaError(f"field {path!r} needs a first axis that runs over the rows")
+        return int(shape[0])
+    return None
+
+
+def split_row_keys(
+    fields: dict[str, Any], lead: tuple[int, ...], alpha: float | None
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The caller's own fields, and the row keys that are to be stored, as checked arrays.
+
+    An `_id` shows that the rows are a copy of another buffer's, whose priorities may be dropped.
+    """
+    own = {name: value for name, value in fields.items() if name not in ROW_KEYS}
+    keys = {
+        leaf.path: fit(leaf.array(fields[leaf.path], lead), leaf.dtype, leaf.path)
+        for leaf in _LEAVES
+        if leaf.path in fields
+    }
+    if "_priority" in keys and alpha is None:
+        if fields.get("_id") is None:
+            raise SchemaError("'_priority' needs a buffer that was created with alpha=")
+        del keys["_priority"]
+    return own, keys
+
+
+def first_schema(
+    fields: dict[str, Any],
+    lead: tuple[int, ...],
+    roles: Roles | None,
+    packing: Packing,
+    alpha: float | None,
+) -> Schema:
+    """The schema of a buffer's first rows, provided that they can then be stored."""
+    schema = Schema.infer(split_row_keys(fields, lead, alpha)[0], len(lead), roles)
+    checked_rows(fields, lead, schema, packing.encodings(schema), alpha)
+    return schema
+
+
+def checked_rows(
+    fields: dict[str, Any],
+    lead: tuple[int, ...],
+    schema: Schema,
+    encodings: Sequence[FieldEncoding],
+    alpha: float | None,
+) -> Batch:
+    """Fields and row keys as arrays with an axis for the rows, all of which can be stored.
+
+    `lead` is `(rows,)`, or `()` for one transition that lacks that axis.
+    """
+    own, keys = split_row_keys(fields, lead, alpha)
+    rows = lead[0] if lead else 1
+    arrays = []
+    for encoding, value in zip(encodings, schema.flatten(own), strict=True):
+        array = encoding.leaf.array(value, lead)
+        arrays.append(_checked(encoding, array if lead else array[np.newaxis]))
+    if alpha is not None and "_priority" in keys:
+        encode(keys["_priority"].ravel(), alpha)
+    batch: Batch = trees.fill(schema.template, arrays)
+    return batch | {name: array.reshape(rows) for name, array in keys.items()}
+
+
+def encoded(encoding: FieldEncoding, rows: Array) -> Array:
+    """A leaf's values as they are stored."""
+    return encoding.encode(fit(rows, encoding.leaf.dtype, encoding.leaf.path))
+
+
+def _checked(encoding: FieldEncoding, array: Array) -> Array:
+    leaf = encoding.leaf
+    if array.dtype == leaf.dtype and encoding.quantizer is None:
+        return array
+    # A large array is cast in pieces, and again when it is staged, to bound the memory.
+    piece = max(1, _CAST_BYTES // max(1, leaf.nbytes, array[:1].nbytes))
+    if len(array) <= piece:
+        array = fit(array, leaf.dtype, leaf.path)
+    for start in range(0, len(array), piece):
+        encoded(encoding, array[start : start + piece])
+    return array
