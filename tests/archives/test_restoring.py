@@ -15,7 +15,6 @@ from mmbuf import errors
 from mmbuf.archives.staging import recover
 from mmbuf.storage import system
 
-
 # A kill between two of these leaves the same names as one just before the second.
 NAMING_CALLS = [
     *((Path, name) for name in ("mkdir", "rename", "unlink", "rmdir")),
