@@ -15,7 +15,7 @@ from .native.ancestry import ancestry_of, require_own
 from .native.buffers import BufferSource, Origin, path_and_budget
 from .native.export_reader import is_export
 from .native.minari import is_minari_export
-from .selection import selected
+from .selection import ReadOptions, selected
 from .source import Progress
 from .targets import Target
 
@@ -42,14 +42,20 @@ def export_hdf5(
     """
     folder, budget, work_bytes = path_and_budget(buffer, memory)
     # A layout of None would mean a buffer.
-    target = Target(absolute(path), layout or "", part_size, overwrite=overwrite, progress=progress)
+    target = Target(
+        absolute(path),
+        layout=layout or "",
+        part_size=part_size,
+        overwrite=overwrite,
+        progress=progress,
+    )
     with disk_errors(target.path), closing(BufferSource(folder, budget)) as source:
         target.ancestry = ancestry_of(folder)
         if not target.overwrite and _holds_export(target.path):
             writer = (None, *ancestry_of(target.path))[-1]
             require_own(target.ancestry, target.path, writer, "an export")
             target.overwrite = True
-        target.write(selected(source, {}, None, None), [folder], budget, work_bytes)
+        target.write(selected(source), [folder], budget, work_bytes)
 
 
 def import_archive(
@@ -76,22 +82,17 @@ def import_archive(
     By default it has the settings that an mmbuf export records, or else just fits. With
     `overwrite` it replaces a closed buffer at `path`, in one step, once the new one is whole.
     """
-    origins, budget, work_bytes = _locate_all(source, memory)
-    packing = Packing.parse(frame_stack, store_as, compress)
     target = Target(
-        absolute(path), None, None, capacity, streams, alpha, packing, overwrite, progress
+        absolute(path),
+        capacity=capacity,
+        streams=streams,
+        alpha=alpha,
+        packing=Packing.parse(frame_stack, store_as, compress),
+        overwrite=overwrite,
+        progress=progress,
     )
-    _copy(
-        origins,
-        target,
-        budget,
-        work_bytes,
-        fields,
-        max_episode_steps,
-        allow_external,
-        rename,
-        roles,
-    )
+    options = ReadOptions.parse(fields, rename, roles, max_episode_steps, allow_external)
+    budget = _copy(source, options, target, memory)
     return open(target.path, "r+", memory=budget.total)
 
 
@@ -120,16 +121,24 @@ def convert(
 
     The target is HDF5 if its name ends in .h5 or .hdf5, or if `layout` or `part_size` is given.
     """
-    origins, budget, work_bytes = _locate_all(source, memory)
-    path, packing = absolute(target), Packing.parse(frame_stack, store_as, compress)
+    path = absolute(target)
     if path.suffix.lower() in _OTHER_SUFFIXES:
         raise ArgumentError(f"cannot write {path.suffix}; name the target .h5, or as a folder")
     if layout is None and (path.suffix.lower() in _HDF5_SUFFIXES or part_size is not None):
         layout = "flat"
-    goal = Target(path, layout, part_size, capacity, streams, alpha, packing, overwrite, progress)
-    _copy(
-        origins, goal, budget, work_bytes, fields, max_episode_steps, allow_external, rename, roles
+    goal = Target(
+        path,
+        layout=layout,
+        part_size=part_size,
+        capacity=capacity,
+        streams=streams,
+        alpha=alpha,
+        packing=Packing.parse(frame_stack, store_as, compress),
+        overwrite=overwrite,
+        progress=progress,
     )
+    options = ReadOptions.parse(fields, rename, roles, max_episode_steps, allow_external)
+    _copy(source, options, goal, memory)
 
 
 def _holds_export(path: Path) -> bool:
@@ -137,36 +146,24 @@ def _holds_export(path: Path) -> bool:
 
 
 def _copy(
-    origins: list[Path],
+    source: Origin | Sequence[Origin],
+    options: ReadOptions,
     target: Target,
-    budget: Budget,
-    work_bytes: int,
-    fields: Iterable[str] | None,
-    max_episode_steps: int | None,
-    allow_external: bool,
-    rename: Mapping[str, str] | None,
-    roles: Mapping[str, str | None] | None,
-) -> None:
-    # A checkpoint keeps its ids and random state only where nothing about it is to change.
-    changes = [fields, max_episode_steps, rename or None, roles or None, *origins[1:]]
-    if all(change is None for change in changes) and target.restores(origins[0]):
-        target.restore(origins[0], budget, work_bytes)
-        return
-    if len(origins) == 1 and fields is None:
-        with disk_errors(origins[0]):
-            target.ancestry = ancestry_of(origins[0])
-    with open_sources(
-        origins, budget, fields, max_episode_steps, allow_external, rename, roles
-    ) as opened:
-        target.write(opened, origins, budget, work_bytes)
-
-
-def _locate_all(
-    source: Origin | Sequence[Origin], memory: int | str | None
-) -> tuple[list[Path], Budget, int]:
-    """The budget is that of the first."""
+    memory: int | str | None,
+) -> Budget:
+    """Returns the budget, which is that of the first source."""
     sources: Any = source if isinstance(source, list | tuple) else [source]
-    located = [path_and_budget(each, memory) for each in sources]
-    if not located:
+    if not sources:
         raise ArgumentError("the list of sources is empty")
-    return [path for path, _, _ in located], *located[0][1:]
+    first, budget, work_bytes = path_and_budget(sources[0], memory)
+    origins = [first, *(path_and_budget(each, memory)[0] for each in sources[1:])]
+    # A checkpoint keeps its ids and random state only where nothing about it is to change.
+    if len(origins) == 1 and not options.changes_rows and target.restores(first):
+        target.restore(first, budget, work_bytes)
+        return budget
+    if len(origins) == 1 and options.fields is None:
+        with disk_errors(first):
+            target.ancestry = ancestry_of(first)
+    with open_sources(origins, budget, options) as opened:
+        target.write(opened, origins, budget, work_bytes)
+    return budget

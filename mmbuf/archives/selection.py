@@ -1,159 +1,296 @@
-"""Renaming a source's fields, giving them roles, and keeping only some."""
+"""The options for reading a source; and renaming its fields, giving them roles, and keeping some.
 
-from collections.abc import Iterable, Mapping
+Wherever an option names a field, the name of its array in the archive does as well.
+"""
+
+from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..arguments import field_names, switch, whole_number
 from ..errors import ArgumentError, SchemaError
 from ..fields import trees
 from ..fields.ends import flag_of, has_ended
 from ..fields.packing import Packing
-from ..fields.roles import Roles, assigned
-from ..fields.schema import Schema
-from ..fields.values import Array
-from .source import PLAIN, Accepts, Continuity, Flags, MemoryPlan, RowBatches, Source
+from ..fields.roles import END_FLAGS, FLAGS, Roles, assigned, checked_roles
+from ..fields.schema import Field, Schema
+from ..fields.values import Array, Bools
+from .source import PLAIN, Accepts, Continuity, MemoryPlan, RowBatches, Source
 
 
-def checked_renaming(rename: Mapping[str, str] | None) -> dict[str, str]:
-    if rename is None:
-        return {}
-    if not isinstance(rename, Mapping) or not all(
-        isinstance(name, str) and name for pair in rename.items() for name in pair
-    ):
-        raise ArgumentError(f"rename must be a dict of old names and new ones, not {rename!r}")
-    return dict(rename)
+class ReadOptions(NamedTuple):
+    """`fields` and `roles` go by the names after `rename`."""
+
+    fields: tuple[str, ...] | None = None
+    rename: Mapping[str, str] = MappingProxyType({})
+    roles: Mapping[str, str | None] = MappingProxyType({})
+    max_episode_steps: int | None = None
+    allow_external: bool = False
+
+    @classmethod
+    def parse(
+        cls,
+        fields: Any = None,
+        rename: Any = None,
+        roles: Any = None,
+        max_episode_steps: Any = None,
+        allow_external: Any = False,
+    ) -> "ReadOptions":
+        rename = {} if rename is None else rename
+        if not isinstance(rename, Mapping) or not all(
+            isinstance(name, str) and name for pair in rename.items() for name in pair
+        ):
+            raise ArgumentError(f"rename must be a dict of old names and new ones, not {rename!r}")
+        if max_episode_steps is not None:
+            max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
+        return cls(
+            None if fields is None else field_names(fields),
+            dict(rename),
+            checked_roles(roles) or {},
+            max_episode_steps,
+            switch("allow_external", allow_external),
+        )
+
+    @property
+    def changes_rows(self) -> bool:
+        return bool(self.fields is not None or self.rename or self.roles or self.max_episode_steps)
 
 
-def selected(
-    source: Source, rename: dict[str, str], names: Iterable[str] | None, roles: Roles | None
-) -> Source:
-    """`names` and `roles` are those after renaming. What format 1 stored gets today's roles."""
-    if rename or roles or source.schema.predates_roles:
-        source = _Rearranged(source, _renamed(source.schema, rename), roles or {})
-    return source if names is None else _Rearranged(source, source.schema.select(names), {})
+AS_STORED = ReadOptions()
 
 
-def _renamed(schema: Schema, rename: dict[str, str]) -> dict[str, Any]:
-    """The schema's template with some branches moved. A `next_` twin moves with its field."""
-    if not rename:
-        return dict(schema.template)
-    schema.select(rename)
-    twins = {
-        schema.pairs[name] + old[len(name) :]: f"next_{new}"
-        for old, new in rename.items()
-        if (name := old.partition("/")[0]) in schema.pairs
-    }
-    moves, paths = twins | rename, [leaf.path for leaf in schema.leaves]
-    staying = [path for path in paths if not any(f"{path}/".startswith(f"{old}/") for old in moves)]
-    template = trees.prune(schema.template, staying) or {}
-    for old, new in moves.items():
-        *branches, name = new.split("/")
-        branch = template
-        for key in branches:
-            branch = branch.setdefault(key, {}) if type(branch) is dict else None
-        if type(branch) is not dict or name in branch:
-            raise SchemaError(f"cannot rename {old!r} to {new!r}, which is taken")
-        branch[name] = _branch_at(schema.template, old)
-    return template
+def selected(source: Source, options: ReadOptions = AS_STORED) -> Source:
+    """A source with `rename`, `roles` and `fields` applied. Format 1's gets today's roles."""
+    moves = _moves(source, options)
+    if moves or options.roles or source.schema.predates_roles:
+        staying, branches = split_off(source.schema.template, moves)
+        source = _Rearranged(source, placed(branches, staying), dict(options.roles))
+    if options.fields is None:
+        return source
+    paths = [field_path(source, name) or name for name in options.fields]
+    return _Rearranged(source, source.schema.select(paths), {})
 
 
-def _branch_at(node: Any, path: str, keys: trees.Keys = ()) -> Any:
+def field_path(source: Source, name: str) -> str | None:
+    """Of the field, or the part of one, that has this name; or else that the archive calls so."""
+    if branch_at(source.schema.template, name) is not None:
+        return name
+    return _aliases(source).get(name)
+
+
+def _aliases(source: Source) -> dict[str, str]:
+    """Paths by the archive's names. If "obs/arm" is its "states/arm", "obs" is its "states"."""
+    aliases: dict[str, str] = {}
+    for path, stored in source.stored_names.items():
+        keys, names = path.split("/"), stored.split("/")
+        aliases.setdefault(stored, path)
+        while len(keys) > 1 and len(names) > 1 and keys[-1] == names[-1]:
+            del keys[-1], names[-1]
+            aliases.setdefault("/".join(names), "/".join(keys))
+        if len(keys) == 1:  # The archive may have everything in one group.
+            aliases.setdefault(names[-1], keys[0])
+    return aliases
+
+
+def _moves(source: Source, options: ReadOptions) -> dict[str, str]:
+    """The new path of each branch that moves, by its old one."""
+    schema, aliases = source.schema, _aliases(source)
+    moves: dict[str, str] = {}
+    for old, new in options.rename.items():
+        path = field_path(source, old) or old
+        schema.select([path])  # which raises for an unknown one
+        if moves.setdefault(path, new) != new:
+            raise SchemaError(f"rename gives {path!r} two names, {moves[path]!r} and {new!r}")
+    # A field that is given a role keeps the name that the archive has for it. So does one whose
+    # own name is given to another.
+    for name in options.roles.values():
+        if name in aliases and name not in (*schema.tree, *options.rename.values()):
+            moves.setdefault(aliases[name], name)
+    displaced = set(moves.values()) & set(schema.tree)
+    for name, path in aliases.items():
+        if path in displaced and "/" not in name:
+            moves.setdefault(path, name)
+    for old, new in list(moves.items()):  # A successor follows its field.
+        name = old.partition("/")[0]
+        if name in schema.pairs:
+            moves.setdefault(schema.pairs[name] + old[len(name) :], f"next_{new}")
+    return {old: new for old, new in moves.items() if old != new}
+
+
+def branch_at(node: Any, path: str, keys: trees.Keys = ()) -> Any:
+    """A copy of what lies at a path, or None. A key may itself hold a "/"."""
     if keys and trees.path_of(keys) == path:
-        return trees.transform(node, lambda _, number: number)
+        return trees.transform(node, lambda _, leaf: leaf)
     children = trees.children(node) if trees.is_branch(node) else ()
-    found = (_branch_at(child, path, (*keys, key)) for key, child in children)
+    found = (branch_at(child, path, (*keys, key)) for key, child in children)
     return next((branch for branch in found if branch is not None), None)
+
+
+def split_off(
+    tree: dict[str, Any], moves: dict[str, str]
+) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    """What stays of a tree; and each branch that moves, with its new path."""
+    if not moves:
+        return dict(tree), []
+    leaving = tuple(f"{old}/" for old in moves)
+    paths = [trees.path_of(keys) for keys, _ in trees.walk(tree)]
+    staying = trees.prune(tree, [path for path in paths if not f"{path}/".startswith(leaving)])
+    return staying or {}, [(new, branch_at(tree, old)) for old, new in moves.items()]
+
+
+def placed(branches: list[tuple[str, Any]], beside: dict[str, Any]) -> dict[str, Any]:
+    """The tree that has each branch at its path, after those of `beside`."""
+    places = [([name], node) for name, node in beside.items()]
+    try:
+        return trees.nest(places + [(path.split("/"), node) for path, node in branches])
+    except ValueError as error:
+        raise SchemaError(f"rename gives a name that is taken: {error}") from None
+
+
+class _Rearranged(Source):
+    """Another source's leaves, as `template` arranges their numbers."""
+
+    def __init__(self, source: Source, template: dict[str, Any], asked: Roles) -> None:
+        self.describe_as(source)
+        self._source, self._has_asked_roles, before = source, bool(asked), source.schema
+        roles = _kept_roles(before, template, asked) | asked
+        self._numbers = [number for _, number in trees.walk(template)]
+        fields = [Field(leaf.shape, leaf.dtype) for leaf in before.leaves]
+        self.schema = Schema.declare(trees.fill(template, fields), roles)
+
+        # `not_done` is turned over where its new name makes it an end flag.
+        ends = {self.schema.roles.get(role) for role in END_FLAGS} - set(asked.values())
+        pairs = list(zip(self.schema.leaves, self._numbers, strict=True))
+        self._inverted = {number for leaf, number in pairs if leaf.name in ends}
+        self._inverted &= set(before.playing("not_done"))
+        if self._inverted:
+            for number in self._inverted:
+                fields[number] = fields[number]._replace(dtype=np.dtype(bool))
+            self.schema = Schema.declare(trees.fill(template, fields), self.schema.roles)
+
+        old_leaves = {leaf.path: before.leaves[number] for leaf, number in pairs}
+        self.stored_names = {
+            path: source.stored_names[leaf.path]
+            for path, leaf in old_leaves.items()
+            if leaf.path in source.stored_names
+        }
+        stacks, codes = {}, {}
+        for leaf in self.schema.leaves:
+            old = before.own(old_leaves[leaf.path]).path  # The options of next_X go by X's path.
+            # A field may have come to be a flag or the reward, which these options do not suit.
+            if (
+                old in (source.packing.frame_stack or ())
+                and leaf.name not in self.schema.step_fields
+            ):
+                stacks[leaf.path] = source.packing.frame_stack[old]
+            if old in (source.packing.store_as or ()) and leaf.name not in self.schema.flags:
+                codes[leaf.path] = source.packing.store_as[old]
+        self.packing = Packing(stacks, codes, source.packing.compress).resolved(self.schema)
+
+    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
+        source, stream = self._source, -1
+        names = [leaf.name for leaf in source.schema.leaves]
+        now = _episode_roles(self.schema, [names[number] for number in self._numbers])
+        has_new_roles = now - _episode_roles(source.schema, names)
+        if has_new_roles:  # Finding episodes takes whole rows, and one stream at a time.
+            accepts = PLAIN
+        elif not self._keeps_frames():
+            accepts = accepts._replace(indexed=False)
+        with closing(source.batches(plan, accepts)) as batches:
+            for batch in batches:
+                arrays = [
+                    batch.arrays[number] == 0 if number in self._inverted else batch.arrays[number]
+                    for number in self._numbers
+                ]
+                first = batch.first
+                if has_new_roles:
+                    if batch.stream != stream:
+                        stream = batch.stream
+                        old, new = _EpisodeStarts(source), _EpisodeStarts(self)
+                    if self._has_asked_roles:  # What the old roles explain may be false.
+                        first = first & ~old.of(batch.arrays)
+                    first = first | new.of(arrays)
+                yield batch._replace(arrays=arrays, first=first)
+
+    def _keeps_frames(self) -> bool:
+        """Whether each leaf is cut into frames as it was, and shares them with the same twin."""
+        before = _framing(self._source, list(range(len(self._source.schema.leaves))))
+        return _framing(self, self._numbers) == [before[number] for number in self._numbers]
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def _episode_roles(schema: Schema, names: list[str]) -> set[tuple[str, frozenset[str]]]:
+    """Each role that tells where episodes end, with the `names` of the leaves that play it."""
+    roles = {role: role for role in (*FLAGS, "obs")} | {f"next_{schema.observation}": "next_obs"}
+    return {
+        (roles[role], frozenset(names[number] for number in schema.playing(role)))
+        for role in roles.keys() & schema.roles.keys()
+    }
+
+
+def _framing(source: Source, numbers: list[int]) -> list[tuple[Any, ...]]:
+    schema, found = source.schema, []
+    for encoding in source.packing.encodings(schema):
+        own = schema.own(encoding.leaf)
+        sharing = own.name in schema.pairs, numbers[schema.numbers[own.path]]
+        found.append((encoding.depth, encoding.axis, encoding.quantizer, sharing))
+    return found
 
 
 def _kept_roles(schema: Schema, template: dict[str, Any], asked: Roles) -> Roles:
     """A role goes with its field, unless the new name or `asked` says otherwise."""
-    names = {name: name for name in template if name in schema.tree}  # new by old
+    new_names = {name: name for name in template if name in schema.tree}  # by the old ones
     fresh = []
     for new, node in template.items():
         numbers = [number for _, number in trees.walk({new: node})]
         olds = {schema.leaves[number].name for number in numbers}
         if new not in olds:
             fresh.append(new)
-            names = {old: name for old, name in names.items() if name != new}
+            new_names = {old: name for old, name in new_names.items() if name != new}
             if len(olds) == 1 and len(schema.under(old := olds.pop())) == len(numbers):
-                names[old] = new
+                new_names[old] = new
     claimed = assigned(fresh, {}, lambda role, _: not role.startswith("next_"))
-    taken = {*claimed.values(), *asked.values()} - {None}
+    taken = {*claimed.values(), *asked.values()}
     kept: Roles = {}
     for role, name in schema.roles.items():
-        role = f"next_{names.get(role[5:], role[5:])}" if role.startswith("next_") else role
-        if role not in claimed and (name is None or names.get(name, "") not in {"", *taken}):
-            kept[role] = name and names[name]
+        if role.startswith("next_"):
+            owner = role.removeprefix("next_")
+            role = f"next_{new_names.get(owner, owner)}"
+        if role in claimed:
+            continue
+        if name is None:
+            kept[role] = None
+        elif name in new_names and new_names[name] not in taken:
+            kept[role] = new_names[name]
     return kept
 
 
-class _Starts:
+class _EpisodeStarts:
     """Where one stream's episodes start, as a buffer would tell from the rows alone."""
 
-    def __init__(self, schema: Schema, packing: Packing) -> None:
-        self._encodings = packing.encodings(schema)
-        self._schema, self._continuity = schema, Continuity()
+    def __init__(self, source: Source) -> None:
+        self._schema = schema = source.schema
+        self._encodings = source.packing.encodings(schema)
+        self._continuity = Continuity()
         self._has_ended: bool | None = None  # in the row before
         self._own = schema.playing("obs") if schema.observation in schema.pairs else []
         self._following = [
-            schema.numbers[schema.twin_path(schema.leaves[n].path)] for n in self._own
+            schema.numbers[schema.twin_path(schema.leaves[number].path)] for number in self._own
         ]
 
-    def of(self, arrays: list[Array]) -> Flags:
+    def of(self, arrays: list[Array]) -> Bools:
+        def as_stored(numbers: list[int]) -> list[Array]:
+            return [self._encodings[number].encode(arrays[number]) for number in numbers]
+
         ended = has_ended(self._schema, arrays)
         starts = np.append(bool(self._has_ended), ended[:-1])
         if self._own:
-            pair = (
-                [self._encodings[n].encode(arrays[n]) for n in each]
-                for each in (self._own, self._following)
-            )
-            starts |= ~self._continuity.continues(*pair)
+            starts |= ~self._continuity.continues(as_stored(self._own), as_stored(self._following))
             starts[0] &= self._has_ended is not None
         self._has_ended = bool(ended[-1])
         return np.asarray(starts | flag_of(self._schema, arrays, "first").all(axis=1))
-
-
-class _Rearranged(Source):
-    """Another source's leaves, as `template` arranges their numbers."""
-
-    def __init__(self, source: Source, template: dict[str, Any], roles: Roles) -> None:
-        self.format, self.lengths, self.capacity = source.format, source.lengths, source.capacity
-        self._source, self.alpha, whole = source, source.alpha, source.schema
-        tree = trees.transform(template, lambda _, number: whole.leaves[number][2:])
-        self.schema = Schema.declare(tree, _kept_roles(whole, template, roles) | roles)
-        numbers = {trees.path_of(keys): number for keys, number in trees.walk(template)}
-        self._numbers = [numbers[leaf.path] for leaf in self.schema.leaves]
-        # Resolved options go by the path of X, for next_X too.
-        before = {path: whole.own(whole.leaves[number]).path for path, number in numbers.items()}
-        stacks, codes = (
-            {path: by_path[old] for path, old in before.items() if old in (by_path or ())}
-            for by_path in source.packing[:2]
-        )
-        for path in [*stacks, *codes]:  # A field may have come to be a flag, or the reward.
-            name = self.schema.leaves[self.schema.numbers[path]].name
-            for options, barred in ((stacks, self.schema.step_fields), (codes, self.schema.flags)):
-                if name in barred:
-                    options.pop(path, None)
-        self.attributes = source.attributes
-        self._is_corrected = bool(roles)
-        self.packing = Packing(stacks, codes, source.packing.compress).resolved(self.schema)
-
-    def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
-        source, stream = self._source, -1
-        has_new_roles = self.schema.roles.items() - source.schema.roles.items()
-        with closing(source.batches(plan)) as batches:
-            for batch in batches:
-                first, arrays = batch.first, [batch.arrays[number] for number in self._numbers]
-                if has_new_roles:
-                    if batch.stream != stream:
-                        stream = batch.stream
-                        old, new = (_Starts(each.schema, each.packing) for each in (source, self))
-                    if self._is_corrected:  # What the old roles explain may be false.
-                        first = first & ~old.of(batch.arrays)
-                    first = first | new.of(arrays)
-                yield batch._replace(arrays=arrays, first=first)
-
-    def close(self) -> None:
-        self._source.close()

@@ -12,18 +12,16 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..arguments import format_size
 from ..errors import DiskError
 from ..fields.packing import Packing
 from ..fields.schema import Schema
-from ..fields.values import Array
+from ..fields.values import Array, Bools
 from ..storage.budget import Budget, dataset_bytes
 
 _LEAST_BYTES, _UNBOUNDED = 26_000_000, 1 << 60
 
-Flags = NDArray[np.bool_]
 Progress = Callable[[int, int], object]
 
 
@@ -46,8 +44,8 @@ class RowBatch(NamedTuple):
 
     stream: int
     arrays: list[Any]  # one for each leaf of the schema
-    first: Flags
-    has_next: Flags
+    first: Bools
+    has_next: Bools
     priorities: Array | None = None  # float32, if the source has an alpha
     recovery_counts: Array | None = None  # uint8, of the ids, for a checkpoint
 
@@ -173,7 +171,7 @@ class Continuity:
     def __init__(self) -> None:
         self._last: list[Array] | None = None
 
-    def continues(self, own: Sequence[Array], following: Sequence[Array]) -> Flags:
+    def continues(self, own: Sequence[Array], following: Sequence[Array]) -> Bools:
         rows = len(own[0])
         same = np.ones(rows, bool)
         same[0] = self._last is not None

@@ -32,24 +32,24 @@ def staged(target: Path, replace: bool) -> Iterator[Path]:
     target = target.resolve()
     recover(target)
     _check_target(target, replace)
-    workshop = _workshop(target)
-    if workshop.exists() and any(workshop.iterdir()) and not (workshop / _LOCK).exists():
-        raise ExistsError(errno.EEXIST, "this folder is in the way", str(workshop))
+    partial = _partial_folder(target)
+    if partial.exists() and any(partial.iterdir()) and not (partial / _LOCK).exists():
+        raise ExistsError(errno.EEXIST, "this folder is in the way", str(partial))
     held, is_ours = None, True
     try:
-        make_folder(workshop)
-        held = locks.Locks(workshop / _LOCK, writable=True)
+        make_folder(partial)
+        held = locks.Locks(partial / _LOCK, writable=True)
         if not (is_ours := held.take(locks.GATE)):
-            raise BusyError(errno.EWOULDBLOCK, "another handle is writing here", str(workshop))
-        _empty(workshop)
-        system.sync_path(workshop)
-        yield workshop / "output"
+            raise BusyError(errno.EWOULDBLOCK, "another handle is writing here", str(partial))
+        _empty(partial)
+        system.sync_path(partial)
+        yield partial / "output"
         _check_target(target, replace)
-        system.rename(workshop / "output", target, swap=replace and target.exists())
+        system.rename(partial / "output", target, swap=replace and target.exists())
         system.sync_path(target.parent)
     finally:
         if is_ours:
-            _remove(workshop, held)
+            _remove(partial, held)
         elif held is not None:
             held.close()
 
@@ -61,39 +61,39 @@ def recover(target: Path) -> None:
     old target is then put back.
     """
     target = target.resolve()
-    workshop = _workshop(target)
-    if not (workshop / _LOCK).exists():
+    partial = _partial_folder(target)
+    if not (partial / _LOCK).exists():
         return
     try:
-        held = locks.Locks(workshop / _LOCK, writable=True)
+        held = locks.Locks(partial / _LOCK, writable=True)
     except OSError:  # It has just gone, or the disk is read-only.
         return
     with closing(held):
         if not held.take(locks.GATE):
             return
-        if (aside := workshop / "output.replaced").exists() and not os.path.lexists(target):
+        if (aside := partial / "output.replaced").exists() and not os.path.lexists(target):
             aside.rename(target)
             system.sync_path(target.parent)
-        _remove(workshop, held)
+        _remove(partial, held)
 
 
-def _workshop(target: Path) -> Path:
+def _partial_folder(target: Path) -> Path:
     return target.with_name(f"{target.name}.partial")
 
 
-def _remove(workshop: Path, held: locks.Locks | None) -> None:
+def _remove(partial: Path, held: locks.Locks | None) -> None:
     try:
-        if workshop.is_dir():
-            _empty(workshop)  # The lock goes last: it is what marks the folder as ours.
-            (workshop / _LOCK).unlink(missing_ok=True)
+        if partial.is_dir():
+            _empty(partial)  # The lock goes last: it is what marks the folder as ours.
+            (partial / _LOCK).unlink(missing_ok=True)
     except KeyboardInterrupt:
-        _remove(workshop, held)
+        _remove(partial, held)
         raise
     finally:
         if held is not None:
             held.close()
     with suppress(OSError):  # Another attempt may have begun.
-        workshop.rmdir()
+        partial.rmdir()
 
 
 def _check_target(target: Path, replace: bool) -> None:
@@ -114,8 +114,8 @@ def _check_target(target: Path, replace: bool) -> None:
         raise BusyError(errno.EWOULDBLOCK, "will not replace a buffer that is in use", str(target))
 
 
-def _empty(workshop: Path) -> None:
-    for entry in workshop.iterdir():
+def _empty(partial: Path) -> None:
+    for entry in partial.iterdir():
         if entry.is_dir():
             shutil.rmtree(entry)
         elif entry.name != _LOCK:

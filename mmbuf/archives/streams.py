@@ -6,6 +6,7 @@ Whoever opened the inner sources closes them.
 import array
 import heapq
 import itertools
+import json
 import math
 import tempfile
 from collections import Counter
@@ -120,7 +121,8 @@ def _common_attributes(sources: Sequence[Source]) -> dict[str, Any]:
     """No value of an attribute on which the sources differ would be true of the whole."""
     pairs = [pair for source in sources for pair in source.attributes.items()]
     attributes = dict(pairs)
-    disputed = {name for name, value in pairs if value != attributes[name]}
+    text = json.JSONEncoder(sort_keys=True).encode  # As text, NaN equals itself.
+    disputed = {name for name, value in pairs if text(value) != text(attributes[name])}
     if disputed:
         warn(f"left out, as attributes on which the sources differ: {', '.join(sorted(disputed))}")
     return {name: value for name, value in attributes.items() if name not in disputed}

@@ -1,8 +1,8 @@
 """Streaming a source into a target: reshaped as asked, and whole or not at all."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from ..arguments import counted, parse_size, real_number, switch, whole_number
@@ -11,17 +11,17 @@ from ..fields.packing import Packing
 from ..storage.budget import Budget
 from ..storage.files.folder import require_lasting
 from ..storage.format.manifest import Manifest
-from .native import export_writer
 from .native.buffers import write_buffer
 from .native.checkpoints.reader import Checkpoint
 from .native.checkpoints.record import is_checkpoint
 from .native.export_writer import Contents, write_export
+from .native.layouts import FILE_LAYOUTS
 from .native.minari import write_minari
-from .source import Accepts, MemoryPlan, Progress, Source, reported
+from .source import Accepts, MemoryPlan, Progress, RowBatch, Source, reported
 from .staging import staged
 from .streams import Dealt, Newest
 
-LAYOUTS = (*export_writer.LAYOUTS, "minari")
+LAYOUTS = (*FILE_LAYOUTS, "minari")
 _MOST_DEFLATION = 1032  # as far as the format can shrink anything
 
 
@@ -30,6 +30,7 @@ class Target:
     """The caller's options, checked before any source is opened. With no `layout`, a buffer."""
 
     path: Path
+    _: KW_ONLY
     layout: str | None = None
     part_size: int | str | None = None
     capacity: int | None = None
@@ -68,50 +69,25 @@ class Target:
         self, source: Source, origins: Sequence[Path], budget: Budget, work_bytes: int
     ) -> None:
         streams = self.streams or len(source.lengths)
-        alpha = source.alpha if self.alpha is None else self.alpha
         packing = self.packing.over(source.packing).resolved(source.schema)
-        asked = Manifest(self.capacity or streams, streams, alpha)
+        asked = Manifest(self.capacity or streams, streams)  # which checks the two
         most_rows = asked.stream_rows if self.capacity else None
         with disk_errors(self.path):
-            if self.path.exists() and any(map(self.path.samefile, origins)):
-                raise ArgumentError(f"{self.path} is both the source and the target")
-            for origin in origins:
-                if origin.resolve().is_relative_to(self.path.resolve()):
-                    raise ArgumentError(f"the target {self.path} holds the source {origin}")
+            self._require_apart(origins)
             with staged(self.path, self.overwrite) as path:
                 plan = MemoryPlan.within(work_bytes, source.schema, path.parent)
                 plan.require_disk(self._least_bytes(source, packing, most_rows), self.path)
-                rows, source = sum(source.lengths), self._reshaped(source, streams, most_rows, plan)
-                ancestry = self.ancestry if sum(source.lengths) == rows else ()
-                fitting = streams * max(1, *source.lengths)
-                capacity = self.capacity or (source.capacity and max(source.capacity, fitting))
-                contents = Contents(
-                    source.schema,
-                    packing,
-                    source.lengths,
-                    capacity,
-                    alpha,
-                    False,
-                    ancestry,
-                    source.attributes,
-                )
+                reshaped = self._reshaped(source, streams, most_rows, plan)
+                rows = sum(reshaped.lengths)
+                contents = self._contents(reshaped, packing, is_whole=rows == sum(source.lengths))
                 accepts = Accepts(
                     interleaved=self.layout is None,
                     indexed=self.layout == "compact" and packing[:2] == source.packing[:2],
                 )
-                with closing(source.batches(plan, accepts)) as read:
-                    batches = reported(read, sum(source.lengths), self.progress)
-                    if self.layout is None:
-                        manifest = Manifest(
-                            capacity or fitting, streams, alpha, packing, ancestors=ancestry
-                        )
-                        write_buffer(
-                            batches, source.schema, path, manifest, budget, source.attributes
-                        )
-                    elif self.layout == "minari":
-                        write_minari(batches, contents, path, self.path.name, plan)
-                    else:
-                        write_export(batches, contents, path, self.layout, self._part_bytes, plan)
+                with closing(reshaped.batches(plan, accepts)) as batches:
+                    self._write(
+                        reported(batches, rows, self.progress), contents, path, budget, plan
+                    )
 
     def restores(self, origin: Path) -> bool:
         """Whether `origin` is a checkpoint of just the buffer that is asked for."""
@@ -130,6 +106,13 @@ class Target:
             plan = MemoryPlan.within(work_bytes, saved.record.schema, path.parent)
             saved.restore(path, budget, plan, self.progress)
 
+    def _require_apart(self, origins: Sequence[Path]) -> None:
+        if self.path.exists() and any(map(self.path.samefile, origins)):
+            raise ArgumentError(f"{self.path} is both the source and the target")
+        for origin in origins:
+            if origin.resolve().is_relative_to(self.path.resolve()):
+                raise ArgumentError(f"the target {self.path} holds the source {origin}")
+
     def _least_bytes(self, source: Source, packing: Packing, most_rows: int | None) -> int:
         """What the target takes if every frame that might be shared is, and compresses fully."""
         schema, rows = source.schema, sum(source.lengths)
@@ -137,10 +120,8 @@ class Target:
             rows = min(rows, most_rows * self.streams)
         elif most_rows is not None:
             rows = sum(min(length, most_rows) for length in source.lengths)
-        encodings = (
-            form for form in packing.encodings(schema) if schema.own(form.leaf) is form.leaf
-        )
-        size = rows * sum(form.frame_bytes for form in encodings)
+        owners = [each for each in packing.encodings(schema) if schema.own(each.leaf) is each.leaf]
+        size = rows * sum(encoding.frame_bytes for encoding in owners)
         if self.layout is not None:
             return size // _MOST_DEFLATION
         return 0 if packing.compress else size
@@ -149,16 +130,48 @@ class Target:
         self, source: Source, streams: int, most_rows: int | None, plan: MemoryPlan
     ) -> Source:
         lengths = source.lengths
-        dropped = 0 if most_rows is None else sum(max(0, each - most_rows) for each in lengths)
-        is_wasteful = dropped and min(lengths) < (most_rows or 0)  # Another stream has room.
-        is_uneven = dropped and source.merged_from  # An earlier source is older.
-        if streams != len(lengths) or ((is_wasteful or is_uneven) and self.streams):
+        if streams != len(lengths):
             return Dealt(source, streams, most_rows, plan, self.progress)
-        if is_wasteful or (is_uneven and streams > 1):
-            kept = counted(most_rows or 0, "transition")
+        if most_rows is None or max(lengths) <= most_rows:
+            return source
+        # Cutting each stream would drop rows for which another has space, or spare older ones.
+        is_unfair = min(lengths) < most_rows or source.merged_from is not None
+        if is_unfair and self.streams:
+            return Dealt(source, streams, most_rows, plan, self.progress)
+        if is_unfair and streams > 1:
+            dropped = sum(max(0, length - most_rows) for length in lengths)
             warn(
-                f"each of {streams} streams keeps {kept}, which drops {dropped:,}; "
-                f"capacity={streams * max(lengths):,} keeps all, and streams={streams} deals the "
-                "episodes out evenly"
+                f"each of {streams} streams keeps {counted(most_rows, 'transition')}, which drops "
+                f"{dropped:,}; capacity={streams * max(lengths):,} keeps all, and "
+                f"streams={streams} deals the episodes out evenly"
             )
-        return Newest(source, most_rows) if dropped and most_rows else source
+        return Newest(source, most_rows)
+
+    def _contents(self, source: Source, packing: Packing, is_whole: bool) -> Contents:
+        capacity = self.capacity
+        if capacity is None and (source.capacity or self.layout is None):
+            capacity = max(source.capacity or 0, len(source.lengths) * max(1, *source.lengths))
+        return Contents(
+            source.schema,
+            packing,
+            source.lengths,
+            capacity,
+            source.alpha if self.alpha is None else self.alpha,
+            ancestry=self.ancestry if is_whole else (),
+            attributes=source.attributes,
+        )
+
+    def _write(
+        self,
+        batches: Iterable[RowBatch],
+        contents: Contents,
+        path: Path,
+        budget: Budget,
+        plan: MemoryPlan,
+    ) -> None:
+        if self.layout is None:
+            write_buffer(batches, contents, path, budget)
+        elif self.layout == "minari":
+            write_minari(batches, contents, path, self.path.name, plan)
+        else:
+            write_export(batches, contents, path, self.layout, self._part_bytes, plan)

@@ -24,14 +24,14 @@ from ..storage.budget import Budget
 from ..storage.files.temporary import scratch_folder
 from .episodes import new_figure
 from .meter import PeakMemory, disk_bytes_read, make_cold
-from .progress import progress_bar
+from .terminal import progress_bar
 from .workloads import PRESETS, Preset, Rollout, parse_obs
 
 _MOST_CALLS = 1 << 17
 _ADDED_ROWS = 1000  # the transitions that `add` is given in turn
 
 
-class Job(NamedTuple):
+class Benchmark(NamedTuple):
     rollout: Rollout
     capacity: int
     batch: int
@@ -40,7 +40,7 @@ class Job(NamedTuple):
     seconds: float  # for each stage that could go on for ever
 
 
-class Result(NamedTuple):
+class StageResult(NamedTuple):
     """Of one stage. The times of a call are None where there is only one, or it varies in size."""
 
     rows_per_second: float
@@ -54,7 +54,7 @@ class Result(NamedTuple):
 Timing = tuple[str, int, list[float], Path]  # the stage, its rows, each call's time, and its files
 
 
-def measure(folder: Path, job: Job) -> Generator[tuple[str, Result | None], None, None]:
+def _measure(folder: Path, job: Benchmark) -> Generator[tuple[str, StageResult | None], None, None]:
     """Run each stage in a folder of its own within `folder`, and then delete that.
 
     A stage that cannot be run here has no result.
@@ -82,10 +82,10 @@ def measure(folder: Path, job: Job) -> Generator[tuple[str, Result | None], None
             rate, is_repeated = rows / sum(times), stage.startswith(("add", "sample"))
             middle, slow = np.percentile(times, [50, 99]).tolist() if is_repeated else (None, None)
             size = system.disk_usage(files)
-            yield stage, Result(rate, rate * job.rollout.row_bytes, middle, slow, growth, size)
+            yield stage, StageResult(rate, rate * job.rollout.row_bytes, middle, slow, growth, size)
 
 
-def _stages(folder: Path, job: Job, added: list[dict[str, Any]]) -> Iterator[Timing]:
+def _stages(folder: Path, job: Benchmark, added: list[dict[str, Any]]) -> Iterator[Timing]:
     rollout, archive, path = job.rollout, folder / "replay.h5", folder / "replay"
     create = partial(ReplayBuffer, path, job.capacity, memory=job.memory, seed=0, **job.packing)
     with create() as buffer:
@@ -147,7 +147,7 @@ def _repeat(
     return times
 
 
-def _check(job: Job, batch: dict[str, Any]) -> None:
+def _check(job: Benchmark, batch: dict[str, Any]) -> None:
     if job.packing["store_as"]:  # which changes the observations
         batch = {name: batch[name] for name in ("action", "reward")}
     job.rollout.check(batch)
@@ -163,24 +163,24 @@ def run(options: argparse.Namespace, packing: dict[str, Any]) -> None:
         options, Preset(parse_obs(options.obs), 256) if options.obs else PRESETS[name], packing
     )
     screen = sys.stderr if options.json else sys.stdout
-    print(title(name, job), flush=True, file=screen)
-    results: dict[str, Result | None] = {}
-    with closing(measure(Path(options.folder), job)) as stages:
+    print(_title(name, job), flush=True, file=screen)
+    results: dict[str, StageResult | None] = {}
+    with closing(_measure(Path(options.folder), job)) as stages:
         for stage, result in stages:
             if not results:
-                print(f"\n{HEADING}", file=screen)
-            print(line(stage, result), flush=True, file=screen)
+                print(f"\n{_HEADING}", file=screen)
+            print(_line(stage, result), flush=True, file=screen)
             results[stage] = result
-    print(f"\n{legend(job)}", file=screen)
+    print(f"\n{_legend(job)}", file=screen)
     if options.json:
         print(json.dumps(_facts(name, job, results), indent=2))
     if figure:
-        draw(figure, name, job, results)
+        _draw(figure, name, job, results)
         with disk_errors(options.plot):
             figure.savefig(options.plot)
 
 
-def _job(options: argparse.Namespace, preset: Preset, packing: dict[str, Any]) -> Job:
+def _job(options: argparse.Namespace, preset: Preset, packing: dict[str, Any]) -> Benchmark:
     memory = Budget.parse(options.memory).total
     batch = preset.batch if options.batch is None else whole_number("--batch", options.batch, 1)
     seconds, rollout = real_number("--seconds", options.seconds), Rollout(preset.obs)
@@ -188,10 +188,10 @@ def _job(options: argparse.Namespace, preset: Preset, packing: dict[str, Any]) -
     if packing["frame_stack"] is None:
         packing = {**packing, "frame_stack": preset.frame_stack}
     capacity = max(1, rows if options.size else min(rows, _MOST_ROWS))
-    return Job(rollout, capacity, batch, memory, packing, seconds)
+    return Benchmark(rollout, capacity, batch, memory, packing, seconds)
 
 
-def _facts(name: str, job: Job, results: dict[str, Result | None]) -> dict[str, Any]:
+def _facts(name: str, job: Benchmark, results: dict[str, StageResult | None]) -> dict[str, Any]:
     return {
         "version": __version__,
         "workload": name,
@@ -204,12 +204,12 @@ def _facts(name: str, job: Job, results: dict[str, Result | None]) -> dict[str, 
     }
 
 
-HEADING = (
+_HEADING = (
     f"{'':17}{'rows/s':>11}{'MB/s':>8}{'a call':>10}{'slowest 1%':>12}{'memory':>11}{'on disk':>10}"
 )
 
 
-def title(name: str, job: Job) -> str:
+def _title(name: str, job: Benchmark) -> str:
     budget = "no budget" if job.memory is None else f"a budget of {format_size(job.memory)}"
     return (
         f"{name}: {job.capacity:,} transitions of {format_size(job.rollout.row_bytes)}, "
@@ -217,7 +217,7 @@ def title(name: str, job: Job) -> str:
     )
 
 
-def line(stage: str, result: Result | None) -> str:
+def _line(stage: str, result: StageResult | None) -> str:
     if result is None:
         return f"{stage:17}  not measured: the files cannot be dropped from the cache here"
     return (
@@ -227,7 +227,7 @@ def line(stage: str, result: Result | None) -> str:
     )
 
 
-def legend(job: Job) -> str:
+def _legend(job: Benchmark) -> str:
     batch = format_size(job.batch * job.rollout.row_bytes)
     return (
         "MB/s counts transitions as added. Memory is the growth of the peak, with a batch of "
@@ -244,10 +244,10 @@ def _duration(seconds: float | None) -> str:
     return f"{seconds:.3g} s"
 
 
-def draw(figure: Any, name: str, job: Job, results: dict[str, Result | None]) -> None:
+def _draw(figure: Any, name: str, job: Benchmark, results: dict[str, StageResult | None]) -> None:
     measured = {stage: result for stage, result in results.items() if result is not None}
     figure.set_size_inches(11, 3.6)
-    figure.suptitle(title(name, job))
+    figure.suptitle(_title(name, job))
     speed, memory = figure.subplots(1, 2, sharey=True)
     rates = [result.rows_per_second for result in measured.values()]
     speed.bar_label(speed.barh(list(measured), rates), fmt="{:,.0f}", padding=3)

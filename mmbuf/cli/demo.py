@@ -1,5 +1,6 @@
 """`mmbuf demo`: the whole job on real Atari frames, measured and checked."""
 
+import argparse
 import errno
 import hashlib
 import itertools
@@ -19,14 +20,15 @@ from ..storage import system
 from ..storage.budget import Budget
 from ..storage.files.temporary import scratch_folder
 from .meter import PeakMemory
-from .progress import progress_bar
+from .terminal import progress_bar
 from .workloads import STACK_SHAPE, play_atari
 
 _GAME, _BATCH, _BATCHES = "pong", 32, 2000
 _STACK_BYTES = math.prod(STACK_SHAPE)
 
 
-def run(folder: Path, memory: str, steps: int | None) -> None:
+def run(options: argparse.Namespace) -> None:
+    folder, memory, steps = Path(options.folder), options.memory, options.steps
     budget = parse_size("memory", memory)
     Budget.parse(budget)
     steps = 21 * budget // 2 // _STACK_BYTES if steps is None else whole_number("steps", steps, 1)

@@ -17,10 +17,10 @@ from ..fields.values import Array
 
 _MOST_POINTS = 20_000
 _STRIP_FRAMES, _STRIPS = 8, 3
-LEAST_SIDE = 16
+_LEAST_SIDE = 16
 
 
-class Episodes:
+class EpisodeScan:
     """A source's complete episodes. Of very many, `points` has evenly spaced ones."""
 
     def __init__(self, source: Source, plan: MemoryPlan, progress: Progress) -> None:
@@ -33,12 +33,12 @@ class Episodes:
         self._least, self._most = np.full(2, np.inf), np.full(2, -np.inf)
         self._sums = np.zeros(2)
         observed = source.schema.playing("obs")
-        images = [number for number in observed if is_image(source.schema.leaves[number])]
+        images = [number for number in observed if _is_image(source.schema.leaves[number])]
         self.frames: dict[str, dict[int, Array]] = {
             source.schema.leaves[number].path: {} for number in images[:_STRIPS]
         }
         wanted = np.unique(np.linspace(0, total - 1, _STRIP_FRAMES).astype(int)).tolist()
-        row = position = 0
+        row = offset = 0
         open_episode = np.full(2, np.nan)
         with closing(source.batches(plan)) as batches:
             for batch in reported(batches, total, progress):
@@ -48,11 +48,11 @@ class Episodes:
                     frames.update(
                         {at: array[at - row].copy() for at in wanted if 0 <= at - row < rows}
                     )
-                is_last = position + rows == source.lengths[batch.stream]
-                open_episode = self._take(batch, position, open_episode, is_last)
-                row, position = row + rows, 0 if is_last else position + rows
+                is_last = offset + rows == source.lengths[batch.stream]
+                open_episode = self._take(batch, offset, open_episode, is_last)
+                row, offset = row + rows, 0 if is_last else offset + rows
 
-    def _take(self, batch: RowBatch, position: int, before: Array, is_last: bool) -> Array:
+    def _take(self, batch: RowBatch, offset: int, before: Array, is_last: bool) -> Array:
         """Takes and returns the open episode's length and return, NaN if it has no start."""
         rows = len(batch.first)
         rewards = np.zeros(rows)
@@ -66,7 +66,7 @@ class Episodes:
         is_whole[-1] &= is_last and (
             not batch.has_next[-1] or has_ended(self._schema, batch.arrays)[-1]
         )
-        self._add(position + stops[is_whole], totals[is_whole])
+        self._add(offset + stops[is_whole], totals[is_whole])
         self.without_successor += int((~batch.has_next).sum())
         return np.full(2, np.nan) if is_last else np.asarray(totals[-1])
 
@@ -98,9 +98,9 @@ class Episodes:
         }
 
 
-def is_image(leaf: Leaf) -> bool:
+def _is_image(leaf: Leaf) -> bool:
     """Bytes with two long axes; or any numbers with those, and short axes for colour or a stack."""
-    sides = [size for size in leaf.shape if size >= LEAST_SIDE]
+    sides = [size for size in leaf.shape if size >= _LEAST_SIDE]
     has_pixels = leaf.dtype == np.uint8 or (leaf.dtype.kind in "iuf" and len(leaf.shape) > 2)
     return has_pixels and len(sides) == 2 and math.prod(leaf.shape) > 0
 
@@ -124,7 +124,7 @@ def new_figure(path: Path) -> Any:
     return figure
 
 
-def draw(figure: Any, episodes: Episodes, title: str, streams: int) -> None:
+def draw(figure: Any, episodes: EpisodeScan, title: str, streams: int) -> None:
     strips = {path: frames for path, frames in episodes.frames.items() if frames}
     heights = [_CHART_HEIGHT]
     for frames in strips.values():
@@ -170,7 +170,7 @@ def _chart(axes: Any, steps: Array, values: Array) -> None:
 
 def _picture(frame: Array) -> Array:
     """Grey or RGB, with the channels last. Of a stack, the newest frame."""
-    sides = [axis for axis, size in enumerate(frame.shape) if size >= LEAST_SIDE]
+    sides = [axis for axis, size in enumerate(frame.shape) if size >= _LEAST_SIDE]
     frame = np.moveaxis(frame, sides, [0, 1])
     channels = frame.reshape(*frame.shape[:2], -1)
     if channels.shape[2] % 3 or (frame.ndim > 3 and frame.shape[-1] == 1):

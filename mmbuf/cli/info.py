@@ -11,6 +11,7 @@ from ..archives.native.buffers import BufferSource
 from ..archives.native.checkpoints.reader import CheckpointSource
 from ..archives.native.checkpoints.record import Record, is_checkpoint
 from ..archives.native.shards import describe_shards, is_sharded
+from ..archives.selection import ReadOptions
 from ..archives.source import MemoryPlan, Source, working_bytes
 from ..arguments import absolute, counted, format_size
 from ..buffer import open
@@ -18,11 +19,13 @@ from ..errors import NotEnoughDataError
 from ..fields import dtypes
 from ..storage import system
 from ..storage.budget import Budget
+from ..storage.files import attributes
 from ..storage.format.manifest import Manifest
-from .episodes import Episodes, draw, new_figure
-from .progress import progress_bar
+from .episodes import EpisodeScan, draw, new_figure
+from .terminal import printable, progress_bar
 
-_EPISODE_FACTS = ("episodes", "episode_length", "episode_return")
+_NO_EPISODES = {"episodes": 0, "episode_length": None, "episode_return": None}
+_MOST_LETTERS = 200  # of an attribute's value; `--json` has all of it
 
 
 def inspect(path: str, picture: str | None, memory: str | None, **options: Any) -> dict[str, Any]:
@@ -32,24 +35,23 @@ def inspect(path: str, picture: str | None, memory: str | None, **options: Any) 
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            source = open_source(location, budget, **options)
+            source = open_source(location, budget, ReadOptions.parse(**options))
     except NotEnoughDataError:
         if figure is not None or is_sharded(location):
             raise
-        facts = describe(path) | {"episodes": 0, "episode_length": None, "episode_return": None}
-        return facts | {"notes": []}
+        return _facts(path, None) | _NO_EPISODES | {"notes": []}
     notes = [str(each.message) for each in caught if each.category is UserWarning]
     with closing(source):
         facts = _facts(path, source)
         facts["notes"] = [note.removeprefix(f"{location}: ") for note in notes]
+        # A buffer knows its episodes, unless an option has wrapped it and may mark them anew.
         if isinstance(source, BufferSource) and figure is None:
             with open(location, memory=budget.total) as buffer:
                 stats = buffer.stats()
-            return facts | {name: stats[name] for name in _EPISODE_FACTS}
+            return facts | {name: stats[name] for name in _NO_EPISODES}
+        plan = MemoryPlan.within(working_bytes(budget), source.schema)
         with progress_bar("reading") as progress:
-            episodes = Episodes(
-                source, MemoryPlan.within(working_bytes(budget), source.schema), progress
-            )
+            episodes = EpisodeScan(source, plan, progress)
     if lost := episodes.without_successor:
         facts["notes"].append(f"{counted(lost, 'transition')} with no next observation")
     if figure is not None:
@@ -77,11 +79,13 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
     if source is not None:
         kind, capacity, lengths = source.format, source.capacity, source.lengths
         alpha, leaves, packing = source.alpha, source.schema.leaves, source.packing
+        values = dict(source.attributes)
     else:
         empty = record.settings if record else Manifest.read(location)
         kind = (CheckpointSource if record else BufferSource).format
         capacity, lengths = empty.capacity, [0] * empty.streams
         alpha, leaves, packing = empty.alpha, [], empty.packing
+        values = record.attributes if record else attributes.read(location)
     shards = describe_shards(location) if is_sharded(location) else {}
     disk_bytes = system.disk_usage(location)
     return {
@@ -89,6 +93,7 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
         "format": kind,
         "generation": record.generation if record else None,
         "info": record.info if record else shards.get("info"),
+        "attributes": values,
         "transitions": sum(lengths),
         "capacity": capacity,
         "alpha": alpha,
@@ -119,7 +124,6 @@ def summary(facts: dict[str, Any]) -> str:
 
 def render(facts: dict[str, Any]) -> str:
     lengths, row_bytes = facts["stream_lengths"], facts["transition_bytes"]
-    spread = f", of {min(lengths):,} to {counted(max(lengths), 'transition')}" * (len(lengths) > 1)
     lines = [summary(facts)]
     if facts["generation"] is not None:
         lines.append(f"saved     generation {facts['generation']:,}")
@@ -129,7 +133,8 @@ def render(facts: dict[str, Any]) -> str:
         lines.append(f"capacity  {facts['capacity']:,}")
     if facts["alpha"] is not None:
         lines.append(f"alpha     {facts['alpha']:g}")
-    lines.append(f"streams   {facts['streams']:,}{spread}")
+    spread = f", of {min(lengths):,} to {counted(max(lengths), 'transition')}"
+    lines.append(f"streams   {len(lengths):,}{spread if len(lengths) > 1 else ''}")
     lines.append(
         f"as added  {format_size(row_bytes * facts['transitions'])}, "
         f"at {format_size(row_bytes)} for each transition"
@@ -145,12 +150,14 @@ def render(facts: dict[str, Any]) -> str:
     lines.append("fields" if facts["fields"] else "fields    none yet")
     width = max(map(len, facts["fields"]), default=0)
     for path, field in facts["fields"].items():
-        lines.append(
-            f"  {path:{width}}  {field['dtype']:8} {tuple(field['shape'])}{_form(facts, path)}"
-        )
+        kind = f"{field['dtype']:8} {tuple(field['shape'])}"
+        lines.append(f"  {path:{width}}  {kind}{_packing_words(facts, path)}")
+    if facts["attributes"]:
+        lines.append("attributes")
+        lines += [f"  {name}: {_shown(value)}" for name, value in facts["attributes"].items()]
     if facts["notes"]:
         lines += ["in a conversion", *(f"  {note}" for note in facts["notes"])]
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def _episode_lines(facts: dict[str, Any]) -> list[str]:
@@ -164,11 +171,16 @@ def _episode_lines(facts: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _form(facts: dict[str, Any], path: str) -> str:
+def _packing_words(facts: dict[str, Any], path: str) -> str:
     stack, code = ((facts[name] or {}).get(path) for name in ("frame_stack", "store_as"))
     words = ", {} frames along axis {}".format(*stack) if stack else ""
     if code:
-        words += f", stored as {code[0]}" + (
-            " from {:g} to {:g}".format(*code[1:]) if code[1:] else ""
-        )
+        words += f", stored as {code[0]}"
+    if code and len(code) > 1:
+        words += " from {:g} to {:g}".format(*code[1:])
     return words
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _MOST_LETTERS else f"{text[:_MOST_LETTERS]}..."

@@ -1,25 +1,25 @@
 """Parsing the command line, and turning errors and signals into one line and an exit status."""
 
 import argparse
+import io
 import itertools
 import os
 import signal
 import sys
 import warnings
-from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__, convert
 from ..archives.native import verify
 from ..archives.native.buffers import path_and_budget
 from ..archives.targets import LAYOUTS
+from ..arguments import counted
 from ..errors import ArgumentError, Error, ExistsError, FormatError
 from ..fields.packing import CODECS
 from . import bench, demo, info
-from .progress import progress_bar, stop_on
+from .terminal import printable, progress_bar, stop_on
 from .workloads import PRESETS
 
 _MOST_FAULTS = 100
@@ -78,16 +78,20 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("path", help="a buffer, an export or a checkpoint")
     _add_memory(check)
 
-    tour = command("demo", "record, sample, export and import real Atari frames", _demo)
+    tour = command("demo", "record, sample, export and import real Atari frames", demo.run)
     tour.add_argument("folder", nargs="?", default=".", help="where to work (default: here)")
     tour.add_argument("--memory", default="32MB", metavar="SIZE", help="the budget (default: 32MB)")
     tour.add_argument(
         "--steps", type=int, metavar="N", help="to play (default: 10 times the budget's worth)"
     )
 
-    race = command("bench", "measure speed and memory on a disk of your choice", _bench)
-    race.add_argument("folder", nargs="?", default=".", help="where to work (default: here)")
-    shapes = race.add_mutually_exclusive_group()
+    timing = command(
+        "bench",
+        "measure speed and memory on a disk of your choice",
+        lambda options: bench.run(options, _packing(options)),
+    )
+    timing.add_argument("folder", nargs="?", default=".", help="where to work (default: here)")
+    shapes = timing.add_mutually_exclusive_group()
     shapes.add_argument("--workload", choices=list(PRESETS), help="default: wide")
     shapes.add_argument(
         "--obs",
@@ -95,15 +99,17 @@ def _parser() -> argparse.ArgumentParser:
         metavar="[NAME=]SHAPE[:DTYPE]",
         help="your own observation, such as 3x64x64:uint8",
     )
-    race.add_argument("--batch", type=int, metavar="N", help="default: 256, or 32 for atari")
-    race.add_argument(
+    timing.add_argument("--batch", type=int, metavar="N", help="default: 256, or 32 for atari")
+    timing.add_argument(
         "--size", metavar="SIZE", help="of the data as added (default: 2GB, or a million rows)"
     )
-    _add_memory(race, "256MB")
-    race.add_argument("--seconds", type=float, default=3, help="to repeat a call for (default: 3)")
-    _add_packing(race)
-    race.add_argument("--json", action="store_true", help="print JSON")
-    race.add_argument("--plot", metavar="FILE", help="draw the results")
+    _add_memory(timing, "256MB")
+    timing.add_argument(
+        "--seconds", type=float, default=3, help="to repeat a call for (default: 3)"
+    )
+    _add_packing(timing)
+    timing.add_argument("--json", action="store_true", help="print JSON")
+    timing.add_argument("--plot", metavar="FILE", help="draw the results")
     return parser
 
 
@@ -213,25 +219,17 @@ def _verify(options: argparse.Namespace) -> None:
         shown = list(itertools.islice(lines, _MOST_FAULTS))
         count = len(shown) + sum(1 for _ in lines)
     for line in shown:
-        print(line)
+        print(printable(line))
     if count:
-        more = f", of which the first {len(shown)} are shown" * (count > len(shown))
-        raise FormatError(f"{options.path} is damaged: {count:,} fault{'s' * (count > 1)}{more}")
+        more = f", of which the first {len(shown)} are shown" if count > len(shown) else ""
+        raise FormatError(f"{options.path} is damaged: {counted(count, 'fault')}{more}")
     print(f"{options.path}: no damage found")
-
-
-def _demo(options: argparse.Namespace) -> None:
-    demo.run(Path(options.folder), options.memory, options.steps)
-
-
-def _bench(options: argparse.Namespace) -> None:
-    bench.run(options, _packing(options))
 
 
 def _say(kind: str, message: object) -> None:
     if isinstance(message, OSError) and message.filename:
         message = f"{message.filename}: {message.strerror}"
-    print(f"mmbuf: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    print(f"mmbuf: {kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -255,6 +253,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     stop_on(signal.SIGTERM)
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         stop_on(signal.SIGINT)
@@ -263,8 +263,10 @@ def run() -> NoReturn:
 
 def _by_field(flag: str, given: list[str] | None) -> Any:
     """`A:B` as a tuple, `FIELD=A:B` as a dict of those, and `none` as False."""
-    if given is None or given == ["none"]:
-        return given and False
+    if given is None:
+        return None
+    if given == ["none"]:
+        return False
     settings = {}
     for text in given:
         field, _, setting = text.rpartition("=")
@@ -293,7 +295,7 @@ def _renamings(text: str) -> list[tuple[str, str]]:
         (old.strip(), new.strip()) for old, _, new in (n.rpartition("=") for n in _names(text))
     ]
     if not all(map(all, pairs)):
-        raise ArgumentTypeError(f"it takes pairs of names, as in A=B, not {text!r}")
+        raise argparse.ArgumentTypeError(f"it takes pairs of names, as in A=B, not {text!r}")
     return pairs
 
 

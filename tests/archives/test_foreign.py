@@ -26,6 +26,7 @@ from helpers.rollouts import (
     write_hdf5,
 )
 
+import mmbuf
 from mmbuf import errors
 from mmbuf.fields import trees
 
@@ -61,6 +62,11 @@ def test_robomimic(tmp_path):
     expected["dones"] = join([demo["dones"] for demo in demos.values()])
     assert_same(read.rows, expected)
     assert "mask, initial_state" in read.notes
+    with pytest.warns(UserWarning, match="left out"):
+        buffer = mmbuf.import_archive(tmp_path / "x.hdf5", tmp_path / "replay")
+    with buffer:  # `dones` is set on every successful step, and ends no episode there either.
+        assert_same(buffer.read()["_first"], expected["_first"])
+        assert len(buffer.sample(4, n_step=2)["reward"]) == 4
 
 
 def test_demonstrations_that_disagree(tmp_path):

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from mmbuf.archives.detect import open_source
+from mmbuf.archives.selection import ReadOptions
 from mmbuf.archives.source import MemoryPlan
 from mmbuf.fields import trees
 from mmbuf.storage.budget import Budget
@@ -105,7 +106,7 @@ class Read:
     def __init__(self, path, **options):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            source = open_source(path, Budget(None), **options)
+            source = open_source(path, Budget(None), ReadOptions.parse(**options))
         self.format, self.notes = source.format, "\n".join(str(each.message) for each in caught)
         parts = [[] for _ in source.lengths]
         with closing(source):

@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from ...fields import dtypes, trees
-from ...fields.values import Array, fit
-from ..source import Flags, MemoryPlan, spans
+from ...fields.ends import has_ended
+from ...fields.roles import END_FLAGS
+from ...fields.schema import Field, Schema
+from ...fields.values import Array, Bools, fit
+from ..source import MemoryPlan, spans
 from .hdf5_reader import ChunkReader, Pieces, RowReader
 
 Tree = dict[str, Any]  # of columns, in dicts and tuples
@@ -23,7 +26,8 @@ class Column:
     """As it is, something that was found and cannot be read. Subclasses can."""
 
     inputs: Sequence["Column"] = ()  # those that it reads side by side
-    dataset: Any = None  # the HDF5 dataset whose chunks it needs room for
+    dataset: Any = None  # the HDF5 dataset whose chunks it needs memory for
+    is_computed = False  # whether its values may differ from those of the array of its name
 
     def __init__(
         self, name: str, shape: tuple[int, ...] = (), dtype: dtypes.DType = OBJECT
@@ -57,23 +61,20 @@ class Column:
         for column in self.inputs:
             yield from column.parts()
 
-    def cut(self, start: int, stop: int) -> "Column":
-        return Picked(self, [(start, stop)])
-
-    def lane(self, number: int) -> "Column":
+    def at_index(self, number: int) -> "Column":
         """`self[:, number]`."""
         return Derived(lambda rows: rows[:, number], [self], self.shape[2:], self.dtype)
 
     def squeezed(self) -> "Column":
         """Without the second axis of `(N, 1)`."""
-        return self.lane(0) if self.shape[1:] == (1,) else self
+        return self.at_index(0) if self.shape[1:] == (1,) else self
 
     def __str__(self) -> str:
         kind = "not an array" if type(self) is Column else f"{self.dtype} of shape {self.shape}"
         return f"{self.name} ({kind})"
 
 
-class Held(Column):
+class InMemory(Column):
     """An array that is in memory already."""
 
     def __init__(self, name: str, array: Array) -> None:
@@ -84,8 +85,10 @@ class Held(Column):
         yield self._array[start:stop]
 
 
-class Marks(Column):
+class SparseFlags(Column):
     """Flags that are set in a few rows, whose numbers are given in order."""
+
+    is_computed = True
 
     def __init__(self, name: str, rows: int, marked: Sequence[int] | Array) -> None:
         super().__init__(name, (rows,), BOOL)
@@ -99,7 +102,7 @@ class Marks(Column):
             yield piece
 
 
-class Picked(Column):
+class RowRanges(Column):
     """Some ranges of a column's rows, one after another."""
 
     def __init__(self, column: Column, ranges: Sequence[tuple[int, int]]) -> None:
@@ -116,8 +119,8 @@ class Picked(Column):
             start, stop = start - (high - low), stop - (high - low)
 
 
-class Joined(Picked):
-    """Columns end to end. None may be an HDF5 dataset, for which room is planned beforehand."""
+class Joined(RowRanges):
+    """Columns end to end. None may be an HDF5 dataset, for which memory is planned beforehand."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         first = columns[0]
@@ -152,23 +155,60 @@ class Derived(Column):
                 yield self._function(*(each.take(rows.stop - rows.start) for each in inputs))
 
 
-def flags(function: Callable[..., Flags], *columns: Column) -> Column:
+def flags(function: Callable[..., Bools], *columns: Column) -> Column:
     """A function of flags, which the archive may hold as numbers, or as `(N, 1)`."""
     inputs = [column.squeezed() for column in columns]
 
-    def apply(*arrays: Array) -> Flags:
+    def apply(*arrays: Array) -> Bools:
         pairs = zip(arrays, inputs, strict=True)
         return function(*(fit(array, BOOL, column.name) for array, column in pairs))
 
-    return Derived(apply, inputs, inputs[0].shape[1:], BOOL)
+    computed = Derived(apply, inputs, inputs[0].shape[1:], BOOL)
+    computed.is_computed = True
+    return computed
+
+
+def as_flag(column: Column) -> Column:
+    return flags(np.asarray, column)
+
+
+def inverted(tree: Any) -> Any:
+    return each(tree, lambda column: flags(np.logical_not, column))
 
 
 def but_not(flag: Column, other: Column) -> Column:
     return flags(lambda first, second: first & ~second, flag, other)
 
 
+def episode_ends(fields: Tree, rows: int) -> Column:
+    """The rows in which the end flags among `fields` end an episode."""
+    tree = each({name: fields[name] for name in END_FLAGS if name in fields}, as_flag)
+    if not tree:
+        return SparseFlags("ends", rows, [])
+    schema = Schema.declare(trees.transform(tree, lambda _, flag: Field(flag.shape[1:], BOOL)))
+    inputs = [column for _, column in trees.walk(tree)]
+    return Derived(lambda *arrays: has_ended(schema, arrays), inputs, (), BOOL)
+
+
+def ending(rows: int, is_terminated: bool) -> Tree:
+    """The end flags of one whole episode."""
+    ended, never = SparseFlags("the last step", rows, [rows - 1]), SparseFlags("no step", rows, [])
+    if is_terminated:
+        return {"terminated": ended, "truncated": never}
+    return {"terminated": never, "truncated": ended}
+
+
 def each(tree: Any, change: Callable[[Column], Column]) -> Any:
     return trees.transform(tree, lambda _, column: change(column))
+
+
+def cut(tree: Any, start: int, stop: int) -> Any:
+    return each(tree, lambda column: RowRanges(column, [(start, stop)]))
+
+
+def of_environment(tree: Any, number: int) -> Any:
+    """Of arrays whose second axis is that of environments."""
+    return each(tree, lambda column: column.at_index(number))
 
 
 def ring(tree: Any, slots: int, oldest: int, count: int, base: int = 0) -> Any:
@@ -177,7 +217,7 @@ def ring(tree: Any, slots: int, oldest: int, count: int, base: int = 0) -> Any:
         raise ValueError(f"a ring of {slots:,} slots cannot hold {count:,} rows from {oldest:,} on")
     before_wrap = min(count, slots - oldest)
     ranges = [(base + oldest, base + oldest + before_wrap), (base, base + count - before_wrap)]
-    return each(tree, lambda column: Picked(column, ranges))
+    return each(tree, lambda column: RowRanges(column, ranges))
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from .hdf5_reader import ChunkReader, Pieces
 _SMALL_BYTES = 1 << 15
 
 
-class Dataset(Column):
+class Hdf5Column(Column):
     def __init__(self, dataset: Any, name: str, allow_external: bool) -> None:
         hdf5.check_storage(dataset, allow_external)
         dtype, shape = dataset.dtype, dataset.shape or ()
@@ -49,7 +49,7 @@ def opened(path: Path, allow_external: bool) -> Iterator[Any]:
 def datasets_in(node: Any, allow_external: bool, name: str = "", depth: int = 0) -> Any:
     """The tree of columns at `node`, with names that start from there."""
     if isinstance(node, h5py.Dataset):
-        return Dataset(node, name, allow_external)
+        return Hdf5Column(node, name, allow_external)
     if not isinstance(node, h5py.Group):
         return Column(name)
     if depth >= MAX_DEPTH:
@@ -72,23 +72,23 @@ _TEXT_ROWS = 256
 
 def decoded(column: Column, *, is_bgr: bool = False) -> Column:
     """The frames or the text in a column; any other column as it is."""
-    if not isinstance(column, Dataset) or not column.rows:
+    if not isinstance(column, Hdf5Column) or not column.rows:
         return column
     stored = column.h5.dtype
     is_bytes = stored.kind == "S" or h5py.check_vlen_dtype(stored) == np.uint8
     if (len(column.shape), is_bytes or stored == np.uint8) == (2 - is_bytes, True):
         first = bytes(column.h5[0])
         if first.startswith(_JPEG_START) and first.rstrip(b"\0").endswith(_JPEG_END):
-            return Frames(column, first, is_bgr)
+            return JpegFrames(column, first, is_bgr)
     if stored.hasobject and h5py.check_string_dtype(stored) and len(column.shape) == 1:
-        return _Text(column)
+        return _TextColumn(column)
     return column
 
 
-class Frames(Column):
+class JpegFrames(Column):
     """`is_bgr`: OpenCV encoded them, and so took the first channel for blue."""
 
-    def __init__(self, column: Dataset, first: bytes, is_bgr: bool) -> None:
+    def __init__(self, column: Hdf5Column, first: bytes, is_bgr: bool) -> None:
         self._column, self._is_bgr = column, is_bgr
         with self._open(first) as image:
             bands = len(image.getbands())
@@ -127,10 +127,10 @@ class Frames(Column):
             raise ValueError(f"a frame of {self._column.name} is not JPEG: {error}") from error
 
 
-class _Text(Column):
+class _TextColumn(Column):
     """As wide as the longest row."""
 
-    def __init__(self, column: Dataset) -> None:
+    def __init__(self, column: Hdf5Column) -> None:
         self._texts = column.h5.asstr("utf-8")
         starts = range(0, column.rows, _TEXT_ROWS)
         width = max(len(text) for at in starts for text in self._texts[at : at + _TEXT_ROWS])

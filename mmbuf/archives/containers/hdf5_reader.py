@@ -58,7 +58,7 @@ class RowReader:
 
 
 class ChunkReader:
-    """Shares a room among `datasets`, which are read side by side, and `others` more arrays.
+    """Shares a memory plan among `datasets`, which are read side by side, and `others` more arrays.
 
     A dataset is listed once for each place in it that is being read at the same time.
     """
@@ -85,7 +85,7 @@ class ChunkReader:
                 self._too_wide.add(key)
         workers = max(1, min(system.core_count(), free // 2 // max(1, _COPIES * largest)))
         free -= (workers - 1) * _COPIES * largest
-        # The threads inflate the next band while this one is used, as far as there is room. A
+        # The threads inflate the next band while this one is used, as far as memory allows. A
         # chunk that waits is held as stored and as inflated.
         fitting = free // max(1, sum(chunks))
         self._ahead = max(min(2 * workers, fitting), min(_MOST_AHEAD, fitting // 2))

@@ -4,24 +4,24 @@ import math
 import tokenize
 import warnings
 import zipfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from numpy.lib import format as npy_format
 
 from ...errors import FormatError
+from ...fields import trees
 from ...fields.schema import MAX_LEAVES
 from .columns import Column, Tree
 from .pickled import columns_in
 from .pickles import Pickle
-from .raw import Container, Raw, in_zip
+from .raw import ByteSource, RawArray, in_zip
 
 MAGIC = b"\x93NUMPY"
 _MOST_MEMBERS = 4 * MAX_LEAVES
 
 
-def array_in(container: Container, name: str) -> Any:
+def array_in(container: ByteSource, name: str) -> Any:
     """A column or, for a pickled dict of arrays, a tree of them."""
     with container.open() as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # NumPy remarks on headers that Python 2 wrote.
@@ -40,13 +40,14 @@ def array_in(container: Container, name: str) -> Any:
             if file.read(len(MAGIC)) == MAGIC:
                 raise FormatError(f"{container.name} has several arrays; save each to its own file")
     if not dtype.hasobject:
-        return Raw(name, shape, dtype, container, offset, is_fortran)
+        return RawArray(name, shape, dtype, container, offset, is_fortran)
     if shape:
         return Column(name, shape)
     return columns_in(Pickle(container, offset).load(), container, name)
 
 
 def members(path: Path) -> Tree:
+    """Of an `.npz`, as a tree in which "obs/pixels" is under "obs"."""
     if not zipfile.is_zipfile(path):
         raise ValueError("it is cut off before its list of members")
     with zipfile.ZipFile(path) as archive:
@@ -58,20 +59,4 @@ def members(path: Path) -> Tree:
         name = member.filename.removesuffix(".npy")
         is_array = name != member.filename and not name.startswith("__MACOSX/")
         found.append((name, array_in(in_zip(path, member), name) if is_array else Column(name)))
-    return nested(found)
-
-
-def nested(found: Iterable[tuple[str, Any]]) -> Tree:
-    """A tree in which "obs/pixels" is under "obs"."""
-    tree: Tree = {}
-    for path, node in found:
-        *branches, name = path.split("/")
-        branch = tree
-        for key in branches:
-            branch = branch.setdefault(key, {})
-            if type(branch) is not dict:
-                break
-        if type(branch) is not dict or name in branch:
-            raise ValueError(f"two arrays have the name {path}")
-        branch[name] = node
-    return tree
+    return trees.nest((name.split("/"), node) for name, node in found)

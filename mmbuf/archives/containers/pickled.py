@@ -11,8 +11,8 @@ from ...fields import dtypes
 from ...fields.schema import MAX_DEPTH, MAX_LEAVES
 from ...fields.values import Array
 from .columns import Column
-from .pickles import LIST, LongText, Made, Payload
-from .raw import Container, Raw, in_memory
+from .pickles import LIST, LongText, Payload, StandIn
+from .raw import ByteSource, RawArray, in_memory
 
 _TORCH_TYPES = {
     **{"Bool": "?", "Byte": "u1", "Char": "i1", "Short": "<i2", "Int": "<i4", "Long": "<i8"},
@@ -25,7 +25,7 @@ _STORAGE_HEAD_BYTES = 512
 Fetch = Callable[[Payload], bytes]
 
 
-class _Stored(NamedTuple):
+class _ArrayBytes(NamedTuple):
     """Where the items of an array are. `strides` are in bytes, and None in C's order."""
 
     shape: tuple[int, ...]
@@ -36,16 +36,16 @@ class _Stored(NamedTuple):
 
 
 def class_name(node: Any) -> str:
-    return node.maker.name if type(node) is Made else ""
+    return node.maker.name if type(node) is StandIn else ""
 
 
 def entries(node: Any) -> dict[Any, Any] | None:
     """The members of a dict, or of an object that serves as one, such as a Tianshou `Batch`."""
     for _ in range(4):
-        if type(node) is not Made:
+        if type(node) is not StandIn:
             break
         if class_name(node) == "_reconstruct":  # `np.save` wraps a dict in an array of no axes.
-            items = node.state[4].items if type(node.state[4]) is Made else None
+            items = node.state[4].items if type(node.state[4]) is StandIn else None
             node = items[0] if items and node.state[1] == () else None
         elif node.maker.module.startswith("tree") and type(node.state) is tuple:
             node = node.state[0]  # A treetensor's state is its members and a constraint.
@@ -54,7 +54,7 @@ def entries(node: Any) -> dict[Any, Any] | None:
     return node if type(node) is dict else None
 
 
-def columns_in(node: Any, container: Container, name: str = "") -> Any:
+def columns_in(node: Any, container: ByteSource, name: str = "") -> Any:
     """The tree of columns at `node`."""
 
     def fetch(payload: Payload) -> bytes:
@@ -71,8 +71,8 @@ def columns_in(node: Any, container: Container, name: str = "") -> Any:
         if is_fortran and strides != _strides(shape[::-1], dtype)[::-1]:
             return Column(path)
         if isinstance(data, Payload):
-            return Raw(path, shape, dtype, container, data.offset + offset, is_fortran)
-        return Raw(path, shape, dtype, in_memory(path, data), offset, is_fortran)
+            return RawArray(path, shape, dtype, container, data.offset + offset, is_fortran)
+        return RawArray(path, shape, dtype, in_memory(path, data), offset, is_fortran)
 
     return _tree(node, column, name, 0, iter(range(16 * MAX_LEAVES)))
 
@@ -85,7 +85,7 @@ def arrays_in(node: Any, fetch: Fetch) -> Any:
 def array_of(node: Any, fetch: Fetch | None = None) -> Array | None:
     if type(node) in (bool, float) or (type(node) is int and abs(node) < 1 << 63):
         return np.asarray(node)
-    if type(node) is Made and node.maker == LIST:
+    if type(node) is StandIn and node.maker == LIST:
         is_plain = node.items and all(type(item) in (bool, int, float) for item in node.items)
         return np.asarray(node.items) if is_plain else None
     stored = _stored(node, fetch)
@@ -126,8 +126,8 @@ def _tree(
     }
 
 
-def _stored(node: Any, fetch: Fetch | None) -> _Stored | None:
-    if type(node) is not Made:
+def _stored(node: Any, fetch: Fetch | None) -> _ArrayBytes | None:
+    if type(node) is not StandIn:
         return None
     package, maker = node.maker.module.partition(".")[0], node.maker.name
     if (package, maker) == ("torch", "_rebuild_tensor_v2"):
@@ -146,12 +146,12 @@ def _stored(node: Any, fetch: Fetch | None) -> _Stored | None:
         return None
     if math.prod(_sizes(shape)) * dtype.itemsize != _size(data):
         raise ValueError(f"its pickle has {_size(data):,} bytes for {dtype} of shape {shape}")
-    return _Stored(
+    return _ArrayBytes(
         shape, dtype, data, 0, _strides(shape[::-1], dtype)[::-1] if is_fortran else None
     )
 
 
-def _tensor(node: Made, fetch: Fetch | None) -> _Stored | None:
+def _tensor(node: StandIn, fetch: Fetch | None) -> _ArrayBytes | None:
     storage, first, shape, steps = node.arguments[:4]
     data = _bytes(storage.arguments[0]) if class_name(storage) == "_load_from_bytes" else None
     head = data
@@ -169,7 +169,7 @@ def _tensor(node: Made, fetch: Fetch | None) -> _Stored | None:
     strides = tuple(step * dtype.itemsize for step in steps)
     offset = found.end() + first * dtype.itemsize
     is_plain = strides == _strides(shape, dtype)
-    return _Stored(shape, dtype, data, offset, None if is_plain else strides)
+    return _ArrayBytes(shape, dtype, data, offset, None if is_plain else strides)
 
 
 def _dtype(node: Any) -> dtypes.DType | None:

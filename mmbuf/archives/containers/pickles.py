@@ -1,7 +1,7 @@
 """Reading a pickle without running it.
 
-Nothing that the pickle names is imported or called. A class becomes a `Name`, and an object a
-`Made`, which only records what would have been done to it.
+Nothing that the pickle names is imported or called. A class becomes a `PickledName`, and an
+object a `StandIn`, which only records what would have been done to it.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...errors import FormatError
-from .raw import Container
+from .raw import ByteSource
 
 _HELD_BYTES = 1024  # A larger payload stays in the file.
 
@@ -51,7 +51,7 @@ _BYTES = {
     pickle.BINSTRING: "<I",
 }
 _ARGUMENTS = {
-    code: struct.Struct(form) for code, form in (_NUMBERS | _TEXTS | _INTEGERS | _BYTES).items()
+    code: struct.Struct(packed) for code, packed in (_NUMBERS | _TEXTS | _INTEGERS | _BYTES).items()
 }
 # The operations whose argument is the value that they push.
 LITERALS = frozenset(
@@ -59,15 +59,15 @@ LITERALS = frozenset(
 )
 
 
-def operations(container: Container, start: int) -> Iterator[tuple[bytes, Any]]:
+def operations(container: ByteSource, start: int) -> Iterator[tuple[bytes, Any]]:
     """Each opcode before STOP, with its argument."""
     with container.open() as file:
         file.seek(start)
         read = file.read
         while (code := read(1)) != pickle.STOP:
-            form = _ARGUMENTS.get(code)
-            if form is not None:
-                [number] = form.unpack(_exactly(read, form.size))
+            packed = _ARGUMENTS.get(code)
+            if packed is not None:
+                [number] = packed.unpack(_exactly(read, packed.size))
                 yield code, number if code in _NUMBERS else _sized(file, code, number, container)
             elif code == pickle.GLOBAL:
                 yield code, [file.readline(_HELD_BYTES).decode().rstrip("\n") for _ in range(2)]
@@ -86,7 +86,7 @@ def _exactly(read: Any, size: int) -> bytes:
     return data
 
 
-def _sized(file: Any, code: bytes, size: int, container: Container) -> Any:
+def _sized(file: Any, code: bytes, size: int, container: ByteSource) -> Any:
     if size > _HELD_BYTES:
         offset = file.tell()
         if offset + size > (container.size or 1 << 62):
@@ -112,23 +112,23 @@ _IGNORED = (pickle.PROTO, pickle.FRAME, pickle.READONLY_BUFFER)
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
+class PickledName:
     module: str
     name: str
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Made:
+class StandIn:
     """An object, or a list, whose `items` are None if they were too many."""
 
-    maker: Name
+    maker: PickledName
     arguments: tuple[Any, ...] = ()
     state: Any = None
     items: list[Any] | None = field(default_factory=list)
     entries: dict[Any, Any] | None = None
 
 
-LIST, _UNKNOWN = Name("builtins", "list"), Name("", "")
+LIST, _UNKNOWN = PickledName("builtins", "list"), PickledName("", "")
 
 
 class _ForgottenError(ValueError):
@@ -136,7 +136,7 @@ class _ForgottenError(ValueError):
 
 
 class Pickle:
-    def __init__(self, container: Container, start: int = 0) -> None:
+    def __init__(self, container: ByteSource, start: int = 0) -> None:
         self._container, self._start = container, start
         self._last_uses: dict[int, int] | None = None
 
@@ -223,24 +223,24 @@ def _apply(code: bytes, argument: Any, stack: list[Any], marks: list[int]) -> No
         maker, arguments, *_ = _take(stack, len(stack) - 2 - (code == pickle.NEWOBJ_EX))
         if type(arguments) is not tuple:
             raise TypeError
-        stack.append(Made(maker if type(maker) is Name else _UNKNOWN, arguments))
+        stack.append(StandIn(maker if type(maker) is PickledName else _UNKNOWN, arguments))
     elif code == pickle.EMPTY_DICT:
         stack.append({})
     elif code in (pickle.SETITEM, pickle.SETITEMS):
         items = _take(stack, len(stack) - 2 if code == pickle.SETITEM else marks.pop())
         _set_entries(stack[-1], items)
     elif code == pickle.EMPTY_LIST:
-        stack.append(Made(LIST))
+        stack.append(StandIn(LIST))
     elif code in (pickle.APPEND, pickle.APPENDS):
         items = _take(stack, len(stack) - 1 if code == pickle.APPEND else marks.pop())
         kept = stack[-1].items
         # Lists of lists could fill the memory. Only `np.save` has one object in a list.
-        most = 1 if any(type(item) in (Made, dict, tuple) for item in items) else _MOST_ITEMS
+        most = 1 if any(type(item) in (StandIn, dict, tuple) for item in items) else _MOST_ITEMS
         is_short = kept is not None and len(kept) + len(items) <= most
         stack[-1].items = kept + items if is_short else None
     elif code in (pickle.GLOBAL, pickle.STACK_GLOBAL):
         module, name = argument or _take(stack, len(stack) - 2)
-        stack.append(Name(module, name) if type(module) is type(name) is str else _UNKNOWN)
+        stack.append(PickledName(module, name) if type(module) is type(name) is str else _UNKNOWN)
     elif code == pickle.EMPTY_SET:  # A set is kept as a dict of its members.
         stack.append({})
     elif code in (pickle.ADDITEMS, pickle.FROZENSET):
@@ -249,7 +249,7 @@ def _apply(code: bytes, argument: Any, stack: list[Any], marks: list[int]) -> No
             stack.append({})
         _set_entries(stack[-1], [each for member in members for each in (member, member)])
     elif code == pickle.BINPERSID:
-        stack.append(Made(_UNKNOWN, (stack.pop(),)))
+        stack.append(StandIn(_UNKNOWN, (stack.pop(),)))
     elif code in (pickle.POP, pickle.POP_MARK):
         _take(stack, len(stack) - 1 if code == pickle.POP else marks.pop())
     elif code not in _IGNORED:
@@ -265,12 +265,12 @@ def _take(stack: list[Any], start: int) -> list[Any]:
 
 
 def _set_entries(target: Any, items: list[Any]) -> None:
-    if type(target) is Made:
+    if type(target) is StandIn:
         target.entries = target.entries or {}
         target = target.entries
     for key, value in zip(items[::2], items[1::2], strict=True):
         # Hashing a tuple recurses without a limit, and no reader wants one as a key.
-        target[Made(_UNKNOWN) if type(key) in (tuple, dict) else key] = value
+        target[StandIn(_UNKNOWN) if type(key) in (tuple, dict) else key] = value
     _limit(target)
 
 

@@ -23,8 +23,8 @@ _SKIP_BYTES = 1 << 18
 _SEEK_BYTES = 8192  # Reading this much to get past it takes about as long as a seek and a call.
 
 
-class Container(NamedTuple):
-    """Bytes that several readers can open, each with a position of its own."""
+class ByteSource(NamedTuple):
+    """Bytes that several readers can open, each with an offset of its own."""
 
     name: str
     open: Callable[[], AbstractContextManager[Any]]
@@ -32,24 +32,24 @@ class Container(NamedTuple):
     is_forward_only: bool = False
 
 
-def in_file(path: Path) -> Container:
-    return Container(path.name, lambda: path.open("rb"), path.stat().st_size)
+def in_file(path: Path) -> ByteSource:
+    return ByteSource(path.name, lambda: path.open("rb"), path.stat().st_size)
 
 
-def in_memory(name: str, data: bytes) -> Container:
-    return Container(name, lambda: io.BytesIO(data), len(data))
+def in_memory(name: str, data: bytes) -> ByteSource:
+    return ByteSource(name, lambda: io.BytesIO(data), len(data))
 
 
-def in_gzip(path: Path) -> Container:
+def in_gzip(path: Path) -> ByteSource:
     @contextmanager
     def opened() -> Iterator[IO[bytes]]:
         with gzip.open(path, "rb") as file:
             yield io.BufferedReader(_Forward(file))
 
-    return Container(path.name, opened, None, True)
+    return ByteSource(path.name, opened, None, True)
 
 
-def in_zip(path: Path, member: zipfile.ZipInfo) -> Container:
+def in_zip(path: Path, member: zipfile.ZipInfo) -> ByteSource:
     @contextmanager
     def opened() -> Iterator[IO[bytes]]:
         with zipfile.ZipFile(path) as archive, archive.open(member) as file:
@@ -57,14 +57,16 @@ def in_zip(path: Path, member: zipfile.ZipInfo) -> Container:
 
     if member.header_offset < 0:
         raise ValueError(f"{member.filename} would start before the file does")
-    return Container(member.filename, opened, member.file_size, True)
+    return ByteSource(member.filename, opened, member.file_size, True)
 
 
-class _Forward(io.RawIOBase):
-    """Reads and seeks in small steps. zipfile's own `seek` takes 16 MB at a time."""
+class SeekableReader(io.RawIOBase):
+    """A file, for `io.BufferedReader`, of whatever can `read_at` an offset."""
 
-    def __init__(self, file: Any) -> None:
-        self._file, self._position = file, 0
+    _offset = 0
+
+    def read_at(self, offset: int, most: int) -> bytes:
+        raise NotImplementedError
 
     def readable(self) -> bool:
         return True
@@ -73,24 +75,32 @@ class _Forward(io.RawIOBase):
         return True
 
     def readinto(self, target: Any) -> int:
-        data = self._file.read(min(len(target), _SKIP_BYTES))
+        data = self.read_at(self._offset, len(target))
         target[: len(data)] = data
-        self._position += len(data)
+        self._offset += len(data)
         return len(data)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        target = offset + (self._position if whence == io.SEEK_CUR else 0)
-        if target < self._position:
+        self._offset = offset + (self._offset if whence == io.SEEK_CUR else 0)
+        return self._offset
+
+
+class _Forward(SeekableReader):
+    """Reads and skips in small steps. zipfile's own `seek` takes 16 MB at a time."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def read_at(self, offset: int, most: int) -> bytes:
+        if offset < self._file.tell():
             raise ValueError("a compressed stream cannot be read backward")
-        while self._position < target:
-            skipped = len(self._file.read(min(target - self._position, _SKIP_BYTES)))
-            if not skipped:
+        while gap := offset - self._file.tell():
+            if not self._file.read(min(gap, _SKIP_BYTES)):
                 raise EOFError("it is cut off")
-            self._position += skipped
-        return self._position
+        return bytes(self._file.read(min(most, _SKIP_BYTES)))
 
 
-class Raw(Column):
+class RawArray(Column):
     """An array from `offset` on, in C's order or in Fortran's."""
 
     def __init__(
@@ -98,7 +108,7 @@ class Raw(Column):
         name: str,
         shape: tuple[int, ...],
         dtype: dtypes.DType,
-        container: Container,
+        container: ByteSource,
         offset: int = 0,
         is_fortran: bool = False,
     ) -> None:
@@ -114,14 +124,14 @@ class Raw(Column):
                 f"{format_size(max(0, container.size - offset))} are there"
             )
 
-    def lane(self, number: int) -> Column:
+    def at_index(self, number: int) -> Column:
         if self._is_fortran or self._container.is_forward_only:
-            return super().lane(number)
+            return super().at_index(number)
         shape = (self.rows, *self.shape[2:])
         offset = self._offset + number * math.prod(shape[1:]) * self.dtype.itemsize
-        lane = Raw(self.name, shape, self.dtype, self._container, offset)
-        lane._stride = self._stride
-        return lane
+        column = RawArray(self.name, shape, self.dtype, self._container, offset)
+        column._stride = self._stride
+        return column
 
     def item(self) -> Any:
         """The value of an array that has only one."""

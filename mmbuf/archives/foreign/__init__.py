@@ -1,1 +1,44 @@
-"""Other people's formats, a module for each."""
+"""Other people's archives. A new format is one module here, and one line in `FORMATS`.
+
+The module has a function `read(reading: Reading) -> Archive | None`, which returns None for what
+is not its own. It reads no rows: it describes them as `Trajectory`s of lazy columns, under the
+standard names. `common/reading.py` defines those three classes, and `robomimic.py` is a short
+example. The schema, the episodes' edges and the memory are then worked out in `common/source.py`,
+alike for all formats. A new kind of file, such as Parquet, goes in `containers/`.
+"""
+
+from collections.abc import Callable
+
+from . import (
+    aloha,
+    cpprb,
+    d3rlpy,
+    di_engine,
+    dopamine,
+    episode_files,
+    flat,
+    minari,
+    ogbench,
+    robomimic,
+    sb3,
+    tianshou,
+    torchrl,
+)
+from .common.reading import Archive, Reading
+
+# They are tried in this order. `flat` takes any named arrays, so it comes last.
+FORMATS: list[Callable[[Reading], Archive | None]] = [
+    minari.read,
+    robomimic.read,
+    tianshou.read,
+    d3rlpy.read,
+    di_engine.read,
+    aloha.read,
+    sb3.read,
+    cpprb.read,
+    ogbench.read,
+    torchrl.read,
+    dopamine.read,
+    episode_files.read,
+    flat.read,
+]

@@ -5,45 +5,46 @@ from pathlib import Path
 
 import h5py
 
-from ..containers import datasets
-from ..containers.columns import each
+from ..containers.columns import (
+    each,
+)
 from ..containers.datasets import decoded
 from .common import naming
-from .common.reading import Archive, Probe, Request, Run, Runs, files_in
+from .common.reading import Archive, Reading, Trajectories, Trajectory, files_in
 
 _NAMES = ("action", "observations/qpos")
 _FLAT_NAMES = ("terminals", "dones", "done", "terminated", "next_observations")
 
 
-def read(probe: Probe, request: Request) -> Archive | None:
-    if request.path.is_dir():
-        paths = files_in(request.path, ".hdf5", ".h5")
-        if not any(_is_episode(path, request) for path in paths[:2]):
+def read(reading: Reading) -> Archive | None:
+    if reading.path.is_dir():
+        paths = files_in(reading.path, ".hdf5", ".h5")
+        if not any(_is_episode(path, reading) for path in paths[:2]):
             return None
-    elif probe.hdf5 is not None and _is_episode(request.path, request):
-        paths = [request.path]
+    elif reading.hdf5 is not None and _is_episode(reading.path, reading):
+        paths = [reading.path]
     else:
         return None
-    return Archive("ALOHA", lambda: _episodes(paths, request))
+    return Archive("ALOHA", lambda: _episodes(paths, reading))
 
 
-def _is_episode(path: Path, request: Request) -> bool:
+def _is_episode(path: Path, reading: Reading) -> bool:
     """A file with end flags may hold many episodes, and is read as a flat one."""
     if not h5py.is_hdf5(path):
         return False
-    with datasets.opened(path, request.allow_external) as file:
+    with reading.open_hdf5(path) as file:
         return all(name in file for name in _NAMES) and not any(
             name in file for name in _FLAT_NAMES
         )
 
 
-def _episodes(paths: list[Path], request: Request) -> Runs:
+def _episodes(paths: list[Path], reading: Reading) -> Trajectories:
     for path in paths:
-        with datasets.opened(path, request.allow_external) as file:
+        with reading.open_hdf5(path) as file:
             if not all(name in file for name in _NAMES):
                 raise ValueError(f"it lacks {' or '.join(_NAMES)}, unlike the other episodes")
-            found = datasets.datasets_in(file, request.allow_external)
+            found = reading.datasets_in(file)
             found.pop("compress_len", None)  # A JPEG frame shows its own end.
-            fields = naming.standard_fields(each(found, partial(decoded, is_bgr=True)), request)
-            rows = naming.step_count(fields)
-            yield Run(naming.per_step(fields, rows, request, ["obs"], path.name), rows)
+            fields = naming.standard_fields(each(found, partial(decoded, is_bgr=True)), reading)
+            rows = naming.counting_column(fields).rows
+            yield Trajectory(naming.per_step(fields, rows, reading, ["obs"], path.name), rows)

@@ -4,71 +4,67 @@ import numpy as np
 
 from ...errors import FormatError
 from ...fields import trees
-from ...fields.roles import END_FLAGS
 from ...fields.values import Array
-from ..containers.columns import Column, flags, ring, scan
+from ..containers.columns import (
+    Column,
+    episode_ends,
+    ring,
+    scan,
+)
 from ..source import Continuity
 from . import flat
 from .common.naming import plain_actions
-from .common.reading import Archive, Probe, Request, Run
+from .common.reading import Archive, Reading, Trajectory
 
 
-def read(probe: Probe, request: Request) -> Archive | None:
-    found = probe.npz
+def read(reading: Reading) -> Archive | None:
+    found = reading.npz
     if found is None or not {"safe", "version", "data", "Nstep"} <= set(found):
         return None
     if not found["safe"].item():
         raise FormatError(
-            f"{request.path} was saved by cpprb with safe=False, which keeps its inner layout; "
+            f"{reading.path} was saved by cpprb with safe=False, which keeps its inner layout; "
             "load it with cpprb, and save it again with safe=True"
         )
     if found["Nstep"].item():
-        request.note("its rewards and next observations are those of cpprb's n-step returns")
-    run = flat.describe(found["data"], request)
-    run.fields = plain_actions(run.fields)
-    oldest = _oldest(run, request) if "next_obs" in run.fields and run.rows else None
-    if oldest is None and run.rows:
-        request.note(
+        reading.note("its rewards and next observations are those of cpprb's n-step returns")
+    trajectory = flat.describe(found["data"], reading)
+    trajectory.fields = plain_actions(trajectory.fields)
+    rows = trajectory.rows
+    oldest = _oldest(trajectory, reading) if rows and "next_obs" in trajectory.fields else None
+    if rows and oldest is None:
+        reading.note(
             "cpprb saves no cursor, and the observations do not show one; if the buffer had "
             "wrapped, the order of its rows is unknown"
         )
-    run.fields = ring(run.fields, run.rows, oldest or 0, run.rows)
-    run.is_wrapped = bool(oldest)
-    return Archive.of("cpprb", [run])
+    trajectory.fields = ring(trajectory.fields, rows, oldest or 0, rows)
+    trajectory.is_wrapped = bool(oldest)
+    return Archive.of("cpprb", [trajectory])
 
 
-def _oldest(run: Run, request: Request) -> int | None:
+def _oldest(trajectory: Trajectory, reading: Reading) -> int | None:
     """The slot of the oldest row, if the breaks inside episodes tell."""
-    own, following = (dict(trees.walk(run.fields[name])) for name in ("obs", "next_obs"))
+    own, following = (dict(trees.walk(trajectory.fields[name])) for name in ("obs", "next_obs"))
     pairs: list[Column] = [*own.values(), *(following[keys] for keys in own)]
-    ends = [
-        flags(np.asarray, column)
-        for name in END_FLAGS
-        for _, column in trees.walk(run.fields.get(name, {}))
-    ]
     continuity, count = Continuity(), len(own)
     breaks: list[int] = []
     opening: list[Array] = []
     has_ended, row = True, 0
-    for arrays in scan([*pairs, *ends], request.plan):
-        rows = len(arrays[0])
+    ends = episode_ends(trajectory.fields, trajectory.rows)
+    for ended, *arrays in scan([ends, *pairs], reading.plan):
         opening = opening or [array[:1].copy() for array in arrays[:count]]
-        ended = np.zeros(rows, bool)
-        for array in arrays[2 * count :]:
-            ended |= array.reshape(rows, -1).all(axis=1)
-        continues = continuity.continues(arrays[:count], arrays[count : 2 * count])
-        breaks += (
-            row + np.flatnonzero(~continues & ~np.append(has_ended, ended[:-1]))[:2]
-        ).tolist()
+        continues = continuity.continues(arrays[:count], arrays[count:])
+        is_break = ~continues & ~np.append(has_ended, ended[:-1])
+        breaks += (row + np.flatnonzero(is_break)[:2]).tolist()
         if len(breaks) > 1:
             return None
-        has_ended, row = bool(ended[-1]), row + rows
+        has_ended, row = bool(ended[-1]), row + len(ended)
     # In a ring that has wrapped, the first slot comes right after the last.
     has_wrapped = continuity.continues(opening, opening)[0]
     if not (has_wrapped or has_ended):
         return 0
     if breaks and not has_wrapped:
-        request.note(
+        reading.note(
             f"cpprb saves no cursor, so the one break, at row {breaks[0]:,}, is taken for it; if "
             "the buffer had not wrapped, the rows before that one belong first"
         )

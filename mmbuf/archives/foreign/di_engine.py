@@ -11,12 +11,16 @@ from ...errors import FormatError
 from ...fields import dtypes, trees
 from ...fields.values import Array
 from ..containers import datasets
-from ..containers.columns import Column, Held, Tree, each
+from ..containers.columns import (
+    Column,
+    InMemory,
+    cut,
+)
 from ..containers.pickled import array_of, arrays_in, entries
 from ..containers.pickles import Payload, Pickle
-from ..containers.raw import Container
+from ..containers.raw import ByteSource, SeekableReader
 from .common import naming
-from .common.reading import Archive, Probe, Request, Run, Runs
+from .common.reading import Archive, Reading, Trajectories, Trajectory
 
 _DEQUE = "data/data0"
 _WAITING_BYTES = 1_000_000
@@ -25,40 +29,40 @@ _LEAF_BYTES = 400  # what Python takes to hold a small array
 Step = dict[trees.Keys, Array | None]
 
 
-def read(probe: Probe, request: Request) -> Archive | None:
-    if not probe.has(_DEQUE) or "HICKLE_VERSION" not in probe.hdf5.attrs:
+def read(reading: Reading) -> Archive | None:
+    if not reading.has(_DEQUE) or "HICKLE_VERSION" not in reading.hdf5.attrs:
         return None
-    return Archive("DI-engine", lambda: _runs(request))
+    return Archive("DI-engine", lambda: _trajectories(reading))
 
 
-def _runs(request: Request) -> Runs:
+def _trajectories(reading: Reading) -> Trajectories:
     """Steps wait in memory until there are enough of them to stack."""
-    lanes, size = _Lanes(), 0
+    streams, size = _StreamNumbers(), 0
     waiting: dict[int, list[Step]] = {}
-    with closing(_steps(request)) as steps:
+    with closing(_steps(reading)) as steps:
         for step, env in steps:
             done = step.get(("done",))
-            stream = lanes.place(env, done is not None and bool(done.all()))
+            stream = streams.place(env, done is not None and bool(done.all()))
             waiting.setdefault(stream, []).append(step)
             size += sum(_LEAF_BYTES + getattr(array, "nbytes", 0) for array in step.values())
             if size > _WAITING_BYTES:
                 size = 0
                 for stream, rows in waiting.items():
                     if len(rows) > 1:  # The last one stays, and gives the others a successor.
-                        yield _run(rows, stream, True, request)
+                        yield _trajectory(rows, stream, True, reading)
                         del rows[:-1]
     for stream, rows in waiting.items():
-        yield _run(rows, stream, False, request)
+        yield _trajectory(rows, stream, False, reading)
 
 
-def _steps(request: Request) -> Generator[tuple[Step, Any], None, None]:
+def _steps(reading: Reading) -> Generator[tuple[Step, Any], None, None]:
     """Each step, and what it says of its environment."""
-    with datasets.opened(request.path, request.allow_external) as file:
-        stored = datasets.datasets_in(file[_DEQUE], request.allow_external, _DEQUE)
-        if not isinstance(stored, datasets.Dataset) or stored.shape != (stored.h5.nbytes,):
-            raise FormatError(f"{request.path} is a hickle file, but not a DI-engine buffer")
-        container = Container(
-            _DEQUE, lambda: io.BufferedReader(_Bytes(stored), 1 << 16), stored.rows
+    with reading.open_hdf5() as file:
+        stored = reading.datasets_in(file[_DEQUE], _DEQUE)
+        if not isinstance(stored, datasets.Hdf5Column) or stored.shape != (stored.h5.nbytes,):
+            raise FormatError(f"{reading.path} is a hickle file, but not a DI-engine buffer")
+        container = ByteSource(
+            _DEQUE, lambda: io.BufferedReader(_DatasetFile(stored), 1 << 16), stored.rows
         )
         with container.open() as payloads:
 
@@ -69,28 +73,26 @@ def _steps(request: Request) -> Generator[tuple[Step, Any], None, None]:
             for state in Pickle(container).states("BufferedData"):
                 step, meta = arrays_in(state["data"], fetch), entries(state["meta"]) or {}
                 if type(step) is not dict:
-                    raise FormatError(f"{request.path}: each item must be one step, as a dict")
-                request.leave_out(*(f"meta/{name}" for name in meta if name != "env"))
+                    raise FormatError(f"{reading.path}: each item must be one step, as a dict")
+                reading.leave_out(*(f"meta/{name}" for name in meta if name != "env"))
                 env = array_of(meta["env"]) if "env" in meta else step.get("env_data_id")
                 yield dict(trees.walk(step)), env.tobytes() if isinstance(env, np.ndarray) else None
 
 
-def _run(steps: list[Step], stream: int, goes_on: bool, request: Request) -> Run:
-    found: Tree = {}
-    for keys in {keys: None for step in steps for keys in step}:
-        branch = found
-        for key in keys[:-1]:
-            branch = branch.setdefault(str(key), {})
-        branch[str(keys[-1])] = _stacked(trees.path_of(keys), (step.get(keys) for step in steps))
-    fields = naming.done_as_terminated(naming.standard_fields(found, request))
+def _trajectory(steps: list[Step], stream: int, goes_on: bool, reading: Reading) -> Trajectory:
+    found = trees.nest(
+        (keys, _stacked(trees.path_of(keys), (step.get(keys) for step in steps)))
+        for keys in {keys: None for step in steps for keys in step}
+    )
+    fields = naming.done_as_terminated(naming.standard_fields(found, reading))
     if "obs" not in fields:
-        raise naming.unknown_layout(found, request)
-    fields = naming.per_step(fields, len(steps), request)
+        raise naming.unknown_layout(found, reading)
+    fields = naming.per_step(fields, len(steps), reading)
     rows = len(steps) - goes_on
     for name in fields:
         if name != "obs" or "next_obs" in fields:
-            fields[name] = each(fields[name], lambda column: column.cut(0, rows))
-    return Run(fields, rows, stream, goes_on=goes_on)
+            fields[name] = cut(fields[name], 0, rows)
+    return Trajectory(fields, rows, stream, goes_on=goes_on)
 
 
 def _stacked(name: str, arrays: Iterable[Array | None]) -> Column:
@@ -103,10 +105,10 @@ def _stacked(name: str, arrays: Iterable[Array | None]) -> Column:
         if dtypes.common(array.dtype, first.dtype) is None:
             return Column(name)
         rows.append(array)
-    return Held(name, np.stack(rows))
+    return InMemory(name, np.stack(rows))
 
 
-class _Lanes:
+class _StreamNumbers:
     """A stream for each environment. The collector gives each new episode a new number."""
 
     def __init__(self) -> None:
@@ -124,24 +126,11 @@ class _Lanes:
         return self._streams.setdefault(env, len(self._streams))
 
 
-class _Bytes(io.RawIOBase):
+class _DatasetFile(SeekableReader):
     """A dataset of bytes as a file."""
 
-    def __init__(self, stored: datasets.Dataset) -> None:
-        self._dataset, self._position = stored.h5, 0
+    def __init__(self, stored: datasets.Hdf5Column) -> None:
+        self._dataset = stored.h5
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (self._position if whence == io.SEEK_CUR else 0)
-        return self._position
-
-    def readinto(self, target: Any) -> int:
-        data = self._dataset[self._position : self._position + len(target)].tobytes()
-        target[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def read_at(self, offset: int, most: int) -> bytes:
+        return bytes(self._dataset[offset : offset + most].data)

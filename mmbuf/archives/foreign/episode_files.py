@@ -6,7 +6,7 @@ is the one taken next; in the others, the one that led there.
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,20 @@ from ...errors import FormatError
 from ...fields import trees
 from ...fields.roles import END_FLAGS
 from ..containers import npy
-from ..containers.columns import Column, Joined, Marks, Tree, but_not, each, flags, values
+from ..containers.columns import (
+    Column,
+    Joined,
+    SparseFlags,
+    Tree,
+    but_not,
+    cut,
+    ending,
+    flags,
+    values,
+)
 from ..containers.hdf5 import read_errors
 from .common import naming
-from .common.reading import Archive, Probe, Request, Run, Runs, files_in, head
+from .common.reading import Archive, Reading, Trajectories, Trajectory, files_in, head
 
 _DRQ_KEYS = {"observation", "action", "reward", "discount"}
 _DREAMER_FLAGS = ("is_first", "is_last", "is_terminal")
@@ -29,48 +39,48 @@ _DRQ_NAME = re.compile(r"\w+_\d+_\d+")
 _CHUNK_NAME = re.compile(r"\d+T\w+-\w+-\w+-\d+")
 
 
-class _Chunk(NamedTuple):
+class _ChunkFile(NamedTuple):
     path: Path
     successor: str
     rows: int
 
 
-def read(probe: Probe, request: Request) -> Archive | None:
-    paths = files_in(request.path, ".npz") if request.path.is_dir() else [request.path]
+def read(reading: Reading) -> Archive | None:
+    paths = files_in(reading.path, ".npz") if reading.path.is_dir() else [reading.path]
     if not paths or not head(paths[0]).startswith(b"PK"):
         return None
-    found = npy.members(paths[0]) if probe.npz is None else probe.npz
+    found = npy.members(paths[0]) if reading.npz is None else reading.npz
     keys = set(found)
     is_named = all(_EPISODE_NAME.fullmatch(path.stem) for path in paths)
     is_dreamer = "reward" in keys and ("is_first" in keys or (is_named and "discount" in keys))
-    if probe.npz is not None and keys & set(request.rename):
+    if reading.npz is not None and naming.is_named_by_user(keys, reading):
         return None
     if is_dreamer and all(_CHUNK_NAME.fullmatch(path.stem) for path in paths):
-        return Archive("DreamerV3", lambda: _chunks(paths, request))
+        return Archive("DreamerV3", lambda: _chunks(paths, reading))
     if is_dreamer and is_named:
-        return Archive("DreamerV2", lambda: (_dreamer_episode(path, request) for path in paths))
+        return Archive("DreamerV2", lambda: (_dreamer_episode(path, reading) for path in paths))
     if is_dreamer:
         raise FormatError(
-            f"{request.path} has Dreamer's keys, but not the file names that tell which step a "
+            f"{reading.path} has Dreamer's keys, but not the file names that tell which step a "
             "reward belongs to: TIME-UUID-LENGTH.npz, or TIME-UUID-SUCCESSOR-LENGTH.npz. To read "
             "a file row by row, give rename (--rename NAME=obs)"
         )
     if not keys >= _DRQ_KEYS:
         return None
     others = {name: node for name, node in found.items() if name not in _DRQ_KEYS}
-    if naming.standard_fields(others, request).keys() & {"next_obs", *END_FLAGS}:
+    if naming.standard_fields(others, reading).keys() & {"next_obs", *END_FLAGS}:
         return None
     if all(_DRQ_NAME.fullmatch(path.stem) for path in paths):
         paths.sort(key=lambda path: int(path.stem.split("_")[-2]))  # Clocks can go back.
     else:
-        request.note(
+        reading.note(
             "read as DrQ-v2, where row 0 has a dummy action and reward; to read a file row by row, "
             "give rename (--rename observation=obs)"
         )
-    return Archive("DrQ-v2", lambda: (_drq_episode(path, request) for path in paths))
+    return Archive("DrQ-v2", lambda: (_drq_episode(path, reading) for path in paths))
 
 
-def _members(path: Path, request: Request, observation: str | None = None) -> Tree:
+def _members(path: Path, reading: Reading, observation: str | None = None) -> Tree:
     """Those with as many rows as `reward`."""
     with read_errors(path):
         found = npy.members(path)
@@ -78,43 +88,38 @@ def _members(path: Path, request: Request, observation: str | None = None) -> Tr
             raise ValueError("it has no rewards or no actions")
         if observation is not None:
             found = {"obs": found.pop(observation), **found}
-        return naming.per_step(found, found["reward"].rows, request, (), path.name)
+        return naming.per_step(found, found["reward"].rows, reading, (), path.name)
 
 
-def _drq_episode(path: Path, request: Request) -> Run:
-    fields = _members(path, request, "observation")
+def _drq_episode(path: Path, reading: Reading) -> Trajectory:
+    fields = _members(path, reading, "observation")
     rows = fields["reward"].rows - 1
     for name in ("action", "reward", "discount"):
-        fields[name] = fields[name].cut(1, rows + 1)
+        fields[name] = cut(fields[name], 1, rows + 1)
     fields["discount"] = fields["discount"].squeezed()
-    return Run(fields | _ending(fields["discount"], request), rows)
+    return Trajectory(fields | _ending(fields["discount"], reading), rows)
 
 
-def _ending(discount: Column, request: Request) -> Tree:
+def _ending(discount: Column, reading: Reading) -> Tree:
     """An episode's flags, by whether its last discount is zero."""
     rows = discount.rows
-    is_terminated = bool(rows) and not values(discount.cut(rows - 1, rows), request.plan).any()
-    return {
-        "terminated": Marks("terminated", rows, [rows - 1] * is_terminated),
-        "truncated": Marks("truncated", rows, [rows - 1] * (not is_terminated)),
-    }
+    return ending(rows, rows > 0 and not values(cut(discount, rows - 1, rows), reading.plan).any())
 
 
-def _dreamer_episode(path: Path, request: Request) -> Run:
-    found = _members(path, request)
+def _dreamer_episode(path: Path, reading: Reading) -> Trajectory:
+    found = _members(path, reading)
     rows = found["reward"].rows - 1
     fields = _dreamer_fields(found, rows, 1)
     if "terminated" not in fields:
-        fields |= _ending(fields["discount"], request)
-    return Run(fields, rows, keeps_finals=True)
+        fields |= _ending(fields["discount"], reading)
+    return Trajectory(fields, rows, keeps_finals=True)
 
 
 def _dreamer_fields(found: Tree, rows: int, action_row: int) -> Tree:
     """The transitions between `rows + 1` rows."""
 
-    def part(name: str, start: int) -> Column:
-        column: Column = each(found[name], lambda column: column.cut(start, start + rows))
-        return column
+    def part(name: str, start: int) -> Any:
+        return cut(found[name], start, start + rows)
 
     names = [name for name in found if name not in ("action", "reward", *_DREAMER_FLAGS)]
     observed = {name: found[name] for name in names if not _NOT_OBSERVED.fullmatch(name)}
@@ -122,7 +127,9 @@ def _dreamer_fields(found: Tree, rows: int, action_row: int) -> Tree:
     fields |= {"action": part("action", action_row), "reward": part("reward", 1)}
     if "is_terminal" in found:
         fields["terminated"] = part("is_terminal", 1)
-        ended = part("is_last", 1) if "is_last" in found else Marks("is_last", rows, [rows - 1])
+        ended = (
+            part("is_last", 1) if "is_last" in found else SparseFlags("is_last", rows, [rows - 1])
+        )
         fields["truncated"] = but_not(ended, fields["terminated"])
     for name in names:
         if name not in observed:
@@ -130,34 +137,36 @@ def _dreamer_fields(found: Tree, rows: int, action_row: int) -> Tree:
     return fields
 
 
-def _chunks(paths: list[Path], request: Request) -> Runs:
+def _chunks(paths: list[Path], reading: Reading) -> Trajectories:
     """Each chain of chunks is one environment's steps, from a start of the program on."""
-    chunks: dict[str, _Chunk] = {}
+    chunks: dict[str, _ChunkFile] = {}
     for path in paths:
         name, successor, rows = path.stem.split("-")[1:]
         # A chunk is saved again as it grows.
         if int(rows) > (chunks[name].rows if name in chunks else 0):
-            chunks[name] = _Chunk(path, successor, int(rows))
+            chunks[name] = _ChunkFile(path, successor, int(rows))
     followers = {chunk.successor for chunk in chunks.values()}
     for stream, name in enumerate([name for name in chunks if name not in followers]):
-        chunk: _Chunk | None = chunks.pop(name)
+        chunk: _ChunkFile | None = chunks.pop(name)
         while chunk is not None:
             following = chunks.pop(chunk.successor, None)
-            yield _chunk_run(chunk, following, stream, request)
+            yield _chunk_trajectory(chunk, following, stream, reading)
             chunk = following
     if chunks:
         raise ValueError("its chunks follow each other in a circle")
 
 
-def _chunk_run(chunk: _Chunk, following: _Chunk | None, stream: int, request: Request) -> Run:
-    found = each(_members(chunk.path, request), lambda column: column.cut(0, chunk.rows))
+def _chunk_trajectory(
+    chunk: _ChunkFile, following: _ChunkFile | None, stream: int, reading: Reading
+) -> Trajectory:
+    found = cut(_members(chunk.path, reading), 0, chunk.rows)
     rows = chunk.rows - (following is None)
     if following is not None:
-        after = dict(trees.walk(_members(following.path, request)))
-        found = trees.transform(found, lambda keys, own: Joined([own, after[keys].cut(0, 1)]))
-    restarts = found["is_first"].cut(1, rows + 1)
-    is_final = found["is_last"].cut(0, rows) if "is_last" in found else restarts
-    return Run(
+        after = dict(trees.walk(_members(following.path, reading)))
+        found = trees.transform(found, lambda keys, own: Joined([own, cut(after[keys], 0, 1)]))
+    restarts = cut(found["is_first"], 1, rows + 1)
+    is_final = cut(found["is_last"], 0, rows) if "is_last" in found else restarts
+    return Trajectory(
         _dreamer_fields(found, rows, 0),
         rows,
         stream,

@@ -3,73 +3,81 @@
 import numpy as np
 
 from ...fields import trees
-from ..containers import datasets, npy
-from ..containers.columns import Column, Tree, but_not, flags, scan
-from ..containers.pickled import class_name, columns_in
+from ..containers import npy
+from ..containers.columns import (
+    Column,
+    Tree,
+    as_flag,
+    but_not,
+    flags,
+    scan,
+)
+from ..containers.pickled import class_name
 from ..containers.raw import in_file
 from .common import naming
-from .common.reading import Archive, Probe, Request, Run, Runs, files_in
+from .common.reading import Archive, Reading, Trajectories, Trajectory, files_in
 
 _D4RL = ("observations", "actions", "rewards", "terminals")
 _EPISODE_ENDS = "episode_terminals"  # d3rlpy's addition
 _CURSORS = ("ptr", "pos", "idx", "index", "cursor", "size", "top")
 
 
-def read(probe: Probe, request: Request) -> Archive | None:
-    path = request.path
-    if probe.hdf5 is not None:
+def read(reading: Reading) -> Archive | None:
+    path = reading.path
+    if reading.hdf5 is not None:
 
-        def runs() -> Runs:
-            with datasets.opened(path, request.allow_external) as file:
-                request.leave_out(*(n for n in file.attrs if n.strip("_").lower() in _CURSORS))
-                yield describe(datasets.datasets_in(file, request.allow_external), request)
+        def trajectories() -> Trajectories:
+            with reading.open_hdf5(path) as file:
+                reading.leave_out(*(n for n in file.attrs if n.strip("_").lower() in _CURSORS))
+                yield describe(reading.datasets_in(file), reading)
 
-        return Archive("D4RL" if probe.has(*_D4RL) else "flat HDF5", runs)
-    if probe.npz is not None:
-        format, found = "flat .npz", probe.npz
-    elif probe.pickled is not None:
-        name = class_name(probe.pickled)
-        format, found = "flat pickle", columns_in(probe.pickled, in_file(path))
+        return Archive("D4RL" if reading.has(*_D4RL) else "flat HDF5", trajectories)
+    if reading.npz is not None:
+        format, found = "flat .npz", reading.npz
+    elif reading.pickled is not None:
+        name = class_name(reading.pickled)
+        format, found = "flat pickle", reading.pickled_arrays_in(reading.pickled)
         found = found if type(found) is dict else {name: Column(name or "one value")}
-    elif probe.head.startswith(npy.MAGIC):
+    elif reading.head.startswith(npy.MAGIC):
         format, found = "flat .npy", npy.array_in(in_file(path), "")
-        found = (
-            found if type(found) is dict else {path.stem: npy.array_in(in_file(path), path.stem)}
-        )
+        if type(found) is not dict:
+            found = {path.stem: npy.array_in(in_file(path), path.stem)}
     elif path.is_dir() and (files := files_in(path, ".npy")):
         format = "folder of .npy"
-        found = npy.nested((file.stem, npy.array_in(in_file(file), file.stem)) for file in files)
+        found = trees.nest(([file.stem], npy.array_in(in_file(file), file.stem)) for file in files)
     else:
         return None
-    return Archive.of(format, [describe(found, request)])
+    return Archive.of(format, [describe(found, reading)])
 
 
-def describe(found: Tree, request: Request) -> Run:
-    """The run that some named arrays make, in the order of their rows."""
-    fields = _standard_fields(found, request)
-    rows = naming.step_count(fields)
+def describe(found: Tree, reading: Reading) -> Trajectory:
+    """The trajectory that some named arrays make, in the order of their rows."""
+    fields = _standard_fields(found, reading)
+    rows = naming.counting_column(fields).rows
     ends = fields.pop(_EPISODE_ENDS) if isinstance(fields.get(_EPISODE_ENDS), Column) else None
     if ends is not None and not ends.has_rows(rows):
         raise ValueError(f"{ends} must have a row for each of {rows:,} steps")
-    fields = naming.per_step(fields, rows, request, ["obs"], naming.counted(fields).name)
+    fields = naming.per_step(fields, rows, reading, ["obs"], naming.counting_column(fields).name)
     fields = _with_timeouts(fields)
-    flags_timeouts = _is_done_at_the_limit(fields, request)
-    fields = _settle_done(fields, request)
-    _remark(fields, ends is not None, request)
-    return Run(fields, rows, ends=ends, flags_timeouts=flags_timeouts)
+    flags_timeouts = _is_done_at_the_limit(fields, reading)
+    fields = _without_timeouts_in_done(fields, reading)
+    _remark(fields, ends is not None, reading)
+    return Trajectory(fields, rows, ends=ends, flags_timeouts=flags_timeouts)
 
 
-def _standard_fields(found: Tree, request: Request) -> Tree:
-    fields = naming.standard_fields(found, request)
-    if "obs" in fields and ("action" in fields or request.renamed):
+def _standard_fields(found: Tree, reading: Reading) -> Tree:
+    fields = naming.standard_fields(found, reading)
+    if "obs" in fields and (
+        "action" in fields or reading.renamed or "obs" in reading.options.roles
+    ):
         return fields
     groups = [node for node in found.values() if type(node) is dict]
     if len(groups) == 1:  # Everything may be in one group, such as "data".
-        fields = naming.standard_fields(groups[0], request)
+        fields = naming.standard_fields(groups[0], reading)
         if "obs" in fields and "action" in fields:
-            request.leave_out(*(name for name, node in found.items() if node is not groups[0]))
+            reading.leave_out(*(name for name, node in found.items() if node is not groups[0]))
             return fields
-    raise naming.unknown_layout(found, request)
+    raise naming.unknown_layout(found, reading)
 
 
 def _with_timeouts(fields: Tree) -> Tree:
@@ -85,71 +93,71 @@ def _with_timeouts(fields: Tree) -> Tree:
     return fields
 
 
-def _settle_done(fields: Tree, request: Request) -> Tree:
+def _without_timeouts_in_done(fields: Tree, reading: Reading) -> Tree:
     """Beside timeouts, "done" means the other kind of end to some, and either kind to others."""
     done, truncated = fields.get("done"), fields.get("truncated")
     if "terminated" not in fields and isinstance(done, Column) and isinstance(truncated, Column):
         timeouts = alone = 0
-        pair = [flags(np.asarray, done), flags(np.asarray, truncated)]
-        for is_done, is_truncated in scan(pair, request.plan):
+        pair = [as_flag(done), as_flag(truncated)]
+        for is_done, is_truncated in scan(pair, reading.plan):
             timeouts += int(is_truncated.sum())
             alone += int((is_truncated & ~is_done).sum())
         if timeouts and not alone:
-            _note_timeouts(done, request)
+            _note_timeouts(done, reading)
             fields = fields | {"done": but_not(done, truncated)}
     return naming.done_as_terminated(fields)
 
 
-def _is_done_at_the_limit(fields: Tree, request: Request) -> bool:
+def _is_done_at_the_limit(fields: Tree, reading: Reading) -> bool:
     """Whether "done" is set at every timeout, where only `max_episode_steps` tells of those."""
-    done, limit = fields.get("done"), request.max_episode_steps
+    done, limit = fields.get("done"), reading.options.max_episode_steps
     if not (limit and isinstance(done, Column)) or fields.keys() & {"terminated", "truncated"}:
         return False
     if len(done.squeezed().shape) > 1:
         return False
     longest = open_steps = 0
-    for [is_done] in scan([flags(np.asarray, done)], request.plan):
+    for [is_done] in scan([as_flag(done)], reading.plan):
         stops = np.append(-open_steps, np.flatnonzero(is_done) + 1)
         longest, open_steps = int(np.diff(stops).max(initial=longest)), len(is_done) - stops[-1]
     if not open_steps < limit == longest:
         return False
-    _note_timeouts(done, request)
+    _note_timeouts(done, reading)
     return True
 
 
-def _note_timeouts(done: Column, request: Request) -> None:
-    request.note(
+def _note_timeouts(done: Column, reading: Reading) -> None:
+    reading.note(
         f"{done.name} is set at every timeout, so those rows are read as not terminated; "
         f"if they are, give rename (--rename {done.name}=terminated)"
     )
 
 
-def _remark(fields: Tree, has_ends: bool, request: Request) -> None:
+def _remark(fields: Tree, has_ends: bool, reading: Reading) -> None:
     """Say what the names and shapes leave open."""
-    if cursors := [name for name in request.left_out if name.strip("_").lower() in _CURSORS]:
-        request.note(
+    if cursors := [name for name in reading.left_out if name.strip("_").lower() in _CURSORS]:
+        reading.note(
             f"every row is read, in the stored order, although {cursors[0]} suggests a ring that "
             "may be wrapped or part-filled"
         )
     missing = [name for name in ("reward", "terminated") if name not in fields]
     if missing and (others := [n for n in fields if n not in (*naming.STANDARD, "masks")]):
-        request.note(
+        reading.note(
             f"nothing is named as {' or '.join(missing)}; if one of {', '.join(others)} is that, "
             f"give rename (--rename {others[0]}={missing[0]})"
         )
     if "terminated" in missing and "masks" in fields:  # Renaming it would invert every flag.
-        request.note("nothing is named as terminated; if 1 - masks is that, save it by that name")
+        reading.note("nothing is named as terminated; if 1 - masks is that, save it by that name")
     kind, column = ("a flag", fields.get("terminated"))
     if column is None:
         kind, column = "a reward", fields.get("reward")
     if isinstance(column, Column) and len(column.squeezed().shape) > 1:
-        request.note(
+        reading.note(
             f"{column} is read as {kind} for each agent of one environment, not for each of "
             "several environments or steps"
         )
-    knows_limit = has_ends or request.max_episode_steps or "truncated" in fields
+    knows_limit = has_ends or reading.options.max_episode_steps or "truncated" in fields
     if not (knows_limit or "next_obs" in fields):
-        request.note(
+        reading.note(
             "it has no timeouts and no next_observations, so episodes that hit a step limit are "
             "joined; if there was one, give max_episode_steps (--max-episode-steps)"
         )

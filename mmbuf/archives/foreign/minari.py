@@ -9,7 +9,7 @@ from ...errors import FormatError
 from ..containers import datasets
 from ..containers.datasets import decoded
 from .common import naming
-from .common.reading import Archive, Probe, Request, Run, Runs
+from .common.reading import Archive, Reading, Trajectories, Trajectory
 
 MAIN_FILE, METADATA_FILE = "main_data.hdf5", "metadata.json"
 _FIELDS = {
@@ -21,17 +21,17 @@ _FIELDS = {
 }
 
 
-def read(probe: Probe, request: Request) -> Archive | None:
-    path = main_file(request.path)
-    if path is None and probe.has("episode_0/terminations", "episode_0/observations"):
-        path = request.path
+def read(reading: Reading) -> Archive | None:
+    path = main_file(reading.path)
+    if path is None and reading.has("episode_0/terminations", "episode_0/observations"):
+        path = reading.path
     if path is not None:
-        return Archive("Minari", lambda: _episodes(path, request))
-    for folder in (request.path / "data", request.path):
+        return Archive("Minari", lambda: _episodes(path, reading))
+    for folder in (reading.path / "data", reading.path):
         if (folder / METADATA_FILE).is_file() and (kind := _metadata(folder).get("data_format")):
             if kind == "hdf5":
                 raise ValueError(f"{MAIN_FILE} is missing")
-            raise FormatError(f"{request.path} is in Minari's {kind} format; only its hdf5 is read")
+            raise FormatError(f"{reading.path} is in Minari's {kind} format; only its hdf5 is read")
     return None
 
 
@@ -48,19 +48,19 @@ def _metadata(folder: Path) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _episodes(path: Path, request: Request) -> Runs:
-    with datasets.opened(path, request.allow_external) as file:
+def _episodes(path: Path, reading: Reading) -> Trajectories:
+    with reading.open_hdf5(path) as file:
         names = datasets.numbered(file, "episode_")
         declared = _metadata(path.parent) if path.name == MAIN_FILE else {}
         count = declared.get("total_episodes", file.attrs.get("total_episodes", len(names)))
         if count != len(names):
-            request.note(f"it holds {counted(len(names), 'episode')}, and declares {count}")
+            reading.note(f"it holds {counted(len(names), 'episode')}, and declares {count}")
         for name in names:
-            found = _decoded(datasets.datasets_in(file[name], request.allow_external))
-            fields = {_FIELDS.get(key, key): node for key, node in found.items()}
-            rows = naming.step_count(fields)
+            found = _decoded(reading.datasets_in(file[name]))
+            fields = naming.translated(found, _FIELDS)
+            rows = naming.counting_column(fields).rows
             longer = [key for key in fields if key == "obs" or key not in naming.STANDARD]
-            yield Run(naming.per_step(fields, rows, request, longer, name), rows)
+            yield Trajectory(naming.per_step(fields, rows, reading, longer, name), rows)
 
 
 def _decoded(node: Any) -> Any:

@@ -3,11 +3,16 @@
 from typing import Any
 
 from ...fields import trees
-from ..containers.columns import Column, Tree, but_not, each, ring
-from ..containers.pickled import class_name, columns_in, entries, number
-from ..containers.raw import in_file
+from ..containers.columns import (
+    Column,
+    Tree,
+    but_not,
+    of_environment,
+    ring,
+)
+from ..containers.pickled import class_name, entries, number
 from .common import naming
-from .common.reading import Archive, Probe, Request, Run, Runs
+from .common.reading import Archive, Reading, Trajectories, Trajectory
 
 _SETTINGS = {"buffer_size", "n_envs", "pos", "full"}
 _FIELDS = {
@@ -20,44 +25,44 @@ _FIELDS = {
 }
 
 
-def read(probe: Probe, request: Request) -> Archive | None:
-    state = entries(probe.pickled)
+def read(reading: Reading) -> Archive | None:
+    state = entries(reading.pickled)
     if state is None or not {*_SETTINGS, "observations", "actions", "dones"} <= set(state):
         return None
     slots, envs, cursor = (number(state[name]) for name in ("buffer_size", "n_envs", "pos"))
-    fields = _fields(state, slots, envs, request)
+    fields = _fields(state, slots, envs, reading)
     is_full = bool(number(state["full"]))
     oldest, rows = (cursor % max(1, slots), slots) if is_full else (0, cursor)
     shares_frames = "next_obs" not in fields
     if shares_frames and rows == slots > 0:  # The newest next observation has taken one slot.
         oldest, rows = (oldest + 1) % slots, rows - 1
-    _remark(state, request)
+    _remark(state, reading)
 
-    def runs() -> Runs:
+    def trajectories() -> Trajectories:
         for env in range(envs):
-            own = each(fields, lambda column: column.lane(env))  # noqa: B023
+            own = of_environment(fields, env)
             ordered = ring(own, slots, oldest, rows)
             if shares_frames:
                 ordered["obs"] = ring(own["obs"], slots, oldest, rows + 1)
             if "truncated" in ordered:
                 ordered["terminated"] = but_not(ordered["terminated"], ordered["truncated"])
-            yield Run(_without_added_axes(ordered, state), rows, env, is_wrapped=is_full)
+            yield Trajectory(_without_added_axes(ordered, state), rows, env, is_wrapped=is_full)
 
-    return Archive("Stable-Baselines3", runs)
+    return Archive("Stable-Baselines3", trajectories)
 
 
-def _fields(state: dict[Any, Any], slots: int, envs: int, request: Request) -> Tree:
+def _fields(state: dict[Any, Any], slots: int, envs: int, reading: Reading) -> Tree:
     fields = {}
     for name, node in state.items():
         if name in _FIELDS and node is not None:
-            fields[_FIELDS[name]] = columns_in(node, in_file(request.path), name)
+            fields[_FIELDS[name]] = reading.pickled_arrays_in(node, name)
         elif class_name(node) in ("_reconstruct", "_frombuffer") and str(name)[:1] != "_":
-            extra = columns_in(node, in_file(request.path), name)
+            extra = reading.pickled_arrays_in(node, name)
             if isinstance(extra, Column) and extra.shape[:2] == (slots, envs):
                 fields[name] = extra
             else:
-                request.leave_out(name)
-    fields = naming.per_step(fields, slots, request)
+                reading.leave_out(name)
+    fields = naming.per_step(fields, slots, reading)
     for _, column in trees.walk(fields):
         if column.shape[1:2] != (envs,):
             raise ValueError(f"{column} has no axis for its {envs:,} environments")
@@ -77,13 +82,13 @@ def _without_added_axes(fields: Tree, state: dict[Any, Any]) -> Tree:
     return {name: plain(node, state.get(spaces.get(name))) for name, node in fields.items()}
 
 
-def _remark(state: dict[Any, Any], request: Request) -> None:
+def _remark(state: dict[Any, Any], reading: Reading) -> None:
     if class_name(state.get("action_space")) == "Box":
-        request.note(
+        reading.note(
             "its actions are kept as Stable-Baselines3 stores them, scaled to [-1, 1], and not as "
             "the environment saw them"
         )
     if state.get("handle_timeout_termination") is not True:
-        request.note("it does not record timeouts, so they count as terminated")
+        reading.note("it does not record timeouts, so they count as terminated")
     if state.get("next_observations") is None:
-        request.note("optimize_memory_usage has lost each episode's final observation")
+        reading.note("optimize_memory_usage has lost each episode's final observation")

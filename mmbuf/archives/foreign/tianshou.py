@@ -3,37 +3,40 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..containers import datasets
-from ..containers.columns import Column, Tree, but_not, ring, values
-from ..containers.pickled import columns_in, entries, number
-from ..containers.raw import in_file
+from ..containers.columns import (
+    Column,
+    Tree,
+    but_not,
+    ring,
+    values,
+)
+from ..containers.pickled import entries, number
 from .common import naming
-from .common.reading import Archive, Probe, Request, Run, Runs
+from .common.reading import Archive, Reading, Trajectories, Trajectory
 
 _FIELDS = {"obs_next": "next_obs", "act": "action", "rew": "reward"}
 _ARRAYS = ("_meta", "_offset", "_lengths", "last_index")
 _FORMAT = "Tianshou"
 
 
-def read(probe: Probe, request: Request) -> Archive | None:
-    if probe.has("_meta") and "maxsize" in probe.hdf5.attrs:
+def read(reading: Reading) -> Archive | None:
+    if reading.has("_meta") and "maxsize" in reading.hdf5.attrs:
 
-        def runs() -> Runs:
-            with datasets.opened(request.path, request.allow_external) as file:
+        def trajectories() -> Trajectories:
+            with reading.open_hdf5() as file:
                 found = {
-                    name: _unpickled(datasets.datasets_in(file[name], request.allow_external))
+                    name: _unpickled(reading.datasets_in(file[name]))
                     for name in _ARRAYS
                     if name in file
                 }
-                yield from _runs(found, file.attrs, int, "weight" in file, request)
+                yield from _rings(found, file.attrs, int, "weight" in file, reading)
 
-        return Archive(_FORMAT, runs)
-    state = entries(probe.pickled)
+        return Archive(_FORMAT, trajectories)
+    state = entries(reading.pickled)
     if state is None or not {"_meta", "maxsize"} <= set(state):
         return None
-    container = in_file(request.path)
-    found = {name: columns_in(state[name], container) for name in _ARRAYS if name in state}
-    return Archive.of(_FORMAT, _runs(found, state, number, "weight" in state, request))
+    found = {name: reading.pickled_arrays_in(state[name]) for name in _ARRAYS if name in state}
+    return Archive.of(_FORMAT, _rings(found, state, number, "weight" in state, reading))
 
 
 def _unpickled(node: Any) -> Any:
@@ -44,22 +47,22 @@ def _unpickled(node: Any) -> Any:
     return node if kind in ("ndarray", "Tensor") else Column(node.name)
 
 
-def _runs(
+def _rings(
     found: Tree,
     settings: Mapping[str, Any],
     whole: Callable[[Any], int],
     has_priorities: bool,
-    request: Request,
-) -> Runs:
+    reading: Reading,
+) -> Trajectories:
     capacity = whole(settings["maxsize"])
     if has_priorities:
-        request.note("its priorities are left out")
+        reading.note("its priorities are left out")
     if whole(settings.get("_save_only_last_obs", False)):
-        request.note("save_only_last_obs has kept single frames, and not their stacks")
-    fields, ends = _fields(found["_meta"], capacity, request)
+        reading.note("save_only_last_obs has kept single frames, and not their stacks")
+    fields, ends = _fields(found["_meta"], capacity, reading)
     if "_offset" in found:
         starts, lengths, newest = (
-            values(found[name], request.plan).tolist() for name in _ARRAYS[1:]
+            values(found[name], reading.plan).tolist() for name in _ARRAYS[1:]
         )
         rings = [
             (stop - start, (last + 1 - start - rows) % (stop - start) if rows else 0, rows, start)
@@ -74,12 +77,12 @@ def _runs(
     for stream, place in enumerate(rings):
         slots, _, rows, _ = place
         own_ends = ends and ring(ends, *place)
-        yield Run(ring(fields, *place), rows, stream, own_ends, is_wrapped=rows == slots)
+        yield Trajectory(ring(fields, *place), rows, stream, own_ends, is_wrapped=rows == slots)
 
 
-def _fields(meta: Tree, capacity: int, request: Request) -> tuple[Tree, Column | None]:
-    fields = {_FIELDS.get(name, name): node for name, node in meta.items()}
-    fields = naming.per_step(fields, capacity, request)
+def _fields(meta: Tree, capacity: int, reading: Reading) -> tuple[Tree, Column | None]:
+    fields = naming.translated(meta, _FIELDS)
+    fields = naming.per_step(fields, capacity, reading)
     if "terminated" in fields:
         return fields, fields.pop("done", None)
     # Before 0.4.10 there is only `done`, and Gym's note of a timeout.

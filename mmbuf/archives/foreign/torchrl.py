@@ -9,19 +9,25 @@ from ...errors import FormatError
 from ...fields import dtypes, trees
 from ...fields.roles import STEP_FIELDS
 from ...fields.schema import MAX_DEPTH
-from ..containers.columns import Column, Tree, but_not, each, ring
-from ..containers.raw import Raw, in_file
+from ..containers.columns import (
+    Column,
+    Tree,
+    but_not,
+    of_environment,
+    ring,
+)
+from ..containers.raw import RawArray, in_file
 from .common import naming
-from .common.reading import Archive, Probe, Request, Run, Runs
+from .common.reading import Archive, Reading, Trajectories, Trajectory
 
 
-def read(probe: Probe, request: Request) -> Archive | None:
-    storage, writer = request.path / "storage", request.path / "writer" / "metadata.json"
+def read(reading: Reading) -> Archive | None:
+    storage, writer = reading.path / "storage", reading.path / "writer" / "metadata.json"
     if not (storage / "storage_metadata.json").is_file():
         return None
     held = _json(storage / "storage_metadata.json")
     if held["is_pytree"]:
-        raise FormatError(f"{request.path} is a TorchRL buffer of a pytree, and not a TensorDict")
+        raise FormatError(f"{reading.path} is a TorchRL buffer of a pytree, and not a TensorDict")
     shape, length = _json(storage / "meta.json")["shape"], held["len"]
     written = _json(writer) if writer.is_file() else {}
     slots, envs = shape[0], shape[1] if len(shape) > 1 else 1
@@ -31,38 +37,38 @@ def read(probe: Probe, request: Request) -> Archive | None:
     is_miscounted = not is_full and (cursor != rows or written.get("write_count", 0) >= slots)
     if len(shape) > 2 or (len(shape) == 2 and (length % envs or is_miscounted)):
         raise FormatError(
-            f"{request.path} is a TorchRL buffer whose items have the shape {tuple(shape[1:])}; "
+            f"{reading.path} is a TorchRL buffer whose items have the shape {tuple(shape[1:])}; "
             "only single steps are read, from a storage with ndim 1 or 2"
         )
     if is_full and cursor is None:
-        request.note("its writer has no cursor, so the order of its rows is unknown")
-    if any((request.path / "sampler").glob("*.memmap")):
-        request.note("its priorities are left out")
+        reading.note("its writer has no cursor, so the order of its rows is unknown")
+    if any((reading.path / "sampler").glob("*.memmap")):
+        reading.note("its priorities are left out")
     found = _columns(storage, "", 0)
     found.pop("index", None)
-    fields = naming.per_step(_fields(found, request), slots, request)
+    fields = naming.per_step(_fields(found, reading), slots, reading)
     oldest = (cursor or 0) if is_full else 0
 
-    def runs() -> Runs:
+    def trajectories() -> Trajectories:
         for env in range(envs):
-            own = each(fields, lambda column: column.lane(env)) if len(shape) > 1 else fields  # noqa: B023
+            own = of_environment(fields, env) if len(shape) > 1 else fields
             own = ring(own, slots, oldest, rows)
             if "terminated" not in own and {"done", "truncated"} <= own.keys():
                 own["terminated"] = but_not(own["done"], own["truncated"])
             is_split = "terminated" in own and isinstance(own.get("done"), Column)
             ends = own.pop("done") if is_split and len(own["done"].squeezed().shape) == 1 else None
-            yield Run(naming.done_as_terminated(own), rows, env, ends, is_wrapped=is_full)
+            yield Trajectory(naming.done_as_terminated(own), rows, env, ends, is_wrapped=is_full)
 
-    return Archive("TorchRL", runs)
+    return Archive("TorchRL", trajectories)
 
 
-def _fields(found: Tree, request: Request) -> Tree:
+def _fields(found: Tree, reading: Reading) -> Tree:
     """A step's outcome is under `next`. The flags at the root are those of the step before."""
     following = found.pop("next", None)
     if type(following) is not dict:
-        fields = naming.standard_fields(found, request)
+        fields = naming.standard_fields(found, reading)
         if "obs" not in fields:
-            raise naming.unknown_layout(found, request)
+            raise naming.unknown_layout(found, reading)
         return fields
     outcome = {name: following.pop(name) for name in STEP_FIELDS if name in following}
     found = {name: node for name, node in found.items() if name not in STEP_FIELDS}
@@ -81,7 +87,7 @@ def _fields(found: Tree, request: Request) -> Tree:
     others = trees.prune(found, [path for path in own if path not in mirrored]) or {}
     if unmirrored := trees.prune(following, [path for path in after if path not in mirrored]):
         others["next"] = unmirrored
-    request.leave_out(*(name for name in others if name in fields))
+    reading.leave_out(*(name for name in others if name in fields))
     return fields | {name: others[name] for name in others if name not in fields} | outcome
 
 
@@ -100,7 +106,7 @@ def _columns(folder: Path, prefix: str, depth: int) -> Tree:
         elif "dtype" in entry and not entry.get("is_nested"):
             dtype = dtypes.decode(entry["dtype"].removeprefix("torch."))
             file = in_file(_entry(entries, f"{key}.memmap", name))
-            found[key] = Raw(name, tuple(entry["shape"]), dtype, file)
+            found[key] = RawArray(name, tuple(entry["shape"]), dtype, file)
         else:
             found[key] = Column(name)
     return found

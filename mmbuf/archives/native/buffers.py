@@ -1,6 +1,7 @@
 """A buffer's folder as a source and as a target."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,11 @@ import numpy as np
 from ...arguments import PathArgument, absolute
 from ...buffer import ReplayBuffer
 from ...errors import NotEnoughDataError
-from ...fields.schema import Schema
 from ...fields.values import Array, Int64s
 from ...storage.budget import Budget
 from ...storage.format.ids import ids_of
 from ...storage.format.manifest import Manifest
-from ...storage.kernels.tables import FIRST, NO_NEXT, RECOVERY_MASK, RECOVERY_SHIFT, STREAM_SHIFT
+from ...storage.kernels.tables import FIRST, NO_NEXT, RECOVERY_MASK, RECOVERY_SHIFT
 from ...storage.read.reader import Projection, Reader
 from ...storage.read.runs import read_run
 from ...storage.store import Store
@@ -29,6 +29,7 @@ from ..source import (
     Source,
     working_bytes,
 )
+from .export_writer import Contents
 
 Origin = ReplayBuffer | PathArgument
 
@@ -56,27 +57,24 @@ class BufferSource(Source):
 
     def __init__(self, folder: Path, budget: Budget) -> None:
         self._store = Store(folder, Budget(budget.total, maps=False), writable=False)
-        if self._store.reader is None:
-            self.close()
-            raise NotEnoughDataError(f"the buffer in {folder} is empty, and has no schema yet")
         try:
-            self.attributes = self._store.attributes()
+            if self._store.reader is None:
+                raise NotEnoughDataError(f"the buffer in {folder} is empty, and has no schema yet")
+            self._reader, self.attributes = self._store.reader, self._store.attributes()
+            self._store.locks.lease()
         except BaseException:
             self.close()
             raise
-        self._reader = self._store.reader
-        self._store.locks.lease()
-        self.oldest, self.ends = self._store.state.bounds()
+        self._oldest, self._ends = self._store.state.bounds()
+        self.lengths = (self._ends - self._oldest).tolist()
         self.schema, self.packing = self._reader.layout.schema, self._reader.layout.packing
-        self.lengths: list[int] = (self.ends - self.oldest).tolist()
-        self.capacity: int | None = self._store.manifest.capacity
-        self.alpha = self._store.manifest.alpha
+        self.capacity, self.alpha = self._store.manifest.capacity, self._store.manifest.alpha
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         read = indexed_batches if accepts.indexed else _plain_batches
         with self._store.locks.blaming_suspension():
-            for stream, end in enumerate(self.ends.tolist()):
-                yield from read(self._reader, stream, range(self.oldest[stream], end), plan)
+            for stream, end in enumerate(self._ends.tolist()):
+                yield from read(self._reader, stream, range(self._oldest[stream], end), plan)
 
     def close(self) -> None:
         self._store.close()
@@ -88,7 +86,7 @@ def _plain_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -
     for start in rows[:: plan.batch_rows(schema)]:
         ids = ids_of(stream, start, min(start + plan.batch_rows(schema), rows.stop))
         arrays = reader.read(ids, columns)
-        yield _batch(ids, arrays[: len(schema.leaves)], arrays[len(schema.leaves) :])
+        yield _batch(stream, ids, arrays[: len(schema.leaves)], arrays[len(schema.leaves) :])
 
 
 def indexed_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> RowBatches:
@@ -108,46 +106,42 @@ def indexed_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) 
         run = read_run(reader, ids, columns, plan.batch_bytes)
         arrays: dict[int, Any] = dict(zip(others, run.arrays, strict=False))
         for number, location in framed.items():
-            form, (records, starts) = layout.encodings[number], run.frames[location.log]
-            frames = records[:, location.offset : location.offset + form.frame_bytes].view(
-                form.dtype
+            encoding, (records, starts) = layout.encodings[number], run.frames[location.log]
+            frames = records[:, location.offset : location.offset + encoding.frame_bytes].view(
+                encoding.dtype
             )
-            frames = frames.reshape(len(frames), *form.frame_shape)
+            frames = frames.reshape(len(frames), *encoding.frame_shape)
             is_whole = layout.logs[location.log].parts == 1
             arrays[number] = (
-                form.decode(frames) if is_whole else Indexed(frames, starts[location.part])
+                encoding.decode(frames) if is_whole else Indexed(frames, starts[location.part])
             )
-        yield _batch(run.ids, [arrays[n] for n in sorted(arrays)], run.arrays[len(others) :])
+        yield _batch(
+            stream, run.ids, [arrays[n] for n in sorted(arrays)], run.arrays[len(others) :]
+        )
         start += len(run.ids)
 
 
-def _batch(ids: Int64s, arrays: list[Any], marks: list[Array]) -> RowBatch:
-    priorities = abs(marks[0]["priority"]) if len(marks) > 1 else None
-    first, has_next = marks[-1] & FIRST != 0, marks[-1] & NO_NEXT == 0
+def _batch(stream: int, ids: Int64s, arrays: list[Any], others: list[Array]) -> RowBatch:
+    """`others` are the stored priorities, if there are any, and the row flags."""
+    priorities = abs(others[0]["priority"]) if len(others) > 1 else None
+    first, has_next = others[-1] & FIRST != 0, others[-1] & NO_NEXT == 0
     recovery_counts = (ids >> RECOVERY_SHIFT & RECOVERY_MASK).astype(np.uint8)
-    return RowBatch(
-        int(ids[0] >> STREAM_SHIFT), arrays, first, has_next, priorities, recovery_counts
-    )
+    return RowBatch(stream, arrays, first, has_next, priorities, recovery_counts)
 
 
 def write_buffer(
-    batches: Iterable[RowBatch],
-    schema: Schema,
-    folder: Path,
-    manifest: Manifest,
-    budget: Budget,
-    attributes: Mapping[str, Any],
+    batches: Iterable[RowBatch], contents: Contents, folder: Path, budget: Budget
 ) -> None:
-    store = Store(folder, Budget(budget.total, maps=False), writable=True, new=manifest)
-    try:
-        if attributes:
-            store.set_attributes(attributes)
-        writer = store.set_schema(schema)
+    assert contents.capacity is not None
+    settings = contents.capacity, len(contents.lengths), contents.alpha, contents.packing
+    new = Manifest(*settings, ancestors=contents.ancestry)
+    with closing(Store(folder, Budget(budget.total, maps=False), writable=True, new=new)) as store:
+        if contents.attributes:
+            store.set_attributes(contents.attributes)
+        writer = store.set_schema(contents.schema)
         assert writer is not None
         for batch in batches:
             add_batch(writer, batch)
-    finally:
-        store.close()
 
 
 def add_batch(writer: Writer, batch: RowBatch) -> None:

@@ -15,12 +15,12 @@ from ...storage.files.temporary import temporary_folder
 from ..containers import hdf5
 from ..containers.hdf5_reader import read_rows
 from ..containers.pickled import entries
-from ..containers.pickles import Made, Name, Pickle, operations
+from ..containers.pickles import Pickle, PickledName, StandIn, operations
 from ..containers.raw import in_file
 from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, spans
 from .embedded import Unpacker
-from .export_writer import ATTRIBUTE, FORMAT, LAYOUTS, UNFINISHED, Contents, part_name
-from .layouts import mark_datasets
+from .export_writer import ATTRIBUTE, FORMAT, UNFINISHED, Contents, part_name
+from .layouts import FILE_LAYOUTS, own_datasets
 
 
 def is_export(path: Path) -> bool:
@@ -48,9 +48,9 @@ class ExportSource(Source):
                 self.paths.append(path / part_name(len(self.paths)))
                 description = self._describe_part(len(self.paths) - 1)
                 lengths += description["stream_lengths"]
-        self.schema, self.packing, _, self.capacity, self.alpha, _, self.ancestry = contents[:7]
-        self.attributes = dict(contents.attributes)
-        self.lengths: list[int] = lengths.tolist()
+            self.stored_names = dict(description["datasets"])
+        contents._replace(lengths=lengths.tolist()).apply_to(self)
+        self.ancestry = contents.ancestry
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         for number in range(len(self.paths)):
@@ -72,9 +72,9 @@ class ExportSource(Source):
     def _read_part(
         self, file: Any, lengths: list[int], plan: MemoryPlan, derived: bool
     ) -> RowBatches:
-        layout = LAYOUTS[self._first["layout"]](self.schema, self.packing)
-        marks = mark_datasets(self.alpha, self._first["eras"])
-        expected = layout.datasets | {name: ((), dtype) for name, (_, dtype) in marks.items()}
+        layout = FILE_LAYOUTS[self._first["layout"]](self.schema, self.packing)
+        own = own_datasets(self.alpha, self._first["eras"])
+        expected = layout.datasets | {name: ((), dtype) for name, (_, dtype) in own.items()}
         datasets = {name: file[name] for name in expected if derived or name not in layout.derived}
         for name, dataset in datasets.items():
             shape, dtype = expected[name]
@@ -88,11 +88,9 @@ class ExportSource(Source):
             readers = dict(zip(datasets, opened, strict=True))
             for stream, length in enumerate(lengths):
                 for count in spans(length, plan.batch_rows(self.schema)):
-                    for name in layout.derived * derived:
+                    for name in layout.derived if derived else ():
                         readers[name].take(count)
-                    taken = {
-                        member: readers[name].take(count) for name, (member, _) in marks.items()
-                    }
+                    taken = {member: readers[name].take(count) for name, (member, _) in own.items()}
                     yield RowBatch(stream, layout.join(readers, count), **taken)
 
 
@@ -104,12 +102,12 @@ def _describe(path: Path) -> dict[str, Any]:
         if text == UNFINISHED:
             raise damaged(path, "the export that wrote it did not finish")
         description = FORMAT.loads(text, path)
-        if description["layout"] not in LAYOUTS or min(description["stream_lengths"]) < 0:
+        if description["layout"] not in FILE_LAYOUTS or min(description["stream_lengths"]) < 0:
             raise damaged(path, "its description is not one of an export")
     return description
 
 
-_PARCEL = Name("mmbuf.adapters._parcel", "Parcel")
+_EMBEDDED_FILE = PickledName("mmbuf.adapters._parcel", "Parcel")
 _INTEGERS = (pickle.LONG4, pickle.LONG1, pickle.BININT, pickle.BININT2)
 
 
@@ -118,18 +116,18 @@ def is_snapshot(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         head = file.read(1024)
-    return head.startswith(pickle.PROTO) and _PARCEL.module.encode() in head
+    return head.startswith(pickle.PROTO) and _EMBEDDED_FILE.module.encode() in head
 
 
 class SnapshotSource(ExportSource):
     def __init__(self, path: Path) -> None:
         with ExitStack() as stack:
             with hdf5.read_errors(path):
-                parcel = stack.enter_context(closing(Unpacker(_version(path), temporary_folder)))
-                parcel.extend(_pieces(path))
-            if not is_export(parcel.file()):
+                embedded = stack.enter_context(closing(Unpacker(_version(path), temporary_folder)))
+                embedded.extend(_pieces(path))
+            if not is_export(embedded.file()):
                 raise FormatError(f"{path} is a snapshot of an empty buffer")
-            super().__init__(parcel.file())
+            super().__init__(embedded.file())
             self.format, self._resources = "mmbuf snapshot", stack.pop_all()
 
     def close(self) -> None:
@@ -138,7 +136,7 @@ class SnapshotSource(ExportSource):
 
 def _version(path: Path) -> int:
     rows = (entries(Pickle(in_file(path)).load()) or {}).get("rows")
-    if type(rows) is not Made or rows.maker != _PARCEL:
+    if type(rows) is not StandIn or rows.maker != _EMBEDDED_FILE:
         raise FormatError(f"{path} holds a buffer inside another object; pickle it on its own")
     return int(rows.arguments[0])
 

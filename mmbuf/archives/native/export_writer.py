@@ -3,7 +3,7 @@
 import itertools
 import json
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -19,12 +19,11 @@ from ...storage.format import manifest
 from ...storage.format.documents import Document
 from ..containers import hdf5
 from ..containers.hdf5_writer import ChunkWriter, expanded, is_video_frame
-from ..source import MemoryPlan, RowBatch
-from .layouts import Compact, FileLayout, Flat, mark_datasets
+from ..source import MemoryPlan, RowBatch, Source
+from .layouts import FILE_LAYOUTS, own_datasets
 
 FORMAT = Document("mmbuf export", version=2, indent=None)
 ATTRIBUTE, UNFINISHED = "mmbuf", b"unfinished"
-LAYOUTS: dict[str, Callable[[Schema, Packing], FileLayout]] = {"flat": Flat, "compact": Compact}
 
 
 class Contents(NamedTuple):
@@ -49,6 +48,12 @@ class Contents(NamedTuple):
             "ancestry": self.ancestry,
             "attributes": dict(self.attributes),
         }
+
+    def apply_to(self, source: Source) -> None:
+        """Have a source that reads the export say these things of itself."""
+        source.schema, source.packing, source.lengths = self.schema, self.packing, self.lengths
+        source.capacity, source.alpha = self.capacity, self.alpha
+        source.attributes = self.attributes
 
     @classmethod
     def read(cls, description: dict[str, Any]) -> "Contents":
@@ -80,18 +85,17 @@ def write_export(
 ) -> str:
     """Write to `path`, a folder if there is a `part_size`, durably. Returns its random name."""
     name = uuid.uuid4().hex
-    description = contents.describe() | {
-        "export": name,
-        "layout": layout,
-        "eras": contents.recovery_counts,
-    }
+    shared = {"export": name, "layout": layout, "eras": contents.recovery_counts}
     if part_size is not None:
         path.mkdir()
     pieces = _with_successors(batches)
     rest = next(pieces, None)
     for number in itertools.count():
         file_path = path if part_size is None else path / part_name(number)
-        with hdf5.write_errors(path), _Part(file_path, contents, layout, part_size, plan) as part:
+        with (
+            hdf5.write_errors(path),
+            _ExportFile(file_path, contents, layout, part_size, plan) as part,
+        ):
             while rest is not None:
                 batch, is_followed = rest
                 count = part.rows_that_fit(len(batch.first))
@@ -103,7 +107,8 @@ def write_export(
                 else:
                     part.append(batch.slice(0, count), not batch.first[count])
                     rest = batch.slice(count, len(batch.first)), is_followed
-            part.finish({**description, "part": number, "last_part": rest is None})
+            part.finish(contents.describe() | shared | {"part": number, "last_part": rest is None})
+        contents = contents._replace(attributes={})  # They may be large, so only part 0 has them.
         system.sync_path(file_path)
         if rest is None:
             system.sync_path(path)
@@ -122,18 +127,18 @@ def _with_successors(batches: Iterable[RowBatch]) -> Iterator[tuple[RowBatch, bo
         yield previous, False
 
 
-class _Part:
+class _ExportFile:
     """One HDF5 file."""
 
     def __init__(
         self, path: Path, contents: Contents, layout: str, most_bytes: int | None, plan: MemoryPlan
     ) -> None:
         schema, packing, lengths = contents.schema, contents.packing, contents.lengths
-        self._layout, self._most_bytes = LAYOUTS[layout](schema, packing), most_bytes
+        self._layout, self._most_bytes = FILE_LAYOUTS[layout](schema, packing), most_bytes
         self._lengths, self._most_rows = [0] * len(lengths), sum(lengths)
-        self._marks = mark_datasets(contents.alpha, contents.recovery_counts)
+        self._own = own_datasets(contents.alpha, contents.recovery_counts)
         self._shapes = self._layout.datasets | {
-            name: ((), dtype) for name, (_, dtype) in self._marks.items()
+            name: ((), dtype) for name, (_, dtype) in self._own.items()
         }
         self._row_bytes = expanded(schema.row_bytes + 8 * len(schema.leaves) + 8)
         described = json.dumps([contents.describe(), lengths, self._layout.names])
@@ -148,7 +153,7 @@ class _Part:
         ]
         self._writer = ChunkWriter(self._file, len(self._shapes), len(self._videos), allowance)
 
-    def __enter__(self) -> "_Part":
+    def __enter__(self) -> "_ExportFile":
         try:
             self._file.reserve(0)
             self._file.h5.attrs[ATTRIBUTE] = np.bytes_(UNFINISHED)
@@ -189,7 +194,7 @@ class _Part:
     def append(self, batch: RowBatch, is_followed: bool) -> None:
         for name, array in self._layout.split(batch, is_followed):
             self._datasets[name].append(array)
-        for name, (member, _) in self._marks.items():
+        for name, (member, _) in self._own.items():
             self._datasets[name].append(getattr(batch, member))
         self._lengths[batch.stream] += len(batch.first)
 

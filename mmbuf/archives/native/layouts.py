@@ -1,7 +1,7 @@
 """Which dataset of an export holds what, in the `flat` layout and in the `compact` one."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,18 +27,20 @@ _BOOL: DType = np.dtype(bool)
 Shapes = dict[str, tuple[tuple[int, ...], DType]]
 
 
-def mark_datasets(
+def own_datasets(
     alpha: float | None, recovery_counts: bool = False
 ) -> dict[str, tuple[str, DType]]:
     """For the library's own datasets: the member of a batch that each holds, and its dtype."""
-    marks = {"mmbuf/first": ("first", _BOOL), "mmbuf/has_next": ("has_next", _BOOL)}
+    own = {"mmbuf/first": ("first", _BOOL), "mmbuf/has_next": ("has_next", _BOOL)}
     if alpha is not None:
-        marks["mmbuf/priority"] = "priorities", np.dtype("<f4")
-    return {**marks, "mmbuf/era": ("recovery_counts", np.dtype("u1"))} if recovery_counts else marks
+        own["mmbuf/priority"] = "priorities", np.dtype("<f4")
+    if recovery_counts:
+        own["mmbuf/era"] = "recovery_counts", np.dtype("u1")
+    return own
 
 
 class FileLayout(Protocol):
-    """The datasets of one file, beside `mark_datasets`. Use a new one for each file."""
+    """The datasets of one file, beside `own_datasets`. Use a new one for each file."""
 
     names: dict[str, str]  # the dataset of each leaf, by its path
     datasets: Shapes  # the shape of a row, and the dtype
@@ -51,7 +53,7 @@ class FileLayout(Protocol):
         """The next `count` rows of each leaf."""
 
 
-class Flat:
+class FlatLayout:
     """D4RL's names at the root, with a row for each transition in every dataset."""
 
     def __init__(self, schema: Schema, packing: Packing) -> None:
@@ -104,66 +106,70 @@ def escape(key: Any) -> str:
 _INDEX = np.dtype("<i8")
 
 
-class Compact:
+class CompactLayout:
     """A paired or stacked leaf is the frames of `frames/X` from `index/X` on."""
 
     def __init__(self, schema: Schema, packing: Packing) -> None:
         self._encodings, self._framed = packing.encodings(schema), []
-        self.names = {form.leaf.path: _name("steps", form) for form in self._encodings}
+        self.names = {encoding.leaf.path: _name("steps", encoding) for encoding in self._encodings}
         self.derived: list[str] = []
-        for number, form in enumerate(self._encodings):
-            leaf, is_paired = form.leaf, form.leaf.name in schema.pairs
-            if leaf.nbytes and (is_paired or form.depth > 1) and schema.own(leaf) == leaf:
-                numbers = [
-                    number,
-                    *([schema.numbers[schema.twin_path(leaf.path)]] if is_paired else []),
-                ]
-                self._framed.append(_Framed(numbers, [self._encodings[each] for each in numbers]))
+        for number, encoding in enumerate(self._encodings):
+            leaf, is_paired = encoding.leaf, encoding.leaf.name in schema.pairs
+            if leaf.nbytes and (is_paired or encoding.depth > 1) and schema.own(leaf) == leaf:
+                numbers = [number]
+                if is_paired:
+                    numbers.append(schema.numbers[schema.twin_path(leaf.path)])
+                self._framed.append(
+                    _FramedLeaf(numbers, [self._encodings[each] for each in numbers])
+                )
         self.datasets: Shapes = {}
         self._whole = dict(enumerate(self._encodings))
         for framed in self._framed:
-            self.datasets[framed.name] = framed.form.frame_shape, framed.form.dtype
+            self.datasets[framed.name] = framed.encoding.frame_shape, framed.encoding.dtype
             self.datasets |= dict.fromkeys(framed.indices, ((), _INDEX))
             self.names |= {
                 self._whole.pop(number).leaf.path: framed.name for number in framed.numbers
             }
-        for form in self._whole.values():
-            self.datasets[self.names[form.leaf.path]] = form.leaf.shape, form.dtype
+        for encoding in self._whole.values():
+            self.datasets[self.names[encoding.leaf.path]] = encoding.leaf.shape, encoding.dtype
 
     def split(self, batch: RowBatch, is_followed: bool) -> Iterator[tuple[str, Array]]:
-        for number, form in self._whole.items():
-            yield self.names[form.leaf.path], form.encode(batch.arrays[number])
+        for number, encoding in self._whole.items():
+            yield self.names[encoding.leaf.path], encoding.encode(batch.arrays[number])
         for framed in self._framed:
             yield from framed.split([batch.arrays[number] for number in framed.numbers])
 
     def join(self, readers: dict[str, RowReader], count: int) -> list[Array]:
         arrays = {
-            number: form.decode(readers[self.names[form.leaf.path]].take(count).view(form.dtype))
-            for number, form in self._whole.items()
+            number: encoding.decode(
+                readers[self.names[encoding.leaf.path]].take(count).view(encoding.dtype)
+            )
+            for number, encoding in self._whole.items()
         }
         for framed in self._framed:
             arrays.update(zip(framed.numbers, framed.join(readers, count), strict=True))
         return [arrays[number] for number in range(len(arrays))]
 
 
-class _Framed:
+class _FramedLeaf:
     """A leaf, and its twin if it has one."""
 
     def __init__(self, numbers: list[int], encodings: list[FieldEncoding]) -> None:
-        self.numbers, self.form = numbers, encodings[0]
-        self.name, self.indices = (
-            _name("frames", self.form),
-            [_name("index", each) for each in encodings],
-        )
-        self._overlap = self.form.depth + len(numbers) - 2  # frames that two rows can share
+        self.numbers, self.encoding = numbers, encodings[0]
+        self.name = _name("frames", self.encoding)
+        self.indices = [_name("index", encoding) for encoding in encodings]
+        self._overlap = self.encoding.depth + len(numbers) - 2  # frames that two rows can share
         self._count = 0  # frames written or read so far
-        self._last = np.empty((0, *self.form.frame_shape), self.form.dtype)  # the overlap of them
+        self._last = np.empty(
+            (0, *self.encoding.frame_shape), self.encoding.dtype
+        )  # the overlap of them
 
     def split(self, values: list[Any]) -> Iterator[tuple[str, Array]]:
         indexed = values if isinstance(values[0], Indexed) else self._indexed(values)
-        start, stop = int(indexed[0].starts[0]), int(indexed[-1].starts[-1]) + self.form.depth
+        start, stop = int(indexed[0].starts[0]), int(indexed[-1].starts[-1]) + self.encoding.depth
         frames = indexed[0].frames[start:stop]
-        shared = self._overlap * (frames[: self._overlap].tobytes() == self._last.tobytes())
+        goes_on = frames[: self._overlap].tobytes() == self._last.tobytes()
+        shared = self._overlap if goes_on else 0
         for name, each in zip(self.indices, indexed, strict=True):
             yield name, (each.starts + (self._count - shared - start)).astype(_INDEX)
         yield self.name, frames[shared:]
@@ -172,34 +178,46 @@ class _Framed:
 
     def _indexed(self, values: list[Array]) -> list[Indexed]:
         """Share frames by the buffer's own rule: where the bytes are equal."""
-        form, overlap, rows = self.form, self._overlap, len(values[0])
-        frames = np.empty((rows, len(values), form.depth, *form.frame_shape), form.dtype)
+        encoding, overlap, rows = self.encoding, self._overlap, len(values[0])
+        frames = np.empty(
+            (rows, len(values), encoding.depth, *encoding.frame_shape), encoding.dtype
+        )
         for part, each in enumerate(values):
-            frames[:, part] = form.split(each)
-        frames = frames.reshape(rows, -1, *form.frame_shape)
+            frames[:, part] = encoding.split(each)
+        frames = frames.reshape(rows, -1, *encoding.frame_shape)
         bits = frames.reshape(*frames.shape[:2], -1).view(np.uint8)
         is_new = np.ones(frames.shape[:2], bool)
-        is_new[1:, :overlap] = (bits[1:, :overlap] != bits[:-1, -overlap:]).any(axis=(1, 2))[
-            :, None
-        ]
+        is_break = (bits[1:, :overlap] != bits[:-1, -overlap:]).any(axis=(1, 2))
+        is_new[1:, :overlap] = is_break[:, None]
         gaps = np.zeros(rows, np.int64)
         if len(values) > 1:
-            is_apart = (bits[:, 1 : form.depth] != bits[:, form.depth : -1]).any(axis=(1, 2))
-            is_new[:, form.depth : -1], gaps = is_apart[:, None], np.where(is_apart, form.depth, 1)
-        kept, lasts = frames[is_new], np.cumsum(is_new.sum(axis=1)) - form.depth
+            is_apart = (bits[:, 1 : encoding.depth] != bits[:, encoding.depth : -1]).any(
+                axis=(1, 2)
+            )
+            is_new[:, encoding.depth : -1] = is_apart[:, None]
+            gaps = np.where(is_apart, encoding.depth, 1)
+        kept, lasts = frames[is_new], np.cumsum(is_new.sum(axis=1)) - encoding.depth
         return [Indexed(kept, lasts - gaps), Indexed(kept, lasts)][: len(values)]
 
     def join(self, readers: dict[str, RowReader], count: int) -> list[Array]:
-        depth, base = self.form.depth, self._count - len(self._last)
+        depth, base = self.encoding.depth, self._count - len(self._last)
         starts = np.stack([readers[name].take(count) for name in self.indices], axis=1) - base
         gaps = np.diff(starts.ravel(), prepend=0)
         if not ((gaps >= 0) & (gaps <= depth)).all():
             raise ValueError(f"{self.indices[0]} does not run through the frames in order")
         added = readers[self.name].take(max(0, int(starts[-1, -1]) + depth - len(self._last)))
-        frames = np.concatenate([self._last, added.view(self.form.dtype)], dtype=self.form.dtype)
+        frames = np.concatenate(
+            [self._last, added.view(self.encoding.dtype)], dtype=self.encoding.dtype
+        )
         self._count, self._last = self._count + len(added), frames[-self._overlap :].copy()
-        return [self.form.join(frames[each[:, None] + np.arange(depth)]) for each in starts.T]
+        return [self.encoding.join(frames[each[:, None] + np.arange(depth)]) for each in starts.T]
 
 
-def _name(group: str, form: FieldEncoding) -> str:
-    return dataset_name(f"{group}/{escape(form.leaf.name)}", form.leaf)
+def _name(group: str, encoding: FieldEncoding) -> str:
+    return dataset_name(f"{group}/{escape(encoding.leaf.name)}", encoding.leaf)
+
+
+FILE_LAYOUTS: dict[str, Callable[[Schema, Packing], FileLayout]] = {
+    "flat": FlatLayout,
+    "compact": CompactLayout,
+}

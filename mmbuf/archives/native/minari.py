@@ -73,11 +73,6 @@ class MinariLayout:
             return _FLAGS[role]
         return dataset_name(f"infos/{escape(leaf.name)}", leaf)
 
-    def warn(self) -> None:
-        """Of what Minari requires, and so must be made up."""
-        if "rewards" not in self.names:
-            warn("Minari needs rewards, so they are written as zeros")
-
     def split(self, batch: RowBatch) -> dict[str, Array]:
         """The rows to append to each dataset, with `obs` as the observation."""
         arrays = {
@@ -149,7 +144,8 @@ def write_minari(
     """Write to a new `folder`, durably. `name` is the data set's."""
     schema = contents.schema
     layout = MinariLayout(schema, contents.alpha is not None)
-    layout.warn()
+    if "rewards" not in layout.names:
+        warn("Minari needs rewards, so they are written as zeros")
     data, episodes = folder / "data", 0
     data.mkdir(parents=True)
     main = data / MAIN_FILE
@@ -241,10 +237,9 @@ class MinariExportSource(Source):
     def __init__(self, path: Path) -> None:
         self._path, description = main_file(path) or path, describe_minari(path) or {}
         with hdf5.read_errors(self._path):
-            contents = Contents.read(description)
-        self.schema, self.packing, self.lengths, self.capacity, self.alpha, *_ = contents
-        self.attributes = dict(contents.attributes)
+            Contents.read(description).apply_to(self)
         self._layout = MinariLayout(self.schema, self.alpha is not None)
+        self.stored_names = dict(zip(self.schema.numbers, self._layout.names, strict=True))
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         left = list(self.lengths)
@@ -260,7 +255,7 @@ class MinariExportSource(Source):
         layout, leaves = self._layout, self.schema.leaves
         stream, is_first, has_next, is_cut_off = group.attrs["mmbuf"].tolist()
         rows, observed = int(group.attrs["total_steps"]), {layout.names[n] for n in layout.own}
-        columns = {name: datasets.Dataset(group[name], name, False) for name in layout.datasets}
+        columns = {name: datasets.Hdf5Column(group[name], name, False) for name in layout.datasets}
         for name, column in columns.items():
             shape, dtype = layout.datasets[name]
             expected = (rows + (name in observed), *shape), hdf5.stored_dtype(dtype)

@@ -59,14 +59,11 @@ class ShardsSource(Source):
 
     def __init__(self, folder: Path, open_part: Callable[[Path], Source]) -> None:
         settings, paths = read_shards(folder)
-        self.lengths = [0] * settings.streams
-        self.capacity: int | None = settings.capacity
         with ExitStack() as stack:
             self._parts = [stack.enter_context(closing(open_part(path))) for path in paths]
-            first = self._parts[0]
-            self.format = f"{first.format}, sharded"
-            self.schema, self.alpha, self.packing = first.schema, first.alpha, first.packing
-            self.attributes = first.attributes
+            self.describe_as(self._parts[0])
+            self.format += ", sharded"
+            self.capacity, self.lengths = settings.capacity, [0] * settings.streams
             for number, part in enumerate(self._parts):
                 streams = slice(number, None, len(paths))
                 found = _meaning(part.schema), part.alpha, part.packing, len(part.lengths)
@@ -77,18 +74,17 @@ class ShardsSource(Source):
             self._resources = stack.pop_all()
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
-        batches = self._by_part(plan)
         if accepts.interleaved or len(self._parts) in (1, len(self.lengths)):
-            return batches
-        return by_stream(batches, self, plan)
+            return self._by_part(plan, accepts)
+        return by_stream(self._by_part(plan, Accepts(interleaved=True)), self, plan)
 
     def close(self) -> None:
         self._resources.close()
 
-    def _by_part(self, plan: MemoryPlan) -> RowBatches:
+    def _by_part(self, plan: MemoryPlan, accepts: Accepts) -> RowBatches:
         """One part is read at a time, so that memory does not grow with their number."""
         for number, part in enumerate(self._parts):
-            with closing(part.batches(plan)) as batches:
+            with closing(part.batches(plan, accepts)) as batches:
                 for batch in batches:
                     yield batch._replace(stream=number + batch.stream * len(self._parts))
 

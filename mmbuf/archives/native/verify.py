@@ -1,16 +1,16 @@
 """Reading all of a buffer, an export or a checkpoint, and naming what is damaged."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from ...errors import ArgumentError, FormatError, NotFoundError, disk_errors
+from ...errors import ArgumentError, FormatError, disk_errors
 from ...storage.budget import Budget
 from ...storage.files.folder import holds_buffer
 from ...storage.recovery.audit import audit
 from ...storage.store import Store
 from ..containers import hdf5
+from ..detect import require_existing
 from ..source import MemoryPlan, Progress, reported, spans
 from .checkpoints.reader import Checkpoint
 from .checkpoints.record import is_checkpoint
@@ -21,8 +21,7 @@ from .shards import is_sharded, read_shards
 
 def faults(path: Path, budget: Budget, work_bytes: int, progress: Progress) -> Iterator[str]:
     """A line for each fault. It goes on past one where it can, and changes nothing."""
-    if not path.exists():
-        raise NotFoundError(errno.ENOENT, "there is no such file or folder", str(path))
+    require_existing(path)
     try:
         with disk_errors(path):
             if holds_buffer(path):
@@ -45,6 +44,10 @@ def faults(path: Path, budget: Budget, work_bytes: int, progress: Progress) -> I
 def _of_buffer(path: Path, budget: Budget, work_bytes: int, progress: Progress) -> Iterator[str]:
     budget = Budget(budget.total, maps=False)
     with closing(Store(path, budget, writable=False, checks_extents=False)) as store:
+        try:
+            store.attributes()
+        except FormatError as error:
+            yield str(error)
         if store.reader is not None:
             store.locks.lease()
             run_bytes = MemoryPlan(work_bytes, path).batch_bytes

@@ -1,55 +1,58 @@
 """Telling from their names which arrays are the observations, the actions and so on."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from ....errors import FormatError, SchemaError
 from ....fields import trees
 from ....fields.roles import END_FLAGS, NEXT_FORMS, OBSERVATIONS, SPELLINGS, STEMS, plain
-from ...containers.columns import Column, Tree, each, flags
-from ...containers.npy import nested
-from .reading import Request
+from ...containers.columns import Column, Tree, inverted
+from ...selection import branch_at, placed, split_off
+from .reading import Reading
 
 STANDARD = ("obs", "next_obs", "action", "reward", *END_FLAGS)
 
 _LISTED = 30
 
 
-def standard_fields(found: Tree, request: Request) -> Tree:
-    """`found` under the standard names. A flag that is only said to be "done" is named `done`."""
-    fields, rest = _renamed(found, request)
+def translated(found: Tree, names: Mapping[str, str]) -> Tree:
+    """`found` under the standard names, for a format whose own `names` are fixed."""
+    return {names.get(name, name): node for name, node in found.items()}
+
+
+def standard_fields(found: Tree, reading: Reading) -> Tree:
+    """The same by the user's options, and then by spelling. A flag "done" is named `done`."""
+    fields, rest = _named_by_user(_with_rows(found, None) or {}, reading)
 
     def claim(field: str, spellings: Iterable[str]) -> None:
-        if field not in fields and (name := _spelled(rest, spellings, request)) is not None:
+        if field not in fields and (name := _spelled(rest, spellings, reading)) is not None:
             fields[field] = rest.pop(name)
 
-    families = [family for family in OBSERVATIONS if _spelled(rest, family, request) is not None]
+    families = [family for family in OBSERVATIONS if _spelled(rest, family, reading) is not None]
     # Beside both observations and states, "next_states" is not the next observation.
     stems = families[0] if len(families) > 1 else STEMS
     if "obs" not in fields or not families:
-        claim("next_obs", [form.format(stem) for form in NEXT_FORMS for stem in stems])
+        claim("next_obs", _next_spellings(stems))
     claim("obs", stems)
     for field in ("action", "reward", *END_FLAGS):
         claim(field, SPELLINGS[field])
-    if (
-        "done" not in fields
-        and (name := _spelled(rest, SPELLINGS["not_done"], request)) is not None
-    ):
-        fields["done"] = each(rest.pop(name), lambda column: flags(np.logical_not, column))
-    request.leave_out(*(name for name in rest if name in STANDARD))
+    if "done" not in fields and (name := _spelled(rest, SPELLINGS["not_done"], reading)):
+        fields["done"] = inverted(rest.pop(name))
+    reading.leave_out(*(name for name in rest if name in STANDARD))
     if both := sorted(fields.keys() & rest.keys() - set(STANDARD)):
         raise SchemaError(f"rename would give two fields the name {both[0]!r}")
     ordered = {name: fields[name] for name in STANDARD if name in fields}
     return ordered | {name: node for name, node in (fields | rest).items() if name not in STANDARD}
 
 
+def is_named_by_user(names: Iterable[str], reading: Reading) -> bool:
+    """Whether `rename` gives one of these arrays a standard name, and so says what it is."""
+    return any(_is_standard(reading.options.rename.get(name, "")) for name in names)
+
+
 def done_as_terminated(fields: Tree) -> Tree:
     """For an archive with no other flag that could stop bootstrapping."""
-    if "terminated" in fields:
-        return fields
-    return {"terminated" if name == "done" else name: node for name, node in fields.items()}
+    return fields if "terminated" in fields else translated(fields, {"done": "terminated"})
 
 
 def plain_actions(fields: Tree) -> Tree:
@@ -60,7 +63,7 @@ def plain_actions(fields: Tree) -> Tree:
 
 
 def per_step(
-    fields: Tree, rows: int, request: Request, longer: Collection[str] = (), owner: str = ""
+    fields: Tree, rows: int, reading: Reading, longer: Collection[str] = (), owner: str = ""
 ) -> Tree:
     """What has a row for each step. A standard field that has not is an error.
 
@@ -68,86 +71,105 @@ def per_step(
     """
     kept = {}
     for name, node in fields.items():
-        columns = [column for _, column in trees.walk(node)]
-        is_longer = name in longer and f"next_{name}" not in fields
-        count = rows + (is_longer and any(column.has_rows(rows + 1) for column in columns))
         if name == "metadata" or name.startswith("_"):
-            request.leave_out(name)
+            reading.leave_out(name)
             continue
-        for column in columns:
-            if column.has_rows(count):
-                continue
-            if name in STANDARD:
-                raise FormatError(
-                    f"{request.path}: {column} must have a row of fixed size for each of the "
-                    f"{rows:,} steps{f' of {owner}' * bool(owner)}{', or one more' * is_longer}"
-                )
-            request.leave_out(column.name)
+        columns = [column for _, column in trees.walk(node)]
+        may_be_longer = name in longer and f"next_{name}" not in fields
+        count = rows + (may_be_longer and any(column.has_rows(rows + 1) for column in columns))
+        misfits = [column for column in columns if not column.has_rows(count)]
+        if misfits and name in STANDARD:
+            raise FormatError(
+                f"{reading.path}: {misfits[0]} must have a row of fixed size for each of the "
+                f"{rows:,} steps{f' of {owner}' if owner else ''}"
+                f"{', or one more' if may_be_longer else ''}"
+            )
+        reading.leave_out(*(column.name for column in misfits))
         if (node := _with_rows(node, count)) is not None:
             kept[name] = node
     return kept
 
 
-def step_count(fields: Tree) -> int:
-    return counted(fields).rows
-
-
-def counted(fields: Tree) -> Column:
+def counting_column(fields: Tree) -> Column:
     """The column that gives the number of steps: if possible, one that cannot have a row more."""
     names = (name for name in ("reward", "action", *END_FLAGS, "next_obs", "obs") if name in fields)
     columns = (column for name in names for _, column in trees.walk(fields[name]))
     return next((column for column in columns if column.shape), Column(""))
 
 
-def unknown_layout(found: Tree, request: Request) -> FormatError:
+def unknown_layout(found: Tree, reading: Reading) -> FormatError:
     columns = [str(column) for _, column in trees.walk(found)]
-    more = f" and {len(columns) - _LISTED:,} more" if len(columns) > _LISTED else ""
     return FormatError(
-        f"{request.path} has no known layout. It holds {', '.join(columns[:_LISTED]) or 'nothing'}"
-        f"{more}. Say which is which with rename, as in "
+        f"{reading.path} has no known layout. It holds {listed(columns, _LISTED) or 'nothing'}. "
+        "Say which is which with rename, as in "
         "--rename NAME=obs,NAME=action,NAME=reward,NAME=terminated"
     )
 
 
-def _renamed(found: Tree, request: Request) -> tuple[Tree, Tree]:
-    """What the user has given a standard name or has moved out of its way, and the rest."""
-    rest, moved = _with_rows(found, None) or {}, []
-    targets = set(request.rename.values())
-    early = {
-        old: new
-        for old, new in request.rename.items()
-        if new.partition("/")[0] in STANDARD or old in targets
-    }
-    twins = {
-        _twin(old, rest, request): f"next_{new}"
-        for old, new in early.items()
-        if "obs" in (old, new.partition("/")[0]) and f"next_{new}" not in targets
-    }
-    twins = {old: new for old, new in twins.items() if old not in request.rename}
-    for old, new in (twins | early).items():
-        # Messages name a column by its whole path, which may start above this tree.
-        named = (key for key, node in rest.items() if getattr(node, "name", None) == old)
-        branch, name = rest, next(named, old)
-        while name not in branch and type(branch.get(name.partition("/")[0])) is dict:
-            branch, name = branch[name.partition("/")[0]], name.partition("/")[2]
-        if name in branch:
-            node = branch.pop(name)
-            if new in END_FLAGS and plain(name) in SPELLINGS["not_done"]:
-                node = each(node, lambda column: flags(np.logical_not, column))
-            moved.append((new, node))
-            request.renamed.add(old)
-    return nested(moved), _with_rows(rest, None) or {}
+def listed(names: list[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
-def _twin(old: str, names: Collection[str], request: Request) -> str:
+def _named_by_user(found: Tree, reading: Reading) -> tuple[Tree, Tree]:
+    """The arrays that the options give a standard name or move out of its way, and the rest.
+
+    What else `rename` asks for is left to `selection`, as for any source.
+    """
+    rename = reading.options.rename
+    asked = {old: new for old, new in rename.items() if _is_standard(new) or old in rename.values()}
+    asked = _told_by_roles(found, asked, reading) | asked
+    for old, new in list(asked.items()):
+        if "obs" in (old, new.partition("/")[0]) and f"next_{new}" not in asked.values():
+            twin = _twin(old, found, reading)
+            if twin not in rename:
+                asked = {twin: f"next_{new}"} | asked
+    # Messages name a column by its whole path, which may start above this tree.
+    keys = {node.name: key for key, node in found.items() if isinstance(node, Column)}
+    asked = {old: new for old, new in asked.items() if branch_at(found, keys.get(old, old))}
+    reading.renamed |= {old for old, new in asked.items() if rename.get(old) == new}
+    moves = {keys.get(old, old): new for old, new in asked.items()}
+    rest, branches = split_off(found, moves)
+    for number, (old, (new, node)) in enumerate(zip(moves, branches, strict=True)):
+        if new in END_FLAGS and plain(old.rpartition("/")[2]) in SPELLINGS["not_done"]:
+            branches[number] = new, inverted(node)
+    return placed(branches, {}), rest
+
+
+def _told_by_roles(found: Tree, asked: dict[str, str], reading: Reading) -> dict[str, str]:
+    """Standard names for the arrays in `roles`, where no other could have them.
+
+    `selection` gives them their own names back.
+    """
+    old_names = {new: old for old, new in reading.options.rename.items()}
+    spellings = {role: SPELLINGS[role] for role in STANDARD if role in SPELLINGS and role != "done"}
+    spellings["next_obs"] = _next_spellings(STEMS)
+    return {
+        old_names.get(name, name): role
+        for role, name in reading.options.roles.items()
+        if name is not None
+        and role in spellings
+        and role not in {new.partition("/")[0] for new in asked.values()}
+        and not any(plain(each) in spellings[role] for each in found)
+    }
+
+
+def _is_standard(path: str) -> bool:
+    return path.partition("/")[0] in STANDARD
+
+
+def _next_spellings(stems: Iterable[str]) -> list[str]:
+    return [pattern.format(stem) for pattern in NEXT_FORMS for stem in stems]
+
+
+def _twin(old: str, names: Collection[str], reading: Reading) -> str:
     """The name of the array that follows `old`, however it is spelled."""
-    stems = next((family for family in OBSERVATIONS if plain(old) in family), [plain(old)])
-    encodings = (form.format(stem) for stem in [plain(old), *stems] for form in NEXT_FORMS)
-    exact = f"next_{old}"
-    return exact if exact in names else _spelled(names, encodings, request) or exact
+    family = next((family for family in OBSERVATIONS if plain(old) in family), [])
+    spellings, exact = _next_spellings([plain(old)]) + _next_spellings(family), f"next_{old}"
+    return exact if exact in names else _spelled(names, spellings, reading) or exact
 
 
-def _spelled(names: Iterable[str], spellings: Iterable[str], request: Request) -> str | None:
+def _spelled(names: Iterable[str], spellings: Iterable[str], reading: Reading) -> str | None:
     spelled: dict[str, list[str]] = {}
     for name in names:
         if not name.startswith("_"):
@@ -155,7 +177,7 @@ def _spelled(names: Iterable[str], spellings: Iterable[str], request: Request) -
     for spelling in spellings:
         if len(matches := spelled.get(spelling, [])) > 1:
             raise FormatError(
-                f"{request.path} has both {matches[0]} and {matches[1]}; say which is meant with "
+                f"{reading.path} has both {matches[0]} and {matches[1]}; say which is meant with "
                 f"rename (--rename {matches[0]}=FIELD)"
             )
         if matches:

@@ -1,9 +1,9 @@
 """What a foreign format is given, and how it describes an archive in return."""
 
 import re
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,23 +12,59 @@ import h5py
 
 from ...containers import datasets, npy
 from ...containers.columns import Column, Tree
+from ...containers.pickled import columns_in
 from ...containers.pickles import Pickle
 from ...containers.raw import in_file
+from ...selection import ReadOptions
 from ...source import MemoryPlan
 
+_PICKLE_HEADS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
-@dataclass
-class Request:
-    """The user's options, and what is to be told to the user in return."""
 
-    path: Path
-    plan: MemoryPlan  # for a reader that must look at the data to describe it
-    rename: Mapping[str, str]
-    max_episode_steps: int | None
-    allow_external: bool
-    renamed: set[str] = field(default_factory=set)  # the part of `rename` that a reader has done
-    left_out: dict[str, None] = field(default_factory=dict)
-    notes: dict[str, None] = field(default_factory=dict)
+class Reading:
+    """A path that is being read, the user's options, and what is to be told to the user in return.
+
+    `hdf5`, `npz` and `pickled` are a first look, which all formats share in deciding whether the
+    path is theirs. Each is None unless it is a file of that kind.
+    """
+
+    def __init__(self, path: Path, options: ReadOptions, plan: MemoryPlan) -> None:
+        self.path, self.options, self.head = path, options, head(path)
+        self.plan = plan  # for a format that must look at the data to describe it
+        self.renamed: set[str] = set()  # the part of `rename` that the format has done
+        self.left_out: dict[str, None] = {}  # These two are sets that keep their order.
+        self.notes: dict[str, None] = {}
+        self._first_look = ExitStack()
+
+    @cached_property
+    def hdf5(self) -> Any:
+        """Open only while `read` runs. Trajectories need `open_hdf5`."""
+        if not (self.head and h5py.is_hdf5(self.path)):
+            return None
+        return self._first_look.enter_context(self.open_hdf5())
+
+    @cached_property
+    def npz(self) -> Tree | None:
+        return npy.members(self.path) if self.head.startswith(b"PK") else None
+
+    @cached_property
+    def pickled(self) -> Any:
+        return Pickle(in_file(self.path)).load() if self.head.startswith(_PICKLE_HEADS) else None
+
+    def has(self, *names: str) -> bool:
+        """Whether it is an HDF5 file with all of these."""
+        return self.hdf5 is not None and all(name in self.hdf5 for name in names)
+
+    def open_hdf5(self, path: Path | None = None) -> AbstractContextManager[Any]:
+        return datasets.opened(path or self.path, self.options.allow_external)
+
+    def datasets_in(self, node: Any, name: str = "") -> Any:
+        """The tree of columns in an HDF5 group, or the column of a dataset."""
+        return datasets.datasets_in(node, self.options.allow_external, name)
+
+    def pickled_arrays_in(self, node: Any, name: str = "") -> Any:
+        """The same for a part of `pickled`."""
+        return columns_in(node, in_file(self.path), name)
 
     def leave_out(self, *names: str) -> None:
         self.left_out.update(dict.fromkeys(names))
@@ -36,10 +72,13 @@ class Request:
     def note(self, text: str) -> None:
         self.notes[text] = None
 
+    def close(self) -> None:
+        self._first_look.close()
+
 
 @dataclass
-class Run:
-    """Consecutive rows of one stream, which end with an episode unless they `go_on`.
+class Trajectory:
+    """Consecutive rows of one stream, of any number of episodes. It ends one unless it `goes_on`.
 
     Each column has `rows` rows. Without a `next_obs`, a row's successor is the following `obs`.
     That, and any other field whose `next_` twin is wanted, may then have one row more.
@@ -51,25 +90,32 @@ class Run:
     ends: Column | None = None  # of episodes, beside those that the flags show
     skipped: Column | None = None  # rows that are not transitions, and lie between episodes
     keeps_finals: bool = False  # whether the observation after an episode's end is its last
-    goes_on: bool = False  # in the stream's next run
+    goes_on: bool = False  # in the stream's next trajectory
     flags_timeouts: bool = False  # whether `terminated` is also set at the user's step limit
     is_wrapped: bool = False  # a ring, which may have lost the start of its first episode
 
 
-Runs = Generator[Run, None, None]
+Trajectories = Generator[Trajectory, None, None]
 
 
 class Archive(NamedTuple):
-    """`runs` is called once to survey and once for each reading. It opens what it needs."""
+    """`trajectories` is called once for the schema, and once for each pass through the rows."""
 
     format: str
-    runs: Callable[[], Runs]
+    trajectories: Callable[[], Trajectories]
 
     @classmethod
-    def of(cls, format: str, runs: Iterable[Run]) -> "Archive":
-        """For runs that hold no file open."""
-        kept = list(runs)
-        return cls(format, lambda: (run for run in kept))
+    def of(cls, format: str, trajectories: Iterable[Trajectory]) -> "Archive":
+        """For trajectories that hold no file open."""
+        kept = list(trajectories)
+        return cls(format, lambda: (trajectory for trajectory in kept))
+
+
+def head(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(8)
 
 
 def files_in(folder: Path, *suffixes: str) -> list[Path]:
@@ -81,38 +127,3 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
 
     paths = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
     return sorted((path for path in paths if path.name[0] != "." and path.is_file()), key=key)
-
-
-class Probe:
-    """Each property is None unless the path is a file of that kind."""
-
-    def __init__(self, request: Request, resources: ExitStack) -> None:
-        self._path, self._request, self._resources = request.path, request, resources
-        self.head = head(self._path)
-
-    @cached_property
-    def hdf5(self) -> Any:
-        if not (self.head and h5py.is_hdf5(self._path)):
-            return None
-        opening = datasets.opened(self._path, self._request.allow_external)
-        return self._resources.enter_context(opening)
-
-    @cached_property
-    def npz(self) -> Tree | None:
-        return npy.members(self._path) if self.head.startswith(b"PK") else None
-
-    @cached_property
-    def pickled(self) -> Any:
-        is_pickle = self.head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
-        return Pickle(in_file(self._path)).load() if is_pickle else None
-
-    def has(self, *names: str) -> bool:
-        """Whether it is an HDF5 file with all of these."""
-        return self.hdf5 is not None and all(name in self.hdf5 for name in names)
-
-
-def head(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(8)
