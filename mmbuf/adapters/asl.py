@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ..arguments import PathArgument, whole_number
 from ..errors import BusyError, ClosedError, SchemaError, UnsupportedError
 from ._backing import Settings, open_buffer
-from ._columns import rows_of
+from .common import rows_of
 
 __all__ = ["SharedData"]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..arguments import PathArgument
-from ._slot_buffer.base import FIELDS, SlotBuffer
+from ._slot_buffer import FIELDS, SlotBuffer
 
 __all__ = ["ReplayBuffer", "ReplayBufferSamples"]
 

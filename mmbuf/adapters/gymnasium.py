@@ -10,7 +10,7 @@ import numpy as np
 from .. import ReplayBuffer
 from ..arguments import counted
 from ..errors import ArgumentError
-from ._versions import require_version
+from .common import require_version
 
 require_version("gymnasium", gymnasium.__version__, "1.1", "2")
 

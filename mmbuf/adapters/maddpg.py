@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..arguments import PathArgument, counted, whole_number
 from ..errors import NotEnoughDataError, SchemaError, UnsupportedError
 from ._backing import open_buffer
-from ._ring import Ring
+from .common import Ring
 
 __all__ = ["Buffer"]
 
@@ -117,7 +117,7 @@ class Buffer:
         return vars(self)
 
     def _ring(self) -> Ring:
-        return Ring.of(*self.mmbuf.bounds(), self.max_size)
+        return Ring.in_step(*self.mmbuf.bounds(), self.max_size)
 
 
 def _entries(name: str, value: Any) -> list[NDArray[Any]]:

@@ -1,32 +1,70 @@
-"""A `replay_buffer_class` for Stable-Baselines3's off-policy algorithms."""
+"""A `replay_buffer_class` for Stable-Baselines3's off-policy algorithms.
+
+A model tells a custom buffer too little: not that it was loaded, nor its `n_steps`, nor where an
+unpickled buffer belongs. So importing this module makes the models' `replay_buffer` a property,
+which introduces the model to a buffer of this class, and stores any other as before.
+"""
 
 # ruff: noqa: E402
-import stable_baselines3
+from .common import import_framework
 
-from ._versions import require_version
-
-require_version("stable-baselines3", stable_baselines3.__version__, "2.9", "3")
+import_framework("stable_baselines3", "2.9", "3", package="stable-baselines3")
 
 import errno
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
 
-from .. import open
-from ..arguments import PathArgument, real_number, whole_number
+from ..arguments import PathArgument, absolute, real_number, whole_number
 from ..errors import ExistsError
-from ._backing import holds_buffer
-from ._callers import model_running
-from ._lazy import LazyArray
-from ._slot_buffer.base import FIELDS, FLAGS, Array, SlotBuffer, has_ended
-from ._slot_buffer.history import newest_stretch
+from ..fields.values import Array
+from ._slot_buffer import FIELDS, FLAGS, SlotBuffer, arguments_of, has_ended, schema_of
+from .common import Folder, LazyArray, Settings, require_same
 
 __all__ = ["ReplayBuffer"]
+
+_STORAGE_OPTIONS = ("memory", "frame_stack", "store_as", "compress")
+_SAVED_OPTIONS = ("path", "n_steps", "gamma", "handle_timeout_termination", *_STORAGE_OPTIONS)
+
+
+def _no_model() -> Any:
+    """In the place of a weak reference to a model. A strong one would keep the folder in use."""
+
+
+class _ModelFolder(Folder):
+    """A loaded model resumes it without `resume`, if the model's run added the newest rows."""
+
+    model: Callable[[], Any] = staticmethod(_no_model)
+    is_loaded = False
+
+    def is_resuming(self) -> bool:
+        return self.resume or (self.is_loaded and not self._is_overtaken())
+
+    def require_own_rows(self) -> None:
+        if self.is_loaded and not self.is_resuming():
+            why = (
+                "another run has added to this folder than the one that saved this model. If that "
+                "run resumed it and this one is to go on, load it with replay_buffer_kwargs="
+                "{'resume': True}; if runs branch from it, give each a path of its own there, or "
+                "drop the rows with replay_buffer.reset()"
+            )
+            raise ExistsError(errno.EEXIST, why, str(self.path))
+        super().require_own_rows()
+
+    def note_run(self) -> None:
+        """The newest rows have become the model's. It is saved with their run's name."""
+        if (model := self.model()) is not None:
+            model._mmbuf_run = self.newest_run()
+
+    def _is_overtaken(self) -> bool:
+        """A branch of a sweep, and a resume that died before it saved, leave the same folder."""
+        return self.newest_run() not in (None, getattr(self.model(), "_mmbuf_run", None))
 
 
 class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
@@ -38,7 +76,12 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
     are by default those of the model that builds it.
     """
 
-    _LOCAL = (*SlotBuffer._LOCAL, "_resets", "_is_loaded")
+    _FOLDER_CLASS = _ModelFolder
+    _folder: _ModelFolder
+    _UNPICKLED = (*SlotBuffer._UNPICKLED, "_model", "_episode_starts", "_left_to_model")
+
+    _model: Callable[[], Any] = staticmethod(_no_model)
+    _episode_starts: Any = None  # the model's, as of the last step
 
     def __init__(
         self,
@@ -59,33 +102,9 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
         store_as: Any = None,
         compress: str | None = None,
     ) -> None:
-        options: dict[str, Any] = {
-            "handle_timeout_termination": handle_timeout_termination,
-            "n_steps": n_steps,
-            "gamma": gamma,
-            "path": path,
-            "resume": resume,
-            "memory": memory,
-            "frame_stack": frame_stack,
-            "store_as": store_as,
-            "compress": compress,
-        }
-        model = model_running("_setup_model")
-        is_its_own = hasattr(model, "replay_buffer_kwargs") and model.replay_buffer is None
-        # A model that an earlier release saved has no copy of its options.
-        self._is_loaded = is_its_own and (
-            hasattr(model, "_mmbuf_kwargs") or model.num_timesteps > 0
-        )
-        if is_its_own:
-            options = _with_saved(model, options)
-        n_steps, gamma = options.pop("n_steps"), options.pop("gamma")
-        if n_steps is None:  # A model passes these two only to the stock class.
-            n_steps = model.n_steps if is_its_own else 1
-        if gamma is None:
-            gamma = getattr(model, "gamma", 0.99)
-        self.n_steps = whole_number("n_steps", n_steps, 1)
-        self.gamma = real_number("gamma", gamma, 1)
-        self._resets = _Resets(model)
+        returns = {"n_steps": n_steps, "gamma": gamma}
+        self._left_to_model = [name for name, value in returns.items() if value is None]
+        self._set_returns(1 if n_steps is None else n_steps, 0.99 if gamma is None else gamma)
         super().__init__(  # It stops short of the original's, which allocates every slot.
             buffer_size,
             observation_space,
@@ -93,14 +112,26 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
             get_device(device),
             n_envs,
             optimize_memory_usage,
-            **options,
+            handle_timeout_termination,
+            path,
+            resume,
+            memory=memory,
+            frame_stack=frame_stack,
+            store_as=store_as,
+            compress=compress,
         )
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Store one step of each environment."""
-        if self._resets.has_happened():
-            self._starts = True
+        # `learn` does not say when it resets the environments, and their observations may be just
+        # those at which they stopped. But it then makes the model a new array of starts.
+        episode_starts = getattr(self._model(), "_last_episode_starts", None)
+        if episode_starts is not self._episode_starts:
+            self._starts, self._episode_starts = True, episode_starts
+        is_first = not self._folder.has_written
         super().add(obs, next_obs, action, reward, done, infos)
+        if is_first:
+            self._folder.note_run()
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw transitions, as tensors on `device`, normalized if `env` is a `VecNormalize`."""
@@ -142,76 +173,75 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
             "discounts": self.gamma ** counts.astype("f4"),
         }
 
-    def _is_resuming(self) -> bool:
-        return self._resume or (self._is_loaded and not self._is_overtaken())
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._left_to_model = []
 
-    def _require_own_rows(self) -> None:
-        if self._is_loaded and not self._resume and self._is_overtaken():
-            why = (
-                "another run has added to this folder than the one that saved this model. If that "
-                "run resumed it and this one is to go on, load it with replay_buffer_kwargs="
-                "{'resume': True}; if runs branch from it, give each a path of its own there, or "
-                "drop the rows with replay_buffer.reset()"
+    def _set_returns(self, n_steps: Any, gamma: Any) -> None:
+        self.n_steps = whole_number("n_steps", n_steps, 1)
+        self.gamma = real_number("gamma", gamma, 1)
+
+    def _join(self, model: Any, previous: Any) -> None:
+        """Become the buffer of `model`, in the place of `previous`."""
+        if "_snapshot" in vars(self):
+            self._load_into(model, previous)
+        elif type(self) is model.replay_buffer_class and not hasattr(model, "policy"):
+            self._adopt_options(model)  # A model builds its buffer just before its policy.
+        self._model = weakref.ref(model)
+
+    def _adopt_options(self, model: Any) -> None:
+        """`load` replaces `replay_buffer_kwargs` whole, so the model is saved with a second copy.
+
+        Neither has `resume`, which would otherwise hold for every run that branches from the save.
+        """
+        folder = self._folder
+        folder.model = weakref.ref(model)
+        # A model that an earlier release saved has no copy.
+        folder.is_loaded = hasattr(model, "_mmbuf_kwargs") or model.num_timesteps > 0
+        saved, given = getattr(model, "_mmbuf_kwargs", {}), model.replay_buffer_kwargs
+        kept = {name: saved[name] for name in _SAVED_OPTIONS if name in saved and name not in given}
+        lasting = {name: value for name, value in (given | kept).items() if name != "resume"}
+        model.replay_buffer_kwargs = model._mmbuf_kwargs = lasting
+
+        if kept.get("path") is not None:
+            folder.path = absolute(kept["path"])
+        folder.options |= {name: kept[name] for name in _STORAGE_OPTIONS if name in kept}
+        if "handle_timeout_termination" in kept:
+            self.handle_timeout_termination = kept["handle_timeout_termination"]
+        returns = {"n_steps": self.n_steps, "gamma": self.gamma}
+        for name in self._left_to_model:
+            returns[name] = getattr(model, name) if kept.get(name) is None else kept[name]
+        self._set_returns(**returns)
+
+    def _load_into(self, model: Any, previous: Any) -> None:
+        """Unpack a snapshot where the model keeps its rows, with the model's settings."""
+        if previous is not None:
+            saved, given = (
+                arguments_of(Settings(streams=buffer.n_envs, schema=schema_of(buffer)))
+                for buffer in (self, previous)
             )
-            raise ExistsError(errno.EEXIST, why, str(self._path))
-
-    def _is_overtaken(self) -> bool:
-        """A branch of a sweep, and a resume that died before it saved, leave the same folder."""
-        if self._path is None or not holds_buffer(self._path):
-            return False
-        with open(self._path, memory=self._options["memory"]) as stored:
-            newest = newest_stretch(stored) if len(stored) else None
-        return newest not in (None, getattr(self._resets.model, "_mmbuf_stretch", None))
-
-    def _note_stretch(self) -> None:
-        if (model := self._resets.model) is not None:
-            model._mmbuf_stretch = newest_stretch(self.mmbuf)
-
-    def _succeed(self, model: Any) -> Any:
-        replaced, self._resets = super()._succeed(model), _Resets(model)
-        self._is_loaded = False
-        if isinstance(replaced, ReplayBuffer):
-            if replaced.n_steps > 1 or "n_steps" in model.replay_buffer_kwargs:
-                self.n_steps, self.gamma = replaced.n_steps, replaced.gamma
-            if "handle_timeout_termination" in model.replay_buffer_kwargs:
-                self.handle_timeout_termination = replaced.handle_timeout_termination
-        return replaced
+            require_same("the snapshot", saved, given)
+        if not isinstance(previous, ReplayBuffer):
+            return
+        self._capacity, self.buffer_size = previous._capacity, previous.buffer_size
+        folder = previous._folder
+        if folder.path is None:  # Whoever still has the previous buffer keeps its rows.
+            folder = self._new_folder(None, False, folder.options)
+        self._unpack_to(folder)
+        self._folder, folder.model = folder, weakref.ref(model)
+        folder.note_run()
+        if folder is previous._folder:
+            previous._folder = previous._new_folder(folder.path, False, folder.options)
+            previous.close()
+        if previous.n_steps > 1 or "n_steps" in model.replay_buffer_kwargs:
+            self._set_returns(previous.n_steps, previous.gamma)
+        if "handle_timeout_termination" in model.replay_buffer_kwargs:
+            self.handle_timeout_termination = previous.handle_timeout_termination
 
     @property
     def dones(self) -> LazyArray:
         view = super().dones
         return _Dones(view, (self.pos - 1) % len(view)) if self.optimize_memory_usage else view
-
-
-def _with_saved(model: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """`load` replaces `replay_buffer_kwargs` whole, so the model is saved with a second copy.
-
-    Neither has `resume`, which would otherwise hold for every run that branches from the save.
-    """
-    saved, given = getattr(model, "_mmbuf_kwargs", {}), model.replay_buffer_kwargs
-    kept = {name: saved[name] for name in options if name in saved and name not in given}
-    lasting = {name: value for name, value in (given | kept).items() if name != "resume"}
-    model.replay_buffer_kwargs = model._mmbuf_kwargs = lasting
-    return options | kept
-
-
-class _Resets:
-    """`learn` tells the buffer nothing when it resets the environments, and their observations may
-    be just those at which they stopped. But it then makes the model a new array of starts."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model and weakref.ref(model)  # A cycle would keep the folder in use.
-        self._starts: Any = None
-
-    @property
-    def model(self) -> Any:
-        return self._model and self._model()
-
-    def has_happened(self) -> bool:
-        """Since the last call."""
-        before = self._starts
-        self._starts = getattr(self.model, "_last_episode_starts", None)
-        return self._starts is not before
 
 
 class _Dones(LazyArray):
@@ -226,3 +256,23 @@ class _Dones(LazyArray):
     def __setitem__(self, key: Any, value: Any) -> None:
         if not (type(key) is int and key == self._newest and value is True):
             super().__setitem__(key, value)
+
+
+def _get_buffer(model: Any) -> Any:
+    try:
+        return vars(model)["replay_buffer"]
+    except KeyError:
+        raise AttributeError("replay_buffer") from None
+
+
+def _set_buffer(model: Any, buffer: Any) -> None:
+    if isinstance(buffer, ReplayBuffer):
+        buffer._join(model, vars(model).get("replay_buffer"))
+    vars(model)["replay_buffer"] = buffer
+
+
+def _delete_buffer(model: Any) -> None:
+    del vars(model)["replay_buffer"]
+
+
+OffPolicyAlgorithm.replay_buffer = property(_get_buffer, _set_buffer, _delete_buffer)

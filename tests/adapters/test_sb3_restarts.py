@@ -196,3 +196,12 @@ def test_another_version_is_refused_at_import(monkeypatch, version):
     monkeypatch.delitem(sys.modules, "mmbuf.adapters.sb3")
     with pytest.raises(errors.UnsupportedError, match=f"{version} is installed; run pip install"):
         importlib.import_module("mmbuf.adapters.sb3")
+
+
+def test_a_models_buffer_can_still_be_replaced_and_deleted(folder):
+    model, own = model_of(kind=None), ReplayBuffer(31, BOX, CHOICE, path=folder)
+    model.replay_buffer = own
+    assert model.learn(2).replay_buffer is own
+    assert (own.size(), model.replay_buffer_kwargs) == (2, {})
+    del model.replay_buffer
+    assert not hasattr(model, "replay_buffer")

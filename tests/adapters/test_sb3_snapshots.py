@@ -19,8 +19,8 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 
 import mmbuf
 from mmbuf import errors
-from mmbuf.adapters._slot_buffer import unpacking
 from mmbuf.adapters.sb3 import ReplayBuffer
+from mmbuf.storage import system
 
 
 class Labelled(ReplayBuffer):
@@ -126,7 +126,7 @@ def test_a_snapshot_replaces_only_a_folder_that_it_went_on_from(folder, tmp_path
     forked = ended(DQN.load(tmp_path / "model", Noise(BOX, CHOICE), **at(fork)).learn(2))
     rows = ended(save(resumed(tmp_path, **at(tmp_path / "elsewhere")).learn(4), tmp_path))
 
-    with pytest.raises(errors.ExistsError, match="the snapshot lacks"):
+    with pytest.raises(errors.ExistsError, match="the save lacks"):
         resumed(tmp_path, **at(fork))
     assert_same(rows_in(fork), forked)
     (folder / "notes.txt").touch()
@@ -206,8 +206,8 @@ def test_a_killed_load_is_whole_or_not_at_all_and_the_next_tidies_up(folder, tmp
     new = ended(save(resumed(tmp_path, replay_buffer_kwargs={"path": None}).learn(2), tmp_path))
     for *moment, rows in [
         (mmbuf.archives.native.buffers, "add_batch", True, old),
-        (unpacking.system, "rename", False, old),
-        (unpacking.system, "rename", True, new),
+        (system, "rename", False, old),
+        (system, "rename", True, new),
     ]:
         (process := PROCESSES.Process(target=load_and_die, args=(tmp_path, *moment))).start()
         process.join()
@@ -284,7 +284,7 @@ def test_a_bad_snapshot_is_refused_and_leaves_nothing(folder, tmp_path, fault):
     elif fault == "flipped":
         data[data.index(b"\x89HDF") + 500] ^= 1
     else:
-        data[data.index(pickle.BININT1 + b"\1", data.index(b"Parcel")) + 1] = 2
+        data[data.index(pickle.BININT1 + b"\1", data.index(b"EmbeddedFile")) + 1] = 2
     (saved := tmp_path / "saved.pkl").write_bytes(data)
     model, words = model_of(options={"path": folder}), {"flipped": "checksum", "newer": "upgrade"}
     with pytest.raises((errors.FormatError, pickle.UnpicklingError), match=words.get(fault)):
@@ -329,7 +329,7 @@ def test_the_format_is_as_documented(tmp_path):
     loaded = pickle.loads(
         b"\x80\x02cmmbuf.adapters.sb3\nReplayBuffer\n)\x81}("
         + body("rows")
-        + b"cmmbuf.adapters._parcel\nParcel\nK\x01\x85R("
+        + b"cmmbuf.adapters.common\nEmbeddedFile\nK\x01\x85R("
         + body(*numbers)
         + b"e"
         + body("pos", 3, "memory", "auto", "attributes", attributes)

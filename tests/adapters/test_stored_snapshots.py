@@ -16,7 +16,7 @@ from tianshou.data import Batch
 
 import mmbuf
 from mmbuf.adapters import cleanrl, sb3, tianshou
-from mmbuf.adapters._parcel import VERSION
+from mmbuf.archives.native.embedded import VERSION
 
 STORED = Path(__file__).parent / "stored"
 VERSIONS = sorted(path.name for path in STORED.glob("*"))
@@ -79,8 +79,8 @@ def load(file, expected):
     is_pickle = file.suffix == ".pkl"
     loaded = pickle.loads(file.read_bytes()) if is_pickle else type(expected).load_hdf5(file)
     assert type(loaded) is type(expected)
-    assert vars(loaded).keys() == vars(expected).keys()
     assert not is_pickle or loaded.mmbuf.stats()["memory_bytes"] == 40_000_000
+    assert vars(loaded).keys() == vars(expected).keys()
     with mmbuf.import_archive(file, "imported") as imported:
         for stream in range(2):
             for each in (loaded.mmbuf, imported):

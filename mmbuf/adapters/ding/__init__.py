@@ -2,7 +2,7 @@
 
 import ding
 
-from .._versions import require_version
+from ..common import require_version
 
 require_version("DI-engine", ding.__version__, "0.5.3", "0.6")
 

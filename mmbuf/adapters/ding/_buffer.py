@@ -22,7 +22,7 @@ from ...errors import (
     UnsupportedError,
 )
 from ...fields import trees
-from .._columns import greatest_priority, rows_of
+from ..common import greatest_priority, rows_of
 from . import _draws, _saves
 from ._folder import Folder
 from ._items import OWN, decode, encode

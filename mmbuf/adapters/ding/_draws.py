@@ -12,7 +12,7 @@ import numpy as np
 from ... import ReplayBuffer
 from ...arguments import counted
 from ...errors import NotEnoughDataError
-from .._columns import at, chunks, column
+from ..common import at, chunks, column
 from ._items import OWN
 from ._rows import NUMBER, RUN
 

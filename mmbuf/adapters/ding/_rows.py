@@ -16,8 +16,7 @@ import numpy as np
 
 from ... import ReplayBuffer
 from ...errors import warn
-from .._columns import chunks, column, search
-from .._roles import give_roles, roles_of
+from ..common import chunks, column, give_roles, roles_of, search
 from ._items import OWN
 
 NUMBER, RUN, POWER = f"{OWN}/number", f"{OWN}/run", f"{OWN}/power"

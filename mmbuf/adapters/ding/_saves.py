@@ -16,9 +16,8 @@ from ...archives.staging import staged
 from ...arguments import counted
 from ...errors import ExistsError, FormatError, UnsupportedError, disk_errors
 from ...fields import trees
-from .._backing import scratch_folder
-from .._columns import rows_of
-from .._roles import archive_roles
+from .._backing import archive_roles, scratch_folder
+from ..common import rows_of
 from ._folder import Folder
 from ._items import OWN
 from ._priority import require_power

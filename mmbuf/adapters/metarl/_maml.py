@@ -24,7 +24,7 @@ from ...errors import (
     UnsupportedError,
 )
 from .._backing import Settings, holds_buffer, open_buffer
-from .._columns import rows_of
+from ..common import rows_of
 
 _Rows = dict[str, NDArray[Any]]
 _Result = TypeVar("_Result")

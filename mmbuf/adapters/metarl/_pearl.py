@@ -21,7 +21,7 @@ from ...errors import (
     disk_errors,
 )
 from .._backing import Settings, open_buffer
-from .._ring import Ring
+from ..common import Ring
 
 _Batch = dict[str, NDArray[Any]]
 
@@ -194,7 +194,7 @@ class _TaskBuffer:
 
     def _ring(self, origin: int = 0) -> Ring:
         oldest, ends = self._buffer.bounds()
-        return Ring.of(oldest[[self._stream]], ends[[self._stream]], self._room, origin)
+        return Ring.in_step(oldest[[self._stream]], ends[[self._stream]], self._room, origin)
 
     def _extend(self, rows: _Batch) -> None:
         if count := len(rows["reward"]):

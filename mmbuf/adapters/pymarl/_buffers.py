@@ -11,7 +11,7 @@ import torch
 from ...arguments import PathArgument, counted, real_number, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError
 from .._backing import Settings, open_buffer
-from .._columns import chunks, column, greatest_priority, search
+from ..common import chunks, column, greatest_priority, search
 from ._layout import EPISODE, STEP, Layout, described, numbered
 
 # Freeing rows takes a sync, so replaced episodes wait until they are this much, and this share.

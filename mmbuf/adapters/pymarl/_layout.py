@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from ...errors import ArgumentError, SchemaError, UnsupportedError
-from .._columns import rows_of
-from .._roles import plain_roles
+from ..common import plain_roles, rows_of
 
 Rows = dict[str, Any]
 

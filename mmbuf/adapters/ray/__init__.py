@@ -2,7 +2,7 @@
 
 from ray import __version__ as _installed
 
-from .._versions import require_version as _require_version
+from ..common import require_version as _require_version
 
 _require_version("ray", _installed, "2.61", "3")
 

@@ -19,7 +19,7 @@ from ...fields.schema import Schema
 from ...fields.values import Floats, Int64s
 from ...sampling.request import Names, Request
 from ...storage.format.ids import ALL_STREAMS, serials_and_streams
-from .._columns import rows_of
+from ..common import rows_of
 from . import _whole
 from ._batches import Batch, joined
 from ._cluster import Cluster

@@ -18,7 +18,7 @@ from ...errors import Error, MissingRowError, NotEnoughDataError
 from ...fields.values import Int64s
 from ...sampling.request import Request
 from ...storage.format.ids import serials_and_streams
-from .._columns import rows_of
+from ..common import rows_of
 from ._batches import Batch, first_ids, joined
 from ._links import LAST_CLEARING, Links, require_own_ray
 from ._shard import Hint

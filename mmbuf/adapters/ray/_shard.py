@@ -17,7 +17,7 @@ from ...sampling.request import Request
 from ...storage.budget import Budget
 from ...storage.format.manifest import Manifest
 from ...storage.store import Store
-from .._columns import rows_of
+from ..common import rows_of
 from ._batches import Batch, first_ids, joined
 from ._folders import LABEL, SIGN, read_label, shard_folder
 from ._plan import Plan

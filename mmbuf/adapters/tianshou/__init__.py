@@ -2,7 +2,7 @@
 
 from tianshou import __version__ as _installed
 
-from .._versions import require_version as _require_version
+from ..common import require_version as _require_version
 
 _require_version("tianshou", _installed, "2.1", "3")
 

@@ -15,8 +15,7 @@ from ...errors import ArgumentError, NotEnoughDataError, SchemaError, Unsupporte
 from ...fields import trees
 from ...fields.values import stream_list
 from .._backing import Settings
-from .._columns import rows_of
-from .._lazy import checked_indices, refuse_rewrite
+from ..common import checked_indices, refuse_rewrite, rows_of
 from ._columns import Columns, columns
 from ._rows import FIELDS, KEYS, Array, Intake, Tree, batch_of, tree_of
 from ._slots import DERIVED, Slots, slabs

@@ -12,8 +12,7 @@ from tianshou.data import to_numpy
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, UnsupportedError
 from .._backing import Settings
-from .._columns import greatest_priority, rows_of
-from .._lazy import LazyArray, checked_indices
+from ..common import LazyArray, checked_indices, greatest_priority, rows_of
 from ._base import DiskBuffer, stock_options
 from ._ring import Ring
 from ._rows import Array, Intake, Tree

@@ -8,7 +8,7 @@ import numpy as np
 from tianshou.data import Batch
 
 from ...fields import trees
-from .._lazy import LazyArray, refuse_rewrite
+from ..common import LazyArray, refuse_rewrite
 from ._rows import KEYS, Array, batch_of
 from ._slots import Slots
 

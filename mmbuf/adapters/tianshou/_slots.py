@@ -13,8 +13,7 @@ from ...arguments import PathArgument
 from ...errors import ArgumentError, disk_errors
 from ...fields import trees
 from .._backing import Arguments, open_buffer
-from .._columns import at
-from .._roles import give_roles, roles_of
+from ..common import at, give_roles, roles_of
 from ._rows import FIELDS, FLAGS, OWN, REQUIRED, Array, Tree, nan_rows
 
 DERIVED = ("rew", *FLAGS, "done")

@@ -20,10 +20,15 @@ from ...arguments import PathArgument, absolute
 from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors, warn
 from ...storage import system
 from ...storage.files.folder import make_folder
-from .._backing import remove_temporary, remove_with, scratch_folder, temporary_folder
-from .._columns import rows_of
-from .._parcel import Outgoing
-from .._roles import archive_roles
+from .._backing import (
+    FileToEmbed,
+    archive_roles,
+    remove_temporary,
+    remove_with,
+    scratch_folder,
+    temporary_folder,
+)
+from ..common import rows_of
 from ._base import STORAGE, DiskBuffer, stock_options, unkept
 from ._rows import Tree
 from ._slots import DERIVED
@@ -153,7 +158,7 @@ class SavableBuffer(DiskBuffer):
     def __getstate__(self) -> Tree:
         """A pickle holds every step, and loads into a temporary folder."""
         return {
-            "rows": Outgoing(self.save_hdf5, self.mmbuf.path),
+            "rows": FileToEmbed(self.save_hdf5, self.mmbuf.path.parent),
             "options": self._storage,
             "attributes": {name: vars(self)[name] for name in vars(self) if name not in _REBUILT},
         }

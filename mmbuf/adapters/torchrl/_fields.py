@@ -15,7 +15,7 @@ from ...errors import SchemaError, UnsupportedError
 from ...fields import trees
 from ...fields.roles import Roles
 from ...fields.schema import Schema
-from .._roles import plain_roles
+from ..common import plain_roles
 
 Key = tuple[str, ...]
 Shape = tuple[int, ...]

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ...errors import UnsupportedError
-from .._lazy import checked_indices
-from .._ring import Numbers, Ring
+from ...fields.values import Int64s
+from ..common import Ring, checked_indices
 
 
-def resolve(ring: Ring, index: Any, ndim: int) -> tuple[Numbers, Numbers]:
+def resolve(ring: Ring, index: Any, ndim: int) -> tuple[Int64s, Int64s]:
     """The slots and streams that `index` would pick from a tensor. They broadcast."""
     parts = list(index) if isinstance(index, tuple) else [index]
     if any(isinstance(part, str) for part in parts):

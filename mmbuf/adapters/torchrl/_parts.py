@@ -69,7 +69,7 @@ def _load_writer(owner: Any, load: str, *arguments: Any, **options: Any) -> None
     writer._cursor, writer._write_count = ring.cursor, max(counted, ring.written)
     newer = min(ring.written - counted, ring.held)
     if newer > 0 and not isinstance(owner._sampler, OwnSampler):
-        slots = torch.arange(ring.cursor - newer, ring.cursor) % ring.rows
+        slots = torch.arange(ring.cursor - newer, ring.cursor) % ring.size
         owner.mark_update(writer._replicate_index(slots))
 
 

@@ -16,7 +16,7 @@ from torchrl.data.replay_buffers import samplers
 from ...arguments import PathArgument, absolute, real_number, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError, disk_errors
 from ...storage.system import write_durably
-from .._columns import column
+from ..common import column
 from ._indices import resolve
 from ._parts import OwnSampler, refuse
 from ._storage import TRAJECTORY_KEYS, Storage
@@ -168,7 +168,7 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
         lengths, mask = drawn["_mask"].sum(1), torch.from_numpy(drawn["_mask"])
         # Padding repeats the last step, as in TorchRL.
         steps = np.minimum(np.arange(length), lengths[:, np.newaxis] - 1)
-        slots = (drawn["slots"][:, np.newaxis] + steps) % storage._ring().rows
+        slots = (drawn["slots"][:, np.newaxis] + steps) % storage._ring().size
         places = np.broadcast_arrays(slots, drawn["streams"][:, np.newaxis])[: storage.ndim]
         index, is_padded = torch.from_numpy(np.stack(places, -1)), self.output_layout != "flat"
         is_masked = is_padded and not self.strict_length
@@ -263,7 +263,7 @@ def _buffer(storage: Any, sampler: OwnSampler) -> Any:
 def _require_consecutive_steps(storage: Storage) -> None:
     """A jump in observations ends a trajectory. Where most steps jump, TorchRL would see none."""
     ring = storage._ring()
-    slots = np.arange(ring.cursor - min(ring.held, _INSPECTED_ROWS), ring.cursor) % ring.rows
+    slots = np.arange(ring.cursor - min(ring.held, _INSPECTED_ROWS), ring.cursor) % ring.size
     if len(slots) <= _FEW_JUMPS:
         return
     is_start = column(storage.mmbuf, "_first", ring.serials(slots[1:]))

@@ -15,9 +15,9 @@ from ...archives.native.checkpoints.record import LOCK_NAME, Record, is_checkpoi
 from ...arguments import counted
 from ...errors import ExistsError, FormatError, NotFoundError, disk_errors
 from ...fields import trees
+from ...fields.values import Int64s
 from ...storage.format.manifest import Manifest
 from .._backing import holds_buffer, scratch_folder
-from .._ring import Numbers
 
 _DIGESTED_ROWS = 8  # of each stream
 
@@ -119,7 +119,7 @@ def unpacked(files: Mapping[str, Any], beside: Path | None) -> Iterator[Path]:
         yield folder
 
 
-def _digest(buffer: ReplayBuffer, oldest: Numbers, ends: Numbers) -> int | None:
+def _digest(buffer: ReplayBuffer, oldest: Int64s, ends: Int64s) -> int | None:
     """Of the newest rows within these bounds, if there are any and the buffer holds them."""
     starts, (held_from, held_to) = np.maximum(oldest, ends - _DIGESTED_ROWS), buffer.bounds()
     if (starts == ends).all() or (starts < held_from).any() or (ends > held_to).any():

@@ -23,7 +23,9 @@ from ...errors import (
 )
 from .._backing import (
     Settings,
+    archive_roles,
     claiming,
+    folder_roles,
     holds_buffer,
     open_buffer,
     remove_temporary,
@@ -32,9 +34,7 @@ from .._backing import (
     require_same,
     temporary_folder,
 )
-from .._columns import rows_of
-from .._ring import Ring
-from .._roles import archive_roles, folder_roles, give_roles
+from ..common import Ring, give_roles, rows_of
 from . import _parts
 from ._fields import Entries, Fields, Key, declared
 from ._indices import resolve
@@ -223,7 +223,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
     def _is_full(self) -> bool:
         """Printing a replay buffer asks, so this must work before a load."""
         ring = self._ring()
-        return ring.held == ring.rows
+        return ring.held == ring.size
 
     @property
     def _len_along_dim0(self) -> int:
@@ -231,7 +231,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
 
     def _max_size_along_dim0(self, *, single_data: Any = None, batched_data: Any = None) -> int:
         if self._buffer is not None or self.ndim == 1:
-            return self._ring().rows
+            return self._ring().size
         data, axis = (batched_data, 1) if single_data is None else (single_data, 0)
         shape = getattr(data, "shape", ())
         return self._rows(shape[axis] or 1 if len(shape) > axis else 1)  # `set` refuses the rest.
@@ -259,9 +259,9 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
                 "start the processes that use it after loads or load_state_dict"
             )
         if self._buffer is None:
-            return Ring(self.max_size, 0, 0, np.zeros(1, np.int64))
+            return Ring.empty(self.max_size)
         oldest, ends = self._buffer.bounds()
-        ring = Ring.of(oldest, ends, self.max_size // len(ends), self._origin)
+        ring = Ring.in_step(oldest, ends, self.max_size // len(ends), self._origin)
         self._origin = ring.origin
         return ring
 
@@ -300,7 +300,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
                 f"the storage holds {counted(buffer.streams, 'environment')}, not {streams}; "
                 "use as many, or start a new storage with another path"
             )
-        if (slots.ravel() != (ring.cursor + np.arange(slots.size)) % ring.rows).any():
+        if (slots.ravel() != (ring.cursor + np.arange(slots.size)) % ring.size).any():
             raise UnsupportedError(
                 f"rows are only appended, and the next slot is {ring.cursor}, not {slots.flat[0]}"
             )
@@ -331,7 +331,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
             ids = tensors[key].cpu().reshape(*lead, -1)
             starts[1:] |= (ids[1:] != ids[:-1]).any(-1)
             if ring.held:
-                newest = self._read((ring.cursor - 1) % ring.rows, [key]).get(key)
+                newest = self._read((ring.cursor - 1) % ring.size, [key]).get(key)
                 if newest.numel() == ids[0].numel():  # If not, the write itself is refused.
                     starts[0] |= (ids[0] != newest.reshape(ids[0].shape)).any(-1)
         return starts
@@ -439,7 +439,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
     def _align_writers(self) -> None:
         ring = self._ring()
         _parts.move_writers(self._owners(), ring.cursor, ring.written)
-        self._set_last_cursor((ring.cursor - 1) % ring.rows if ring.held else None)
+        self._set_last_cursor((ring.cursor - 1) % ring.size if ring.held else None)
 
 
 def _arguments(settings: Settings) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from .._versions import require_version
+from ..common import require_version
 
 
 def _installed() -> str:

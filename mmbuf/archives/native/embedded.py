@@ -5,13 +5,16 @@ Pickle's memo keeps every `bytes` object alive until the end, but no integer.
 
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...errors import FormatError, disk_errors
-from ...storage.files.temporary import remove_temporary
+from ...storage.files.temporary import remove_temporary, temporary_folder
 
 VERSION = 1
+# The classes that pickles name for it, as (module, name): today's, and that of format 1.
+MODULE = "mmbuf.adapters.common"
+CLASSES = ((MODULE, "EmbeddedFile"), ("mmbuf.adapters._parcel", "Parcel"))
 FILE_NAME = "snapshot.h5"
 _PIECE_BYTES = 1000  # Unpickling holds a thousand pieces at a time.
 
@@ -28,13 +31,13 @@ def pieces_of(path: Path) -> Iterator[int]:
 class Unpacker:
     """Puts the pieces together in a temporary folder, which lasts until `close`."""
 
-    def __init__(self, version: int, new_folder: Callable[[], Path]) -> None:
+    def __init__(self, version: int) -> None:
         if version > VERSION:
             raise FormatError(
                 f"the snapshot has version {version}, and this mmbuf reads up to version "
                 f"{VERSION}; upgrade mmbuf"
             )
-        folder = new_folder()
+        folder = temporary_folder()
         self._file, self._checksum, self._is_whole = folder / FILE_NAME, 0, False
         self.close = weakref.finalize(self, remove_temporary, folder)
 

@@ -11,14 +11,13 @@ import h5py
 import numpy as np
 
 from ...errors import FormatError, damaged
-from ...storage.files.temporary import temporary_folder
 from ..containers import hdf5
 from ..containers.hdf5_reader import read_rows
 from ..containers.pickled import entries
 from ..containers.pickles import Pickle, PickledName, StandIn, operations
 from ..containers.raw import in_file
 from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, spans
-from .embedded import Unpacker
+from .embedded import CLASSES, Unpacker
 from .export_writer import ATTRIBUTE, FORMAT, UNFINISHED, Contents, part_name
 from .layouts import FILE_LAYOUTS, own_datasets
 
@@ -107,7 +106,7 @@ def _describe(path: Path) -> dict[str, Any]:
     return description
 
 
-_EMBEDDED_FILE = PickledName("mmbuf.adapters._parcel", "Parcel")
+_MAKERS = [PickledName(*each) for each in CLASSES]
 _INTEGERS = (pickle.LONG4, pickle.LONG1, pickle.BININT, pickle.BININT2)
 
 
@@ -116,14 +115,14 @@ def is_snapshot(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         head = file.read(1024)
-    return head.startswith(pickle.PROTO) and _EMBEDDED_FILE.module.encode() in head
+    return head.startswith(pickle.PROTO) and any(each.module.encode() in head for each in _MAKERS)
 
 
 class SnapshotSource(ExportSource):
     def __init__(self, path: Path) -> None:
         with ExitStack() as stack:
             with hdf5.read_errors(path):
-                embedded = stack.enter_context(closing(Unpacker(_version(path), temporary_folder)))
+                embedded = stack.enter_context(closing(Unpacker(_version(path))))
                 embedded.extend(_pieces(path))
             if not is_export(embedded.file()):
                 raise FormatError(f"{path} is a snapshot of an empty buffer")
@@ -136,7 +135,7 @@ class SnapshotSource(ExportSource):
 
 def _version(path: Path) -> int:
     rows = (entries(Pickle(in_file(path)).load()) or {}).get("rows")
-    if type(rows) is not StandIn or rows.maker != _EMBEDDED_FILE:
+    if type(rows) is not StandIn or rows.maker not in _MAKERS:
         raise FormatError(f"{path} holds a buffer inside another object; pickle it on its own")
     return int(rows.arguments[0])
 

@@ -8,14 +8,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import ReplayBuffer
-from ..archives.native.checkpoints.record import Record, is_checkpoint
-from ..archives.native.export_reader import ExportSource, is_export
-from ..fields import trees
-from ..fields.roles import SPELLINGS, Roles, assigned, successors
-from ..fields.schema import Schema
-from ..storage.files.folder import holds_buffer
-from ..storage.format.manifest import Manifest
+from ... import ReplayBuffer
+from ...fields import trees
+from ...fields.roles import SPELLINGS, Roles, assigned, successors
+from ...fields.schema import Schema
+from ...storage.files.folder import holds_buffer
+from ...storage.format.manifest import Manifest
 
 
 def plain_roles(names: Collection[str]) -> Roles:
@@ -31,12 +29,12 @@ def plain_roles(names: Collection[str]) -> Roles:
 def roles_of(arrays: Mapping[str, Any]) -> Roles:
     """For a buffer's first rows. A `next_X` that is unlike its X would be cast, or refused."""
 
-    def form(name: str) -> Any:
+    def shapes(name: str) -> Any:
         return trees.transform(arrays[name], lambda _, array: [array.shape, array.dtype])
 
     roles = plain_roles(arrays)
     for twin, name in successors(roles).items():
-        if name != "obs" and form(twin) != form(name):
+        if name != "obs" and shapes(twin) != shapes(name):
             roles[twin] = None
     return roles
 
@@ -52,13 +50,9 @@ def folder_roles(folder: Path) -> Roles | None:
     return None if layout is None else _undecided(layout.schema)
 
 
-def archive_roles(source: Path) -> Roles | None:
-    """For importing a save of format 1, whose episodes would be marked anew by today's guesses."""
-    if is_checkpoint(source):
-        schema = Record.read(source).schema
-    else:
-        schema = ExportSource(source).schema if is_export(source) else None
-    if schema is None or not schema.predates_roles:
+def roles_to_import(schema: Schema) -> Roles | None:
+    """For a save of format 1, whose episodes would be marked anew by today's guesses."""
+    if not schema.predates_roles:
         return None
     undecided = _undecided(schema)
     return undecided if undecided.keys() & schema.guessed().keys() else None

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import ReplayBuffer
-from ..fields import trees
+from ... import ReplayBuffer
+from ...fields import trees
 
 _CHUNK_ROWS = 16_384
 

@@ -1,1 +1,0 @@
-"""What Stable-Baselines3's buffer and CleanRL's copy of it share. It imports neither framework."""

@@ -1,0 +1,408 @@
+"""The folder under an adapter: opening it, whose rows it holds, saving it and loading into it."""
+
+import errno
+import gc
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from ... import ReplayBuffer, checkpoint, import_archive, open
+from ...archives.native.checkpoints.record import is_checkpoint
+from ...archives.staging import recover, staged
+from ...arguments import PathArgument, absolute, counted, switch
+from ...errors import (
+    ArgumentError,
+    BusyError,
+    ClosedError,
+    ExistsError,
+    UnsupportedError,
+    disk_errors,
+    warn,
+)
+from ...fields.schema import Schema
+from ...fields.values import Array
+from ...storage.files.folder import holds_buffer
+from ...storage.files.locks import is_being_written
+from ...storage.files.temporary import remove_temporary, temporary_folder
+from .history import added_to, begin_run, history_of, includes, newest_run
+from .ring import Ring
+from .roles import folder_roles, roles_to_import
+from .saves import FileToEmbed, Save, write_file
+from .settings import Arguments, Settings, differences, require_same
+
+Result = TypeVar("Result")
+
+_IMPORT_OPTIONS = ("capacity", "alpha", "memory", "frame_stack", "store_as", "compress")
+
+
+class Folder:
+    """A buffer in the user's `path` or, with none, in a folder that lasts as long as this object.
+
+    It opens at first use, with `options` as for `mmbuf.ReplayBuffer`, which may change until then.
+    Rows that are already at `path` are used only with `resume`. `arguments` translates settings
+    for error messages. It must not refer to the adapter, since a cycle delays closing. With
+    `in_step`, opening warns of rows that `ring` leaves out.
+    """
+
+    def __init__(
+        self,
+        path: PathArgument | None,
+        *,
+        resume: bool = False,
+        in_step: bool = False,
+        arguments: Arguments = Settings._asdict,
+        **options: Any,
+    ) -> None:
+        self.path = None if path is None else absolute(path)
+        self.resume = switch("resume", resume)
+        self.options = {"memory": "auto", **options}
+        self.origin = 0  # of the ring
+        self.has_written = False  # through `write`, since it was made, loaded or cleared
+        self._arguments, self._is_in_step = arguments, in_step
+        self._buffer: ReplayBuffer | None = None
+        self._temporary: _Temporary | None = None
+        self._last_checkpoint: Path | None = None
+        self._is_closed = False
+
+    @property
+    def buffer(self) -> ReplayBuffer:
+        """Do not keep it across a load, which opens another."""
+        if self._buffer is None:
+            if self._is_closed:
+                raise ClosedError("the buffer is closed")
+            self.require_own_rows()
+            self._buffer = self._open()
+        return self._buffer
+
+    @property
+    def is_open(self) -> bool:
+        return self._buffer is not None
+
+    def exists(self) -> bool:
+        """Whether there is anything to open. Merely looking at an adapter should make no folder."""
+        return self.is_open or self._is_closed or self._stored() is not None
+
+    def is_resuming(self) -> bool:
+        """Whether any rows at `path` are this run's."""
+        return self.resume
+
+    def require_own_rows(self) -> None:
+        """Refuse a folder whose rows are another run's, or are about to be."""
+        if self.is_open or self.is_resuming() or (place := self._stored()) is None:
+            return
+        with self._reading(place) as stored:
+            rows = len(stored)
+        if rows:
+            why = (
+                f"this folder holds {counted(rows, 'transition')} of an earlier run. To continue "
+                "that run, pass resume=True; to start a new one, give another path, or delete the "
+                "folder"
+            )
+            raise ExistsError(errno.EEXIST, why, str(place))
+        _require_no_writer(place, "another run has this folder open; give each a path of its own")
+
+    def newest_run(self) -> str | None:
+        """The name of the run that added the newest rows, if there are any and that is known."""
+        if (place := self._stored()) is None:
+            return None
+        with self._reading(place) as stored:
+            return newest_run(stored) if len(stored) else None
+
+    def ring(self) -> Ring:
+        """The slots, for streams that advance together."""
+        if not self.exists():
+            streams = self.options.get("streams") or 1
+            return Ring.empty(self.options["capacity"] // streams, streams)
+        buffer = self.buffer
+        ring = Ring.in_step(*buffer.bounds(), buffer.capacity // buffer.streams, self.origin)
+        self.origin = ring.origin
+        return ring
+
+    def write(self, call: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+        """Call one of the buffer's methods that add. Loads tell runs apart by what this records."""
+        if self.has_written:
+            return _claiming(call, *arguments, **options)
+        before, start = history_of(self.buffer), added_to(self.buffer)
+        self.require_own_rows()  # Another run may have come and gone since the folder was opened.
+        result = _claiming(call, *arguments, **options)
+        begin_run(self.buffer, before, start)  # It comes second: only a write claims the folder.
+        self.has_written = self.resume = True
+        return result
+
+    def clear(self) -> None:
+        """Drop every row, whichever run stored it."""
+        if self.exists():
+            self.resume = True
+            _claiming(self.buffer.clear)
+            begin_run(self.buffer, {}, added_to(self.buffer))
+            self.origin, self.has_written = int(self.buffer.bounds()[1][0]), False
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._buffer is not None:
+            self._buffer.close()
+
+    def save(self, target: PathArgument, state: Any = None) -> None:
+        """To a checkpoint, which replaces any that is there. `state` is the adapter's own JSON.
+
+        It writes only what the previous save lacks, under the same name or a new one.
+        """
+        target, base = absolute(target), self._last_checkpoint
+        if base is not None and not is_checkpoint(base):
+            base = None
+        checkpoint(self.buffer, target, info=state, overwrite=True, base=base)
+        self._last_checkpoint = target
+
+    def save_file(
+        self, target: PathArgument, state: Any = None, arrays: Mapping[str, Array] | None = None
+    ) -> None:
+        """To one HDF5 file. `arrays` is for state that is too large for JSON."""
+        write_file(self.buffer, absolute(target).resolve(), state, arrays or {})
+
+    def embedded(self, state: Any = None, arrays: Mapping[str, Array] | None = None) -> object:
+        """For `__getstate__`, under the first key, "rows". It unpickles as an `EmbeddedFile`."""
+        write = partial(self.save_file, state=state, arrays=arrays)
+        return FileToEmbed(write, self.buffer.path.parent)  # That disk is likeliest to have room.
+
+    def load(self, save: Save, clearing: str) -> int:
+        """As `restore`, but it drops no row that the save lacks.
+
+        A resuming run whose folder went on from the save keeps the folder, and this returns how
+        many transitions that is ahead. `clearing` is the call by which a user empties the buffer.
+        """
+        self._require_fit(save)
+        later = self._rows_after(save, clearing)
+        if later is None:
+            with self.replacing() as draft:
+                self._unpack(save, draft)
+                self._rows_after(save, clearing, may_resume=False)  # Another run may have come.
+        elif later:
+            warn(
+                f"the run in {self.path} went on for {counted(later, 'transition')} after this "
+                "save, and resumes from there; to go back to the save, give another path, or "
+                f"call {clearing} first"
+            )
+        self._go_on_from(save)
+        return later or 0
+
+    def restore(self, save: Save) -> None:
+        """Replace the rows and attributes with those of a save. If that fails, they stay."""
+        self._require_fit(save)
+        with self.replacing() as draft:
+            self._unpack(save, draft)
+        self._go_on_from(save)
+
+    @contextmanager
+    def replacing(self) -> Iterator[Path]:
+        """Close the buffer, and yield a path at which to make another, and close it.
+
+        If the block ends well, that one takes this one's place in one step.
+        """
+        place = self._place()
+        if os.path.ismount(place):
+            raise UnsupportedError(
+                f"a load replaces the folder, and {place} is a mount point; give a folder inside "
+                "it as path"
+            )
+        if self._buffer is not None:
+            self._buffer.close()
+            self._buffer, self.resume = None, True
+        with disk_errors(place):
+            is_ours = self._stored() is not None or (place.is_dir() and not any(place.iterdir()))
+            if is_ours:
+                _require_no_writer(place, "a load replaces this folder, which another has open")
+            with staged(place, replace=is_ours) as draft:
+                yield draft
+        self.resume, self.has_written, self._is_closed = True, False, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets a handle to the same folder."""
+        return {**vars(self), "_arguments": Settings._asdict}
+
+    def _place(self) -> Path:
+        if self.path is not None:
+            return self.path
+        if self._temporary is None:
+            self._temporary = _Temporary(self)
+        return self._temporary.path
+
+    def _stored(self) -> Path | None:
+        """The folder, if it holds a buffer."""
+        if self.path is None and self._temporary is None:
+            return None
+        place = self._place()
+        with disk_errors(place):
+            recover(place)
+        return place if holds_buffer(place) else None
+
+    def _reading(self, place: Path) -> AbstractContextManager[ReplayBuffer]:
+        if self._buffer is not None and not self._is_closed:
+            return nullcontext(self._buffer)
+        return open(place, memory=self.options["memory"])
+
+    def _open(self) -> ReplayBuffer:
+        options = dict(self.options)
+        if (place := self._stored()) is not None:
+            with self._reading(place) as stored:
+                made = self._arguments(Settings.of(stored))
+            require_same(f"the buffer in {place}", made, self._arguments(self._settings()))
+            if (roles := folder_roles(place)) is not None:  # The stored ones hold.
+                options["roles"] = roles or None
+        try:
+            buffer = ReplayBuffer(self._place(), **options)
+        except BaseException:
+            if self._temporary is not None and place is None:
+                remove_temporary(self._temporary.path)
+                self._temporary = None
+            raise
+        if self._temporary is not None:
+            self._temporary.buffer = buffer
+        oldest, ends = buffer.bounds()
+        self.origin = Ring.in_step(oldest, ends, buffer.capacity // buffer.streams).origin
+        held = ends - oldest
+        if self._is_in_step and held.max() > held.min() + 1:  # A kill in a write leaves one.
+            warn(
+                f"the streams in {buffer.path} hold from {held.min():,} to {held.max():,} "
+                "transitions; the oldest of the longer ones will not be sampled"
+            )
+        return buffer
+
+    def _settings(self) -> Settings:
+        given = Settings(*map(self.options.get, Settings._fields))
+        if given.schema is None:
+            return given
+        return given._replace(schema=Schema.declare(given.schema, self.options.get("roles")).tree)
+
+    def _require_fit(self, save: Save) -> None:
+        """A load may change the capacity, as long as every row fits."""
+        own = self._settings()
+        given = self._arguments(own)
+        require_same("the save", self._arguments(save.settings._replace(capacity=None)), given)
+        least = max(save.lengths, default=0) * len(save.lengths)
+        if own.capacity is not None and least > own.capacity:
+            needed = self._arguments(own._replace(capacity=least))
+            raise ArgumentError(
+                f"the save holds {counted(sum(save.lengths), 'transition')}, and "
+                f"{differences(given, needed)} has no room for all; give "
+                f"{differences(needed, given)} or more"
+            )
+
+    def _rows_after(self, save: Save, clearing: str, may_resume: bool = True) -> int | None:
+        """How many transitions the folder is ahead of the save, or None if it is to be replaced."""
+        if (place := self._stored()) is None:
+            return None
+        with self._reading(place) as stored:
+            rows, history, settings = len(stored), history_of(stored), Settings.of(stored)
+        if rows == 0:
+            return None
+        is_ahead = includes(history, save.history)
+        if includes(save.history, history):
+            # A checkpoint also restores the random state, and priorities change in place.
+            is_plain = not save.is_checkpoint and settings.alpha is None
+            has_size = self.options.get("capacity") in (None, settings.capacity)
+            return 0 if is_ahead and is_plain and has_size and rows == sum(save.lengths) else None
+        if is_ahead and may_resume and not self.has_written and self.is_resuming():
+            return sum(history.values()) - sum(save.history.values())
+        why = (
+            "this folder holds transitions that the save lacks. To go on with them, pass "
+            "resume=True and load nothing; to go on with the save's, give another path, or drop "
+            f"them first with {clearing}"
+        )
+        raise ExistsError(errno.EEXIST, why, str(place))
+
+    def _unpack(self, save: Save, draft: Path) -> None:
+        if save.schema is None:
+            buffer = ReplayBuffer(draft, **self.options)
+        else:
+            options = {name: self.options[name] for name in _IMPORT_OPTIONS if name in self.options}
+            buffer = import_archive(save.path, draft, roles=roles_to_import(save.schema), **options)
+        with buffer:
+            buffer.set_attributes(save.attributes)
+            begin_run(buffer, save.history, added_to(buffer))
+
+    def _go_on_from(self, save: Save) -> None:
+        if save.is_checkpoint:
+            self._last_checkpoint = save.path
+            self.options.pop("seed", None)  # which would replace the restored random state
+        if self._is_closed:
+            self._buffer, self._is_closed = None, False
+        self.resume, self.has_written = True, False
+        if self._buffer is None:
+            self._buffer = self._open()
+
+
+class FolderOwner:
+    """The base of an adapter, which sets `_folder`."""
+
+    _folder: Folder
+
+    @property
+    def mmbuf(self) -> ReplayBuffer:
+        """The buffer underneath. A load replaces it with another."""
+        return self._folder.buffer
+
+    def close(self) -> None:
+        """Flush, and let go of the folder."""
+        self._folder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A new process gets a handle to the same folder. Anyone else would expect a copy."""
+        if get_spawning_popen() is None:
+            raise UnsupportedError(
+                "a pickle of this buffer would hold none of its steps: give it a path=, "
+                "or call mmbuf.checkpoint(buffer.mmbuf, folder)"
+            )
+        _ = self.mmbuf  # Each process would otherwise make a temporary folder of its own.
+        return vars(self)
+
+
+class _Temporary:
+    """A temporary folder. When `owner` is dropped, or at exit, its buffer closes and it goes."""
+
+    def __init__(self, owner: Folder) -> None:
+        self.path = temporary_folder()
+        self.buffer: ReplayBuffer | None = None
+        weakref.finalize(owner, self._remove_soon, os.getpid())
+
+    def _remove_soon(self, creator: int) -> None:
+        if os.getpid() != creator:  # A forked child leaves its parent's folder alone.
+            return
+        if threading.current_thread() is threading.main_thread():
+            self._remove()
+        else:  # The collector may be running on the very thread that closing waits for.
+            threading.Thread(target=self._remove, daemon=False).start()
+
+    def _remove(self) -> None:
+        try:
+            if self.buffer is not None:
+                self.buffer.close()
+        finally:
+            remove_temporary(self.path)
+
+
+def _claiming(write: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+    """Write, though a dropped adapter lingers in a cycle, and with it its claim on the folder."""
+    try:
+        return write(*arguments, **options)
+    except BusyError:
+        gc.collect()
+        return write(*arguments, **options)
+
+
+def _require_no_writer(folder: Path, why: str) -> None:
+    if is_being_written(folder):
+        gc.collect()  # A dropped adapter may linger in a cycle.
+        if is_being_written(folder):
+            raise BusyError(errno.EWOULDBLOCK, why, str(folder))

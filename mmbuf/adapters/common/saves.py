@@ -1,0 +1,142 @@
+"""An adapter's save: its rows, and as JSON its own state. `docs/format.md` has the formats.
+
+In a folder it is a checkpoint. In one file it is a compact export with one more group, and that
+file is what a pickle holds.
+"""
+
+import errno
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from ... import ReplayBuffer, export_hdf5
+from ...archives.containers import hdf5
+from ...archives.native import embedded
+from ...archives.native.checkpoints.record import Record, is_checkpoint
+from ...archives.native.export_reader import ExportSource, is_export
+from ...arguments import PathArgument, absolute, checked_json
+from ...errors import FormatError, NotFoundError, disk_errors
+from ...fields.schema import Schema
+from ...fields.values import Array
+from ...storage import system
+from ...storage.files.temporary import scratch_folder
+from ...storage.format.documents import Document
+from .history import History, history_in, history_of
+from .settings import Settings
+
+_GROUP = "mmbuf/adapter"
+_FORMAT = Document("mmbuf adapter", version=1, indent=None)
+
+
+class Save:
+    """What a checkpoint or an export says of itself. `Folder.load` takes its rows.
+
+    `state` is what the adapter saved, or None for an export that has no such group.
+    """
+
+    def __init__(self, path: PathArgument) -> None:
+        self.path = absolute(path)
+        self.state: Any = None
+        self.attributes: dict[str, Any] = {}
+        self.history: History = {}
+        self.schema: Schema | None = None
+        self.settings = Settings()
+        self.lengths: list[int] = []  # of each stream
+        with disk_errors(self.path):
+            if not self.path.exists():
+                raise NotFoundError(errno.ENOENT, "there is no save here", str(self.path))
+            self.is_checkpoint = is_checkpoint(self.path)
+            if self.is_checkpoint:
+                self._describe_checkpoint()
+                return
+            has_rows = is_export(self.path)
+            if has_rows:
+                self._describe_export()
+            if not (self._describe_group() or has_rows):
+                raise FormatError(f"{self.path} was not saved by mmbuf")
+
+    def read_array(self, name: str, new_array: Callable[[tuple[int, ...], Any], Array]) -> Array:
+        """One of the `arrays` of `save_file`, into what `new_array(shape, dtype)` gives."""
+        with hdf5.read_errors(self.path), hdf5.open_file(self.path, "r") as file:
+            hdf5.check_links(file, self.path, allow_external=False)
+            group = file[_GROUP]
+            dataset = group[str(json.loads(group.attrs["arrays"]).index(name))]
+            hdf5.check_storage(dataset, allow_external=False)
+            array = new_array(dataset.shape, dataset.dtype)
+            dataset.read_direct(array)
+        return array
+
+    def _describe_checkpoint(self) -> None:
+        record = Record.read(self.path)
+        self.state, self.attributes = record.info, record.attributes
+        self.history = history_in(record.attributes, record.settings, int(record.ends.sum()))
+        lengths = (record.ends - record.oldest).tolist()
+        self._describe_rows(record.schema, lengths, record.settings.capacity, record.settings.alpha)
+
+    def _describe_export(self) -> None:
+        export = ExportSource(self.path)
+        self.history = {export.name: 1}  # It is related only to the folders that are made from it.
+        self._describe_rows(export.schema, export.lengths, export.capacity, export.alpha)
+
+    def _describe_rows(
+        self, schema: Schema | None, lengths: list[int], capacity: int | None, alpha: float | None
+    ) -> None:
+        self.schema, self.lengths = schema, lengths
+        self.settings = Settings(capacity, len(lengths), alpha, schema and schema.tree)
+
+    def _describe_group(self) -> bool:
+        if not (self.path.is_file() and h5py.is_hdf5(self.path)):
+            return False
+        with hdf5.read_errors(self.path), hdf5.open_file(self.path, "r") as file:
+            if _GROUP not in file:
+                return False
+            content = _FORMAT.loads(file[_GROUP].attrs["description"], self.path)
+        self.state, self.attributes = content["state"], content["attributes"]
+        self.history = content["history"]
+        return True
+
+
+def write_file(buffer: ReplayBuffer, target: Path, state: Any, arrays: Mapping[str, Array]) -> None:
+    """It replaces a file at `target` only once it is whole."""
+    content = {
+        "state": checked_json("state", state),
+        "attributes": buffer.attributes,
+        "history": history_of(buffer),
+    }
+    with disk_errors(target), scratch_folder(target.parent) as scratch:
+        draft = scratch / "save.h5"
+        if buffer.schema is not None:
+            export_hdf5(buffer, draft, layout="compact")
+        with h5py.File(draft, "a") as file:
+            group = file.create_group(_GROUP)
+            group.attrs["description"] = _FORMAT.dumps(content)
+            group.attrs["arrays"] = json.dumps(list(arrays))  # A name may hold a slash.
+            for number, array in enumerate(arrays.values()):
+                group.create_dataset(str(number), data=array, compression="gzip")
+        system.sync_path(draft)
+        system.replace(draft, target)
+        system.sync_path(target.parent)
+
+
+class EmbeddedFile(embedded.Unpacker):
+    """A file that has come out of a pickle. `file()` is its path, until `close()`."""
+
+    __module__ = embedded.MODULE  # Pickles name it, and they name only what is public.
+
+
+class FileToEmbed:
+    """Unpickles as an `EmbeddedFile` of what `write` makes, in a temporary folder in `place`."""
+
+    def __init__(self, write: Callable[[Path], None], place: Path) -> None:
+        self._write, self._place = write, place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EmbeddedFile, (embedded.VERSION,), None, self._pieces()
+
+    def _pieces(self) -> Iterator[int]:
+        with scratch_folder(self._place) as folder:
+            self._write(folder / embedded.FILE_NAME)
+            yield from embedded.pieces_of(folder / embedded.FILE_NAME)
