@@ -80,7 +80,7 @@ def test_a_load_that_fails_leaves_the_rows(folder, tmp_path):
     with pytest.raises(errors.FormatError):
         push(run, 3).restore(saved)
     assert held(push(run, 4)) == [1, 2, 3, 4]
-    with pytest.raises(errors.ArgumentError, match="capacity=1 has no room.*capacity=2 or more"):
+    with pytest.raises(errors.ArgumentError, match=r"capacity=1 has no room.*capacity=2 or more"):
         Folder(None, capacity=1).restore(saved)
 
 
