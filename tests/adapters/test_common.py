@@ -102,7 +102,9 @@ def test_a_save_under_a_new_name_writes_only_new_rows(tmp_path):
     assert sorted(path.stat().st_nlink for path in (tmp_path / "c").glob("rows-*")) == [1, 2, 3]
     shutil.rmtree(tmp_path / "c")
     run.save(tmp_path / "d")
-    assert Save(tmp_path / "d").lengths == [3]
+    (tmp_path / "d/checkpoint.json").write_text("damaged")
+    run.save(tmp_path / "e")
+    assert Save(tmp_path / "e").lengths == [3]
 
 
 def test_a_checkpoint_restores_the_random_state(tmp_path):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ... import ReplayBuffer, checkpoint, import_archive, open
-from ...archives.native.checkpoints.record import is_checkpoint
+from ...archives.native.checkpoints.record import Record
 from ...archives.staging import recover, staged
 from ...arguments import PathArgument, absolute, counted, switch
 from ...errors import (
@@ -21,6 +21,7 @@ from ...errors import (
     BusyError,
     ClosedError,
     ExistsError,
+    FormatError,
     UnsupportedError,
     disk_errors,
     warn,
@@ -153,9 +154,8 @@ class Folder:
 
         It writes only what the previous save lacks, under the same name or a new one.
         """
-        target, base = absolute(target), self._last_checkpoint
-        if base is not None and not is_checkpoint(base):
-            base = None
+        target = absolute(target)
+        base = self._last_checkpoint if _is_readable(self._last_checkpoint) else None
         checkpoint(self.buffer, target, info=state, overwrite=True, base=base)
         self._last_checkpoint = target
 
@@ -390,6 +390,17 @@ class _Temporary:
                 self.buffer.close()
         finally:
             remove_temporary(self.path)
+
+
+def _is_readable(saved: Path | None) -> bool:
+    """An earlier checkpoint that was deleted or damaged must not stop the next."""
+    if saved is None:
+        return False
+    try:
+        Record.read(saved)
+    except (OSError, FormatError):
+        return False
+    return True
 
 
 def _claiming(write: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
