@@ -14,12 +14,12 @@ import numpy as np
 from .batching.batcher import Batcher
 from .errors import BusyError, ClosedError, NotFoundError
 from .sampling.request import Request
-from .storage.files.locks import LEASE, PULSE_NAME, RANDOM_STATE, lessees
+from .storage.files.locks import HEARTBEAT_THREAD, LEASE, RANDOM_STATE, lessees
 from .storage.files.state import JUST_RESTORED, RANDOM, SEED, SEEDED
 from .storage.index import Index
 from .storage.kernels.random import initial_state
 from .storage.store import Store
-from .storage.write.flusher import THREAD_NAME
+from .storage.write.flusher import FLUSHER_THREAD
 
 _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
@@ -136,7 +136,10 @@ class Handle:
         """The collector may run anywhere, and closing must wait for the locks and the flusher."""
         if self._unclosed is None:
             return
-        if self._is_nested() or threading.current_thread().name in (THREAD_NAME, PULSE_NAME):
+        if self._is_nested() or threading.current_thread().name in (
+            FLUSHER_THREAD,
+            HEARTBEAT_THREAD,
+        ):
             threading.Thread(target=self.abandon, daemon=False).start()
         else:
             self.abandon()

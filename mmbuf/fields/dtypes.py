@@ -93,9 +93,8 @@ def decode(encoded: Any) -> DType:
 
 def is_storable(dtype: DType) -> bool:
     """Whether the bytes of `dtype` are the whole value, and `encode` loses nothing of it."""
-    if (
-        dtype.hasobject or dtype.itemsize == 0 or dtype.str[1:] in ("M8", "m8")
-    ):  # times with no unit
+    is_time_without_unit = dtype.str[1:] in ("M8", "m8")
+    if dtype.hasobject or dtype.itemsize == 0 or is_time_without_unit:
         return False
     try:
         return bool(decode(encode(dtype)) == dtype)

@@ -49,7 +49,7 @@ class Packing(NamedTuple):
         if isinstance(stacks, int):
             stacks = {leaf.path: [stacks, 0] for leaf in _stacked_leaves(schema, stacks)}
         if isinstance(codes, list):
-            codes = {leaf.path: codes for leaf in _narrowed_leaves(schema, codes)}
+            codes = {leaf.path: codes for leaf in _quantized_leaves(schema, codes)}
         return Packing(
             {
                 leaf.path: [depth, _axis(leaf, depth, axis)]
@@ -68,7 +68,7 @@ class Packing(NamedTuple):
         for leaf in schema.leaves:
             path, quantizer = schema.own(leaf).path, None
             if path in codes:
-                quantizer = _narrowing(leaf, *codes[path])
+                quantizer = _quantizer(leaf, *codes[path])
                 quantizer = shared.setdefault(quantizer, quantizer)
             depth, axis = stacks.get(path, (1, 0))
             encodings.append(FieldEncoding(leaf, depth, axis, quantizer))
@@ -128,7 +128,7 @@ def _stacked_leaves(schema: Schema, depth: int) -> list[Leaf]:
     return [leaf for leaf in fitting if len(leaf.shape) > 1] or fitting or leaves
 
 
-def _narrowed_leaves(schema: Schema, code: list[Any]) -> list[Leaf]:
+def _quantized_leaves(schema: Schema, code: list[Any]) -> list[Leaf]:
     leaves, size = _observation(schema, "store_as"), np.dtype(code[0]).itemsize
     return [leaf for leaf in leaves if _is_wider_float(leaf, size)] or leaves
 
@@ -163,7 +163,7 @@ def _axis(leaf: Leaf, depth: int, axis: int) -> int:
     return axis % axes
 
 
-def _narrowing(leaf: Leaf, name: str, *ends: float) -> Quantizer:
+def _quantizer(leaf: Leaf, name: str, *ends: float) -> Quantizer:
     if not _is_wider_float(leaf, np.dtype(name).itemsize):
         raise ArgumentError(
             f"store_as cannot keep {leaf.path!r} as {name}: it is {dtypes.name(leaf.dtype)}, "

@@ -121,8 +121,8 @@ def assigned(
         if name in successors(roles):
             continue
         role, stem = f"next_{name}", plain(name)
-        encodings = NEXT_FORMS if stem in STEMS else _PLAIN_NEXT_FORMS
-        found = spelled(form.format(stem) for form in encodings)
+        forms = NEXT_FORMS if stem in STEMS else _PLAIN_NEXT_FORMS
+        found = spelled(form.format(stem) for form in forms)
         if len(stem) == 1 or not found:  # Then the name says little, and the shape must agree.
             found = [each for each in (*found, f"{name}_") if each in names and suits(role, each)]
         claim(role, filter(has_no_successor, found))

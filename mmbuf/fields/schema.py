@@ -61,7 +61,7 @@ class Leaf(NamedTuple):
 
 
 class Schema:
-    """A checked tree of `Field`s, and their roles. All below the front door numbers its leaves.
+    """A checked tree of `Field`s, and their roles. Storage knows its leaves by their numbers.
 
     One that `predates_roles` was stored in format 1, which missed some of its names.
     """
@@ -102,13 +102,13 @@ class Schema:
                 unlike_flags.add(keys[0])
             return Field(array.shape[lead_axes:], array.dtype)
 
-        def settled(keys: Keys, field: Field) -> Field:
+        def with_float_reward(keys: Keys, field: Field) -> Field:
             is_loose = keys[0] == roles.get("reward") and keys in loose
             return field._replace(dtype=np.dtype(np.float32)) if is_loose else field
 
         tree = _grow(values, field)
         roles = _roles(tree, asked or {}, unlike_flags)
-        tree = trees.transform(tree, settled)
+        tree = trees.transform(tree, with_float_reward)
         for twin, name in successors(roles).items():
             if name in tree and _shapes(tree[name]) == _shapes(tree[twin]):
                 tree[twin] = tree[name]
@@ -130,8 +130,8 @@ class Schema:
         return cls(tree, roles, roles != _roles(tree, {}))
 
     def to_json(self) -> Any:
-        marks = {"predates_roles": True} if self.predates_roles else {}
-        return {**_encode(self.tree), "roles": self.roles, **marks}
+        older = {"predates_roles": True} if self.predates_roles else {}
+        return {**_encode(self.tree), "roles": self.roles, **older}
 
     def guessed(self) -> Roles:
         """The roles that a new buffer with these fields would have."""

@@ -10,9 +10,9 @@ from ..arguments import format_size, parse_size
 from ..errors import ArgumentError
 from ..fields.schema import Schema
 from . import system
-from .files.scratch import zstd
 from .format.layout import TREE_NODE_BYTES, Layout
-from .kernels.tables import COUNTERS, JOURNAL_IDS
+from .kernels.frames import zstd
+from .kernels.tables import COUNTERS, JOURNAL_IDS, STEP_LOG
 
 MINIMUM = 32_000_000
 _AUTO_MOST = 1 << 30
@@ -20,8 +20,9 @@ _WORK_LEAST, _WORK_MOST = 26_000_000, 128_000_000
 # The rows' worth of memory that staging, scratch and an export need, however large a row is.
 _WORK_ROWS = 16
 _ZSTD_BYTES = 1_000_000  # for its contexts
-# The episode log could come to have a record for each row, but seldom does.
-_PART_OF_ROOM = {"episodes": 16, "priorities": 2, "steps": 1}
+# Of the memory still free, a log's map may take one part in so many. The episode log could come to
+# have a record for each row, but seldom does.
+_PARTS = {"episodes": 16, "priorities": 2, "steps": 1}
 
 
 def dataset_bytes(schema: Schema) -> int:
@@ -88,15 +89,13 @@ class Budget:
         blocks = layout.most_blocks if self.total is None else layout.usual_blocks
         shares = [blocks(log) * log.block_bytes for log in layout.logs]
         if self.total is not None or not self.maps:
-            room = self.total - set_aside if self.maps and self.total else 0
-            room -= room // 256  # Page tables take a 512th of what is mapped.
-            frames = range(1, layout.episode_log)
-            for number in (*range(layout.episode_log, len(shares)), 0):
-                shares[number] = min(
-                    shares[number], room // _PART_OF_ROOM[layout.logs[number].kind]
-                )
-                room -= shares[number]
+            free = self.total - set_aside if self.maps and self.total else 0
+            free -= free // 256  # Page tables take a 512th of what is mapped.
+            frames = layout.frame_logs
+            for number in (*range(layout.episode_log, len(shares)), STEP_LOG):
+                shares[number] = min(shares[number], free // _PARTS[layout.logs[number].kind])
+                free -= shares[number]
             wanted = sum(shares[number] for number in frames)
             for number in frames:
-                shares[number] = min(shares[number], room * shares[number] // wanted)
+                shares[number] = min(shares[number], free * shares[number] // wanted)
         return [share // log.record_bytes for share, log in zip(shares, layout.logs, strict=True)]

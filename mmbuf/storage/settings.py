@@ -10,8 +10,8 @@ from ..fields.roles import Roles
 from ..fields.schema import Schema
 from .budget import Budget
 from .files.folder import holds_buffer, require_lasting
-from .files.scratch import zstd
 from .format.manifest import Manifest
+from .kernels.frames import zstd
 from .store import Store
 
 

@@ -12,10 +12,10 @@ from ..fields.packing import Packing
 from ..fields.roles import Roles
 from ..fields.schema import Schema
 from . import system
+from .blocks import Blocks
 from .budget import Budget
 from .files import attributes, locks
 from .files import folder as folders
-from .files.blocks import Blocks
 from .files.folder import holds_buffer
 from .files.locks import GATE, Locks
 from .files.logs import LogFiles

@@ -14,7 +14,7 @@ from helpers import IS_LINUX, assert_same, assert_uniform, faults_in, start_pyth
 import mmbuf
 from mmbuf import errors
 from mmbuf.adapters.asl import SharedData
-from mmbuf.storage.files.blocks import Blocks
+from mmbuf.storage.blocks import Blocks
 from mmbuf.storage.files.temporary import scratch_folder
 
 ENVS, SHAPE = 3, (4, 6, 8)

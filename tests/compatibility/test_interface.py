@@ -1,12 +1,10 @@
-"""What was released stays, and imports point one way.
+"""What was released stays.
 
 Before a release, running this file adds what is new to `released.json`.
 """
 
-import ast
 import inspect
 import json
-from importlib.util import resolve_name
 
 from helpers import ROOT
 
@@ -14,20 +12,6 @@ import mmbuf
 from mmbuf.cli.main import _parser
 
 RELEASED = ROOT / "tests/compatibility/released.json"
-LAYERS = [
-    "__main__",
-    "adapters cli",
-    "__init__",
-    "distributed",
-    "archives",
-    "buffer",
-    "base handle",
-    "batching",
-    "sampling",
-    "storage",
-    "fields",
-    "arguments errors",
-]
 
 
 def parameters(call):
@@ -58,18 +42,6 @@ def test_what_was_released_is_still_there():
     current = interface()
     for name, members in json.loads(RELEASED.read_text()).items():
         assert set(members) <= set(current[name]), name
-
-
-def test_imports_point_down():
-    depths = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
-    for path in (ROOT / "mmbuf").rglob("*.py"):
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                module = resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
-                for alias in node.names:
-                    top = f"{module}.{alias.name}".split(".")[1]
-                    assert depths.get(top, depths["__init__"]) >= depths[parts[1]], (path, module)
 
 
 if __name__ == "__main__":

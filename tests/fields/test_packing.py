@@ -13,7 +13,7 @@ import mmbuf
 from mmbuf import errors
 from mmbuf.cli.main import main
 from mmbuf.fields import trees
-from mmbuf.storage.files import scratch
+from mmbuf.storage.kernels import frames
 
 STACKS = [
     ((4, 20, 20), 4, 0, "u1"),
@@ -240,7 +240,7 @@ def test_an_option_that_misfits_the_first_row_can_be_corrected(folder):
 
 def test_zstd_names_its_extra(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "zstandard", None)
-    scratch.zstd.cache_clear()
+    frames.zstd.cache_clear()
     with pytest.raises(errors.ArgumentError, match="extra named zstd"):
         mmbuf.ReplayBuffer(folder, 9, compress="zstd")
     assert not folder.exists()

@@ -137,7 +137,7 @@ def test_an_interrupted_clear_harms_no_later_writer(folder, monkeypatch):
     with mmbuf.ReplayBuffer(folder, 200, streams=2) as first, mmbuf.open(folder, "r+") as second:
         first.extend(numbered(0, 100))
         first.flush()
-        monkeypatch.setattr("mmbuf.storage.files.blocks.Blocks._free", interrupt)
+        monkeypatch.setattr("mmbuf.storage.blocks.Blocks._free", interrupt)
         with pytest.raises(KeyboardInterrupt):
             first.clear(0)
         second.extend(numbered(100, 200))

@@ -18,17 +18,20 @@ from typing import Any, TypeVar
 from ...errors import BusyError, Error, disk_errors
 from .. import system
 
-NAME, PULSE_NAME = "writer.lock", "mmbuf-pulse"
+NAME, HEARTBEAT_THREAD = "writer.lock", "mmbuf-heartbeat"
 
 # In the order in which they may be taken. `docs/format.md` says what each guards.
-GATE, TURN, BLOCKS, LEASE, PRIORITIES = range(5)
+GATE, LEASE_QUEUE, BLOCKS, LEASE, PRIORITIES = range(5)
 OPEN, RANDOM_STATE = 5, 6
-_SPARES = 8  # and on: for each of the first five, what writers take if they overtake a visitor
+_SPARES = 8  # and on: for each of the first five, what writers take if they overtake a reader
 STREAMS = 1 << 16  # and on: a byte for each
 _WRITERS = 1 << 32  # and as many again: any one byte for each writable handle
-_PULSES, _SECONDS = 1 << 40, 1 << 32  # and on: for each of the first five, a byte for each second
+_HEARTBEATS, _SECONDS = (
+    1 << 40,
+    1 << 32,
+)  # and on: for each of the first five, a byte for each second
 
-PATIENCE_SECONDS = 5  # with a visitor whose pulse has stopped
+PATIENCE_SECONDS = 5  # with a reader whose heartbeat has stopped
 
 _every: dict[int, "weakref.ref[Locks]"] = {}  # that are open
 lessees: set[int] = set()  # those of them that have a lease
@@ -40,8 +43,8 @@ class Locks:
     """Thread-safe. One that is not `writable` takes only shared locks, and where the file or
     locking is lacking, as on a read-only copy, it goes on without.
 
-    A *visitor* holds a shared lock that writers wait for. So that Ctrl-Z on an export cannot stop a
-    trainer, it keeps up a *pulse*: a second lock, on a byte that moves with the clock.
+    Writers wait for a reader that holds a shared lock. So that Ctrl-Z on an export cannot stop a
+    trainer, the reader keeps up a heartbeat: a second lock, on a byte that moves with the clock.
     """
 
     def __init__(self, path: Path, writable: bool) -> None:
@@ -89,8 +92,8 @@ class Locks:
         self._taken.pop(byte, None)
         if byte <= PRIORITIES and _SPARES + byte in self._taken:
             self.drop(_SPARES + byte)
-        if byte in self._pulses:
-            self._end_pulse(byte)
+        if byte in self._heartbeats:
+            self._end_heartbeat(byte)
 
     def run(
         self, byte: int, call: Callable[..., Result], *arguments: Any, shared: bool = False
@@ -109,19 +112,21 @@ class Locks:
 
     def visit(self, byte: int) -> None:
         """Take a shared lock until `drop` or `close`, or until this process is suspended."""
-        with self._pulsing:
-            is_first, self._pulses[byte] = not self._pulses, -1
+        with self._beating:
+            is_first, self._heartbeats[byte] = not self._heartbeats, -1
             self._beat()
             if is_first:
                 self._stop: SimpleQueue[None] = SimpleQueue()
                 arguments = weakref.ref(self), self._stop
                 with suppress(RuntimeError):  # At exit none can start.
-                    threading.Thread(None, _pulse, PULSE_NAME, arguments, daemon=True).start()
+                    threading.Thread(
+                        None, _heartbeat, HEARTBEAT_THREAD, arguments, daemon=True
+                    ).start()
         self.wait(byte, shared=True)
 
     @contextmanager
     def blaming_suspension(self) -> Iterator[None]:
-        """Say why a visitor fails to read its rows, if a writer may have overtaken it."""
+        """Say why a reader fails to read its rows, if a writer may have overtaken it."""
         try:
             yield
         except Error:
@@ -159,7 +164,7 @@ class Locks:
     def lease(self) -> None:
         """Keep writers from reusing any space, until this closes. A waiting writer goes first."""
         lessees.add(id(self))
-        self.run(TURN, self.visit, LEASE, shared=True)
+        self.run(LEASE_QUEUE, self.visit, LEASE, shared=True)
 
     def unless_leased(self, call: Callable[[], object], patient: bool = False) -> bool:
         """Call while there is no lease, and return whether that was done.
@@ -169,10 +174,10 @@ class Locks:
         if not patient:  # `BLOCKS` keeps writers from taking each other for leases.
             return self.run(BLOCKS, self._if_free, LEASE, 1, False, call)
         self._refuse_own(LEASE)
-        return self.run(TURN, self._outwait_leases, call)
+        return self.run(LEASE_QUEUE, self._outwait_leases, call)
 
     def awaits_leases(self) -> bool:
-        return TURN in self._taken
+        return LEASE_QUEUE in self._taken
 
     def is_leased(self) -> bool:
         return not self.unless_leased(bool)
@@ -180,8 +185,8 @@ class Locks:
     def close(self) -> None:
         """Closing alone would leave the locks to a process that is being started, or on Windows
         drop them only in a while."""
-        with self._pulsing:
-            for byte in [*self._pulses, *self._taken]:
+        with self._beating:
+            for byte in [*self._heartbeats, *self._taken]:
                 self.drop(byte)
             descriptor, self._descriptor = self._descriptor, None
         _every.pop(id(self), None)
@@ -215,7 +220,7 @@ class Locks:
         return True
 
     def _overtake(self, byte: int) -> bool:
-        """Join visitors who are all suspended. Their lock keeps out other writers but those who do
+        """Join readers who are all suspended. Their lock keeps out other writers but those who do
         the same, and the spare lock keeps those apart."""
         if byte > PRIORITIES or not self.take(_SPARES + byte):
             return False
@@ -224,26 +229,26 @@ class Locks:
         return has_joined
 
     def _is_deserted(self, byte: int) -> bool:
-        """Whether a lock has visitors, and none has a recent pulse. Ask one writer at a time."""
-        first, old = _PULSES + byte * _SECONDS, max(1, int(time.monotonic()) - PATIENCE_SECONDS)
+        """Whether a lock has readers, and none has a recent heartbeat. Ask one writer at a time."""
+        first, old = _HEARTBEATS + byte * _SECONDS, max(1, int(time.monotonic()) - PATIENCE_SECONDS)
         return not self._if_free(first, old, False) and self._if_free(
             first + old, _SECONDS - old, False
         )
 
     def _beat(self) -> None:
-        with self._pulsing:
-            for byte, last in list(self._pulses.items()):
-                if (now := _PULSES + byte * _SECONDS + int(time.monotonic())) != last:
+        with self._beating:
+            for byte, last in list(self._heartbeats.items()):
+                if (now := _HEARTBEATS + byte * _SECONDS + int(time.monotonic())) != last:
                     self._has_lapsed |= last >= 0 and now - last >= PATIENCE_SECONDS
-                    self._pulses[byte] = now
+                    self._heartbeats[byte] = now
                     self.wait(now, shared=True)
                     self.drop(last)
 
-    def _end_pulse(self, byte: int) -> None:
-        with self._pulsing:
-            self.drop(self._pulses.get(byte, -1))
-            self._pulses.pop(byte, None)
-            if not self._pulses:
+    def _end_heartbeat(self, byte: int) -> None:
+        with self._beating:
+            self.drop(self._heartbeats.get(byte, -1))
+            self._heartbeats.pop(byte, None)
+            if not self._heartbeats:
                 self._stop.put(None)
 
     def _refuse_own(self, byte: int) -> None:
@@ -258,12 +263,12 @@ class Locks:
         self._descriptor, self._seat = None, _WRITERS
         self._taken: dict[int, tuple[int, int]] = {}  # by byte: how many, and by which thread
         self._threads = [threading.Lock() for _ in range(PRIORITIES + 1)]
-        self._pulses: dict[int, int] = {}  # by the byte that is visited: that of its pulse
-        self._pulsing, self._has_lapsed = threading.RLock(), False
+        self._heartbeats: dict[int, int] = {}  # by the byte that is shared: that of its heartbeat
+        self._beating, self._has_lapsed = threading.RLock(), False
         self._stop = SimpleQueue()
 
 
-def _pulse(reference: "weakref.ref[Locks]", stop: "SimpleQueue[None]") -> None:
+def _heartbeat(reference: "weakref.ref[Locks]", stop: "SimpleQueue[None]") -> None:
     while True:
         with suppress(Empty):
             return stop.get(timeout=0.5)

@@ -15,26 +15,38 @@ from .. import system
 from ..budget import Budget
 from ..format import manifest
 from ..format.layout import Layout
+from ..kernels.frames import zstd
 from ..kernels.jit import read_only
 from ..kernels.tables import (
+    FRAMES,
     GONE,
     JOURNAL_IDS,
     JOURNAL_IDS_AT,
     LOG,
     LZ4,
+    MATCHES,
+    MATCHES_BYTES,
+    MOST_RANGES,
     NO_LOG,
     OK,
+    RANGES,
     SEGMENT,
+    SLACK_BYTES,
     UNKNOWN_BLOCK,
+    WAS_COLD,
     ZSTD,
+    ZSTD_PACK,
+    ZSTD_PACKER,
+    ZSTD_UNPACK,
+    ZSTD_UNPACKER,
     StoreView,
 )
 from . import segments
 from .npy import MappedArray
-from .scratch import Scratch
 from .state import State
 
 TABLE_NAME, OWNERS_NAME, JOURNAL_NAME = "blocks.npy", "owners.npy", "updates.npy"
+_SCRATCH_BYTES = 256 * 1024  # small enough to stay in the processor's cache
 _CODECS = {"lz4": LZ4, "zstd": ZSTD}
 
 
@@ -57,8 +69,8 @@ class LogFiles:
         if not (folder / segments.FOLDER).is_dir():
             raise damaged(folder, f"{segments.FOLDER}/ is missing")
         self.table, owners, *journal = (
-            self._resources.enter_context(closing(MappedArray(folder / name, *encoding, writable)))
-            for name, encoding in _tables(layout).items()
+            self._resources.enter_context(closing(MappedArray(folder / name, *kind, writable)))
+            for name, kind in _tables(layout).items()
         )
         # For each log and slot: the stream that has it, plus one.
         self.owners = np.split(
@@ -72,18 +84,8 @@ class LogFiles:
         self.rings = []  # each log's columns of the block table
         ring_start = first_segment = 0
         for number, log in enumerate(layout.logs):
-            entry, schema = entries[number], layout.schema
-            for name in ("record_bytes", "frame_bytes", "depth", "parts", "overlap"):
-                entry[name] = getattr(log, name)
-            entry["link_at"] = layout.links_at[number]
-            if log.is_compressed:
-                entry["codec"] = _CODECS[layout.packing.compress]
-            entry["is_observation"] = (
-                log.paired
-                and schema.leaves[schema.numbers[log.fields[0]]].name == schema.observation
-            )
-            entry["block_shift"] = log.block_records.bit_length() - 1
-            entry["segment_shift"] = (log.segment_blocks * log.block_records).bit_length() - 1
+            entry = entries[number]
+            _describe(entry, layout, number)
             entry["ring_start"], entry["ring_mask"] = ring_start, log.ring_blocks - 1
             entry["first_segment"], entry["mapped_records"] = first_segment, mapped_records[number]
             own_rows = rows[first_segment : first_segment + counts[number]]
@@ -114,8 +116,8 @@ class LogFiles:
     @staticmethod
     def create(folder: Path, layout: Layout) -> None:
         (folder / segments.FOLDER).mkdir(exist_ok=True)
-        for name, encoding in _tables(layout).items():
-            MappedArray.create(folder / name, *encoding)
+        for name, kind in _tables(layout).items():
+            MappedArray.create(folder / name, *kind)
 
     @property
     def known_blocks(self) -> int:
@@ -132,7 +134,7 @@ class LogFiles:
     def run(
         self, kernel: Callable[..., int], *arguments: Any, view: StoreView | None = None
     ) -> None:
-        """Call a kernel that takes the disk and returns a status, again if a writer outran it."""
+        """Call a kernel that takes the view and returns a status, again if a writer outran it."""
         known = -1
         while (status := kernel(view or self.view, *arguments)) != OK:
             if status != GONE and not (status == UNKNOWN_BLOCK and self.refresh(known)):
@@ -192,12 +194,54 @@ class LogFiles:
         return stated(FormatError, template, path=self.folder, **facts)
 
 
+class Scratch:
+    """One thread's working memory. `view` has addresses that last only as long as this object."""
+
+    def __init__(self, layout: Layout, shared: StoreView) -> None:
+        widest = max(log.row_records * log.record_bytes for log in layout.logs)
+        scratch = np.empty(max(_SCRATCH_BYTES, widest), np.uint8)
+        addresses = np.zeros(WAS_COLD + len(layout.logs), np.int64)
+        self._memory: list[Any] = [np.zeros((1 + MOST_RANGES, 2), np.int64)]
+        addresses[RANGES] = self._memory[0].ctypes.data
+        if compressed := [log.parts * log.frame_bytes for log in layout.logs if log.is_compressed]:
+            for name, size in ((FRAMES, max(compressed) + SLACK_BYTES), (MATCHES, MATCHES_BYTES)):
+                self._memory.append(np.empty(size, np.uint8))
+                addresses[name] = self._memory[-1].ctypes.data
+        if layout.packing.compress == "zstd":
+            ffi, lib = zstd()
+            pointers = {
+                ZSTD_PACK: ffi.addressof(lib, "ZSTD_compressCCtx"),
+                ZSTD_PACKER: ffi.gc(lib.ZSTD_createCCtx(), lib.ZSTD_freeCCtx),
+                ZSTD_UNPACK: ffi.addressof(lib, "ZSTD_decompressDCtx"),
+                ZSTD_UNPACKER: ffi.gc(lib.ZSTD_createDCtx(), lib.ZSTD_freeDCtx),
+            }
+            if not all(pointers.values()):
+                raise MemoryError
+            self._memory += pointers.values()
+            addresses[list(pointers)] = [int(ffi.cast("intptr_t", p)) for p in pointers.values()]
+        self.view = shared._replace(scratch=scratch, workspace=addresses)
+
+
 def deleted(folder: Path) -> NotFoundError:
     why = (
         "the buffer's files were deleted while it was open, so nothing that is added can last. "
         "This handle can still read the rows: copy them to a new buffer before you close it"
     )
     return NotFoundError(errno.ENOENT, why, str(folder))
+
+
+def _describe(entry: Any, layout: Layout, number: int) -> None:
+    """Fill in what the layout says of a log, in its `LOG` record."""
+    log, schema = layout.logs[number], layout.schema
+    for name in ("record_bytes", "frame_bytes", "depth", "parts", "overlap"):
+        entry[name] = getattr(log, name)
+    entry["link_at"] = layout.links_at[number]
+    if log.is_compressed:
+        entry["codec"] = _CODECS[layout.packing.compress]
+    if log.paired:
+        entry["is_observation"] = schema.numbers[log.fields[0]] in schema.under(schema.observation)
+    entry["block_shift"] = log.block_records.bit_length() - 1
+    entry["segment_shift"] = (log.segment_blocks * log.block_records).bit_length() - 1
 
 
 def _tables(layout: Layout) -> dict[str, tuple[str, tuple[int, ...]]]:

@@ -33,7 +33,7 @@ class Segments:
         self._log, self._entry, self._rows, self._writable = log, entry, rows, writable
         self._share, entry["mapped_records"] = int(entry["mapped_records"]), 0
         # Priorities are updated through the map, so their files must have no hole to fault on.
-        self.is_solid = writable and log.kind == "priorities"
+        self._writes_through_map = writable and log.kind == "priorities"
         self._descriptors: list[int] = []
         self._maps: list[tuple[int, int]] = []
 
@@ -64,7 +64,7 @@ class Segments:
             self._create(segment)
         descriptor = self._descriptors[segment]
         start = HEADER_BYTES + index * self._log.block_bytes
-        if self.is_solid:
+        if self._writes_through_map:
             system.fill(descriptor, start, self._log.block_bytes)
         else:
             system.extend(descriptor, start + self._log.block_bytes)
@@ -79,8 +79,9 @@ class Segments:
 
     def reserve(self, start: int, stop: int) -> None:
         """Take the disk space for a range of places."""
-        for piece in () if self.is_solid else self._pieces(start, stop):
-            system.reserve(*piece)
+        if not self._writes_through_map:
+            for piece in self._pieces(start, stop):
+                system.reserve(*piece)
 
     def release(self, start: int, stop: int) -> None:
         """Give back the disk space of a range of places.
@@ -88,18 +89,20 @@ class Segments:
         This also drops their cached pages. Overwriting part of a page that is on the disk but
         not in the cache would have to read it first.
         """
-        for piece in () if self.is_solid else self._pieces(start, stop):
-            system.release(*piece)
+        if not self._writes_through_map:
+            for piece in self._pieces(start, stop):
+                system.release(*piece)
 
     def wipe(self, start: int, stop: int) -> None:
         """Zero a range of priorities, so that recovery can tell whether new ones were written."""
-        for descriptor, offset, size in self._pieces(start, stop) if self.is_solid else ():
+        for descriptor, offset, size in self._pieces(start, stop):
             for done in range(0, size, _WIPE_BYTES):
                 system.write(descriptor, bytes(min(_WIPE_BYTES, size - done)), offset + done)
 
     def sync(self) -> None:
-        for view in self._maps if self.is_solid else ():
-            system.sync_view(*view)
+        if self._writes_through_map:
+            for view in self._maps:
+                system.sync_view(*view)
         for descriptor in self._descriptors:
             system.sync(descriptor)
 
@@ -120,10 +123,8 @@ class Segments:
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Split a range of places into (descriptor, offset, size)."""
-        per_segment, size = (
-            self._log.segment_blocks * self._log.block_records,
-            self._log.record_bytes,
-        )
+        size = self._log.record_bytes
+        per_segment = self._log.segment_blocks * self._log.block_records
         while start < stop:
             segment, index = divmod(start, per_segment)
             count = min(stop - start, per_segment - index)
@@ -154,7 +155,7 @@ class Segments:
             size = os.fstat(descriptor).st_size
             if size < HEADER_BYTES:  # Its creation has not finished.
                 return False
-            if self.is_solid:  # A copy of the folder may have made it sparse.
+            if self._writes_through_map:  # A copy of the folder may have made it sparse.
                 system.fill(descriptor, 0, size)
             undo.pop_all()
         self._rows[segment]["descriptor"] = system.kernel_handle(descriptor)
@@ -175,7 +176,7 @@ class Segments:
         size = HEADER_BYTES + records * log.record_bytes
         if records <= 0 or size <= before + (before // 16 if held < log.segment_blocks else 0):
             return
-        address = system.map_file(self._descriptors[segment], size, self.is_solid)
+        address = system.map_file(self._descriptors[segment], size, self._writes_through_map)
         self._maps.append((address, size))
         earlier, row["address"] = int(row["address"]), address
         row["view_bytes"] = size

@@ -33,7 +33,7 @@ WRITING, SEEDED, SEED, RANDOM, IGNORED_UPDATES, LAST_CLEARING = range(6)
 # For SEEDED, in a buffer that has no seed: its first writable handle continues the random state.
 JUST_RESTORED = 2
 
-# In the place of a stream's seal, from when a writer claims it until that writer lets go.
+# In the place of a stream's checksum, from when a writer claims it until that writer lets go.
 CLAIMED = 0x6E65706F20657261
 _CHECKSUM_FACTOR = 0x9E3779B185EBCA87
 
@@ -69,23 +69,21 @@ class State:
         self.counters[streams, CHECKSUM] = _checksums(streams, self.view[streams])
 
     def bounds(self) -> tuple[Int64s, Int64s]:
-        """Each stream's oldest position, and the one past its newest."""
+        """Each stream's oldest serial number, and the one past its newest."""
         is_hidden = self.view[:, RECOVERY_COUNT] == self.hidden[:, 0]
         ends = np.where(is_hidden, self.hidden[:, 1], self.view[:, COMMITTED])
-        return np.minimum(
-            np.maximum(self.view[:, RECLAIMED_BEFORE], ends - self.stream_rows), ends
-        ), ends
+        oldest = np.maximum(self.view[:, RECLAIMED_BEFORE], ends - self.stream_rows)
+        return np.minimum(oldest, ends), ends
 
     def holds(self, ids: Int64s) -> NDArray[np.bool_]:
         """Which of some rows that were added have been neither evicted nor cleared."""
         oldest: Int64s = self.bounds()[0][ids >> STREAM_SHIFT]
         return ids & SERIAL_MASK >= oldest
 
-    def raise_floors(self, streams: Int64s, floors: Int64s, episodes: Int64s) -> None:
-        self.counters[streams, RECLAIMED_BEFORE], self.counters[streams, EPISODES_RECLAIMED] = (
-            floors,
-            episodes,
-        )
+    def reclaim_before(self, streams: Int64s, serials: Int64s, episodes: Int64s) -> None:
+        """Tell readers that the space of earlier rows and episodes may be reused."""
+        self.counters[streams, RECLAIMED_BEFORE] = serials
+        self.counters[streams, EPISODES_RECLAIMED] = episodes
 
     def note_clearing(self) -> None:
         """Tell those who read ahead. Two writers that counted at once could hide one count."""
@@ -101,8 +99,9 @@ class State:
             (RECLAIMED_BEFORE, DURABLE, COMMITTED),
             (EPISODES_RECLAIMED, DURABLE_EPISODES, EPISODES),
         ):
-            floor, durable, end = (self.view[:, column].copy() for column in columns)
-            sound &= (floor >= 0) & (floor <= durable) & (durable <= end) & (end <= SERIAL_MASK)
+            reclaimed, durable, end = (self.view[:, column].copy() for column in columns)
+            sound &= (reclaimed >= 0) & (reclaimed <= durable)
+            sound &= (durable <= end) & (end <= SERIAL_MASK)
         if not sound.all():
             template = "{path} is damaged: the counters of stream {stream} fail their check"
             raise stated(FormatError, template, path=path, stream=int(np.argmin(sound)))

@@ -1,7 +1,7 @@
 """The ids that callers see, which tell their buffer and do not survive damage.
 
-Such an id is the stored one with its position doubled, plus an odd offset of 62 random bits. So it
-is odd, and too large for a float64 or an int32 to hold: rounded or cut, it is no row's id.
+Such an id is the stored one with its serial number doubled, plus an odd offset of 62 random bits.
+So it is odd, and too large for a float64 or an int32 to hold: rounded or cut, it is no row's id.
 """
 
 import secrets

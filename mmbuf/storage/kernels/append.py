@@ -29,7 +29,6 @@ from .tables import (
     FRAMES,
     LAST,
     LINK_SHIFT,
-    MARK_MASK,
     MASS_SIGN,
     NO_CODEC,
     NO_LOG,
@@ -44,6 +43,7 @@ from .tables import (
     RECOVERY_SHIFT,
     SHARED,
     SIZE_BYTES,
+    START_MASK,
     STEP_LOG,
     STREAM_SHIFT,
     TERMINAL,
@@ -113,7 +113,7 @@ def append(
             status = _link_frames(view, writer, stream, number, first_row, rows)
             if status != OK:
                 return status, run
-        follows, episode_return = _mark_episodes(view, writer, stream, first_row, rows)
+        follows, episode_return = _find_episodes(view, writer, stream, first_row, rows)
         for number in range(len(view.logs)):
             if cursors[number, WANTED] > cursors[number, RESERVED]:
                 return NO_ROOM, run
@@ -214,7 +214,7 @@ def _newest_frames(view: StoreView, log: Any, stream: int, cursor: Any) -> tuple
 
 
 @helper
-def _mark_episodes(
+def _find_episodes(
     view: StoreView, writer: WriteState, stream: int, first_row: int, rows: int
 ) -> tuple[int, float]:
     """Work out each step's flags and id, and stage a record for each episode that starts.
@@ -240,11 +240,11 @@ def _mark_episodes(
                 flags |= FIRST
         store8(step + FLAGS_AT, flags)
         store8(step + RECOVERY_AT, recovery_count)
-        mark = recovery_count << RECOVERY_SHIFT | (cursors[STEP_LOG, HEAD] + row - first_row)
-        writer.ids[row] = stream << STREAM_SHIFT | mark
+        serial = cursors[STEP_LOG, HEAD] + row - first_row
+        writer.ids[row] = stream << STREAM_SHIFT | recovery_count << RECOVERY_SHIFT | serial
         if flags & FIRST:
             record = _staged(logs, writer, view.episode_log, first_row + started)
-            store64(record, (writer.ids[row] & MARK_MASK) << 1 | (follows == UNDRAWABLE_ROW))
+            store64(record, (writer.ids[row] & START_MASK) << 1 | (follows == UNDRAWABLE_ROW))
             store_float(record + 8, total, 8)
             total, started = 0.0, started + 1
         total += writer.rewards[row]

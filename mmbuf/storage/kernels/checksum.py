@@ -1,4 +1,7 @@
-"""XXH64, and the checksum of a transition that is built from it."""
+"""XXH64, and the checksum of a transition that is built from it.
+
+Through the `xxhash` package, which has no C interface, a small record takes 270 ns, not 20.
+"""
 
 from ...fields.values import Bytes, Int64s
 from .jit import helper, kernel

@@ -39,9 +39,9 @@ def _head(view: StoreView, stream: int) -> int:
 
 @helper
 def _first_from(view: StoreView, stream: int, serial: int, head: int) -> tuple[int, int, int]:
-    """A status, the first episode that starts at or after `serial`, and its mark or -1."""
-    log, floor = view.logs[view.episode_log], view.counters[stream, EPISODES_RECLAIMED]
-    low, high, found, status = floor, head, -1, OK
+    """A status, the first episode that starts at or after `serial`, and its `start` or -1."""
+    log, first = view.logs[view.episode_log], view.counters[stream, EPISODES_RECLAIMED]
+    low, high, found, status = first, head, -1, OK
     # Episodes are alike, so interpolating finds one in a few probes. Halving bounds the worst case.
     below, above = view.counters[stream, RECLAIMED_BEFORE], view.counters[stream, COMMITTED]
     guesses = _GUESSES
@@ -51,14 +51,14 @@ def _first_from(view: StoreView, stream: int, serial: int, head: int) -> tuple[i
             share = (serial - below) / (above - below + 1)
             middle, guesses = min(low + int(share * (high - low)), high - 1), guesses - 1
         status, record = peek(view, log, stream, middle, 1)
-        mark = load64(record) if status == OK else 0
-        start = (mark >> 1) & SERIAL_MASK
-        if start < serial:
-            low, below = middle + 1, start
+        start = load64(record) if status == OK else 0
+        own = (start >> 1) & SERIAL_MASK
+        if own < serial:
+            low, below = middle + 1, own
         else:
-            high, above, found = middle, start, mark
+            high, above, found = middle, own, start
     fence()
-    return (GONE if view.counters[stream, EPISODES_RECLAIMED] != floor else status), low, found
+    return (GONE if view.counters[stream, EPISODES_RECLAIMED] != first else status), low, found
 
 
 @helper
@@ -72,7 +72,7 @@ def _after_newest(view: StoreView, stream: int, end: int) -> tuple[int, int]:
 
 @kernel
 def first_episodes(view: StoreView, streams: Int64s, serials: Int64s, numbers: Int64s) -> int:
-    """Lower each stream's number to that of the first episode from its position on."""
+    """Lower each stream's number to that of the first episode from its serial on."""
     for at in range(len(streams)):
         status, number, _ = _first_from(view, streams[at], serials[at], numbers[at])
         if status != OK:
@@ -83,7 +83,7 @@ def first_episodes(view: StoreView, streams: Int64s, serials: Int64s, numbers: I
 
 @kernel
 def held_episodes(view: StoreView, first_stream: int, held: Int64s) -> int:
-    """Fill a row for each stream: its oldest and end position, the first and past-the-last
+    """Fill a row for each stream: its oldest and end serial, the first and past-the-last
     episode that start between those, and the past-the-last of them that is complete."""
     for index in range(len(held)):
         stream = first_stream + index
@@ -117,10 +117,10 @@ def reaches(view: StoreView, ids: Int64s, most: int, counts: Int64s) -> int:
         end = bounds_of(view, stream)[1]
         if not view.counters[stream, RECLAIMED_BEFORE] <= serial < end:
             continue
-        status, _, mark = _first_from(view, stream, serial + 1, _head(view, stream))
-        stop = (mark >> 1) & SERIAL_MASK
-        if mark >= 0 and stop <= end:
-            stop -= mark & 1
+        status, _, start = _first_from(view, stream, serial + 1, _head(view, stream))
+        stop = (start >> 1) & SERIAL_MASK
+        if start >= 0 and stop <= end:
+            stop -= start & 1
         else:
             stop = end
             if status == OK and end - serial <= most:
@@ -146,7 +146,7 @@ def copy_episodes(view: StoreView, streams: Int64s, numbers: Int64s, records: Re
             fence()
             if number < view.counters[streams[row], EPISODES_RECLAIMED]:
                 for index in range(done, done + run):
-                    records[row, index].mark = 0
+                    records[row, index].start = 0
             elif status != OK:
                 return status
             done += run

@@ -1,7 +1,9 @@
 """A transition's frames in a frame log: its link to them, and packing and unpacking them."""
 
+import functools
 from typing import Any
 
+from ...errors import ArgumentError
 from ...fields.values import Bytes, Int64s
 from . import lz4
 from .jit import helper, kernel, routine
@@ -21,6 +23,18 @@ from .tables import (
 )
 
 _ZSTD_LEVEL = 1
+
+
+@functools.cache
+def zstd() -> tuple[Any, Any]:
+    """Only the package's CFFI backend gives the addresses of the C functions."""
+    try:
+        from zstandard import backend_cffi
+    except ImportError:
+        raise ArgumentError(
+            'compress="zstd" needs zstandard and cffi: install them, or mmbuf\'s extra named zstd'
+        ) from None
+    return backend_cffi.ffi, backend_cffi.lib
 
 
 @helper

@@ -1,6 +1,7 @@
 """Random numbers for kernels, and the kernels that draw rows uniformly.
 
 The generator is SplitMix64, whose whole state is one word, so that saving it cannot be torn.
+NumPy's would take 11 µs for a batch's rows, not 2, and a fifth of the whole `sample`.
 """
 
 import numpy as np

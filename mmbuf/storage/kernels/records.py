@@ -64,7 +64,7 @@ def geometry(log: Any) -> Geometry:
 
 @helper
 def bounds_of(view: StoreView, stream: int) -> tuple[int, int]:
-    """A stream's oldest position, and the one past its newest."""
+    """A stream's oldest serial number, and the one past its newest."""
     counters, hidden = view.counters[stream], view.hidden[stream]
     end = hidden[1] if counters[RECOVERY_COUNT] == hidden[0] else counters[COMMITTED]
     fence()  # What the counter commits is read after it.

@@ -42,7 +42,7 @@ class Tree(NamedTuple):
 
     totals: NDArray[np.float64]  # of the positive masses below each node
     extremes: NDArray[np.int32]  # (nodes, 2): bits of the least of those, and the top priority
-    seen: Int64s  # (streams, 2): the oldest and end position that the leaves stand for
+    seen: Int64s  # (streams, 2): the oldest and end serial that the leaves stand for
     journal: Int64s  # mapped from the folder
     applied: Int64s  # (1,): how many of its updates the leaves have, or -1 if they are unsound
     bucket_shift: int  # log2 of the rows in a bucket
@@ -57,7 +57,7 @@ def leaf_of(tree: Tree, stream: int, serial: int) -> int:
 
 @helper
 def _rows_of(tree: Tree, leaf: int) -> tuple[int, int, int]:
-    """A leaf's stream, and the range of positions under it, which may be empty."""
+    """A leaf's stream, and the range of serials under it, which may be empty."""
     stream = (leaf - len(tree.totals) // 2) >> tree.ring_shift
     oldest, end = tree.seen[stream, 0], tree.seen[stream, 1]
     first = oldest >> tree.bucket_shift
@@ -128,7 +128,7 @@ def join(totals: Floats, node: int) -> None:
 
 @routine
 def _resum(view: StoreView, tree: Tree, stream: int, start: int, stop: int) -> int:
-    """Compute again the leaves where the positions from `start` to `stop` are, or were."""
+    """Compute again the leaves where the serials from `start` to `stop` are, or were."""
     serial = start
     while serial < stop:
         node = leaf_of(tree, stream, serial)
@@ -192,7 +192,7 @@ def catch_up(view: StoreView, tree: Tree, adding: Int64s) -> int:
 def descend(
     view: StoreView, tree: Tree, random: Int64s, root: int, ids: Int64s, masses: Floats
 ) -> int:
-    """Catch up, and draw `ids`, less their eras, from under `root` in proportion to `masses`."""
+    """Catch up, and draw `ids` from under `root` in proportion to `masses`."""
     status = catch_up(view, tree, ids[:0])
     totals, node = tree.totals, root
     if status != OK or totals[root] == 0:

@@ -11,7 +11,7 @@ Records = NDArray[Any]
 
 HEADER_BYTES = 4096  # of every .npy file, so that the data starts on a page
 
-# A stored id is stream, era and position, from the high bits to the low.
+# A stored id is stream, recovery count and serial number, from the high bits to the low.
 RECOVERY_SHIFT, STREAM_SHIFT = 40, 47
 SERIAL_MASK = (1 << RECOVERY_SHIFT) - 1
 RECOVERY_MASK = (1 << (STREAM_SHIFT - RECOVERY_SHIFT)) - 1
@@ -34,7 +34,7 @@ COUNTERS = 8
 # The logs are numbered: the step log, any frame logs, the episode log, and any priority log.
 STEP_LOG, FIRST_FRAME_LOG, NO_LOG = 0, 1, -1
 
-# A step record starts with a checksum, flags, an era, and a link into each frame log.
+# A step record starts with a checksum, flags, a recovery count, and a link into each frame log.
 FLAGS_AT, RECOVERY_AT, LINKS_AT = 4, 5, 6
 FIRST, LAST, TERMINAL, NO_NEXT = 1, 2, 4, 8
 NOT_FIRST = 16  # staged, and never stored: the caller said that this row starts no episode
@@ -55,10 +55,10 @@ NO_CODEC, LZ4, ZSTD = range(3)
 FRAMES, MATCHES, ZSTD_PACK, ZSTD_PACKER, ZSTD_UNPACK, ZSTD_UNPACKER, RANGES, WAS_COLD = range(8)
 MATCHES_BYTES, SLACK_BYTES, MOST_RANGES = 1 << 15, 64, 1024
 
-# A record of the episode log. The mark is the low bits of its first row's id, and then one bit:
+# A record of the episode log. Its start is the low bits of its first row's id, and then one bit:
 # whether the row before may not be drawn. The return is that of the episode before, or NaN.
-EPISODE = np.dtype([("mark", "<i8"), ("previous_return", "<f8")])
-MARK_MASK = (1 << 62) - 1
+EPISODE = np.dtype([("start", "<i8"), ("previous_return", "<f8")])
+START_MASK = (1 << 62) - 1
 
 # A record of the priority log. The priority is negated, so that no record is all zeros. The mass
 # is priority ** alpha, negated if the row may not be drawn.
@@ -122,7 +122,8 @@ class StoreView(NamedTuple):
     """All that a kernel needs to find a record."""
 
     counters: Int64s  # (streams, COUNTERS), mapped from the folder
-    hidden: Int64s  # (streams, 3): in era [0], this handle takes [1] rows and [2] episodes as all
+    # (streams, 3): while the recovery count is [0], this handle sees only [1] rows and [2] episodes
+    hidden: Int64s
     stream_rows: int
     table: NDArray[np.int32]  # (streams, ring entries): a block's slot plus one, also mapped
     logs: Records  # LOG

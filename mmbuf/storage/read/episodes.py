@@ -45,7 +45,7 @@ def held_episodes(files: LogFiles, stream: int) -> HeldEpisodes:
 
 
 def first_episodes(reader: Reader, streams: Int64s, serials: Int64s, heads: Int64s) -> Int64s:
-    """For each stream, the first episode before its head that starts at or after its position."""
+    """For each stream, the first episode before its head that starts at or after its serial."""
     numbers = heads.copy()
     arguments = streams.copy(), serials.copy(), numbers
     reader.files.run(kernels.first_episodes, *arguments, view=reader.view)
@@ -62,7 +62,7 @@ def reaches(files: LogFiles, ids: Int64s, most: int) -> Int64s:
 def episode_records(
     files: LogFiles, stream: int, number: int, count: int, *, lenient: bool = False
 ) -> Records:
-    """Consecutive records. If `lenient`, those from a missing block on have a mark of -1."""
+    """Consecutive records. If `lenient`, those from a missing block on start at -1."""
     records = np.full((1, count), np.array((-1, np.nan), EPISODE))
     try:
         files.run(kernels.copy_episodes, np.array([stream]), np.array([number]), records)
@@ -115,5 +115,5 @@ def spans(files: LogFiles, held: HeldEpisodes, *, complete: bool) -> Iterator[Sp
 
 
 def _serials(records: Records) -> Int64s:
-    serials: Int64s = (records["mark"] >> 1) & SERIAL_MASK
+    serials: Int64s = (records["start"] >> 1) & SERIAL_MASK
     return serials

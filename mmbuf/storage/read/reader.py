@@ -13,8 +13,7 @@ from ...errors import Error, MissingRowError, stated
 from ...fields.encodings import FieldEncoding
 from ...fields.values import Array, Bytes, Int64s
 from .. import system
-from ..files.logs import LogFiles
-from ..files.scratch import Scratch
+from ..files.logs import LogFiles, Scratch
 from ..format.ids import ids_of
 from ..format.layout import FieldLocation, Layout
 from ..kernels.calls import CAN_SCATTER
@@ -183,7 +182,7 @@ class Reader:
     def attempt(
         self, ids: Int64s, projection: Projection, checks: int
     ) -> tuple[int, int, list[Array]]:
-        """Gather `ids`, setting their eras. Returns a status, the row it concerns, and arrays.
+        """Gather `ids`, setting their recovery counts. Returns a status, its row, and arrays.
 
         `ids` must be a contiguous, one-dimensional int64 array.
         """

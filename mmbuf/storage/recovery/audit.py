@@ -13,11 +13,11 @@ from ..kernels.gather import VERIFY
 from ..kernels.tables import (
     COMMITTED,
     FIRST,
-    MARK_MASK,
     NO_NEXT,
     OK,
     RECOVERY_COUNT,
     SERIAL_MASK,
+    START_MASK,
     STEP_LOG,
     TERMINAL,
     UNKNOWN_BLOCK,
@@ -37,7 +37,7 @@ def audit(
     held, done = episodes.held_episodes(reader.files, ALL_STREAMS), 0
     total = int((held.ends - held.oldest).sum())
     for stream, oldest, end, low, high in zip(*(each.tolist() for each in held[:5]), strict=True):
-        check = _Stream(reader, alpha, stream, range(low, high))
+        check = _StreamAudit(reader, alpha, stream, range(low, high))
         open_ranges: dict[str, range] = {}
         while oldest < end:
             ids, faults = check.some(
@@ -68,7 +68,7 @@ def _line(stream: int, rows: range, why: str) -> str:
     return f"stream {stream}, {which}: {why}"
 
 
-class _Stream:
+class _StreamAudit:
     def __init__(self, reader: Reader, alpha: float | None, stream: int, numbers: range) -> None:
         self._reader, self._alpha, self._stream = reader, alpha, stream
         self._columns = Projection(reader.layout, [], priorities=True, flags=True, steps=True)
@@ -116,11 +116,11 @@ class _Stream:
     ) -> NDArray[np.bool_]:
         count, wrong = int(first.sum()), first.copy()
         files, number = self._reader.files, self.episodes.start
-        marks = episodes.episode_records(files, self._stream, number, count, lenient=True)["mark"]
-        expected = (ids & MARK_MASK) << 1 | np.append(bool(self._undrawable), undrawable[:-1])
+        starts = episodes.episode_records(files, self._stream, number, count, lenient=True)["start"]
+        expected = (ids & START_MASK) << 1 | np.append(bool(self._undrawable), undrawable[:-1])
         if self._undrawable is None and first[0]:
-            expected[0] |= marks[0] & 1
-        wrong[first] = (marks != expected[first]) | (np.arange(count) >= len(self.episodes))
+            expected[0] |= starts[0] & 1
+        wrong[first] = (starts != expected[first]) | (np.arange(count) >= len(self.episodes))
         self.episodes, self._undrawable = self.episodes[count:], bool(undrawable[-1])
         return wrong
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...fields.values import Int64s
-from ..files.blocks import Blocks
+from ..blocks import Blocks
 from ..files.state import CLAIMED
 from ..format.ids import ids_of
 from ..kernels.gather import VERIFY
@@ -14,16 +14,16 @@ from ..kernels.tables import (
     DURABLE_EPISODES,
     EPISODES,
     FIRST,
-    MARK_MASK,
     OK,
     RECOVERY_COUNT,
     RECOVERY_MASK,
     RECOVERY_SHIFT,
+    START_MASK,
     STEP_LOG,
 )
 from ..read.episodes import episode_records, first_episodes
+from ..read.extents import LiveExtents, live_extents
 from ..read.reader import Projection, Reader
-from .extents import LiveExtents, live_extents
 
 _ROWS_AT_ONCE = 1 << 15
 
@@ -44,7 +44,7 @@ def take_over(reader: Reader, blocks: Blocks, has_crashed: bool) -> None:
     found = live_extents(reader, streams, *_whole_ends(reader, streams))
     # After a power loss, ids may have been issued even in a stream that looks untouched.
     is_lost = (state.view[:, CHECKSUM] == CLAIMED) | has_crashed
-    blocks.recount(found, is_doubtful=bool(is_lost.any()))
+    blocks.recount(found, has_crashed=bool(is_lost.any()))
     if is_lost.any():
         _repair(reader, blocks, found)
         state.mark_closed(streams)
@@ -60,7 +60,7 @@ def resume(reader: Reader, blocks: Blocks, streams: Int64s) -> LiveExtents:
 
 
 def close_all(reader: Reader, blocks: Blocks) -> None:
-    """For the last writer to close: repair and seal the streams of those that died."""
+    """For the last writer to close: repair and close the streams of those that died."""
     state = reader.files.state
     if len(streams := np.flatnonzero(state.view[:, CHECKSUM] == CLAIMED)):
         resume(reader, blocks, streams)
@@ -68,7 +68,7 @@ def close_all(reader: Reader, blocks: Blocks) -> None:
 
 
 def _repair(reader: Reader, blocks: Blocks, found: LiveExtents) -> None:
-    """Keep the whole rows, and start a new era, so that no id of a lost row is issued again."""
+    """Keep the whole rows, and count a recovery, so that no id of a lost row is issued again."""
     files, streams = reader.files, found.streams
     counters = files.state.counters
     ends, episodes = found.heads[:, STEP_LOG], found.heads[:, reader.layout.episode_log]
@@ -86,7 +86,7 @@ def _repair(reader: Reader, blocks: Blocks, found: LiveExtents) -> None:
 def _whole_ends(reader: Reader, streams: Int64s) -> tuple[Int64s, Int64s]:
     """For each stream, where its whole rows end, and how many episodes have started by then.
 
-    After a kill that is at the committed position. After a power loss the counter may have reached
+    After a kill that is where the counter says. After a power loss the counter may have reached
     the disk before its rows did, and only the checksums can tell the two apart.
     """
     files, projection = reader.files, Projection(reader.layout, [], priorities=True, flags=True)
@@ -108,7 +108,7 @@ def _whole_ends(reader: Reader, streams: Int64s) -> tuple[Int64s, Int64s]:
                 is_whole &= np.signbit(priorities["priority"])
             firsts = np.flatnonzero(arrays[-1] & FIRST)
             records = episode_records(files, stream, episodes[at], len(firsts), lenient=True)
-            is_whole[firsts] &= records["mark"] >> 1 == ids[firsts] & MARK_MASK
+            is_whole[firsts] &= records["start"] >> 1 == ids[firsts] & START_MASK
             if not is_whole.all():
                 end = start + int(np.argmin(is_whole))
             episodes[at] += np.count_nonzero(firsts < end - start)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...errors import Error, NotFoundError
 from ...fields.values import Int64s
-from ..files.blocks import Blocks
+from ..blocks import Blocks
 from ..files.locks import Locks
 from ..files.logs import LogFiles
 from ..kernels.tables import (
@@ -22,17 +22,17 @@ from ..kernels.tables import (
     STEP_LOG,
 )
 from ..read.episodes import first_episodes
+from ..read.extents import record_numbers
 from ..read.reader import Reader
-from ..recovery.extents import record_numbers
 
 PERIOD_SECONDS = 5.0
-THREAD_NAME = "mmbuf-flush"
+FLUSHER_THREAD = "mmbuf-flush"
 
 
 class Flusher:
     """It runs beside the append kernel, which changes only what lies past the committed rows.
 
-    Hold `turn` to give up a claim, or to free blocks.
+    Hold `lock` to give up a claim, or to free blocks.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Flusher:
     ) -> None:
         self._files, self._locks, self._blocks, self._is_claimed = files, locks, blocks, is_claimed
         self._reader = Reader(files)
-        self.turn = threading.RLock()
+        self.lock = threading.RLock()
         self._flushes = 0
         self._is_stopping = False
         # Not an `Event`, whose `set` keeps a lock if Ctrl-C lands in it.
@@ -49,7 +49,7 @@ class Flusher:
 
     def start(self) -> None:
         if self._thread is None:
-            thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+            thread = threading.Thread(target=self._run, name=FLUSHER_THREAD, daemon=True)
             with suppress(RuntimeError):  # At exit none can start. `add` then flushes for itself.
                 thread.start()
                 self._thread = thread
@@ -61,7 +61,7 @@ class Flusher:
     def stop(self) -> None:
         self._is_stopping = True
         self._wanted.put(None)
-        with self.turn:  # Before Python 3.13, a join that Ctrl-C has interrupted waits no more.
+        with self.lock:  # Before Python 3.13, a join that Ctrl-C has interrupted waits no more.
             pass
         if self._thread is not None:
             self._thread.join()
@@ -69,7 +69,7 @@ class Flusher:
     def catch_up(self) -> None:
         """Wait for the flush that is under way, or else flush."""
         done = self._flushes
-        with self.turn:
+        with self.lock:
             if self._flushes == done:
                 self.flush()
 
@@ -79,9 +79,9 @@ class Flusher:
         """With `everything`, other handles' rows and all priorities become durable too.
 
         Under a lease nothing is freed, unless `patient` says to wait for it to end. `least`
-        has a position for every stream, short of its end, to raise its floor to.
+        has a serial number for every stream, short of its end, before which all rows go.
         """
-        with self.turn:
+        with self.lock:
             try:
                 self._files.require_undeleted()
             except NotFoundError:
@@ -90,12 +90,12 @@ class Flusher:
             files, reader, streams = self._files, self._reader, np.flatnonzero(self._is_claimed)
             counters, ends = files.state.counters, files.state.view[streams, COMMITTED]
             heads = counters[streams, EPISODES]  # read later, so it counts all of those rows
-            floors = np.maximum(
+            oldest = np.maximum(
                 counters[streams, RECLAIMED_BEFORE], ends - files.layout.stream_rows
             )
             if least is not None:
-                floors = np.maximum(floors, least[streams])
-            moved = floors > self._blocks.tails[streams, STEP_LOG]
+                oldest = np.maximum(oldest, least[streams])
+            moved = oldest > self._blocks.tails[streams, STEP_LOG]
             is_dirty = (counters[streams, DURABLE] != ends).any()
             if not (everything or is_dirty or moved.any()):
                 return
@@ -106,11 +106,11 @@ class Flusher:
                 files.sync()
             counters[streams, DURABLE_EPISODES] = first_episodes(reader, streams, ends, heads)
             counters[streams, DURABLE] = ends
-            streams, floors, episode_log = streams[moved], floors[moved], files.layout.episode_log
-            tails = record_numbers(reader, streams, floors)
-            tails[:, episode_log] = first_episodes(reader, streams, floors, heads[moved])
-            raising = partial(files.state.raise_floors, streams, floors, tails[:, episode_log])
-            may_free = self._locks.unless_leased(raising, patient)
+            streams, oldest, episode_log = streams[moved], oldest[moved], files.layout.episode_log
+            tails = record_numbers(reader, streams, oldest)
+            tails[:, episode_log] = first_episodes(reader, streams, oldest, heads[moved])
+            reclaiming = partial(files.state.reclaim_before, streams, oldest, tails[:, episode_log])
+            may_free = self._locks.unless_leased(reclaiming, patient)
             files.sync_state()
             if may_free:
                 self._blocks.release(streams, tails)
@@ -121,7 +121,7 @@ class Flusher:
             with suppress(Empty):
                 self._wanted.get(timeout=PERIOD_SECONDS)
             # The writer meets the same fault when it must flush.
-            with self.turn, suppress(Error, OSError):
+            with self.lock, suppress(Error, OSError):
                 if self._is_stopping:
                     return
                 self.flush()

@@ -11,7 +11,7 @@ import numpy as np
 from ...errors import BusyError, DiskError, disk_errors, stated
 from ...fields import trees
 from ...fields.values import Array, Batch, Int64s
-from ..files.blocks import Blocks
+from ..blocks import Blocks
 from ..files.locks import GATE, STREAMS, Locks
 from ..files.state import CLAIMED
 from ..format.layout import waiting_allowance
@@ -41,9 +41,9 @@ from ..kernels.tables import (
     STREAM_SHIFT,
 )
 from ..priorities import Priorities
+from ..read.extents import LiveExtents, live_extents
 from ..read.reader import Projection, Reader
 from ..recovery import repair
-from ..recovery.extents import LiveExtents, live_extents
 from .flusher import Flusher
 from .rows import checked_rows
 from .stage import ShiftWatch, Stage, end_flag_table
@@ -133,21 +133,21 @@ class Writer:
         """Drop the streams' rows, free their blocks, and leave them unclaimed."""
         self.claim(streams)
         counters = self._state.counters
-        with disk_errors(self._files.folder), self.flusher.turn:
+        with disk_errors(self._files.folder), self.flusher.lock:
             self.flusher.flush()
             ends, episodes = counters[streams, COMMITTED], counters[streams, EPISODES]
             try:
-                raising = partial(self._state.raise_floors, streams, ends, episodes)
-                self._locks.unless_leased(raising, patient=True)
+                reclaiming = partial(self._state.reclaim_before, streams, ends, episodes)
+                self._locks.unless_leased(reclaiming, patient=True)
                 self._state.note_clearing()
                 self._files.sync_state()
                 self.blocks.reclaim(live_extents(self._reader, streams, ends, episodes))
                 self._state.mark_closed(streams)
-            finally:  # Unsealed, they are repaired by whoever claims them next.
+            finally:  # If still marked as claimed, they are repaired by whoever claims them next.
                 self._disclaim(streams)
 
     def clear_before(self, stream: int, serial: int) -> None:
-        """Drop a stream's rows before a position, in the way that evicted ones are freed."""
+        """Drop a stream's rows before a serial number, in the way that evicted ones are freed."""
         streams, least = np.array([stream]), np.zeros(self._layout.streams, np.int64)
         self.claim(streams)
         if serial >= self._state.view[stream, COMMITTED]:
@@ -177,7 +177,7 @@ class Writer:
                         stream=stream,
                     )
             is_lost = (self._state.view[streams, CHECKSUM] == CLAIMED).any()
-            with self.flusher.turn if is_lost else nullcontext():
+            with self.flusher.lock if is_lost else nullcontext():
                 self._adopt(repair.resume(self._reader, self.blocks, streams))
             self._state.counters[streams, CHECKSUM] = CLAIMED
         except BaseException:

@@ -6,11 +6,11 @@ lists it. Until that is so, its owner is negated. The lowest is used first, as t
 
 import numpy as np
 
-from ...errors import damaged
-from ...fields.values import Int64s
-from ..recovery.extents import LiveExtents
-from .locks import BLOCKS, PRIORITIES, Locks
-from .logs import LogFiles
+from ..errors import damaged
+from ..fields.values import Int64s
+from .files.locks import BLOCKS, PRIORITIES, Locks
+from .files.logs import LogFiles
+from .read.extents import LiveExtents
 
 _AHEAD_SHARE, _AHEAD_MOST_BYTES = 32, 1 << 22
 _SPARE_BYTES = 32 * 1024  # for each stream: space taken ahead, and as much not yet given back
@@ -56,7 +56,7 @@ class Blocks:
         return stop
 
     def release(self, streams: Int64s, tails: Int64s) -> None:
-        """Free what lies before the streams' new tails, once their floors are durable."""
+        """Free what lies before the streams' new tails, once RECLAIMED_BEFORE is durable."""
         for number, log in enumerate(self._logs):
             firsts, stops = (
                 each[:, number] // log.block_records for each in (self.tails[streams], tails)
@@ -74,34 +74,38 @@ class Blocks:
                 self._files.segments[number].release(start, start + count * (slot >= 0))
                 self._punched[stream, number] = self.tails[stream, number]
 
-    def recount(self, found: LiveExtents, is_doubtful: bool) -> None:
-        """Set every owner from a survey of all streams. With doubt, `reclaim` must follow."""
+    def recount(self, found: LiveExtents, has_crashed: bool) -> None:
+        """Set every owner from the extents of all streams. After a crash, `reclaim` must follow."""
         for number, segments in enumerate(self._files.segments):
             (slots, streams), owners = found.slots(self._files, number), self._files.owners[number]
-            if not is_doubtful:
+            if not has_crashed:
                 self._forget_dead(found, number)
             owners[:] = 0
-            owners[: segments.blocks] = is_doubtful
+            owners[: segments.blocks] = has_crashed
             owners[slots] = streams + 1
-            if is_doubtful:
+            if has_crashed:
                 segments.drop_strays()
 
     def reclaim(self, found: LiveExtents) -> None:
         """Free every block of these streams that holds no live record."""
-        for number, log in enumerate(self._logs):
+        for number in range(len(self._logs)):
             owners = self._files.owners[number]
             is_dead = np.isin(owners, found.streams + 1)
             is_dead[found.slots(self._files, number)[0]] = False
             self._forget_dead(found, number)
             owners[is_dead] *= -1
-            segments, heads = self._files.segments[number], found.heads[:, number].tolist()
-            for stream, head in zip(found.streams, heads, strict=True) if segments.is_solid else ():
-                block, count = divmod(head, log.block_records)
-                if stop := int(self._files.rings[number][stream, block % log.ring_blocks]) * (
-                    count > 0
-                ):
-                    segments.wipe((stop - 1) * log.block_records + count, stop * log.block_records)
+        if (priority_log := self._files.layout.priority_log) is not None:
+            self._wipe_past_heads(found, priority_log)
         self._free(found.streams, always=True)
+
+    def _wipe_past_heads(self, found: LiveExtents, number: int) -> None:
+        log, rings = self._logs[number], self._files.rings[number]
+        for stream, head in zip(found.streams, found.heads[:, number].tolist(), strict=True):
+            block, used = divmod(head, log.block_records)
+            slot = int(rings[stream, block % log.ring_blocks]) - 1
+            if used and slot >= 0:
+                start = slot * log.block_records
+                self._files.segments[number].wipe(start + used, start + log.block_records)
 
     def _forget_dead(self, found: LiveExtents, number: int) -> None:
         ring, (firsts, counts) = self._files.rings[number], found.blocks(self._files, number)

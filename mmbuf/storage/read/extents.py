@@ -8,7 +8,7 @@ from ...errors import damaged
 from ...fields.values import Int64s
 from ..files.logs import TABLE_NAME, LogFiles
 from ..kernels.tables import EPISODES_RECLAIMED, RECLAIMED_BEFORE, STREAM_SHIFT
-from ..read.reader import Projection, Reader
+from .reader import Projection, Reader
 
 
 class LiveExtents(NamedTuple):
@@ -46,12 +46,12 @@ def live_extents(reader: Reader, streams: Int64s, ends: Int64s, episodes: Int64s
     """On the way it verifies each stream's oldest and newest row, and the block table."""
     files, layout = reader.files, reader.layout
     files.refresh()
-    floors, episode_floors = files.state.view[streams][:, [RECLAIMED_BEFORE, EPISODES_RECLAIMED]].T
-    tails = np.repeat(floors[:, np.newaxis], len(layout.logs), axis=1)
-    heads, held = tails.copy(), floors < ends
-    tails[held] = record_numbers(reader, streams[held], floors[held])
+    firsts, first_episodes = files.state.view[streams][:, [RECLAIMED_BEFORE, EPISODES_RECLAIMED]].T
+    tails = np.repeat(firsts[:, np.newaxis], len(layout.logs), axis=1)
+    heads, held = tails.copy(), firsts < ends
+    tails[held] = record_numbers(reader, streams[held], firsts[held])
     heads[held] = record_numbers(reader, streams[held], ends[held] - 1, past=True)
-    tails[:, layout.episode_log], heads[:, layout.episode_log] = episode_floors, episodes
+    tails[:, layout.episode_log], heads[:, layout.episode_log] = first_episodes, episodes
     found = LiveExtents(streams, tails, heads)
     for number in range(len(layout.logs)):
         found.slots(files, number)
