@@ -93,13 +93,6 @@ class MemoryPlan:
     def batch_rows(self, schema: Schema) -> int:
         return max(1, self.batch_bytes // (schema.row_bytes + 32))
 
-    def require_disk(self, size: int, what: object) -> None:
-        """Refuse at once what would fill the disk only after hours."""
-        free = shutil.disk_usage(self.spill_folder).free
-        if size > free:
-            why = f"needs at least {format_size(size)}, and the disk has {format_size(free)} free"
-            raise DiskError(errno.ENOSPC, f"it {why}", str(what))
-
     @property
     def writing(self) -> int:
         return min(self.total // 4, 128_000_000)
@@ -145,6 +138,14 @@ class Source(ABC):
         """For a source that is made of another: start from all that the other says of itself."""
         for name in inspect.get_annotations(Source):
             setattr(self, name, getattr(other, name))
+
+
+def require_disk(folder: Path, size: int, what: object, remedy: str = "") -> None:
+    """Refuse at once what would fill the disk only after hours."""
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        why = f"it needs at least {format_size(size)}, and the disk has {format_size(free)} free"
+        raise DiskError(errno.ENOSPC, why + remedy, str(what))
 
 
 def spans(length: int, most: int) -> Generator[int, None, None]:

@@ -30,6 +30,7 @@ from .source import (
     RowBatches,
     Source,
     reported,
+    require_disk,
     spans,
 )
 
@@ -253,7 +254,10 @@ def by_stream(interleaved: RowBatches, source: Source, plan: MemoryPlan) -> RowB
 
 
 def _sorted_on_disk(placed: Placed, source: Source, plan: MemoryPlan) -> RowBatches:
-    """The batches of `source`, from pieces in any order, through a temporary file of columns."""
+    """The batches of `source`, from pieces in any order, through a temporary file of columns.
+
+    It is not mapped, since mapped pages count against the budget.
+    """
     fields = [Field(leaf.shape, leaf.dtype) for leaf in source.schema.leaves]
     fields += [Field((), np.dtype(bool))] * 2
     if source.alpha is not None:
@@ -261,7 +265,7 @@ def _sorted_on_disk(placed: Placed, source: Source, plan: MemoryPlan) -> RowBatc
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in fields]
     starts = [0, *itertools.accumulate(source.lengths)]
     bases = [0, *itertools.accumulate(size * starts[-1] for size in sizes)]
-    plan.require_disk(bases[-1], "the temporary file for reordering rows")
+    require_disk(plan.spill_folder, bases[-1], "the temporary file for reordering rows")
     with tempfile.TemporaryFile(dir=plan.spill_folder) as file:
         for batch, offset in placed:
             row = starts[batch.stream] + offset

@@ -17,7 +17,7 @@ from .native.checkpoints.record import is_checkpoint
 from .native.export_writer import Contents, write_export
 from .native.layouts import FILE_LAYOUTS
 from .native.minari import write_minari
-from .source import Accepts, MemoryPlan, Progress, RowBatch, Source, reported
+from .source import Accepts, MemoryPlan, Progress, RowBatch, Source, reported, require_disk
 from .staging import staged
 from .streams import Dealt, Newest
 
@@ -76,7 +76,9 @@ class Target:
             self._require_apart(origins)
             with staged(self.path, self.overwrite) as path:
                 plan = MemoryPlan.within(work_bytes, source.schema, path.parent)
-                plan.require_disk(self._least_bytes(source, packing, most_rows), self.path)
+                require_disk(
+                    plan.spill_folder, self._least_bytes(source, packing, most_rows), self.path
+                )
                 reshaped = self._reshaped(source, streams, most_rows, plan)
                 rows = sum(reshaped.lengths)
                 contents = self._contents(reshaped, packing, is_whole=rows == sum(source.lengths))

@@ -1,7 +1,6 @@
 """`mmbuf bench`: timing each thing that a buffer does, and watching the memory meanwhile."""
 
 import argparse
-import errno
 import itertools
 import json
 import shutil
@@ -17,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import ReplayBuffer, __version__, export_hdf5, import_archive
+from ..archives.source import require_disk
 from ..arguments import format_size, parse_size, real_number, whole_number
-from ..errors import DiskError, disk_errors
+from ..errors import disk_errors
 from ..storage import system
 from ..storage.budget import Budget
 from ..storage.files.temporary import scratch_folder
@@ -62,10 +62,7 @@ def _measure(folder: Path, job: Benchmark) -> Generator[tuple[str, StageResult |
     # The buffer is deleted before its copy is made. At worst, nothing is shared or compressed.
     needed = 2 * job.capacity * (job.rollout.row_bytes + 32) + 16_000_000
     with disk_errors(folder):
-        free = shutil.disk_usage(folder).free
-        if free < needed:
-            why = f"this needs {format_size(needed)}, and {format_size(free)} is free; lower --size"
-            raise DiskError(errno.ENOSPC, why, str(folder))
+        require_disk(folder, needed, folder, "; lower --size")
     with scratch_folder(folder) as scratch:
         added = [job.rollout.at(row) for row in range(min(_ADDED_ROWS, job.rollout.rows))]
         with warnings.catch_warnings():  # The budget counts from the level after compilation.

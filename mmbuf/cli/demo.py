@@ -1,11 +1,9 @@
 """`mmbuf demo`: the whole job on real Atari frames, measured and checked."""
 
 import argparse
-import errno
 import hashlib
 import itertools
 import math
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from .. import ReplayBuffer, export_hdf5, import_archive
+from ..archives.source import require_disk
 from ..arguments import format_size, parse_size, whole_number
-from ..errors import DiskError, Error
+from ..errors import Error
 from ..storage import system
 from ..storage.budget import Budget
 from ..storage.files.temporary import scratch_folder
@@ -33,9 +32,7 @@ def run(options: argparse.Namespace) -> None:
     Budget.parse(budget)
     steps = 21 * budget // 2 // _STACK_BYTES if steps is None else whole_number("steps", steps, 1)
     transitions = play_atari(_GAME)
-    needed = 5 * steps * _STACK_BYTES // 2
-    if shutil.disk_usage(folder).free < needed:
-        raise DiskError(errno.ENOSPC, f"the demo needs {format_size(needed)} free", str(folder))
+    require_disk(folder, 5 * steps * _STACK_BYTES // 2, folder, "; lower --steps")
 
     with scratch_folder(folder) as scratch:
         print("Loading the kernels (the first run compiles them)", flush=True)
@@ -78,12 +75,8 @@ def _stages(
         start, batches = time.perf_counter(), min(_BATCHES, steps)
         for _ in range(batches):
             buffer.sample(_BATCH)
-        yield (
-            "sample",
-            _BATCH * batches,
-            time.perf_counter() - start,
-            system.disk_usage(buffer.path),
-        )
+        seconds = time.perf_counter() - start
+        yield "sample", _BATCH * batches, seconds, system.disk_usage(buffer.path)
 
         start = time.perf_counter()
         with progress_bar("exporting") as progress:

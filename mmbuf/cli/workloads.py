@@ -53,7 +53,7 @@ def parse_obs(specs: Sequence[str]) -> Any:
 
 
 class Rollout:
-    """A run of transitions that is played in a loop, so that making them costs nothing.
+    """Transitions that are played in a loop, so that making them costs nothing.
 
     A row's reward is its place in the rollout, by which a batch can be checked.
     """

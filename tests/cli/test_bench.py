@@ -53,7 +53,7 @@ def test_each_preset_gives_a_table_and_a_plot(tmp_path, capsys, flags):
         (["--batch", "0"], "at least 1"),
         (["--memory", "1MB"], "at least 32"),
         (["--obs", "5", "--frame-stack", "4"], "frame_stack"),
-        (["--size", f"{shutil.disk_usage('.').total * 100}"], "is free; lower --size"),
+        (["--size", f"{shutil.disk_usage('.').total * 100}"], "B free; lower --size"),
     ],
 )
 def test_what_cannot_be_done_is_refused_and_leaves_nothing(tmp_path, capsys, flags, why):

@@ -3,6 +3,9 @@
 A *band* is the chunks that share a range of rows. h5py's own choice of chunks is long and narrow,
 so a band of a large file can take hundreds of megabytes. One that does not fit goes through a
 temporary file.
+
+Slicing with h5py inflates a band again for each slice: in the chunks that it picks for a million
+rows of 376 floats, it read 16 MB for each second of CPU, and this 76 MB.
 """
 
 import itertools

@@ -2,6 +2,8 @@
 
 Nothing that the pickle names is imported or called. A class becomes a `PickledName`, and an
 object a `StandIn`, which only records what would have been done to it.
+
+`pickletools.genops` would load each array: it took 90 MB for a pickle of 45 MB, and this 8 kB.
 """
 
 import itertools

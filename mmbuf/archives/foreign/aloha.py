@@ -5,9 +5,7 @@ from pathlib import Path
 
 import h5py
 
-from ..containers.columns import (
-    each,
-)
+from ..containers.columns import each
 from ..containers.datasets import decoded
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory, files_in

@@ -5,12 +5,7 @@ import numpy as np
 from ...errors import FormatError
 from ...fields import trees
 from ...fields.values import Array
-from ..containers.columns import (
-    Column,
-    episode_ends,
-    ring,
-    scan,
-)
+from ..containers.columns import Column, episode_ends, ring, scan
 from ..source import Continuity
 from . import flat
 from .common.naming import plain_actions

@@ -5,14 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..containers.columns import (
-    Tree,
-    as_flag,
-    but_not,
-    ending,
-    flags,
-    scan,
-)
+from ..containers.columns import Tree, as_flag, but_not, ending, flags, scan
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 

@@ -11,11 +11,7 @@ from ...errors import FormatError
 from ...fields import dtypes, trees
 from ...fields.values import Array
 from ..containers import datasets
-from ..containers.columns import (
-    Column,
-    InMemory,
-    cut,
-)
+from ..containers.columns import Column, InMemory, cut
 from ..containers.pickled import array_of, arrays_in, entries
 from ..containers.pickles import Payload, Pickle
 from ..containers.raw import ByteSource, SeekableReader

@@ -4,14 +4,7 @@ import numpy as np
 
 from ...fields import trees
 from ..containers import npy
-from ..containers.columns import (
-    Column,
-    Tree,
-    as_flag,
-    but_not,
-    flags,
-    scan,
-)
+from ..containers.columns import Column, Tree, as_flag, but_not, flags, scan
 from ..containers.pickled import class_name
 from ..containers.raw import in_file
 from .common import naming
@@ -27,7 +20,7 @@ def read(reading: Reading) -> Archive | None:
     if reading.hdf5 is not None:
 
         def trajectories() -> Trajectories:
-            with reading.open_hdf5(path) as file:
+            with reading.open_hdf5() as file:
                 reading.leave_out(*(n for n in file.attrs if n.strip("_").lower() in _CURSORS))
                 yield describe(reading.datasets_in(file), reading)
 
@@ -67,9 +60,8 @@ def describe(found: Tree, reading: Reading) -> Trajectory:
 
 def _standard_fields(found: Tree, reading: Reading) -> Tree:
     fields = naming.standard_fields(found, reading)
-    if "obs" in fields and (
-        "action" in fields or reading.renamed or "obs" in reading.options.roles
-    ):
+    is_told = reading.renamed or "obs" in reading.options.roles
+    if "obs" in fields and ("action" in fields or is_told):
         return fields
     groups = [node for node in found.values() if type(node) is dict]
     if len(groups) == 1:  # Everything may be in one group, such as "data".
@@ -147,9 +139,8 @@ def _remark(fields: Tree, has_ends: bool, reading: Reading) -> None:
         )
     if "terminated" in missing and "masks" in fields:  # Renaming it would invert every flag.
         reading.note("nothing is named as terminated; if 1 - masks is that, save it by that name")
-    kind, column = ("a flag", fields.get("terminated"))
-    if column is None:
-        kind, column = "a reward", fields.get("reward")
+    kind = "a flag" if "terminated" in fields else "a reward"
+    column = fields.get("terminated", fields.get("reward"))
     if isinstance(column, Column) and len(column.squeezed().shape) > 1:
         reading.note(
             f"{column} is read as {kind} for each agent of one environment, not for each of "

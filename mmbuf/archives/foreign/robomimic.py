@@ -4,12 +4,7 @@ import h5py
 import numpy as np
 
 from ..containers import datasets
-from ..containers.columns import (
-    Column,
-    SparseFlags,
-    each,
-    flags,
-)
+from ..containers.columns import Column, SparseFlags, each, flags
 from ..containers.datasets import decoded
 from ..containers.hdf5 import cache_names
 from .common import naming

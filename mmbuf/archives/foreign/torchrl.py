@@ -9,13 +9,7 @@ from ...errors import FormatError
 from ...fields import dtypes, trees
 from ...fields.roles import STEP_FIELDS
 from ...fields.schema import MAX_DEPTH
-from ..containers.columns import (
-    Column,
-    Tree,
-    but_not,
-    of_environment,
-    ring,
-)
+from ..containers.columns import Column, Tree, but_not, of_environment, ring
 from ..containers.raw import RawArray, in_file
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory

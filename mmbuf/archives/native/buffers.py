@@ -107,17 +107,14 @@ def indexed_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) 
         arrays: dict[int, Any] = dict(zip(others, run.arrays, strict=False))
         for number, location in framed.items():
             encoding, (records, starts) = layout.encodings[number], run.frames[location.log]
-            frames = records[:, location.offset : location.offset + encoding.frame_bytes].view(
-                encoding.dtype
-            )
-            frames = frames.reshape(len(frames), *encoding.frame_shape)
+            stored = records[:, location.offset : location.offset + encoding.frame_bytes]
+            frames = stored.view(encoding.dtype).reshape(len(stored), *encoding.frame_shape)
             is_whole = layout.logs[location.log].parts == 1
             arrays[number] = (
                 encoding.decode(frames) if is_whole else Indexed(frames, starts[location.part])
             )
-        yield _batch(
-            stream, run.ids, [arrays[n] for n in sorted(arrays)], run.arrays[len(others) :]
-        )
+        ordered = [arrays[number] for number in sorted(arrays)]
+        yield _batch(stream, run.ids, ordered, run.arrays[len(others) :])
         start += len(run.ids)
 
 

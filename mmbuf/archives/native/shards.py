@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import FormatError, damaged
 from ...fields.schema import Schema
-from ...storage.format.documents import PARSE_ERRORS, Document
+from ...storage.format.documents import Document, parsing
 from ...storage.format.manifest import Manifest
 from ..source import PLAIN, Accepts, MemoryPlan, RowBatches, Source
 from ..streams import by_stream
@@ -26,15 +26,13 @@ def write_shards(folder: Path, draft: Path, description: dict[str, Any]) -> None
 
 def describe_shards(folder: Path) -> dict[str, Any]:
     content = FORMAT.read(folder / NAME)
-    try:
+    with parsing(folder / NAME):
         offset, names = content.get("id_offset", 0), content["parts"]
         settings = Manifest(content["capacity"], content["streams"], id_offset=offset)
         if not 0 < len(names) <= settings.streams:
             raise ValueError("its counts do not add up")
         if any(name != Path(name).name or not name.startswith("shard-") for name in names):
             raise ValueError("it names a file that is not a shard's")
-    except (*PARSE_ERRORS, AttributeError) as error:
-        raise damaged(folder / NAME, str(error)) from error
     return content
 
 

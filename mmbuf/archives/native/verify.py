@@ -64,7 +64,8 @@ def _of_export(path: Path, work_bytes: int, progress: Progress) -> Iterator[str]
     for number in range(len(source.paths)):
         try:
             for batch in source.part_batches(number, plan, derived=True):
-                progress(done := done + len(batch.first), sum(source.lengths))
+                done += len(batch.first)
+                progress(done, sum(source.lengths))
         except FormatError as error:
             yield str(error)
 
@@ -90,6 +91,7 @@ def _of_checkpoint(path: Path, work_bytes: int, progress: Progress) -> Iterator[
                             rows.take(count)
                 else:
                     for batch in saved.part_batches(part, plan):
-                        progress(done := done + len(batch.first), total)
+                        done += len(batch.first)
+                        progress(done, total)
             except FormatError as error:
                 yield str(error)
