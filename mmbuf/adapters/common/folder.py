@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from ... import ReplayBuffer, checkpoint, import_archive, open
 from ...archives.native.checkpoints.record import Record
@@ -38,6 +38,7 @@ from .saves import FileToEmbed, Save, write_file
 from .settings import Arguments, Settings, differences, require_same
 
 Result = TypeVar("Result")
+Owner = TypeVar("Owner", bound="FolderOwner")
 
 _IMPORT_OPTIONS = ("capacity", "alpha", "memory", "frame_stack", "store_as", "compress")
 
@@ -351,7 +352,7 @@ class FolderOwner:
         """Flush, and let go of the folder."""
         self._folder.close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self: Owner) -> Owner:
         return self
 
     def __exit__(self, *exception: object) -> None:
