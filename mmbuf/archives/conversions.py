@@ -10,8 +10,9 @@ from ..buffer import ReplayBuffer, open
 from ..errors import ArgumentError, disk_errors
 from ..fields.packing import Packing
 from ..storage.budget import Budget
+from ..storage.files.drafts import require_own
 from .detect import open_sources
-from .native.ancestry import ancestry_of, require_own
+from .native.ancestry import ancestry_of
 from .native.buffers import BufferSource, Origin, path_and_budget
 from .native.export_reader import is_export
 from .native.minari import is_minari_export

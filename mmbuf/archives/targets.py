@@ -9,6 +9,7 @@ from ..arguments import counted, parse_size, real_number, switch, whole_number
 from ..errors import ArgumentError, disk_errors, warn
 from ..fields.packing import Packing
 from ..storage.budget import Budget
+from ..storage.files.drafts import staged
 from ..storage.files.folder import require_lasting
 from ..storage.format.manifest import Manifest
 from .native.buffers import write_buffer
@@ -18,7 +19,6 @@ from .native.export_writer import Contents, write_export
 from .native.layouts import FILE_LAYOUTS
 from .native.minari import write_minari
 from .source import Accepts, MemoryPlan, Progress, RowBatch, Source, reported, require_disk
-from .staging import staged
 from .streams import Dealt, Newest
 
 LAYOUTS = (*FILE_LAYOUTS, "minari")

@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from ..arguments import real_number, whole_number
-from ..errors import ArgumentError, CopyCall, stated
+from ..errors import ArgumentError, CopyCall, disk_errors, stated
 from ..fields.packing import Packing
 from ..fields.roles import Roles
 from ..fields.schema import Schema
 from .budget import Budget
+from .files import drafts
 from .files.folder import holds_buffer, require_lasting
 from .format.manifest import Manifest
 from .kernels.frames import zstd
@@ -31,6 +32,9 @@ def create_or_resume(
     alpha = None if alpha is None else real_number("alpha", alpha)
     new = None
     require_lasting(folder)
+    with disk_errors(folder):
+        if not folder.exists():
+            drafts.recover(folder)
     if not holds_buffer(folder):
         if capacity is None:
             raise ArgumentError(f"there is no buffer in {folder}; give a capacity to create one")

@@ -14,7 +14,7 @@ from ..fields.schema import Schema
 from . import system
 from .blocks import Blocks
 from .budget import Budget
-from .files import attributes, locks
+from .files import attributes, drafts, locks
 from .files import folder as folders
 from .files.folder import holds_buffer
 from .files.locks import GATE, Locks
@@ -166,6 +166,8 @@ class Store:
             self.reader.files.refreshing = threading.RLock()
 
     def _open(self, new: Manifest | None, checks_extents: bool) -> None:
+        if not self.folder.exists():
+            drafts.recover(self.folder)
         if not holds_buffer(self.folder):
             folders.prepare(self.folder, new is not None)
         elif self.writable:

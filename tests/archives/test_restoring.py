@@ -12,7 +12,6 @@ from helpers import IS_LINUX, assert_same, disks, faults_in, marked, steps
 
 import mmbuf
 from mmbuf import errors
-from mmbuf.archives.staging import recover
 from mmbuf.storage import system
 
 # A kill between two of these leaves the same names as one just before the second.
@@ -149,9 +148,11 @@ def test_only_a_closed_buffer_is_replaced_and_only_if_asked(buffer, folder, tmp_
 
 
 @pytest.mark.skipif(not IS_LINUX, reason="needs fork")
-@pytest.mark.parametrize("can_swap", [True, False])
+@pytest.mark.parametrize(
+    ("can_swap", "reopen"), [(True, mmbuf.open), (False, mmbuf.open), (False, mmbuf.ReplayBuffer)]
+)
 def test_a_killed_restore_leaves_the_old_rows_or_the_new(
-    buffer, folder, tmp_path, monkeypatch, can_swap
+    buffer, folder, tmp_path, monkeypatch, can_swap, reopen
 ):
     mmbuf.checkpoint(buffer, saved := tmp_path / "saved")
     rows_in(saved)  # so that no child compiles
@@ -164,11 +165,11 @@ def test_a_killed_restore_leaves_the_old_rows_or_the_new(
         restore = lambda: mmbuf.import_archive(saved, folder, overwrite=True).close()  # noqa: E731
         is_killed = is_killed_at(moment, restore)
         seen.add("no folder" if not folder.exists() else "a folder")
-        recover(folder)
-        with mmbuf.open(folder) as found:
+        with reopen(folder) as found:
             assert found.read()["obs"].tolist() == steps(0, len(found))["obs"].tolist()
             seen.add(len(found))
         if not is_killed or 40 in seen:
             break
     assert seen == {50, 40, "a folder"} | (set() if can_swap else {"no folder"})
+    restore()
     assert not folder.with_name(f"{folder.name}.partial").exists()

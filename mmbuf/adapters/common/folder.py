@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 from ... import ReplayBuffer, checkpoint, import_archive, open
 from ...archives.native.checkpoints.record import Record
-from ...archives.staging import recover, staged
 from ...arguments import PathArgument, absolute, counted, switch
 from ...errors import (
     ArgumentError,
@@ -28,6 +27,7 @@ from ...errors import (
 )
 from ...fields.schema import Schema
 from ...fields.values import Array
+from ...storage.files.drafts import recover, staged
 from ...storage.files.folder import holds_buffer
 from ...storage.files.locks import is_being_written
 from ...storage.files.temporary import remove_temporary, temporary_folder

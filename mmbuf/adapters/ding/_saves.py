@@ -12,10 +12,10 @@ import numpy as np
 
 from ... import ReplayBuffer, export_hdf5, import_archive
 from ...archives.native.export_reader import ExportSource, is_export
-from ...archives.staging import staged
 from ...arguments import counted
 from ...errors import ExistsError, FormatError, UnsupportedError, disk_errors
 from ...fields import trees
+from ...storage.files.drafts import staged
 from .._backing import archive_roles, scratch_folder
 from ..common import rows_of
 from ._folder import Folder

@@ -20,6 +20,7 @@ from ....fields.values import Int64s
 from ....storage import system
 from ....storage.budget import Budget
 from ....storage.files import state
+from ....storage.files.drafts import require_own
 from ....storage.files.folder import make_folder, require_lasting
 from ....storage.files.locks import GATE, PRIORITIES, Locks
 from ....storage.format.ids import Ranges, ids_of
@@ -29,7 +30,6 @@ from ....storage.store import Store
 from ...containers import hdf5
 from ...containers.hdf5_writer import ChunkWriter
 from ...source import MemoryPlan, RowBatch
-from ..ancestry import require_own
 from ..buffers import indexed_batches, path_and_budget
 from ..export_reader import ExportSource
 from ..export_writer import ATTRIBUTE, Contents, write_export

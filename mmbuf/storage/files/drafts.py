@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ..errors import BusyError, ExistsError
-from ..storage import system
-from ..storage.files import locks
-from ..storage.files.folder import holds_buffer, make_folder
+from ...errors import BusyError, ExistsError
+from .. import system
+from . import locks
+from .folder import holds_buffer, make_folder
 
 _LOCK = "mmbuf-partial.lock"
 _BUFFER_NAMES = re.compile(
@@ -75,6 +75,17 @@ def recover(target: Path) -> None:
             aside.rename(target)
             system.sync_path(target.parent)
         _remove(partial, held)
+
+
+def require_own(ancestry: tuple[str, ...], path: Path, writer: str | None, kind: str) -> None:
+    """Refuse to replace what `writer` wrote at `path`, unless that is in this `ancestry`."""
+    if writer not in ancestry:
+        why = (
+            f"this is not {kind} of this buffer, nor of one that it was restored from. To go on "
+            "from it, restore it with import_archive; to keep it, give another path; to replace "
+            "it, pass overwrite=True"
+        )
+        raise ExistsError(errno.EEXIST, why, str(path))
 
 
 def _partial_folder(target: Path) -> Path:
