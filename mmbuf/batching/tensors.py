@@ -4,7 +4,7 @@ from typing import Any
 
 from ..errors import ArgumentError, SchemaError
 from ..fields import dtypes, trees
-from ..fields.values import Array
+from ..fields.values import Array, to_tensor
 
 
 class Device:
@@ -24,7 +24,7 @@ class Device:
 
     def staged(self, batch: Any) -> Any:
         """Tensors in main memory, pinned for CUDA. For any thread."""
-        tensors = trees.transform(batch, self._tensor)
+        tensors = trees.transform(batch, _field_tensor)
         if self._device.type != "cuda":
             return tensors
         with self._torch.cuda.device(self._device):  # or a new thread would wake GPU 0
@@ -33,14 +33,12 @@ class Device:
     def moved(self, batch: Any) -> Any:
         return trees.transform(batch, lambda _, tensor: tensor.to(self._device))
 
-    def _tensor(self, keys: trees.Keys, array: Array) -> Any:
-        torch, name = self._torch, dtypes.name(array.dtype)
-        try:
-            if dtypes.is_small_float(name):
-                return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
-            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-        except (TypeError, AttributeError):
-            raise SchemaError(
-                f"field {trees.path_of(keys)!r} is {name}, which torch lacks; "
-                "leave it out with fields="
-            ) from None
+
+def _field_tensor(keys: trees.Keys, array: Array) -> Any:
+    try:
+        return to_tensor(array)
+    except (TypeError, AttributeError):  # The second is for an 8-bit float.
+        raise SchemaError(
+            f"field {trees.path_of(keys)!r} is {dtypes.name(array.dtype)}, which torch lacks; "
+            "leave it out with fields="
+        ) from None

@@ -32,6 +32,22 @@ def to_array(value: Any, path: str) -> Array:
     return array
 
 
+def to_tensor(array: Array, device: Any = None) -> Any:
+    """The way back from `to_array`. On the CPU it shares the memory of a native-order array."""
+    import torch
+
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    try:
+        tensor = torch.from_numpy(array)
+    except TypeError:  # It takes bfloat16 and the like only as their bits.
+        name = dtypes.name(array.dtype)
+        if not dtypes.is_small_float(name):
+            raise
+        tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+    return tensor if device is None else tensor.to(device)
+
+
 def integers(name: str, values: Any) -> NDArray[np.int64]:
     try:
         array = to_array(values, name)

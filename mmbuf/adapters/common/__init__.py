@@ -3,9 +3,9 @@
 It is the only part of the adapters that imports mmbuf's internals, and it imports no framework.
 """
 
-from ...fields.values import to_array
+from ...fields.values import to_array, to_tensor
 from ...storage.files.temporary import scratch_folder
-from .arrays import LazyArray, checked_indices, refuse_rewrite, to_tensor
+from .arrays import LazyArray, checked_indices, refuse_rewrite
 from .columns import at, chunks, column, greatest_priority, rows_of, search
 from .folder import Folder, FolderOwner
 from .frameworks import import_framework, require_version

@@ -1,4 +1,4 @@
-"""Tensors to arrays and back, and what stands in for arrays such as `buffer.observations`."""
+"""What stands in for a framework's arrays, such as `buffer.observations`."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -7,22 +7,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ...errors import MissingRowError, UnsupportedError
-from ...fields import dtypes
 from ...fields.values import Array
-
-
-def to_tensor(array: Array, device: Any = None) -> Any:
-    """The way back from `to_array`. On the CPU it shares the array's memory."""
-    import torch
-
-    try:
-        tensor = torch.from_numpy(array)
-    except TypeError:  # It takes bfloat16 and the like only as their bits.
-        name = dtypes.name(array.dtype)
-        if not dtypes.is_small_float(name):
-            raise
-        tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
-    return tensor if device is None else tensor.to(device)
 
 
 def refuse_rewrite(*_: Any, **__: Any) -> NoReturn:

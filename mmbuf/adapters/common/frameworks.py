@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from contextlib import suppress
 from importlib import metadata
 from types import ModuleType
 
@@ -22,7 +23,8 @@ def import_framework(
         raise ModuleNotFoundError(why, name=module) from None
     installed = str(imported.__version__)
     if installed.startswith("0.0.0"):  # as in some releases of TorchRL
-        installed = metadata.version(package)
+        with suppress(metadata.PackageNotFoundError):  # A nightly build has another name.
+            installed = metadata.version(package)
     require_version(package, installed, least, below)
     return imported
 
