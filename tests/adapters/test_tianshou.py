@@ -4,6 +4,7 @@ import copy
 import importlib
 import json
 import pickle
+import pickletools
 import warnings
 
 import gymnasium
@@ -253,6 +254,27 @@ def test_snapshots_keep_options_and_harm_nothing(tmp_path):
         assert len(imported) == 2
 
 
+def test_snapshots_of_odd_states(tmp_path):
+    buffer = ours.ReplayBuffer(3)
+    buffer.add(step(rew=np.nan))
+    buffer.set_array_at_key(np.arange(3), "cuts")  # as the snapshot calls an array of its own
+    other = copy.deepcopy(buffer)
+    assert (other.cuts.tolist(), other.hasnull()) == ([0, 1, 2], True)
+    assert np.isnan(other.add(step(terminated=True))[1])
+    mmbuf.export_hdf5(buffer.mmbuf, tmp_path / "export.h5", layout="compact")
+    with pytest.raises(errors.FormatError, match="import_archive"):
+        ours.ReplayBuffer.load_hdf5(tmp_path / "export.h5")
+    buffer.reset()
+    assert len(copy.deepcopy(buffer)) == 0
+
+
+@each_kind
+def test_a_pickle_names_only_what_is_public(kind):
+    texts = [text for _, text, _ in pickletools.genops(pickle.dumps(make(ours, kind)))]
+    modules = {text for text in texts if str(text).startswith("mmbuf")}
+    assert modules == {"mmbuf.adapters.tianshou", "mmbuf.adapters.common"}
+
+
 def test_a_pickle_is_checked_and_is_an_archive(tmp_path):
     buffer, saved = ours.ReplayBuffer(5, path=tmp_path / "replay"), tmp_path / "saved.pkl"
     saved.write_bytes(pickle.dumps(buffer))
@@ -322,6 +344,9 @@ def test_update_and_from_data():
     for origins in ([source, source], pair):
         assert actual.update(origins[1]).tolist() == expected.update(origins[0]).tolist()
         assert_alike(actual, expected)
+    small = [module.ReplayBuffer(4) for module in (stock, ours)]
+    assert small[1].update(source).tolist() == small[0].update(source).tolist()
+    assert_alike(small[1], small[0])
     obs, flags = np.arange(8.0), np.arange(7)
     data = obs[:-1], flags, obs[1:], flags == 2, flags == 4, flags % 2 == 0, obs[1:]
     loaded = ours.ReplayBuffer.from_data(*data)

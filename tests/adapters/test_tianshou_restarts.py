@@ -223,6 +223,20 @@ def test_keys_that_a_folder_would_lose_are_refused():
     assert_batches(ours.VectorReplayBuffer.load_hdf5("saved.h5")[:], buffer[:])
 
 
+def test_a_load_spares_a_run_that_takes_its_folder_meanwhile(tmp_path):
+    class Rewards(list):
+        def __getitem__(self, rows):
+            with ours.ReplayBuffer(9, path="replay", resume=True) as other:
+                other.add(step(7))
+            return np.ones(4)[rows]
+
+    (tmp_path / "replay").mkdir()
+    ones = np.ones(4)
+    with pytest.raises(errors.ExistsError):
+        ours.ReplayBuffer.from_data(ones, ones, Rewards(ones), *[ones] * 4, path="replay")
+    assert ours.ReplayBuffer(9, path="replay", resume=True).act[0] == 7
+
+
 CALLS = {
     "own": "ReplayBuffer.load_hdf5('own.h5', folder='own/replay')",
     "stock": "ReplayBuffer.load_hdf5('stock.h5', folder='stock/replay')",
@@ -231,6 +245,7 @@ CALLS = {
 }
 KILLED = """
     import os, signal
+    from mmbuf.adapters.common import saves
     from mmbuf.adapters.tianshou import ReplayBuffer
     from mmbuf.storage.write.writer import Writer
 
@@ -244,7 +259,7 @@ KILLED = """
     ReplayBuffer.load_hdf5("own.h5", folder="warm").close()  # Each child would load the kernels.
     for call in sys.argv[1:]:
         if not os.fork():
-            die_after(*(ReplayBuffer, "_state") if "save" in call else (Writer, "_add_staged"))
+            die_after(*(saves, "export_hdf5") if "save" in call else (Writer, "_append"))
             eval(call)
             os._exit(0)
         print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
@@ -265,7 +280,7 @@ def test_a_kill_leaves_no_part_of_a_load_and_nothing_for_long(tmp_path, monkeypa
         assert list(map(int, process.stdout)) == [-signal.SIGKILL] * len(CALLS)
     assert (tmp_path / "save/replay").read_text() == "earlier"
     for name, call in CALLS.items():
-        assert any((tmp_path / name).glob("mmbuf-*"))
+        assert any((tmp_path / name).glob("mmbuf-*" if name == "save" else "replay.partial"))
         assert name == "save" or not (tmp_path / name / "replay").exists()
         loaded = eval(call, {"ReplayBuffer": ours.ReplayBuffer, "np": np})
         assert len(loaded or ours.ReplayBuffer.load_hdf5("save/replay")) == 9000

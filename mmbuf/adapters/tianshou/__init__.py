@@ -1,10 +1,8 @@
 """Tianshou's replay buffers, on disk."""
 
-from tianshou import __version__ as _installed
+from ..common import import_framework
 
-from ..common import require_version as _require_version
-
-_require_version("tianshou", _installed, "2.1", "3")
+import_framework("tianshou", "2.1", "3")
 
 from ._buffers import PrioritizedVectorReplayBuffer, ReplayBuffer, VectorReplayBuffer  # noqa: E402
 

@@ -9,41 +9,60 @@ import numpy as np
 import tianshou.data
 from tianshou.data import Batch
 
-from ... import ReplayBuffer
 from ...arguments import PathArgument, counted, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError, warn
 from ...fields import trees
-from ...fields.values import stream_list
-from .._backing import Settings
-from ..common import checked_indices, refuse_rewrite, rows_of
-from ._columns import Columns, columns
-from ._rows import FIELDS, KEYS, Array, Intake, Tree, batch_of, tree_of
-from ._slots import DERIVED, Slots, slabs
+from ...fields.values import Array, stream_list
+from ..common import Folder, FolderOwner, Settings, checked_indices, refuse_rewrite
+from ._slots import MIRRORED, LazyBatch, Slots
+from ._steps import FIELDS, KEYS, StepFitter, Tree, batch_of, is_numeric, tree_of
 
 _STACKED = ("obs", "next_obs", "info", "policy")
-STORAGE = ("memory", "frame_stack", "store_as", "compress")
 _REJECTION_ROUNDS = 64
 
 
-class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
-    """A subclass runs the stock constructor with one slot for each ring, and then `_open`."""
+class SubBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
+    """The stock cursor and episode statistics of one stream. Its episodes also stop at cuts."""
 
-    _intake: Intake
+    _slots: Slots
+    _stream: int
+
+    def prev(self, index: Any) -> Any:
+        """The index of the step before, or the same one at the start of an episode."""
+        return self._slots.before(index, self._stream)
+
+    def next(self, index: Any) -> Any:
+        """The index of the step after, or the same one at the end of an episode."""
+        return self._slots.after(index, self._stream)
+
+    def unfinished_index(self) -> Array:
+        """The last step of each episode that has no end."""
+        newest = super().unfinished_index()
+        return np.union1d(newest, np.flatnonzero(self._slots.cuts[self._slots.span(self._stream)]))
+
+
+class DiskBuffer(FolderOwner, tianshou.data.ReplayBuffer):  # type: ignore[misc]
+    """A subclass runs the stock constructor with one slot for each stream, and then `_open`."""
+
+    _fitter: StepFitter
 
     def _open(self, total: int, path: PathArgument | None, **options: Any) -> None:
         if options["frame_stack"] and self._save_only_last_obs:
             raise ArgumentError(
                 "save_only_last_obs leaves no stack for frame_stack to share; use one of them"
             )
-        self._storage = {name: options[name] for name in STORAGE}
-        self._is_temporary = path is None
-        size, arguments = -(-total // len(self._rings)), partial(self._arguments, total)
-        self._slots = slots = Slots(path, size, len(self._rings), arguments=arguments, **options)
-        for ring in self._rings:
-            ring.maxsize, ring._indices = size, range(size)
+        streams = len(self._sub_buffers)
+        size, arguments = -(-total // streams), partial(self._arguments, total)
+        self._folder = Folder(
+            path, arguments=arguments, capacity=size * streams, streams=streams, **options
+        )
+        self._slots = slots = Slots(self._folder, size, streams)
+        for stream, each in enumerate(self._sub_buffers):
+            each._slots, each._stream = slots, stream
+            each.maxsize, each._indices = size, range(size)
         self.maxsize, self._indices = slots.total, range(slots.total)
         try:
-            self._follow()
+            self._rescan()
             if "next_obs" in (slots.schema or ()) and not self._save_obs_next:
                 raise ArgumentError(
                     f"the buffer in {path} was made with ignore_obs_next=False; give the same to "
@@ -53,26 +72,6 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             self.close()
             raise
         self._restart()
-
-    def _arguments(self, total: int, settings: Settings) -> Tree:
-        """Those of the constructor that lead to `settings`. It was asked for `total` slots."""
-        raise NotImplementedError
-
-    def _restart(self) -> None:
-        """The environments of a new run do not go on with the episodes of the last one."""
-        self._slots.cut_newest(np.arange(len(self._rings)))
-        for ring in self._rings:
-            ring._ep_return, ring._ep_len, ring._ep_start_idx = 0.0, 0, ring._insertion_idx
-        self._is_just_resumed = len(self) > 0
-
-    @property
-    def mmbuf(self) -> ReplayBuffer:
-        """The buffer underneath, for exports and checkpoints."""
-        return self._slots.mmbuf
-
-    def close(self) -> None:
-        """Flush, and let go of the folder."""
-        self.mmbuf.close()
 
     def reset(self, keep_statistics: bool = False) -> None:
         """Drop every step, from the disk too, unless they were resumed or loaded just now.
@@ -87,11 +86,12 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
                 "the buffer, call buffer.mmbuf.clear() first"
             )
             return
-        statistics = [(ring._ep_return, ring._ep_len) for ring in self._rings]
+        statistics = [(each._ep_return, each._ep_len) for each in self._sub_buffers]
         self.mmbuf.clear()
-        self._follow()
-        for ring, kept in zip(self._rings, statistics if keep_statistics else (), strict=False):
-            ring._ep_return, ring._ep_len = kept
+        self._rescan()
+        if keep_statistics:
+            for each, kept in zip(self._sub_buffers, statistics, strict=True):
+                each._ep_return, each._ep_len = kept
 
     def sample_indices(self, batch_size: int | None) -> Array:
         self._catch_up()
@@ -102,20 +102,19 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
         return self._draw(batch_size)
 
     def __getitem__(self, index: Any) -> Any:
-        schema = self._slots.schema
-        if schema is None:
+        slots = self._slots
+        if slots.schema is None:
             raise KeyError("obs")  # NumPy takes this for "not a sequence", as it does in Tianshou.
         indices = self._resolved(index)
-        lazy = [name for name in schema if KEYS.get(name, name) not in DERIVED]
-        stacked = [name for name in lazy if name in _STACKED and self.stack_num > 1]
-        rows = self._slots.read(indices, [name for name in lazy if name not in stacked])
+        on_disk = [name for name in slots.schema if KEYS.get(name, name) not in MIRRORED]
+        stacked = [name for name in on_disk if name in _STACKED and self.stack_num > 1]
+        rows = slots.read(indices, [name for name in on_disk if name not in stacked])
         if stacked:
-            rows |= self._slots.read(self._stack(indices), stacked)
+            rows |= slots.read(self._stack(indices), stacked)
         if not self._save_obs_next:
-            following = self._stack(self.next(indices))
-            rows["next_obs"] = self._slots.read(following, ["obs"])["obs"]
+            rows["next_obs"] = slots.read(self._stack(self.next(indices)), ["obs"])["obs"]
         found = {KEYS.get(name, name): node for name, node in rows.items() if name != "_id"}
-        found |= {key: np.asarray(self._meta[key][indices]) for key in self._slots.arrays}
+        found |= {key: np.asarray(self._meta[key][indices]) for key in slots.arrays}
         return batch_of({key: {} for key in self._reserved_keys} | found)
 
     def set_array_at_key(
@@ -127,9 +126,9 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             raise NotEnoughDataError("the buffer has had no step yet")
         if key in self._reserved_keys or FIELDS.get(key, key) in slots.schema:
             refuse_rewrite()
-        if not self._is_temporary:
-            raise unkept(key, "path")
-        if values.dtype.kind not in "biufc":
+        if self._folder.path is not None:
+            raise key_needs_no_folder(key, "path")
+        if not is_numeric(values):
             raise UnsupportedError(f"{key} must be an array of numbers, not of {values.dtype}")
         if index is None and len(values) != self.maxsize:
             raise ArgumentError(f"without an index, {key} needs {self.maxsize} entries")
@@ -137,7 +136,7 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
         if key in slots.arrays:
             slots.arrays[key][indices] = values
             return
-        array = slots.new_array(values.shape[indices.ndim :], values.dtype)
+        array = slots.new_array((self.maxsize, *values.shape[indices.ndim :]), values.dtype)
         if index is not None:
             array[...] = default_value
         array[indices] = values
@@ -152,108 +151,116 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
     set_batch = dropnull = refuse_rewrite
 
     def __setattr__(self, key: str, value: Any) -> None:
-        if key == "_meta" and "_slots" in self.__dict__ and not isinstance(value, Columns):
+        if key == "_meta" and "_slots" in self.__dict__ and not isinstance(value, LazyBatch):
             refuse_rewrite()
         super().__setattr__(key, value)
 
     def __repr__(self) -> str:
         return type(self).__name__ + repr(self._meta).removeprefix(type(self._meta).__name__)
 
+    @classmethod
+    def _arguments(cls, total: int, settings: Settings) -> Tree:
+        """Those of the constructor that lead to `settings`. It was asked for `total` slots."""
+        raise NotImplementedError
+
     @property
-    def _rings(self) -> Sequence[Any]:
-        """The stock buffers that keep each stream's cursor and episode statistics."""
-        rings: Sequence[Any] = self.__dict__.get("buffers", [self])
-        return rings
+    def _sub_buffers(self) -> Sequence[Any]:
+        """A buffer with one stream is its own."""
+        found: Sequence[Any] = self.__dict__.get("buffers", [self])
+        return found
 
     def _add(self, batch: Any, streams: Any, is_batched: bool = True) -> tuple[Array, ...]:
         steps = tree_of(batch if isinstance(batch, Batch) else Batch(batch))
         if not is_batched:
-            steps = rows_of(steps, np.newaxis)
+            steps = trees.rows_of(steps, np.newaxis)
         if not self._save_obs_next:
             steps.pop("obs_next", None)
-        for key in steps.keys() & {"obs", "obs_next"} if self._save_only_last_obs else ():
-            steps[key] = trees.transform(steps[key], _last_frame)
-        rows = self._intake.rows(steps, len(streams), self._slots.schema)
+        if self._save_only_last_obs:
+            for key in steps.keys() & {"obs", "obs_next"}:
+                steps[key] = trees.transform(steps[key], _last_frame)
+        slots, sub_buffers = self._slots, self._sub_buffers
+        streams = stream_list(streams, len(sub_buffers))
         with self._writing():
-            is_first = self._slots.starts_episode(stream_list(streams, len(self._rings)))
-            marked = self._slots.marked(rows, is_first) | self._marks(len(streams))
-            ids = self.mmbuf.add_batch(marked, streams=streams)
-            serials, numbers = self.mmbuf.locate(ids)
-            indices = self._slots.note(numbers, serials, rows)
-            done, rings = self._slots.arrays["done"][indices], self._rings
+            rows = self._fitter.rows(steps, len(streams), slots.schema)
+            indices = slots.add(rows | self._first_priorities(len(streams)), streams)
+            done = slots.arrays["done"][indices]
             results = [
-                rings[stream]._update_state_pre_add(reward, is_done)
-                for stream, reward, is_done in zip(numbers, steps["rew"], done, strict=True)
+                sub_buffers[stream]._update_state_pre_add(reward, is_done)
+                for stream, reward, is_done in zip(streams, steps["rew"], done, strict=True)
             ]
-            returns, lengths, starts = (np.array([each[n] for each in results]) for n in (1, 2, 3))
-        return indices, returns, lengths, starts + numbers * self._slots.size
+        returns, lengths, starts = (np.array([each[n] for each in results]) for n in (1, 2, 3))
+        return indices, returns, lengths, starts + slots.offsets[streams]
 
     def _extend(self, stream: int, span: range, read: Callable[[slice], Any]) -> None:
         """Append the steps that `read` gives for each piece of `span`."""
         if not span:
             return
         first = trees.walk(tree_of(read(slice(span.start, span.start + 1))))
-        for slab in slabs(span.start, span.stop, sum(array.nbytes for _, array in first)):
-            count, steps = slab.stop - slab.start, tree_of(read(slab))
+        chunk_rows = self._slots.chunk_rows(sum(array.nbytes for _, array in first))
+        for start in span[::chunk_rows]:
+            count = min(chunk_rows, span.stop - start)
+            steps = tree_of(read(slice(start, start + count)))
             if not self._save_obs_next:
                 steps.pop("obs_next", None)
-            rows = self._intake.rows(steps, count, self._slots.schema)
-            # Data sets may end an episode by `done` alone, and here that is derived.
-            rows["truncated"] |= np.logical_and(steps["done"], ~rows["terminated"])
             with self._writing():
-                is_first = self._slots.starts_episode(np.array([stream])) & (np.arange(count) == 0)
-                marked = self._slots.marked(rows, is_first) | self._marks(count)
-                ids = self.mmbuf.extend(marked, stream=stream)
-                serials, streams = self.mmbuf.locate(ids)
-                self._slots.note(streams, serials, rows)
+                rows = self._fitter.rows(steps, count, self._slots.schema)
+                # Data sets may end an episode by `done` alone, and here that is derived.
+                rows["truncated"] |= np.logical_and(steps["done"], ~rows["terminated"])
+                self._slots.extend(rows | self._first_priorities(count), stream)
                 self._move_cursor(stream)
+
+    def _first_priorities(self, count: int) -> Tree:
+        """The `_priority` of new rows, if this buffer has priorities."""
+        return {}
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         self._catch_up()
-        ends = self._slots.ends.copy()
+        ends = self._slots.ring.ends
         try:
             yield
         except BaseException:
             if (self.mmbuf.bounds()[1] != ends).any():  # A write that is cut short keeps some rows.
-                self._follow()
+                self._rescan()
             raise
         self._is_just_resumed = False
-        self._sum_up()
+        self._update_totals()
 
-    def _marks(self, count: int) -> Tree:
-        """The library's keys for new rows."""
-        return {}
+    def _restart(self) -> None:
+        """The environments of a new run do not go on with the episodes of the last one."""
+        self._slots.cut_newest()
+        for each in self._sub_buffers:
+            each._ep_return, each._ep_len, each._ep_start_idx = 0.0, 0, each._insertion_idx
+        self._is_just_resumed = len(self) > 0
 
     def _catch_up(self) -> None:
         if self._slots.is_behind():
-            self._follow()
+            self._rescan()
 
-    def _follow(self, cursors: Sequence[int] | None = None) -> None:
+    def _rescan(self, cursors: Sequence[int] | None = None) -> None:
         """Derive every counter from what the buffer holds."""
-        self._slots.survey(cursors)
-        for stream, ring in enumerate(self._rings):
+        self._slots.rescan(cursors)
+        for stream, each in enumerate(self._sub_buffers):
             self._move_cursor(stream)
-            ring._ep_return, ring._ep_len = self._slots.open_episode(stream)
-            ring._ep_start_idx = (ring._insertion_idx - ring._ep_len) % ring.maxsize
-        self._sum_up()
+            each._ep_return, each._ep_len = self._slots.open_episode(stream)
+            each._ep_start_idx = (each._insertion_idx - each._ep_len) % each.maxsize
+        self._update_totals()
 
     def _move_cursor(self, stream: int) -> None:
-        ring, slots = self._rings[stream], self._slots
-        ring._size, ring._insertion_idx = int(slots.lengths[stream]), int(slots.cursors[stream])
-        ring.last_index = np.array([(ring._insertion_idx - 1) % max(1, ring._size)])
+        sub_buffer, slots = self._sub_buffers[stream], self._slots
+        sub_buffer._size = int(slots.lengths[stream])
+        sub_buffer._insertion_idx = int(slots.ring.cursors[stream])
+        sub_buffer.last_index = slots.newest[[stream]] - slots.offsets[stream]
 
-    def _sum_up(self) -> None:
-        """Bring what covers all rings up to date."""
+    def _update_totals(self) -> None:
+        """Bring what covers all streams up to date."""
         if self._slots.schema is not None and not self._meta.get_keys():
             self._show_columns()
 
     def _show_columns(self) -> None:
-        size = self._slots.size
-        self._meta = columns(self._slots, range(self.maxsize))
-        for stream, ring in enumerate(self._rings):
-            ring._meta = columns(self._slots, range(stream * size, (stream + 1) * size))
-            ring._cuts = self._slots.cuts[stream * size : (stream + 1) * size]
+        self._meta = self._slots.columns(0, self.maxsize)
+        for each, offset in zip(self._sub_buffers, self._slots.offsets.tolist(), strict=True):
+            each._meta = self._slots.columns(offset, each.maxsize)
 
     def _draw(self, count: int) -> Array:
         """To find full stacks, Tianshou lists every index. Rejection needs no such memory."""
@@ -263,7 +270,7 @@ class DiskBuffer(tianshou.data.ReplayBuffer):  # type: ignore[misc]
             for _ in range(_REJECTION_ROUNDS):
                 ranks = self._random_state.randint(ends[-1], size=max(count, 256))
                 streams = np.searchsorted(ends, ranks, side="right")
-                drawn = streams * self._slots.size + ranks - (ends - lengths)[streams]
+                drawn = self._slots.offsets[streams] + ranks - (ends - lengths)[streams]
                 stacks = self._stack(drawn)
                 found = np.append(found, drawn[stacks[:, 0] != stacks[:, 1]])
                 if len(found) >= count:
@@ -300,7 +307,7 @@ def stock_options(
     }
 
 
-def unkept(key: str, argument: str) -> UnsupportedError:
+def key_needs_no_folder(key: str, argument: str) -> UnsupportedError:
     return UnsupportedError(
         f"a folder cannot keep {key!r}, which set_array_at_key sets, so a resumed run would lack "
         f"it. Leave out {argument}=, and save the buffer with save_hdf5, which keeps it"

@@ -1,4 +1,4 @@
-"""The three buffers. Pickles name them, so they must stay in this module."""
+"""The three buffers. Pickles of format 1 name this module, so they must stay in it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,23 +11,25 @@ from tianshou.data import to_numpy
 
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, UnsupportedError
-from .._backing import Settings
-from ..common import LazyArray, checked_indices, greatest_priority, rows_of
-from ._base import DiskBuffer, stock_options
-from ._ring import Ring
-from ._rows import Array, Intake, Tree
+from ...fields import trees
+from ...fields.values import Array
+from ..common import LazyArray, Settings, checked_indices, greatest_priority
+from ._base import DiskBuffer, SubBuffer, stock_options
 from ._snapshots import SavableBuffer
+from ._steps import StepFitter, Tree
 
+_PUBLIC_MODULE = "mmbuf.adapters.tianshou"  # Pickles name only what is public.
 _LEAST_PRIORITY = np.finfo(np.float32).eps.item()  # which Tianshou adds to each
 
 
-class ReplayBuffer(SavableBuffer, Ring):
+class ReplayBuffer(SavableBuffer, SubBuffer):
     """Tianshou's `ReplayBuffer`, in the folder `path` or in a temporary one.
 
     The steps in an existing folder are taken over only with `resume`. The other keyword-only
     arguments are those of `mmbuf.ReplayBuffer`.
     """
 
+    __module__ = _PUBLIC_MODULE
     _SETTINGS = ("size",)
 
     def __init__(
@@ -50,7 +52,7 @@ class ReplayBuffer(SavableBuffer, Ring):
         _refuse(unknown)
         options = stack_num, ignore_obs_next, save_only_last_obs, sample_avail, random_seed
         super().__init__(1, **stock_options(*options))
-        self._random_seed, self._intake = random_seed, Intake(None)
+        self._random_seed, self._fitter = random_seed, StepFitter(None)
         packing = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
         self._open(whole_number("size", size, 1), path, resume=resume, memory=memory, **packing)
 
@@ -75,13 +77,13 @@ class ReplayBuffer(SavableBuffer, Ring):
         if any(len(each) != len(obs) for each in data.values()):
             raise ArgumentError("all datasets must have the same length")
 
-        def fill(draft: Self) -> None:
-            draft._extend(0, range(len(obs)), partial(rows_of, data))
+        def fill(buffer: Self) -> None:
+            buffer._extend(0, range(len(obs)), partial(trees.rows_of, data))
 
-        folder = options.pop("path", None)
-        made = cls._assemble(folder, options | {"size": len(obs)}, fill=fill)
-        made._restart()
-        return made
+        path = options.pop("path", None)
+        buffer = cls._filled(path, options | {"size": len(obs)}, fill)
+        buffer._restart()
+        return buffer
 
     def add(self, batch: Any, buffer_ids: Sequence[int] | Array | None = None) -> tuple[Array, ...]:
         """Store one step. Returns its index, and its episode's return, length and first index."""
@@ -97,19 +99,20 @@ class ReplayBuffer(SavableBuffer, Ring):
             indices = buffer.sample_indices(0)
         finally:
             buffer.stack_num = stack_num
-        start, stops = self._insertion_idx, np.empty(0, int)
+        start, restarts = self._insertion_idx, np.empty(0, int)
         if isinstance(buffer, DiskBuffer) and len(indices):
-            stops = np.flatnonzero(buffer._slots.cuts[indices]) + 1
-        for first, stop in pairwise([0, *stops, len(indices)]):
+            restarts = np.flatnonzero(buffer._slots.cuts[indices]) + 1
+        for first, stop in pairwise([0, *restarts, len(indices)]):
             if first:
-                self._slots.cut_newest(np.array([0]))
+                self._slots.cut_newest()
             self._extend(0, range(first, stop), lambda rows: buffer._meta[indices[rows]])
         return np.asarray((start + np.arange(len(indices))) % self.maxsize)
 
     def _settings(self) -> Tree:
         return {"size": self.maxsize}
 
-    def _arguments(self, total: int, settings: Settings) -> Tree:
+    @classmethod
+    def _arguments(cls, total: int, settings: Settings) -> Tree:
         if settings.streams != 1:
             return {"class": "VectorReplayBuffer"}
         return {"class": "ReplayBuffer", "size": settings.capacity}
@@ -118,6 +121,7 @@ class ReplayBuffer(SavableBuffer, Ring):
 class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # type: ignore[misc]
     """Tianshou's `VectorReplayBuffer`, with a stream for each environment. See `ReplayBuffer`."""
 
+    __module__ = _PUBLIC_MODULE
     _SETTINGS: tuple[str, ...] = ("total_size", "buffer_num")
 
     def __init__(
@@ -142,13 +146,13 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
         count = whole_number("buffer_num", buffer_num, 1)
         total = whole_number("total_size", total_size, 1)
         options = stack_num, ignore_obs_next, save_only_last_obs, sample_avail, random_seed
-        rings = [Ring(1, **stock_options(*options)) for _ in range(count)]
-        tianshou.data.ReplayBufferManager.__init__(self, rings)
-        self._random_seed, self._intake = random_seed, Intake(self._reserved_keys)
-        self._extend_offset = np.arange(count + 1) * -(-total // count)
-        self._offset = self._extend_offset[:-1]
+        sub_buffers = [SubBuffer(1, **stock_options(*options)) for _ in range(count)]
+        tianshou.data.ReplayBufferManager.__init__(self, sub_buffers)
+        self._random_seed, self._fitter = random_seed, StepFitter(self._reserved_keys)
         packing = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
         self._open(total, path, resume=resume, memory=memory, **packing)
+        self._offset = self._slots.offsets
+        self._extend_offset = np.append(self._offset, self.maxsize)
 
     def add(self, batch: Any, buffer_ids: Sequence[int] | Array | None = None) -> tuple[Array, ...]:
         """Store one step for each environment, or for each listed one."""
@@ -156,14 +160,13 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
 
     def prev(self, index: Any) -> Any:
         """The index of the step before, or the same one at the start of an episode."""
-        starts, places, lengths, newest = self._in_ring(index)
-        before = (places - 1) % lengths
-        return starts + (before + self._is_last(starts + before, newest)) % lengths
+        streams, slots = np.divmod(np.asarray(index) % self.maxsize, self._slots.size)
+        return self._offset[streams] + self._slots.before(slots, streams)
 
     def next(self, index: Any) -> Any:
         """The index of the step after, or the same one at the end of an episode."""
-        starts, places, lengths, newest = self._in_ring(index)
-        return starts + (places + ~self._is_last(starts + places, newest)) % lengths
+        streams, slots = np.divmod(np.asarray(index) % self.maxsize, self._slots.size)
+        return self._offset[streams] + self._slots.after(slots, streams)
 
     def update(self, buffer: Any) -> Array:
         raise UnsupportedError("a vector buffer has no update(), in Tianshou either; use add()")
@@ -171,26 +174,18 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
     def _compile(self) -> None:
         """The stock `prev` and `next` take seconds to compile, and a pass for each ring to run."""
 
-    def _in_ring(self, index: Any) -> tuple[Array, ...]:
-        streams, places = np.divmod(np.asarray(index) % self.maxsize, self._slots.size)
-        lengths = np.maximum(self._lengths[streams], 1)
-        return self._offset[streams], places, lengths, self.last_index[streams]
-
-    def _is_last(self, indices: Array, newest: Array) -> Any:
-        return self.done[indices] | self._slots.cuts[indices] | (indices == newest)
-
-    def _sum_up(self) -> None:
-        super()._sum_up()
-        self._lengths = self._slots.lengths
-        self.last_index = self._offset + (self._slots.cursors - 1) % np.maximum(self._lengths, 1)
+    def _update_totals(self) -> None:
+        super()._update_totals()
+        self._lengths, self.last_index = self._slots.lengths, self._slots.newest
 
     def _settings(self) -> Tree:
         return {"total_size": self.maxsize, "buffer_num": self.buffer_num}
 
-    def _arguments(self, total: int, settings: Settings) -> Tree:
-        capacity, count = settings.capacity or 0, settings.streams or 1
-        is_rounded = 0 <= capacity - total < count
-        return {"total_size": total if is_rounded else capacity, "buffer_num": count}
+    @classmethod
+    def _arguments(cls, total: int, settings: Settings) -> Tree:
+        capacity, count = settings.capacity, settings.streams or 1
+        is_rounded_up = capacity is not None and 0 <= capacity - total < count
+        return {"total_size": total if is_rounded_up else capacity, "buffer_num": count}
 
 
 class PrioritizedVectorReplayBuffer(
@@ -202,6 +197,7 @@ class PrioritizedVectorReplayBuffer(
     `options` are those of `VectorReplayBuffer`.
     """
 
+    __module__ = _PUBLIC_MODULE
     _SETTINGS = (*VectorReplayBuffer._SETTINGS, "alpha", "beta", "weight_norm")
     _max_prio: float
 
@@ -262,20 +258,20 @@ class PrioritizedVectorReplayBuffer(
     def _open(self, total: int, path: PathArgument | None, **options: Any) -> None:
         super()._open(total, path, alpha=self._alpha, seed=self._random_seed, **options)
 
-    def _arguments(self, total: int, settings: Settings) -> Tree:
+    @classmethod
+    def _arguments(cls, total: int, settings: Settings) -> Tree:
         kind = "PrioritizedVectorReplayBuffer" if settings.alpha else "VectorReplayBuffer"
         return {"class": kind, **super()._arguments(total, settings), "alpha": settings.alpha}
 
-    def _marks(self, count: int) -> Tree:
+    def _first_priorities(self, count: int) -> Tree:
         return {"_priority": np.full(count, self._max_prio)}
 
     def _draw(self, count: int) -> Array:
         ids = self.mmbuf.sample(count, fields=["_id"])["_id"]
-        serials, streams = self.mmbuf.locate(ids)
-        return self._slots.indices(streams, serials)
+        return self._slots.indices(*self.mmbuf.locate(ids))
 
-    def _follow(self, cursors: Sequence[int] | None = None) -> None:
-        super()._follow(cursors)
+    def _rescan(self, cursors: Sequence[int] | None = None) -> None:
+        super()._rescan(cursors)
         self._max_prio = max(1.0, greatest_priority(self.mmbuf))
 
     def _settings(self) -> Tree:
@@ -285,8 +281,8 @@ class PrioritizedVectorReplayBuffer(
     def _state(self) -> Tree:
         return super()._state() | {"max_priority": self._max_prio}
 
-    def _restore(self, state: Tree, group: Any) -> None:
-        super()._restore(state, group)
+    def _restore(self, state: Tree, file: Any) -> None:
+        super()._restore(state, file)
         self._max_prio = state["max_priority"]
 
 
