@@ -5,6 +5,7 @@ import inspect
 import itertools
 import json
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -38,10 +39,10 @@ from ray.cluster_utils import Cluster
 import mmbuf
 from mmbuf import errors
 from mmbuf.adapters.ray import ShardedBuffer, ShardLostError
-from mmbuf.adapters.ray._links import LAST_CLEARING
-from mmbuf.adapters.ray._receipts import Receipts
 from mmbuf.archives.native.shards import write_shards
 from mmbuf.batching.tensors import Device
+from mmbuf.distributed.writing import Receipts
+from mmbuf.sampling.request import Request
 
 PAGE = (ROOT / "docs/adapters/ray.md").read_text("utf-8")
 # Streams 0 and 3 are on the first shard, 1 and 4 on the second, and the third has 9 rows.
@@ -266,11 +267,11 @@ def test_batches_have_no_row_that_another_client_cleared(uniform, epochs, prefet
 def test_a_ready_batch_does_not_wait_for_a_busy_shard(uniform, site):
     pipe = site.homes[0] / "pipe"
     os.mkfifo(pipe)
-    links = uniform._links
-    expected = links.one(0, "propose", 0, {"stream": None}, None, False)[0].last_clearing
-    busy = links.actors[0].__ray_call__.remote(lambda _: pipe.read_bytes())
+    client = uniform._client
+    expected = client.one(0, "propose", Request(0), None, False)[0].last_clearing
+    busy = client.actors[0].__ray_call__.remote(lambda _: pipe.read_bytes())
     with pipe.open("wb"):
-        assert links.each({0: LAST_CLEARING}) == {0: expected}
+        assert client.last_clearings([0]) == {0: expected}
     ray.get(busy)
 
 
@@ -281,7 +282,7 @@ def test_a_shard_drops_the_pass_of_a_client_that_was_killed(uniform):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def passes():
-        return ray.get(uniform._links.actors[0].__ray_call__.remote(lambda own: len(own._passes)))
+        return ray.get(uniform._client.actors[0].__ray_call__.remote(lambda own: len(own._passes)))
 
     slow = uniform.batches(4, epochs=1)
     drawn = next(slow)["action"].tolist()
@@ -299,6 +300,16 @@ def test_a_shard_drops_the_pass_of_a_client_that_was_killed(uniform):
 def test_workers_draw_independently(uniform):
     batches = ray.get([call.remote(uniform, "sample", 20) for _ in range(4)])
     assert len({batch["action"].tobytes() for batch in batches}) == 4
+
+
+def test_a_pickle_names_only_the_public_class(uniform):
+    pickled = pickle.dumps(uniform.options(timeout=7))
+    # Ray's handles name their actor's class, but only as a label.
+    names = set(re.findall(rb"mmbuf\.[a-z_.]+", pickled)) - {b"mmbuf.distributed.shard"}
+    assert names == {b"mmbuf.adapters.ray"}
+    with pickle.loads(pickled) as other:
+        assert (len(other), other._client.timeout) == (len(HELD), 7)
+    assert len(uniform) == len(HELD)
 
 
 def test_a_fork_is_refused_and_closes_nothing(uniform):
@@ -342,6 +353,8 @@ def test_ids_route(prioritized):
     buffer.clear(4)
     with pytest.raises(errors.MissingRowError, match=f"id {ids[0]} has been evicted"):
         buffer.get(ids)
+    with pytest.raises(errors.MissingRowError, match="of stream 4 has been evicted"):
+        buffer.take(serials, stream=streams)
 
     buffer.sample(1)
     buffer.clear()  # What the draw told of the greatest priorities is then out of date.
@@ -398,6 +411,7 @@ def test_roles_and_the_remedies_for_a_doubtful_draw(site):
             buffer.sample(4, n_step=3, stream=0)
         assert "restore(EXPORT, NEW_FOLDER, roles=...)" in str(caught.value)
         assert "give ShardedBuffer roles={'terminated': None}" in str(caught.value)
+        buffer.set_attributes({"task": "reach"})
         buffer.export_hdf5("~/roles-export")
         old = buffer.read(stream=0)["_id"]
     with pytest.raises(errors.ArgumentError, match=r"roles was stored with 'x' as obs.*restore"):
@@ -406,9 +420,11 @@ def test_roles_and_the_remedies_for_a_doubtful_draw(site):
     with ShardedBuffer("~/roles", roles={"terminated": None}) as buffer:
         batch = buffer.sample(200, n_step=3, gamma=1)
         assert (batch["rewards"] == np.minimum(3, 10 - batch["x"])).all()
+        assert buffer.attributes == {"task": "reach"}
     with ShardedBuffer.restore("~/roles-export", "~/marked", roles={"terminated": "dw"}) as buffer:
         batch = buffer.sample(200, n_step=3, gamma=1)
         assert (batch["rewards"] == np.minimum(3, 5 - batch["x"] % 5)).all()
+        assert buffer.attributes == {"task": "reach"}
         with pytest.raises(errors.MissingRowError, match="another buffer's"):
             buffer.get(old)
 
@@ -565,7 +581,7 @@ def test_a_write_is_completed_once_wherever_it_was_cut(tmp_path, stored):
     code = """
         import os, signal
         from pathlib import Path
-        from mmbuf.adapters.ray._receipts import Receipts
+        from mmbuf.distributed.writing import Receipts
         folder, stored = Path(sys.argv[1]), int(sys.argv[2])
         buffer = mmbuf.ReplayBuffer(folder, 3, streams=3, schema={"x": int})
 
@@ -612,10 +628,16 @@ def test_a_silent_shard_times_out_and_nothing_piles_up(uniform):
 
 def test_the_parts_are_one_archive(site, prioritized, tmp_path):
     buffer = prioritized
+    buffer.set_attributes({"task": "lift", "step": 1})
     buffer.checkpoint("~/saved")
     earlier = {path.stat().st_ino for home in site.homes for path in home.glob("saved/*/rows*")}
     first = shutil.copytree(site.homes[0] / "saved", tmp_path / "first")
     buffer.extend(steps(400, 420), stream=4)
+    ray.get(call.remote(buffer, "set_attributes", {"step": np.int64(2)}))
+    with pytest.raises(errors.ArgumentError, match="attributes must be JSON"):
+        buffer.set_attributes({"step": threading.Lock()})
+    attributes = {"task": "lift", "step": 2}
+    assert buffer.attributes == attributes
     buffer.checkpoint("~/saved", info={"step": np.int64(2)})
     assert earlier < {p.stat().st_ino for home in site.homes for p in home.glob("saved/*/rows*")}
     buffer.export_hdf5(tmp_path / "shared", layout="compact", part_size="1MB")
@@ -629,7 +651,7 @@ def test_the_parts_are_one_archive(site, prioritized, tmp_path):
     for folder in (site.gather("saved", tmp_path / "gathered"), tmp_path / "shared"):
         assert (len(list(folder.iterdir())), faults_in(folder)) == (4, [])
         with mmbuf.import_archive(folder, f"{folder}-copy") as copy:
-            assert (copy.capacity, copy.alpha) == (500_000, 0.5)
+            assert (copy.capacity, copy.alpha, copy.attributes) == (500_000, 0.5, attributes)
             for stream, rows in expected.items():
                 assert_same(marked(copy.read(stream=stream)), marked(rows))
     with pytest.raises(errors.FormatError, match="lacks shard-"):
@@ -649,6 +671,7 @@ def test_the_parts_are_one_archive(site, prioritized, tmp_path):
     (tmp_path / "rows").rename(rows)
     with ShardedBuffer.restore("~/saved", "~/restored") as restored:
         assert_same(contents(restored), expected)
+        assert restored.attributes == attributes
         assert_same(restored.sample(64), buffer.sample(64))
         restored.checkpoint("~/saved")
         restored.export_hdf5(tmp_path / "shared")
@@ -688,7 +711,7 @@ def test_what_a_killed_save_left_goes_before_the_next_is_written(uniform, tmp_pa
     assert {file: file.read_bytes() for file in before} == before
 
 
-def test_a_checkpoint_of_format_1_keeps_its_ids_and_its_heir(site, tmp_path):
+def test_a_checkpoint_of_format_1_keeps_its_ids_and_can_be_replaced(site, tmp_path):
     saved = shutil.copytree(ROOT / "tests/stored/version-1/shards", tmp_path / "saved")
     with ShardedBuffer.restore(saved, tmp_path / "restored") as buffer:
         assert buffer.read(stream=2)["_id"].tolist() == [2 << 47 | k for k in range(9)]
@@ -731,14 +754,20 @@ def test_the_docs(site, tmp_path, monkeypatch):
         parameters = inspect.signature(getattr(ShardedBuffer, name, ShardedBuffer)).parameters
         bare = [p.replace(annotation=p.empty) for p in parameters.values() if p.name != "self"]
         assert f"{name}{inspect.Signature(bare)}`".replace("'", '"') in PAGE
-    for name, call in inspect.getmembers(ShardedBuffer, inspect.isfunction):
-        if name[0] != "_" and hasattr(mmbuf.ReplayBuffer, name):
-            own, local = (
-                [(each.name, each.default) for each in inspect.signature(f).parameters.values()]
-                for f in (call, getattr(mmbuf.ReplayBuffer, name))
-            )
-            assert own == local
-            assert f"`{name}`" in PAGE
+
+
+def test_it_has_every_call_of_a_local_buffer():
+    def parameters(member):
+        return dict(inspect.signature(getattr(member, "fget", member)).parameters)
+
+    public = [name for name in dir(mmbuf.ReplayBuffer) if not name.startswith("_")]
+    assert {"sample", "attributes"} < set(public)
+    for name in [*public, "__len__", "__enter__", "__exit__"]:
+        own, local = getattr(ShardedBuffer, name), getattr(mmbuf.ReplayBuffer, name)
+        assert type(own) is type(local), name
+        assert list(parameters(own).items()) == list(parameters(local).items()), name
+    assert parameters(mmbuf.ReplayBuffer).items() <= parameters(ShardedBuffer).items()
+    assert [name for name in public if f"`{name}`" not in PAGE] == []
 
 
 def test_a_cluster_is_stopped_and_resumed_and_loses_a_node(site):

@@ -9,8 +9,8 @@ import pytest
 from helpers import assert_frequencies, assert_same, steps
 
 import mmbuf
-from mmbuf.distributed.proposals import accept, last_clearing, propose
-from mmbuf.errors import ArgumentError, MissingRowError
+from mmbuf.distributed.drawing import ShardPass, accept, last_clearing, propose
+from mmbuf.errors import MissingRowError
 from mmbuf.sampling.request import Request, Window
 
 
@@ -84,16 +84,27 @@ def test_what_a_proposal_tells_and_reads(make):
     assert_same(batch, buffer.get(batch["_id"], fields=["action"]))
     assert (proposal.choice.masses[:5] == buffer.get(batch["_id"])["_priority"] ** 2).all()
     nothing = propose(empty, Request(8))
-    assert (len(nothing.choice.times), nothing.least_mass, nothing.greatest_priority) == (
-        0,
-        np.inf,
-        0,
-    )
+    assert (nothing.choice.size, nothing.least_mass, nothing.greatest_priority) == (0, np.inf, 0)
 
-    with pytest.raises(ArgumentError, match="only the buffer that made"):
-        accept(empty, proposal, 1)
     assert proposal.last_clearing == last_clearing(buffer)
     buffer.clear()
     assert proposal.last_clearing != last_clearing(buffer)
     with pytest.raises(MissingRowError, match="evicted"):
         accept(buffer, proposal, 5)
+
+
+@pytest.mark.parametrize("length", [None, 3])
+def test_a_pass_comes_in_pieces_of_any_size_without_cleared_rows(make, length):
+    (buffer,) = make([(0, 60)])
+    shuffled = ShardPass(buffer, Request(8, length and Window(length)))
+
+    def take(count):
+        batch = shuffled.take(count)
+        return None if batch is None else [np.ravel(each)[0] for each in batch["action"]]
+
+    early = take(3) + take(19)
+    buffer.clear(before=30)
+    starts = {k for k in range(30, 60) if k % 10 + (length or 1) <= 10}
+    assert (shuffled.rows, len(set(early))) == (60, 22)
+    assert sorted(take(1) + take(100)) == sorted(starts - set(early))
+    assert take(1) is None

@@ -6,19 +6,20 @@ import threading
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray import exceptions
 
-from ...errors import ClosedError, Error, UnsupportedError
-from ._plan import Plan
-from ._shard import ShardLostError
+from ..errors import ClosedError, Error, UnsupportedError
+from ..fields.encodings import FieldEncoding
+from ..fields.schema import Schema
+from .folders import Sharding
 
-Calls = Mapping[int, tuple[Any, ...]]  # for each shard, a method's name and its arguments
+Calls = Mapping[int, tuple[Any, ...]]  # for each shard, a method of `Shard` and its arguments
 
-LAST_CLEARING = ("last_clearing",)
-
+_LAST_CLEARING = ("last_clearing",)
 _GONE = (
     exceptions.RayActorError,
     exceptions.ActorUnschedulableError,
@@ -27,20 +28,27 @@ _GONE = (
 )
 
 
+class ShardLostError(Error, ConnectionError):
+    """A shard did not answer within the timeout, or its node or its folder is gone."""
+
+
 class Caller:
-    """What this process has asked of one open buffer.
+    """What this process has asked of one open buffer, and has learned about it.
 
     Each task unpickles a handle of its own. They share this, so that neither the shards' receipts
     nor the unanswered calls grow with the number of tasks.
     """
 
     def __init__(self) -> None:
-        self.name, self.numbers = uuid.uuid4().hex, itertools.count()
-        self.writing = threading.Lock()
+        self.name, self.write_numbers = uuid.uuid4().hex, itertools.count()
+        self.write_lock = threading.Lock()
+        self.schema: Schema | None = None
+        self.encodings: list[FieldEncoding] = []
+        self.shards_with_schema: set[int] = set()
         self.overdue: dict[Any, int] = {}  # the shard of each answer that was given up on
 
 
-_callers: dict[str, Caller] = {}
+_callers: dict[str, Caller] = {}  # by session
 _has_inherited_ray = False
 
 
@@ -62,52 +70,64 @@ def require_own_ray() -> None:
         )
 
 
-class Links:
-    """The actors, of which None is one that was never found. It pickles."""
+@dataclass
+class ShardClient:
+    """One handle's way to the actors. Threads may share it."""
 
-    def __init__(
-        self, path: str, plan: Plan, session: str, actors: list[Any], timeout: float, skips: bool
-    ) -> None:
-        self.path, self.plan, self._session = path, plan, session
-        self.actors: list[Any] | None = actors
-        self.timeout, self.skips = timeout, skips
+    path: str
+    sharding: Sharding
+    session: str  # random, for each opening
+    actors: dict[int, Any] | None  # of the shards that were found; None once it is closed
+    timeout: float
+    skips_lost: bool
 
     @property
     def caller(self) -> Caller:
         require_own_ray()
-        return _callers.get(self._session) or _callers.setdefault(self._session, Caller())
+        return _callers.get(self.session) or _callers.setdefault(self.session, Caller())
 
     def one(self, shard: int, *call: Any) -> Any:
         return self.each({shard: call})[shard]
 
     def every(self, *call: Any, skip: bool = False) -> dict[int, Any]:
-        if not (answers := self.each(dict.fromkeys(range(self.plan.shards), call), skip)):
+        answers = self.each(dict.fromkeys(range(self.sharding.shards), call), skip)
+        if not answers:
             raise ShardLostError(f"every shard of {self.path} is lost")
         return answers
 
     def each(self, calls: Calls, skip: bool = False) -> dict[int, Any]:
         """The answers, once all are in. With `skip`, those of lost shards are left out."""
-        return successes(self.attempt(calls, patient=not skip), skip)
+        answers = self.attempt(calls, patient=not skip)
+        for answer in answers.values():
+            if isinstance(answer, Error) and not (skip and isinstance(answer, ShardLostError)):
+                raise answer
+        return {shard: each for shard, each in answers.items() if not isinstance(each, Error)}
+
+    def last_clearings(self, shards: Iterable[int]) -> dict[int, int | None]:
+        """The one call that a shard answers even while it is busy."""
+        return self.each(dict.fromkeys(shards, _LAST_CLEARING), self.skips_lost)
 
     def attempt(self, calls: Calls, patient: bool) -> dict[int, Any]:
-        """An answer or an error from each. A shard that owes an answer is sent nothing more."""
-        actors = self._usable_actors()
+        """An answer or an error from each. A shard that owes an earlier answer is sent nothing
+        more, and only a `patient` call waits for it to catch up."""
+        actors = self.require_open()
+        behind = self._behind(calls, self.timeout if patient else 0)
         answers: dict[int, Any] = {}
-        behind, asked = self._behind(calls, self.timeout * patient), {}
+        asked: dict[Any, int] = {}
         try:
             for shard, call in calls.items():
-                if actors[shard] is None:
+                if shard not in actors:
                     answers[shard] = self.lost(shard, "no live node had its folder")
                 elif shard in behind:
                     answers[shard] = self.lost(shard, "it has yet to answer an earlier call")
-                elif call is LAST_CLEARING:
+                elif call is _LAST_CLEARING:
                     asked[actors[shard].last_clearing.remote()] = shard
                 else:
                     asked[actors[shard].call.remote(call)] = shard
             # Waiting fetches several answers at once, but for one it is only another call.
-            for answer in list(asked) if len(asked) == 1 else _ready(asked, self.timeout):
+            for answer in list(asked) if len(asked) == 1 else ready(asked, self.timeout):
                 with suppress(exceptions.GetTimeoutError):
-                    answers[asked[answer]] = self._answer(asked[answer], answer)
+                    answers[asked[answer]] = self._fetch(asked[answer], answer)
                     del asked[answer]
         finally:
             self.caller.overdue.update(asked)
@@ -115,16 +135,28 @@ class Links:
             answers[shard] = self.lost(shard, f"it did not answer within {self.timeout:g} s")
         return dict(sorted(answers.items()))
 
-    def pulse(self) -> Any:
+    def lifeline(self) -> Any:
         """An object that Ray loses when this process ends."""
-        self._usable_actors()
+        self.require_open()
         return ray.put(None)
 
-    def lost(self, shard: int, why: str) -> ShardLostError:
-        remedy = "" if self.skips else '; with on_lost="skip", draws go on from the other shards'
-        return ShardLostError(f"shard {shard} of {self.path} is lost: {why}{remedy}")
+    def shut_down(self, skip: bool) -> None:
+        """Close the shards, and end their actors whether or not that works."""
+        actors = self.actors or {}
+        try:
+            self.each(dict.fromkeys(actors, ("close",)), skip)
+        finally:
+            self.actors = None
+            for actor in actors.values():
+                ray.kill(actor)
 
-    def _usable_actors(self) -> list[Any]:
+    def lost(self, shard: int, why: str) -> ShardLostError:
+        if not self.skips_lost:
+            why += '; with on_lost="skip", draws go on from the other shards'
+        return ShardLostError(f"shard {shard} of {self.path} is lost: {why}")
+
+    def require_open(self) -> dict[int, Any]:
+        """Returns the actors."""
         require_own_ray()
         if self.actors is None or not ray.is_initialized():  # Ray would start itself.
             raise self._closed()
@@ -133,16 +165,16 @@ class Links:
     def _behind(self, shards: Calls, timeout: float) -> set[int]:
         overdue = self.caller.overdue
         owed = {answer: shard for answer, shard in overdue.copy().items() if shard in shards}
-        for ready in _ready(owed, timeout):
-            del owed[ready]
-            overdue.pop(ready, None)
+        for answer in ready(owed, timeout):
+            del owed[answer]
+            overdue.pop(answer, None)
         return set(owed.values())
 
-    def _answer(self, shard: int, answer: Any) -> Any:
+    def _fetch(self, shard: int, answer: Any) -> Any:
         try:
             return ray.get(answer, timeout=self.timeout)
         except _GONE as error:
-            if "ray.kill" in str(error):  # which only closing does
+            if "ray.kill" in str(error):  # which only closing does; Ray has no field for it
                 return self._closed()
             lost = self.lost(shard, "its node is gone, or the process that opened the buffer")
             lost.__cause__ = error
@@ -152,14 +184,7 @@ class Links:
         return ClosedError(f"the buffer in {self.path} is closed")
 
 
-def successes(answers: dict[int, Any], skip: bool) -> dict[int, Any]:
-    """Raise the first error, unless it is a lost shard's and those are to be skipped."""
-    for answer in answers.values():
-        if isinstance(answer, Error) and not (skip and isinstance(answer, ShardLostError)):
-            raise answer
-    return {shard: each for shard, each in answers.items() if not isinstance(each, Error)}
-
-
-def _ready(answers: Iterable[Any], timeout: float) -> list[Any]:
+def ready(answers: Iterable[Any], timeout: float) -> list[Any]:
+    """Those of Ray's futures that are done within the timeout."""
     wanted = list(answers)
-    return wanted and ray.wait(wanted, num_returns=len(wanted), timeout=timeout)[0]
+    return ray.wait(wanted, num_returns=len(wanted), timeout=timeout)[0] if wanted else []

@@ -1,0 +1,334 @@
+"""`ShardedBuffer`: a buffer in shards. `base.py` has the calls that add and draw."""
+
+import copy
+import os
+import uuid
+from collections.abc import Callable, Generator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import ray
+
+from ..arguments import (
+    PathArgument,
+    absolute,
+    checked_json,
+    checked_seed,
+    real_number,
+    switch,
+    whole_number,
+)
+from ..base import BaseBuffer
+from ..batching.assembly import reshaped
+from ..batching.tensors import Device
+from ..errors import ArgumentError, UnsupportedError
+from ..fields.roles import checked_roles
+from ..fields.schema import Schema
+from ..fields.values import Batch, Floats, Int64s
+from ..sampling.request import Names, Request
+from ..storage.files.attributes import checked as checked_attributes
+from ..storage.files.folder import require_lasting
+from ..storage.format.ids import ALL_STREAMS, serials_and_streams
+from ..storage.kernels.tables import MAX_STREAMS
+from ..storage.priorities import encode
+from .client import ShardClient
+from .cluster import Cluster
+from .drawing import ShardedSampler, joined
+from .folders import Sharding
+from .saving import SaveRequest, save
+from .writing import write
+
+_SUMMED = ("transitions", "added", "evicted", "episodes", "ignored_updates", "disk_bytes")
+_OF_A_SHARD = ("node", "pid", "path", "transitions", "disk_bytes", "memory_bytes")
+
+
+class ShardedBuffer(BaseBuffer):
+    """A `ReplayBuffer` whose streams are dealt in turn to `shards` Ray actors.
+
+    Each keeps an ordinary buffer under `path` on its own node, which is created or resumed, within
+    a `memory` of its own. New shards go to the nodes that have `resource`. A shard that is silent
+    for `timeout` seconds raises `ShardLostError`, or with `on_lost="skip"` is left out of draws.
+    Threads may share the handle, and it may be passed to any tasks and actors.
+    """
+
+    def __init__(
+        self,
+        path: PathArgument,
+        capacity: int | None = None,
+        *,
+        shards: int | None = None,
+        streams: int | None = None,
+        memory: int | str | None = "auto",
+        schema: Any = None,
+        roles: Mapping[str, str | None] | None = None,
+        seed: int | None = None,
+        alpha: float | None = None,
+        frame_stack: int | Mapping[str, Any] | None = None,
+        store_as: Any = None,
+        compress: str | None = None,
+        resource: str = "CPU",
+        timeout: float = 120,
+        on_lost: Literal["raise", "skip"] = "raise",
+    ) -> None:
+        settings = {
+            "capacity": None if capacity is None else whole_number("capacity", capacity, 1),
+            "shards": None if shards is None else whole_number("shards", shards, 1, MAX_STREAMS),
+            "streams": None
+            if streams is None
+            else whole_number("streams", streams, 1, MAX_STREAMS),
+            "alpha": None if alpha is None else real_number("alpha", alpha),
+        }
+        given = {name: value for name, value in settings.items() if value is not None}
+        options = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
+        options |= {"memory": memory, "schema": schema, "roles": checked_roles(roles)}
+        seed, skips_lost = checked_seed(seed), _skips_lost(on_lost)
+        cluster = Cluster(_lasting(path), resource, _checked_timeout(timeout))
+        self._adopt(cluster.open(given, options, seed, skips_lost), seed, os.getpid())
+
+    def _adopt(self, client: ShardClient, seed: int | None, owner: int | None) -> None:
+        self._client, self._sharding, self._owner = client, client.sharding, owner
+        self._sampler = ShardedSampler(client, seed)
+        self._capacity, self._streams = self._sharding.capacity, self._sharding.streams
+        self._alpha, self._ids = self._sharding.alpha, self._sharding.ids
+
+    @classmethod
+    def restore(
+        cls,
+        archive: PathArgument,
+        path: PathArgument,
+        *,
+        roles: Mapping[str, str | None] | None = None,
+        memory: int | str | None = "auto",
+        resource: str = "CPU",
+        timeout: float = 120,
+        on_lost: Literal["raise", "skip"] = "raise",
+    ) -> "ShardedBuffer":
+        """A new buffer from a sharded checkpoint or export, each shard where its part is."""
+        _skips_lost(on_lost)  # Refuse before anything is created.
+        options = {"memory": memory, "roles": checked_roles(roles)}
+        cluster = Cluster(_lasting(path), resource, _checked_timeout(timeout))
+        cluster.restore(_portable(archive), options)
+        return cls(path, memory=memory, resource=resource, timeout=timeout, on_lost=on_lost)
+
+    @property
+    def path(self) -> str:
+        """The folder that has a node's shards."""
+        return self._client.path
+
+    @property
+    def shards(self) -> int:
+        return self._sharding.shards
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """The fields as nested (shape, dtype) pairs, or None before the first transition."""
+        schema = self._stored_schema()
+        return None if schema is None else schema.tree
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """A copy of the JSON values that are kept with the buffer, by shard 0."""
+        return dict(self._client.one(0, "attributes"))
+
+    def set_attributes(self, values: Mapping[str, Any]) -> None:
+        """Add these JSON values, or replace those of the same names, in one durable step."""
+        self._client.one(0, "set_attributes", checked_attributes(values))
+
+    def options(
+        self, *, timeout: float | None = None, on_lost: Literal["raise", "skip"] | None = None
+    ) -> "ShardedBuffer":
+        """Another handle on the same shards, which treats a lost one differently."""
+        other = copy.copy(self)
+        if timeout is not None:
+            other._client.timeout = _checked_timeout(timeout)
+        if on_lost is not None:
+            other._client.skips_lost = _skips_lost(on_lost)
+        return other
+
+    def __len__(self) -> int:
+        answers = self._ask_available("bounds")
+        return sum(int((ends - oldest).sum()) for oldest, ends in answers.values())
+
+    def bounds(self) -> tuple[Int64s, Int64s]:
+        """For each stream, the serial numbers of its oldest row and of the next to be added."""
+        both = np.empty((2, self.streams), np.int64)
+        for shard, answer in self._client.every("bounds").items():
+            both[:, shard :: self.shards] = answer
+        return both[0], both[1]
+
+    def stats(self) -> dict[str, Any]:
+        """Those of `ReplayBuffer` for the whole, and under `shards`, where each one is."""
+        answers = self._ask_available("stats")
+        shards, lengths = list(answers.values()), [0] * self.streams
+        for shard, answer in answers.items():
+            lengths[shard :: self.shards] = answer["stream_lengths"]
+        budgets = [each["memory_bytes"] for each in shards]
+        return {
+            **{name: sum(each[name] for each in shards) for name in _SUMMED},
+            "capacity": self.capacity,
+            "streams": self.streams,
+            "stream_lengths": lengths,
+            "transition_bytes": max(each["transition_bytes"] for each in shards),
+            **{name: _summary(shards, name) for name in ("episode_length", "episode_return")},
+            "memory_bytes": None if None in budgets else sum(budgets),
+            "shards": [
+                {name: answers[shard][name] for name in _OF_A_SHARD} if shard in answers else None
+                for shard in range(self.shards)
+            ],
+        }
+
+    def export_hdf5(
+        self,
+        folder: PathArgument,
+        *,
+        layout: str = "flat",
+        part_size: int | str | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Have every shard export to `folder` at once. `import_archive` reads the parts as one."""
+        if layout == "minari":
+            raise UnsupportedError("a Minari data set has no parts; export, and then mmbuf.convert")
+        self._save("export", folder, {"layout": layout, "part_size": part_size}, overwrite)
+
+    def checkpoint(
+        self, folder: PathArgument, *, info: Any = None, overwrite: bool = False
+    ) -> None:
+        """Have every shard save what the checkpoint in `folder` lacks, which stays whole until the
+        new one is. `import_archive` reads the parts as one."""
+        self._save("checkpoint", folder, {"info": checked_json("info", info)}, overwrite)
+
+    def flush(self) -> None:
+        """Wait until every transition would survive a power loss."""
+        self._ask_available("flush")
+
+    def close(self) -> None:
+        """The handle that opened the buffer flushes and ends the shards. Any other only lets go."""
+        client = self._client
+        if self._owner == os.getpid() and client.actors is not None and ray.is_initialized():
+            client.shut_down(client.skips_lost)
+        client.actors = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle is a handle to the same actors, and holds no rows."""
+        return vars(self._client) | {"sharding": tuple(self._sharding)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = state | {"sharding": Sharding(*state["sharding"])}
+        self._adopt(ShardClient(**state), seed=None, owner=None)
+
+    def __repr__(self) -> str:
+        counts = f"{self.capacity}, shards={self.shards}, streams={self.streams}"
+        return f"ShardedBuffer({self.path!r}, {counts})"
+
+    def _add(self, fields: dict[str, Any], stream: int) -> int:
+        return int(write(self._client, fields, (), np.array([stream]))[0])
+
+    def _add_rows(self, fields: dict[str, Any], rows: int, streams: int | Int64s) -> Int64s:
+        return write(self._client, fields, (rows,), np.full(rows, streams))
+
+    def _sample(self, request: Request) -> Batch:
+        return self._sampler.sample(request)
+
+    def _batches(
+        self,
+        request: Request,
+        beta: Callable[[int], float],
+        epochs: int | None,
+        prefetch: int,
+        device: Device | None,
+    ) -> Generator[Batch, None, None]:
+        return self._sampler.batches(request, beta, epochs, prefetch, device)
+
+    def _update_priorities(self, ids: Int64s, priorities: Floats) -> None:
+        ids, priorities = ids[ids != -1], priorities[ids != -1]
+        encode(priorities, self._alpha or 0)  # which checks them, before any shard stores some
+        routes = self._sharding.routes(serials_and_streams(ids)[1])
+        calls = {s: ("update_priorities", ids[at], priorities[at]) for s, at in routes.items()}
+        self._client.each(calls, self._client.skips_lost)
+
+    def _read(self, stream: int, rows: slice, fields: Names | None) -> Batch:
+        part = self._client.one(stream % self.shards, "read", stream, rows, fields)
+        return joined([part], [np.arange(len(part["_id"]))])
+
+    def _get(self, ids: Int64s, fields: Names | None) -> Batch:
+        _, streams = serials_and_streams(ids)
+        # Padding needs no shard of its own.
+        streams = np.where(streams < 0, streams.max(initial=0), streams)
+        return self._gather("get", streams, [ids], fields)
+
+    def _take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch:
+        serials, streams = np.broadcast_arrays(serials, streams)
+        return self._gather("take", streams, [serials, streams], fields)
+
+    def _clear(self, stream: int, before: int | None) -> None:
+        if stream == ALL_STREAMS:
+            self._client.every("clear", stream, before)
+        else:
+            self._client.one(stream % self.shards, "clear", stream, before)
+
+    def _gather(
+        self, method: str, streams: Int64s, keys: list[Int64s], fields: Names | None
+    ) -> Batch:
+        """Give each shard its share of `keys`, which have the shape of `streams`."""
+        routes = self._sharding.routes(streams.ravel()) or {0: np.arange(0)}
+        calls = {
+            s: (method, *(key.ravel()[at] for key in keys), fields) for s, at in routes.items()
+        }
+        parts = self._client.each(calls)
+        return reshaped(joined(list(parts.values()), list(routes.values())), streams.shape)
+
+    def _save(
+        self, kind: str, folder: PathArgument, options: dict[str, Any], overwrite: bool
+    ) -> None:
+        token, overwrite = uuid.uuid4().hex[:8], switch("overwrite", overwrite)
+        request = SaveRequest(token, kind, _lasting(folder), options, overwrite)
+        if (schema := self._stored_schema()) is not None:
+            self._client.every("set_schema", schema)  # so that an empty shard has one too
+        save(self._client, request)
+
+    def _stored_schema(self) -> Schema | None:
+        manifests = self._ask_available("manifest").values()
+        return next((each.layout.schema for each in manifests if each.layout is not None), None)
+
+    def _ask_available(self, method: str) -> dict[int, Any]:
+        """Every shard's answer, or with `on_lost="skip"`, those of the shards that are there."""
+        return self._client.every(method, skip=self._client.skips_lost)
+
+
+def _summary(shards: list[dict[str, Any]], name: str) -> dict[str, float] | None:
+    """The least, mean and greatest of one of the episodes' statistics, over all the shards."""
+    shards = [each for each in shards if each[name]]
+    if not shards:
+        return None
+    total = sum(each[name]["mean"] * each["episodes"] for each in shards)
+    return {
+        "min": min(each[name]["min"] for each in shards),
+        "mean": total / sum(each["episodes"] for each in shards),
+        "max": max(each[name]["max"] for each in shards),
+    }
+
+
+def _portable(path: PathArgument) -> str:
+    """An absolute path, except that `~` is left for each node to expand."""
+    whole = absolute(path)
+    return os.fspath(path) if os.fspath(path).startswith("~") else str(whole)
+
+
+def _lasting(path: PathArgument) -> str:
+    """The same, for a folder to write to."""
+    portable = _portable(path)
+    require_lasting(Path(portable))
+    return portable
+
+
+def _checked_timeout(timeout: Any) -> float:
+    if not real_number("timeout", timeout, 1e9):
+        raise ArgumentError("timeout must be above zero")
+    return float(timeout)
+
+
+def _skips_lost(on_lost: str) -> bool:
+    if on_lost not in ("raise", "skip"):
+        raise ArgumentError(f'on_lost must be "raise" or "skip", not {on_lost!r}')
+    return on_lost == "skip"

@@ -1,0 +1,234 @@
+"""The actor: one ordinary buffer, which speaks the whole buffer's stream numbers and ids."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import numpy as np
+import ray
+
+from ..buffer import ReplayBuffer
+from ..errors import ClosedError, Error, disk_errors, restated
+from ..fields.schema import Schema
+from ..fields.values import Batch, Floats, Int64s
+from ..sampling.request import Names, Request
+from ..storage.format.ids import serials_and_streams
+from ..storage.format.manifest import Manifest
+from ..storage.kernels.tables import STREAM_SHIFT
+from . import drawing
+from .client import ShardLostError
+from .drawing import PriorityHint, Proposal, ShardPass
+from .folders import LABEL, PROBE, Sharding, read_label, shard_folder
+from .saving import PartWriter, SaveRequest
+from .writing import Receipts, ShardWriter
+
+_ASIDE = "aside"  # the concurrency group of the one call that does not wait for the others
+
+
+class Shard:
+    """Ray restarts it with the same arguments, so it never creates a folder.
+
+    Calls run one at a time. Their arguments have been checked, and their ids are stored ones.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        sharding: Sharding,
+        number: int,
+        session: str,
+        seed: int | None,
+        options: dict[str, Any],
+    ) -> None:
+        self._folder, self._sharding, self._number = shard_folder(path, number), sharding, number
+        if seed is not None:  # Timed draws must be independent.
+            sequence = np.random.SeedSequence(seed, spawn_key=[number])
+            seed = int(sequence.generate_state(1, np.uint64)[0])
+        self._session = session
+        self._options: dict[str, Any] = options | {"seed": seed}
+        self._resources: ExitStack | None = None
+        self._passes: dict[str, tuple[ShardPass, Any]] = {}  # each with its client's lifeline
+        self._hint = PriorityHint(0, 0.0)
+        self._is_closed = False
+
+    def call(self, call: tuple[Any, ...]) -> Any:
+        """Run a method. An error is returned, since Ray would wrap one that is raised.
+
+        Its name and arguments come as one, since Ray serializes each argument at a fixed cost.
+        """
+        if self._is_closed:
+            return ClosedError(f"the buffer in {self._folder.parent} is closed")
+        name, *arguments = call
+        try:
+            with disk_errors(self._folder):
+                if self._resources is None and name != "close":
+                    self._open()
+                return getattr(self, name)(*arguments)
+        except Error as error:
+            return self._outer_error(error)
+
+    @ray.method(concurrency_group=_ASIDE)  # type: ignore[untyped-decorator]
+    def last_clearing(self) -> int | None:
+        """None if only a call can tell. A learner asks this, and must not wait for a read."""
+        with suppress(Error):
+            return None if self._resources is None else drawing.last_clearing(self._buffer)
+        return None
+
+    def manifest(self) -> Manifest:
+        return Manifest.read(self._folder)
+
+    def set_schema(self, schema: Schema) -> Manifest:
+        """Unless there is one."""
+        with self._buffer._handle.lock():
+            self._buffer._handle.store.set_schema(schema)
+        return self.manifest()
+
+    def write(
+        self, caller: str, number: int, streams: Int64s, rows: Batch, shows_breaks: bool
+    ) -> Int64s:
+        if "_priority" not in rows and self._hint.exceeds_own(self._buffer):
+            rows["_priority"] = np.full(len(streams), self._hint.greatest)
+        ids = self._writer.write(caller, number, self._inner(streams), rows, shows_breaks)
+        return self._outer_ids(ids)
+
+    def propose(
+        self, request: Request, hint: PriorityHint | None, is_alone: bool
+    ) -> tuple[Proposal, Batch | None]:
+        """A proposal and, if no other shard competes with it, its batch."""
+        self._hint = hint or self._hint
+        own = request._replace(stream=self._inner(request.stream))
+        proposal = drawing.propose(self._buffer, own)
+        is_whole = is_alone and proposal.choice.size == request.n
+        return proposal, self.accept(proposal, request.n) if is_whole else None
+
+    def accept(self, proposal: Proposal, count: int) -> Batch:
+        return self._outer_batch(drawing.accept(self._buffer, proposal, count))
+
+    def begin_pass(self, name: str, request: Request, lifeline: Any) -> int:
+        """Returns how many rows the pass is over. Passes of clients that were killed now go."""
+        self._passes = {key: each for key, each in self._passes.items() if _is_alive(each[1])}
+        own = ShardPass(self._buffer, request._replace(stream=self._inner(request.stream)))
+        self._passes[name] = own, lifeline
+        return own.rows
+
+    def continue_pass(self, name: str, count: int) -> tuple[Batch | None, int]:
+        """Some rows, and the last clearing before they were found to be held."""
+        if name not in self._passes:
+            raise ShardLostError(f"shard {self._number} restarted, and lost its place in the epoch")
+        batch = self._passes[name][0].take(count)
+        return batch and self._outer_batch(batch), drawing.last_clearing(self._buffer)
+
+    def end_pass(self, name: str) -> None:
+        self._passes.pop(name, None)
+
+    def update_priorities(self, ids: Int64s, priorities: Floats) -> None:
+        # Ray's arrays are read-only, for which the kernel would be compiled again.
+        self._buffer._update_priorities(_renumbered(ids, self._inner), priorities.copy())
+
+    def read(self, stream: int, rows: slice, fields: Names | None) -> Batch:
+        return self._outer_batch(self._buffer._read(self._inner(stream), rows, fields))
+
+    def get(self, ids: Int64s, fields: Names | None) -> Batch:
+        return self._outer_batch(self._buffer._get(_renumbered(ids, self._inner), fields))
+
+    def take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch:
+        return self._outer_batch(self._buffer._take(serials, self._inner(streams), fields))
+
+    def clear(self, stream: int, before: int | None) -> None:
+        self._receipts.recover(self._buffer)
+        self._buffer._clear(self._inner(stream), before)
+
+    def bounds(self) -> tuple[Int64s, Int64s]:
+        return self._buffer.bounds()
+
+    def stats(self) -> dict[str, Any]:
+        node = ray.get_runtime_context().get_node_id()
+        return self._buffer.stats() | {"node": node, "pid": os.getpid(), "path": str(self._folder)}
+
+    def attributes(self) -> dict[str, Any]:
+        return self._buffer.attributes
+
+    def set_attributes(self, values: dict[str, Any]) -> None:
+        self._buffer.set_attributes(values)
+
+    def flush(self) -> None:
+        self._buffer.flush()
+
+    def save(self, step: str, request: SaveRequest) -> Any:
+        return getattr(self._part_writer, step)(request)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._resources is not None:
+            self._resources.close()
+
+    def _open(self) -> None:
+        folder, sharding, number = self._folder, self._sharding, self._number
+        if not (folder / LABEL).is_file() or read_label(folder) != (sharding, number):
+            raise ShardLostError(f"shard {number} is no longer in {folder}")
+        with ExitStack() as stack:
+            # The receipts' lock comes first, so that a second actor changes nothing.
+            self._receipts = stack.enter_context(closing(Receipts(folder, self._session)))
+            self._buffer = stack.enter_context(ReplayBuffer(folder, **self._options))
+            self._writer = ShardWriter(self._buffer, self._receipts)
+            self._part_writer = PartWriter(self._buffer, sharding, number)
+            stack.callback(self._part_writer.close)
+            for probe in folder.glob(f"{PROBE}*"):  # A kill left it.
+                probe.unlink(missing_ok=True)
+            self._resources = stack.pop_all()
+
+    def _inner(self, streams: Any) -> Any:
+        """This shard's numbers for streams of the whole. The -1 of `ALL_STREAMS` stays."""
+        return streams // self._sharding.shards
+
+    def _outer(self, streams: Any) -> Any:
+        return streams * self._sharding.shards + self._number
+
+    def _outer_ids(self, own: Int64s) -> Int64s:
+        """The ids that callers see, for those that this shard's buffer has issued."""
+        stored = _renumbered(self._buffer._ids.resolve(own), self._outer)
+        return np.where(own < 0, -1, self._sharding.ids.issue(stored.ravel()).reshape(own.shape))
+
+    def _outer_batch(self, batch: Batch) -> Batch:
+        return batch | {"_id": self._outer_ids(batch["_id"])}
+
+    def _outer_error(self, error: Error) -> Error:
+        """With the whole buffer's numbers, and with remedies that mend every shard."""
+        changes: dict[str, Callable[[Any], Any]] = {
+            "stream": self._outer,
+            "id": lambda own: self._outer_ids(np.array([own])).item(),
+            "folder": lambda _: self._folder.parent,
+            "copy": lambda call: (
+                "export_hdf5(EXPORT) followed by "
+                f"ShardedBuffer.restore(EXPORT, NEW_FOLDER{call.options})"
+            ),
+            "reopen": lambda _: "close it and give ShardedBuffer",
+            "or_convert": lambda _: "",
+        }
+        facts = {name: changes[name](fact) for name, fact in error.facts.items() if name in changes}
+        error = restated(error, **facts)
+        if isinstance(error, OSError) and error.strerror:  # Every node has the same paths.
+            why = f"shard {self._number}: {error.strerror}"
+            return type(error)(error.errno, why, error.filename)
+        return error
+
+
+ShardActor = ray.remote(
+    max_restarts=-1, max_task_retries=-1, enable_task_events=False, concurrency_groups={_ASIDE: 1}
+)(Shard)
+
+
+def _renumbered(ids: Int64s, renumber: Callable[[Int64s], Int64s]) -> Int64s:
+    """The same rows' stored ids, under other numbers for their streams. Padding stays -1."""
+    _, streams = serials_and_streams(ids)
+    return np.where(ids < 0, -1, ids + ((renumber(streams) - streams) << STREAM_SHIFT))
+
+
+def _is_alive(lifeline: Any) -> bool:
+    try:
+        with suppress(ray.exceptions.GetTimeoutError):
+            ray.get(lifeline, timeout=0.1)
+    except ray.exceptions.ObjectLostError:
+        return False
+    return True
