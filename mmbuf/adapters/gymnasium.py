@@ -1,19 +1,22 @@
 """Wrappers that record what a Gymnasium environment does into a buffer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from functools import reduce
+from operator import getitem
 from typing import Any, SupportsFloat
 
-import gymnasium
 import numpy as np
 
 from .. import ReplayBuffer
 from ..arguments import counted
 from ..errors import ArgumentError
-from .common import require_version
+from ..fields import trees
+from .common import import_framework, to_array
 
-require_version("gymnasium", gymnasium.__version__, "1.1", "2")
+import_framework("gymnasium", "1.1", "2")
 
+import gymnasium  # noqa: E402
 from gymnasium.vector import AutoresetMode  # noqa: E402
 
 __all__ = ["Record", "RecordVector"]
@@ -26,9 +29,10 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self, env: gymnasium.Env[Any, Any], buffer: ReplayBuffer, *, stream: int = 0
     ) -> None:
         super().__init__(env)
-        self._buffer, [self._stream] = buffer, _checked([stream], 1, buffer).tolist()
+        self._buffer = buffer
+        self._stream = int(_checked_streams([stream], 1, buffer)[0])
         self._obs: Any = None
-        self._is_first = self._has_ended = self._autoresets = False
+        self._is_first = self._resets_next = self._autoresets = False
         while isinstance(env, gymnasium.Wrapper):
             self._autoresets |= isinstance(env, gymnasium.wrappers.Autoreset)
             env = env.env
@@ -37,21 +41,28 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs, self._is_first, self._has_ended = deepcopy(obs), True, False
+        self._obs = deepcopy(obs)
+        self._is_first, self._resets_next = True, False
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         _require_reset(self._obs)
         taken = deepcopy(action)  # Environments may clip it in place, and reuse their arrays.
         obs, reward, terminated, truncated, info = self.env.step(action)
-        previous, is_first, only_resets = self._obs, self._is_first, self._has_ended
-        self._obs, self._is_first = deepcopy(obs), only_resets
-        self._has_ended = self._autoresets and bool(terminated or truncated)
-        if not only_resets:  # Under `Autoreset`, the step after the end is no transition.
-            self._buffer.add(
-                _transition(previous, taken, reward, obs, terminated, truncated, is_first),
-                stream=self._stream,
-            )
+        step = {
+            "obs": self._obs,
+            "action": taken,
+            "reward": reward,
+            "next_obs": obs,
+            "terminated": terminated,
+            "truncated": truncated,
+            "_first": self._is_first,
+        }
+        was_reset = self._resets_next  # Under `Autoreset`, the step after the end is no transition.
+        self._obs, self._is_first = deepcopy(obs), was_reset
+        self._resets_next = self._autoresets and bool(terminated or truncated)
+        if not was_reset:
+            self._buffer.add(step, stream=self._stream)
         return obs, reward, terminated, truncated, info
 
 
@@ -70,58 +81,52 @@ class RecordVector(gymnasium.vector.VectorWrapper):
     ) -> None:
         super().__init__(env)
         self._buffer, count = buffer, env.num_envs
-        self._streams = _checked(range(count) if streams is None else streams, count, buffer)
+        self._streams = _checked_streams(
+            range(count) if streams is None else streams, count, buffer
+        )
         # Vector environments share one metadata dict with their class, so the last one made wins.
         mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
         self._mode = AutoresetMode.NEXT_STEP if mode is None else AutoresetMode(mode)
         self._obs: Any = None
-        self._is_first, self._has_ended = np.ones(count, bool), np.zeros(count, bool)
+        self._is_first, self._resets_next = np.ones(count, bool), np.zeros(count, bool)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         which = (options or {}).get("reset_mask", slice(None))  # The call removes it.
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs, self._is_first[which], self._has_ended[which] = deepcopy(obs), True, False
+        self._obs = deepcopy(obs)
+        self._is_first[which], self._resets_next[which] = True, False
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         _require_reset(self._obs)
         taken = deepcopy(actions)
-        if isinstance(taken, tuple) and not isinstance(
-            self.single_action_space, gymnasium.spaces.Tuple
-        ):
+        is_nested = isinstance(self.single_action_space, gymnasium.spaces.Tuple)
+        if isinstance(taken, tuple) and not is_nested:
             taken = list(taken)  # The buffer would take a tuple for nesting.
-        info: Any
         obs, rewards, terminated, truncated, info = self.env.step(actions)
-        ended, following = np.asarray(_array(terminated) | _array(truncated), bool), obs
-        if self._mode == AutoresetMode.SAME_STEP and ended.any():
-            following = _each(lambda leaf: _array(leaf).copy(), obs)
-            for index in np.flatnonzero(ended).tolist():
-                is_listed = isinstance(info, Sequence)  # as under `DictInfoToList`
-                _put(
-                    following,
-                    index,
-                    info[index]["final_obs"] if is_listed else info["final_obs"][index],
-                )
-        steps = _transition(
-            self._obs, taken, rewards, following, terminated, truncated, self._is_first
-        )
-        kept = ~self._has_ended  # The step after the end only resets, and is no transition.
-        self._obs, self._is_first = deepcopy(obs), self._has_ended | ended
-        self._has_ended = ended & (self._mode != AutoresetMode.SAME_STEP)
-        if not kept.all():
-            steps = _each(lambda leaf: _array(leaf)[kept], steps)
-        self._buffer.add_batch(steps, streams=self._streams[kept])
+        ended = np.logical_or(to_array(terminated, "terminated"), to_array(truncated, "truncated"))
+        is_same_step = self._mode == AutoresetMode.SAME_STEP
+        steps = {
+            "obs": self._obs,
+            "action": taken,
+            "reward": rewards,
+            "next_obs": _with_final(obs, ended, info) if is_same_step and ended.any() else obs,
+            "terminated": terminated,
+            "truncated": truncated,
+            "_first": self._is_first,
+        }
+        was_reset = self._resets_next  # The step after the end only resets, and is no transition.
+        self._obs, self._is_first = deepcopy(obs), was_reset | ended
+        self._resets_next = ended & (not is_same_step)
+        if was_reset.any():
+            steps = trees.rows_of(_as_arrays(steps, "step"), ~was_reset)
+        self._buffer.add_batch(steps, streams=self._streams[~was_reset])
         return obs, rewards, terminated, truncated, info
 
 
-def _transition(*values: Any) -> dict[str, Any]:
-    names = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "_first")
-    return dict(zip(names, values, strict=True))
-
-
-def _checked(streams: Sequence[int], count: int, buffer: ReplayBuffer) -> Any:
+def _checked_streams(streams: Sequence[int], count: int, buffer: ReplayBuffer) -> Any:
     if len(streams) != count or len(set(streams) & set(range(buffer.streams))) != count:
         raise ArgumentError(
             f"each environment needs its own stream, but for {counted(count, 'environment')} "
@@ -135,21 +140,21 @@ def _require_reset(obs: Any) -> None:
         raise gymnasium.error.ResetNeeded("call reset() on the recording wrapper before step()")
 
 
-def _array(value: Any) -> Any:
-    return value.detach().cpu().numpy() if hasattr(value, "detach") else np.asarray(value)
+def _with_final(obs: Any, ended: Any, info: Any) -> Any:
+    """Where an episode has ended, `obs` is already of the next, and `info` has its last."""
+    following = deepcopy(_as_arrays(obs, "obs"))
+    is_listed = isinstance(info, Sequence)  # as under `DictInfoToList`
+    for env in np.flatnonzero(ended).tolist():
+        final = info[env]["final_obs"] if is_listed else info["final_obs"][env]
+        for keys, array in trees.walk(following):
+            array[env] = to_array(reduce(getitem, keys, final), "final_obs")
+    return following
 
 
-def _each(change: Callable[[Any], Any], node: Any) -> Any:
+def _as_arrays(node: Any, name: str) -> Any:
+    """In plain dicts and tuples, though an environment may give other mappings."""
     if isinstance(node, Mapping):
-        return {key: _each(change, child) for key, child in node.items()}
-    return (
-        tuple(_each(change, child) for child in node) if isinstance(node, tuple) else change(node)
-    )
-
-
-def _put(batched: Any, index: int, one: Any) -> None:
-    if isinstance(batched, dict | tuple):
-        for key in batched if isinstance(batched, dict) else range(len(batched)):
-            _put(batched[key], index, one[key])
-    else:
-        batched[index] = _array(one)
+        return {key: _as_arrays(child, key) for key, child in node.items()}
+    if isinstance(node, tuple):
+        return tuple(_as_arrays(child, name) for child in node)
+    return to_array(node, name)
