@@ -1,10 +1,13 @@
 import collections
 import copy
 import gc
+import importlib
 import multiprocessing
 import os
+import pickle
 import shutil
 import signal
+import sys
 import tempfile
 from contextlib import nullcontext
 
@@ -12,7 +15,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import assert_frequencies, run_python
+from helpers import assert_frequencies
 from tensordict import TensorDict, lazy_stack
 from torchrl import data as stock
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
@@ -375,7 +378,7 @@ def test_loading_at_the_start_keeps_the_rows_that_came_after_the_save(folder, wa
     expected.extend(rollout(0, added, envs))
     buffer = prioritized(folder, envs)
     for _ in range(2):  # A trainer may hold a replay buffer under two names.
-        with pytest.warns(UserWarning, match="keeps what it holds"):
+        with pytest.warns(UserWarning, match="resumes from there"):
             load(buffer, way, saved)
     assert buffer.write_count == added
     assert torch.equal(*(each.extend(rollout(50, 52, envs)) for each in (buffer, expected)))
@@ -390,7 +393,7 @@ def test_a_sampler_with_its_own_state_hears_of_the_rows_after_the_save(folder):
             heard.extend(index.tolist())
 
     saved, heard = earlier_run(folder, saved=18, added=22), []
-    with pytest.warns(UserWarning, match="by 4 transitions"):
+    with pytest.warns(UserWarning, match="for 4 transitions"):
         replay(Storage(20, path=folder), sampler=Listening()).loads(saved)
     assert heard == [18, 19, 0, 1]
 
@@ -403,11 +406,11 @@ def test_runs_that_start_from_one_save_share_no_rows_unless_they_resume(folder):
         if adds:
             buffer.extend(rollout(4, 5))
         buffer.storage.close()
-    with pytest.raises(errors.ExistsError, match=r"5 transitions.*resume=True; .*another path"):
+    with pytest.raises(errors.ExistsError, match=r"save lacks.*resume=True.*another path"):
         prioritized(folder).loads(saved)
     for path, resume, count in ((folder, True, 5), (folder.with_name("other"), False, 4)):
         buffer = prioritized(path, resume=resume)
-        with pytest.warns(UserWarning, match="by 1 transition,") if resume else nullcontext():
+        with pytest.warns(UserWarning, match="for 1 transition ") if resume else nullcontext():
             buffer.loads(saved)
         assert actions(buffer) == list(range(count))
 
@@ -475,7 +478,7 @@ def test_a_save_that_a_kill_left_ahead_of_its_writer_goes_on(folder):
 @pytest.mark.parametrize("way", ["resume", "loads"])
 def test_no_slice_crosses_a_restart(folder, way, envs):
     def add(start, stop):
-        """Neither the ids nor the observations show the seam."""
+        """Neither the ids nor the observations show the restart."""
         data = TensorDict({"action": torch.arange(start, stop)}, stop - start)
         for key in ("observation", ("next", "observation"), ("collector", "traj_ids")):
             data[key] = torch.zeros(stop - start, dtype=torch.long)
@@ -530,10 +533,11 @@ def test_a_state_dict_that_names_its_checkpoint_loads(folder):
 @pytest.mark.parametrize("is_swapped", [False, True])
 def test_a_killed_load_is_whole_or_nothing_and_the_next_clears_up(tmp_path, folder, is_swapped):
     def work():
-        def die(*arguments, **options):
+        def die(source, target, **options):
             if is_swapped:
-                rename(*arguments, **options)
-            os.kill(os.getpid(), signal.SIGKILL)
+                rename(source, target, **options)
+            if target == folder or not is_swapped:  # The draft is itself made under another name.
+                os.kill(os.getpid(), signal.SIGKILL)
 
         buffer = prioritized(folder, resume=True)
         buffer.extend(rollout(6, 8))
@@ -619,18 +623,71 @@ def test_slices_of_steps_that_do_not_follow_each_other_are_refused(strict_length
             filled(jumping).sample(30)
 
 
-@pytest.mark.parametrize("version", ["0.10.1", "0.16.0"])
-def test_another_version_of_torchrl_is_refused_at_import(tmp_path, version):
-    (tmp_path / f"torchrl-{version}.dist-info").mkdir()
-    (tmp_path / f"torchrl-{version}.dist-info/METADATA").write_text(f"Version: {version}")
-    code = """
-    sys.path.insert(0, sys.argv[1])
-    try:
-        import mmbuf.adapters.torchrl
-    except mmbuf.errors.UnsupportedError as error:
-        print(error)
-    """
-    assert f"0.15 to below 0.16, and {version} is installed" in run_python(code, tmp_path)
+@pytest.mark.parametrize(
+    ("declared", "installed"), [("0.0.0+unknown", "0.10.1"), ("0.16.0", "0.16.0")]
+)
+def test_another_version_of_torchrl_is_refused_at_import(
+    tmp_path, monkeypatch, declared, installed
+):
+    (tmp_path / f"torchrl-{installed}.dist-info").mkdir()
+    (tmp_path / f"torchrl-{installed}.dist-info/METADATA").write_text(f"Version: {installed}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("torchrl.__version__", declared)
+    monkeypatch.delitem(sys.modules, "mmbuf.adapters.torchrl")
+    with pytest.raises(errors.UnsupportedError, match=f"0.15 to below 0.16, and {installed} is"):
+        importlib.import_module("mmbuf.adapters.torchrl")
+
+
+def test_a_pickled_sampler_names_only_its_public_module():
+    slices = SliceSampler(slice_len=2), PrioritizedSliceSampler(9, 1, 1, slice_len=2)
+    for sampler in (PrioritizedSampler(9, 1, 1), *slices):
+        assert b"mmbuf.adapters.torchrl._" not in pickle.dumps(sampler)
+        assert type(pickle.loads(pickle.dumps(sampler))) is type(sampler)
+
+
+def test_a_failed_load_keeps_the_slots_and_the_random_state(tmp_path):
+    buffers = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        buffers.append(buffer := prioritized(None))
+        buffer.extend(rollout(0, 3))
+        buffer.empty()
+        buffer.extend(rollout(3, 27))
+        buffer.sample(4)
+    buffer.dumps(tmp_path / "saved")
+    next((tmp_path / "saved/storage").glob("rows-*")).write_bytes(b"")
+    with pytest.raises(errors.FormatError):
+        buffer.loads(tmp_path / "saved")
+    assert_same(*(each.sample(64) for each in buffers))
+
+
+def test_a_refused_load_does_not_take_over_the_folder(folder):
+    other = earlier_run(folder.with_name("other"), added=4).rename(folder.with_name("unrelated"))
+    earlier_run(folder)
+    buffer = prioritized(folder)
+    for call in (lambda: buffer.loads(other), lambda: buffer.sample(1)):
+        with pytest.raises(errors.ExistsError):
+            call()
+
+
+def test_a_run_that_dies_again_before_it_saves_still_keeps_its_rows(folder):
+    saved = earlier_run(folder)
+    for count in (6, 7):
+        buffer = prioritized(folder)
+        with pytest.warns(UserWarning, match=f"for {count - 4} transitions"):
+            buffer.loads(saved)
+        assert buffer.extend(rollout(count, count + 1)).tolist() == [count]
+        buffer.storage.close()
+
+
+def test_a_state_dict_shares_no_file_with_a_save(folder):
+    buffer = prioritized(None)
+    buffer.extend(rollout(0, 5))
+    buffer.dumps(folder)
+    for content in buffer.state_dict()["_storage"]["snapshot"].values():
+        content.zero_()
+    buffer.loads(folder)
+    assert actions(buffer) == list(range(5))
 
 
 def test_a_failed_load_loses_nothing(tmp_path):
@@ -684,6 +741,7 @@ def test_a_temporary_folder_stays_private_and_is_not_left_by_a_failed_load(tmp_p
     next((tmp_path / "saved/storage").glob("rows-*")).write_bytes(b"")
     with pytest.raises(errors.FormatError):
         replay(Storage(20)).loads(tmp_path / "saved")
+    gc.collect()  # TorchRL's replay buffer and its storage refer to each other.
     assert set(tmp_path.glob("mmbuf-*")) == {home}
 
 
@@ -742,7 +800,7 @@ def test_environments_that_a_kill_left_uneven_are_resumed(folder):
     buffer.extend(rollout(0, 4, 2))
     buffer.storage.mmbuf.extend(buffer.storage.mmbuf.read(2, stream=0), stream=0)
     buffer.storage.close()
-    with pytest.warns(UserWarning, match="ahead by 2 transitions"):
+    with pytest.warns(UserWarning, match="from 4 to 6 transitions"):
         buffer = prioritized(folder, 2, resume=True)
     buffer.extend(rollout(4, 6, 2))
     assert buffer[:2]["action"].tolist() == [[2, 3, 2, 3, 4, 5], list(range(700, 706))]

@@ -5,6 +5,7 @@ It is the only part of the adapters that imports mmbuf's internals, and it impor
 
 from ...fields.values import to_array, to_tensor
 from ...storage.files.temporary import scratch_folder
+from ...storage.system import write_durably
 from .arrays import LazyArray, checked_indices, refuse_rewrite
 from .columns import at, chunks, column, greatest_priority, rows_of, search
 from .folder import Folder, FolderOwner
@@ -39,4 +40,5 @@ __all__ = [
     "search",
     "to_array",
     "to_tensor",
+    "write_durably",
 ]

@@ -4,8 +4,8 @@ The names alone say where a field came from, so a buffer, an export or a checkpo
 other record to give the same TensorDicts back. docs/adapters/torchrl.md has the table.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from ...errors import SchemaError, UnsupportedError
 from ...fields import trees
 from ...fields.roles import Roles
 from ...fields.schema import Schema
+from ...fields.values import to_tensor
 from ..common import plain_roles
 
 Key = tuple[str, ...]
@@ -28,32 +29,27 @@ _REWARDS = "next_rewards"  # those of groups of agents, since only a top-level f
 _RESERVED = (*_OUTCOMES, *_GROUPS, "observation", "observations", "state", "states")
 
 
-class Entries(NamedTuple):
-    """A TensorDict taken apart. The root's key is `()`."""
+def take_apart(data: Any, lead_axes: int) -> tuple[dict[Key, Any], dict[Key, Shape]]:
+    """A TensorDict's tensors, and each branch's batch size past `lead_axes`. The root is `()`."""
+    nodes = dict(_walk(data, ()))
+    tensors = {key: node for key, node in nodes.items() if isinstance(node, torch.Tensor)}
+    branches = [key for key in nodes if key not in tensors]
+    return tensors, {key: tuple(nodes[key].batch_size[lead_axes:]) for key in branches}
 
-    tensors: dict[Key, Any]
-    batch_sizes: dict[Key, Shape]  # past the storage's own axes
 
-    @classmethod
-    def of(cls, data: Any, lead_axes: int) -> "Entries":
-        entries = cls({}, {})
-        entries._collect(data, (), lead_axes)
-        return entries
-
-    def _collect(self, node: Any, key: Key, lead_axes: int) -> None:
-        is_ragged = isinstance(node, LazyStackedTensorDict) and node._has_exclusive_keys
-        if key and isinstance(node, torch.Tensor) and not node.is_nested:
-            self.tensors[key] = node
-        elif isinstance(node, TensorDictBase) and not is_ragged:
-            self.batch_sizes[key] = tuple(node.batch_size[lead_axes:])
-            for name in node.keys():  # noqa: SIM118, since iterating gives rows
-                try:
-                    child = node.get(name)
-                except RuntimeError:  # Its members' shapes differ.
-                    raise _unsupported((*key, name), node) from None
-                self._collect(child, (*key, name), lead_axes)
-        else:
-            raise _unsupported(key, node)
+def _walk(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    yield key, node
+    if key and isinstance(node, torch.Tensor) and not node.is_nested:
+        return
+    is_ragged = isinstance(node, LazyStackedTensorDict) and node._has_exclusive_keys
+    if is_ragged or not isinstance(node, TensorDictBase):
+        raise _unsupported(key, node)
+    for name in node.keys():  # noqa: SIM118, since iterating gives rows
+        try:
+            child = node.get(name)
+        except RuntimeError:  # Its members' shapes differ.
+            raise _unsupported((*key, name), node) from None
+        yield from _walk(child, (*key, name))
 
 
 def _unsupported(key: Key, node: Any) -> UnsupportedError:
@@ -64,8 +60,8 @@ def _unsupported(key: Key, node: Any) -> UnsupportedError:
     )
 
 
-class Fields:
-    """The two-way mapping for one schema."""
+class FieldMap:
+    """The two-way mapping for one schema. `shapes` has those that the fields do not show."""
 
     def __init__(self, paths: Mapping[Key, trees.Keys], shapes: dict[Key, Shape]) -> None:
         self._paths, self._shapes = paths, shapes
@@ -74,23 +70,25 @@ class Fields:
         self._squeezed = {k for k, path in paths.items() if _is_outcome(path) and k not in shapes}
 
     @classmethod
-    def stored(cls, schema: dict[str, Any]) -> "Fields":
+    def stored(cls, schema: dict[str, Any]) -> "FieldMap":
         paths, shapes, dtypes = {}, {}, {}
         for path, (shape, dtype) in trees.walk(schema):
             if path[0] == "shapes":
                 shapes[tuple(map(str, path[1:-1]))] = shape[:-1]
             else:
-                paths[_key(path)], dtypes[_key(path)] = path, _tensor(np.empty(0, dtype)).dtype
+                paths[_key(path)] = path
+                dtypes[_key(path)] = to_tensor(np.empty(0, dtype)).dtype
         fields = cls(paths, shapes)
         fields._dtypes = dtypes
         return fields
 
     @classmethod
-    def planned(cls, entries: Entries, lead_axes: int) -> "Fields":
+    def planned(
+        cls, tensors: Mapping[Key, Any], batch_sizes: Mapping[Key, Shape], lead_axes: int
+    ) -> "FieldMap":
         """The mapping for a new buffer that is to hold such entries."""
-        tensors = entries.tensors
         paths, shapes = _paths(tensors), {}
-        for key, size in entries.batch_sizes.items():
+        for key, size in batch_sizes.items():
             is_empty = not any(each[: len(key)] == key for each in tensors)
             if size or is_empty:
                 shapes[key] = size
@@ -126,17 +124,19 @@ class Fields:
                 tensor = tensor.squeeze(-1)
             steps[path] = tensor
         for key, shape in self._shapes.items():
-            steps[_mark(key)] = np.empty((*lead, *shape, 0), bool)
-        return _nested(steps)
+            steps[_shape_path(key)] = np.empty((*lead, *shape, 0), bool)
+        return trees.nest(steps.items())
 
     def to_tensordict(self, batch: Mapping[str, Any]) -> Any:
         """Of a batch that may have only some of the fields."""
         arrays, lead = dict(trees.walk(batch)), batch["_id"].shape
-        tensors = {key: _tensor(arrays[p]) for key, p in self._paths.items() if p in arrays}
+        tensors = {key: to_tensor(arrays[p]) for key, p in self._paths.items() if p in arrays}
         for key in self._squeezed & tensors.keys():
             tensors[key] = tensors[key].unsqueeze(-1)
-        branches: dict[Key, Any] = {k: {} for k in self._shapes if k and k not in self._paths}
-        return self._assembled(_nested({**branches, **tensors}), (), lead)
+        # A branch may be empty. Each comes before those within it, and before the tensors.
+        branches = sorted(key for key in self._shapes if key and key not in self._paths)
+        tree = trees.nest([*((key, {}) for key in branches), *tensors.items()])
+        return self._assembled(tree, (), lead)
 
     def _assembled(self, tree: dict[str, Any], key: Key, lead: Shape) -> Any:
         members = {
@@ -163,11 +163,15 @@ def declared(steps: Mapping[str, Any], lead_axes: int) -> tuple[Roles, dict[str,
 
 
 def _paths(tensors: Mapping[Key, Any]) -> dict[Key, Key]:
-    own = [key for key in tensors if key[0] != "next"]
-    paired = [key for key in own if key[-1] not in _OUTCOMES and _has_twin(key, tensors)]
-    observed = [key for key in paired if key[0] in _OBSERVED]
-    observed = observed or [key for key in own if key[0] in _OBSERVED]
-    observed = observed or [key for key in paired if not set(key).isdisjoint(_OBSERVED)] or paired
+    """The field for each entry. A *paired* entry is also under "next", in the same shape."""
+    current = [key for key in tensors if key[0] != "next"]
+    paired = [key for key in current if key[-1] not in _OUTCOMES and _has_twin(key, tensors)]
+    observed = (
+        [key for key in paired if key[0] in _OBSERVED]
+        or [key for key in current if key[0] in _OBSERVED]
+        or [key for key in paired if any(name in _OBSERVED for name in key)]
+        or paired
+    )
     paths = {}
     for key in tensors:
         is_next = key[0] == "next"
@@ -210,24 +214,6 @@ def _has_twin(key: Key, tensors: Mapping[Key, Any]) -> bool:
     return twin is not None and (twin.shape, twin.dtype) == (own.shape, own.dtype)
 
 
-def _mark(key: Key) -> Key:
+def _shape_path(key: Key) -> Key:
     """The path of an array of no bytes, whose shape records one that the fields do not show."""
     return ("shapes", *key, ".")
-
-
-def _nested(leaves: Mapping[Any, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for (*parents, name), leaf in leaves.items():
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[name] = leaf
-    return tree
-
-
-def _tensor(array: Any) -> Any:
-    try:
-        return torch.from_numpy(array)
-    except TypeError:  # bfloat16 and the 8-bit floats, which NumPy lacks
-        [name] = array.dtype.names or [array.dtype.name]
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))

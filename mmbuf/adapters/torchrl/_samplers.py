@@ -1,7 +1,7 @@
 """Samplers that leave the choice of rows to mmbuf, and so keep nothing for each row.
 
-They derive from TorchRL's, because its replay buffers and trainers ask for those types. Pickles
-name them, so they must stay in this module.
+They derive from TorchRL's, because its replay buffers and trainers ask for those types. New pickles
+name them by the package. Those of format 1 name this module, so it must keep its name.
 """
 
 import json
@@ -13,16 +13,17 @@ import torch
 from tensordict import unravel_key
 from torchrl.data.replay_buffers import samplers
 
+from ... import ReplayBuffer
 from ...arguments import PathArgument, absolute, real_number, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError, disk_errors
-from ...storage.system import write_durably
-from ..common import column
-from ._indices import resolve
-from ._parts import OwnSampler, refuse
+from ..common import column, write_durably
+from ._fields import Key
+from ._owners import OwnSampler, refuse_options
 from ._storage import TRAJECTORY_KEYS, Storage
 
-_Drawn = dict[str, Any]
+_Drawn = dict[str, Any]  # arrays with an entry for each row or slice
 
+_PACKAGE = "mmbuf.adapters.torchrl"
 _FILE_NAME = "mmbuf_sampler.json"
 _MOST_DOUBLINGS = 10
 _INSPECTED_ROWS, _FEW_JUMPS = 64, 4
@@ -46,6 +47,7 @@ _BOUNDARY_KEYS = {
 class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: ignore[misc]
     """Draws in proportion to `(priority + eps) ** alpha`. The storage keeps the priorities."""
 
+    __module__ = _PACKAGE
     _alpha: float
 
     def __init__(
@@ -59,7 +61,9 @@ class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: igno
         max_priority_within_buffer: bool = False,
         **others: Any,
     ) -> None:
-        refuse(self, others, [samplers.PrioritizedSampler], "priorities are float32, and on disk")
+        refuse_options(
+            self, others, [samplers.PrioritizedSampler], "priorities are float32, and on disk"
+        )
         self._max_capacity, self._alpha = max_capacity, real_number("alpha", alpha)
         self._beta, self._eps = real_number("beta", beta), real_number("eps", eps)
         self.reduction, self._max_priority_within_buffer = reduction, max_priority_within_buffer
@@ -84,7 +88,7 @@ class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: igno
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Any]]:
         buffer = _buffer(storage, self)
-        drawn = _draw(
+        drawn = _draw_in_ring(
             storage, batch_size, lambda n: buffer.sample(n, beta=self.beta, fields=["_id"])
         )
         index = torch.from_numpy(drawn["slots"]), torch.from_numpy(drawn["streams"])
@@ -93,7 +97,7 @@ class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: igno
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
         """With `ndim=2`, `index` has a last axis of two. Slots of -1 are ignored."""
-        ids, is_named = _rows(storage, self, index, "_id")
+        ids, is_named = _field_at(storage, self, index, "_id")
         values = torch.as_tensor(priority).detach().cpu().double().numpy().ravel()
         if values.size not in (1, is_named.size):
             raise ArgumentError(f"there are {values.size} priorities for {is_named.size} rows")
@@ -104,10 +108,11 @@ class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: igno
 
     def mark_update(self, index: Any, *, storage: Storage | None = None) -> None:
         """mmbuf gives new rows the greatest priority held, and TorchRL the greatest seen."""
-        if self._greatest is None or self._max_priority_within_buffer:
-            given = float(_rows(storage, self, index, "_priority")[0].max(initial=0))
-            self._greatest = max(given - self._eps, 0 if self._max_priority_within_buffer else 1)
-        if not self._max_priority_within_buffer:
+        is_within = self._max_priority_within_buffer
+        if self._greatest is None or is_within:
+            given, _ = _field_at(storage, self, index, "_priority")
+            self._greatest = max(float(given.max(initial=0)) - self._eps, 0 if is_within else 1)
+        if not is_within:
             self.update_priority(index, self._greatest, storage=storage)
 
     def add(self, index: Any) -> None:
@@ -126,14 +131,16 @@ class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: igno
         self._greatest = state_dict["greatest"]
 
     def dumps(self, path: PathArgument) -> None:
-        with disk_errors(folder := absolute(path)):
+        folder = absolute(path)
+        with disk_errors(folder):
             folder.mkdir(exist_ok=True)
             text = json.dumps(self.state_dict())
             write_durably(folder / _FILE_NAME, folder / f"{_FILE_NAME}.draft", text.encode())
 
     def loads(self, path: PathArgument) -> None:
-        with disk_errors(folder := absolute(path)):
-            self.load_state_dict(json.loads((folder / _FILE_NAME).read_text()))
+        file = absolute(path) / _FILE_NAME
+        with disk_errors(file):
+            self.load_state_dict(json.loads(file.read_text()))
 
     def __getstate__(self) -> Any:
         return samplers.Sampler.__getstate__(self)
@@ -145,6 +152,8 @@ class PrioritizedSampler(OwnSampler, samplers.PrioritizedSampler):  # type: igno
 class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
     """Draws uniformly from all the runs of consecutive steps that lie within one trajectory."""
 
+    __module__ = _PACKAGE
+
     def __init__(
         self, *, num_slices: int | None = None, slice_len: int | None = None, **options: Any
     ) -> None:
@@ -155,7 +164,7 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
                 raise UnsupportedError(f"{name} takes {option} only as one of {usual}; rename it")
         others = {option: options.pop(option) for option in options.keys() - _SLICE_OPTIONS}
         originals = samplers.SliceSampler, samplers.PrioritizedSliceSampler
-        refuse(self, others, originals, "leave that out, or use mmbuf's sample_sequences")
+        refuse_options(self, others, originals, "leave that out, or use mmbuf's sample_sequences")
         if (num_slices is None) == (slice_len is None):
             raise ArgumentError("give either num_slices or slice_len")
         count = "num_slices" if slice_len is None else "slice_len"
@@ -164,13 +173,14 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Any]]:
         length, count = self._adjusted_batch_size(batch_size * (self._batch_size_multiplier or 1))
-        drawn = self._draw(storage, count, length)
+        drawn = self._draw_slices(storage, count, length)
         lengths, mask = drawn["_mask"].sum(1), torch.from_numpy(drawn["_mask"])
         # Padding repeats the last step, as in TorchRL.
         steps = np.minimum(np.arange(length), lengths[:, np.newaxis] - 1)
         slots = (drawn["slots"][:, np.newaxis] + steps) % storage._ring().size
         places = np.broadcast_arrays(slots, drawn["streams"][:, np.newaxis])[: storage.ndim]
-        index, is_padded = torch.from_numpy(np.stack(places, -1)), self.output_layout != "flat"
+        index = torch.from_numpy(np.stack(places, -1))
+        is_padded = self.output_layout != "flat"
         is_masked = is_padded and not self.strict_length
         index, info = self._finalize_index(
             index=index.flatten(0, 1) if is_padded else index[mask],
@@ -178,7 +188,7 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
             seq_length=length if self.strict_length else torch.from_numpy(lengths),
             target_seq_length=length if is_masked else None,
             mask_flat=mask.flatten() if is_masked else None,
-            storage=_Flags(storage, self.truncated_key, self.init_key),
+            storage=_FlagReader(storage, self.truncated_key, self.init_key),
         )
         if "_weight" in drawn:
             weights = torch.from_numpy(drawn["_weight"]).float()[:, None].expand(mask.shape)
@@ -188,11 +198,13 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         """Callers ask only whether it is positive."""
         try:
-            return len(self._draw(storage, 1, self._adjusted_batch_size(batch_size)[0])["slots"])
+            return len(
+                self._draw_slices(storage, 1, self._adjusted_batch_size(batch_size)[0])["slots"]
+            )
         except NotEnoughDataError:
             return 0
 
-    def _draw(self, storage: Storage, count: int, length: int) -> _Drawn:
+    def _draw_slices(self, storage: Storage, count: int, length: int) -> _Drawn:
         buffer, pad = _buffer(storage, self), not self.strict_length
         if self._alpha is None and buffer.alpha is not None:
             raise UnsupportedError("this buffer draws by priority; use PrioritizedSliceSampler")
@@ -207,13 +219,16 @@ class SliceSampler(OwnSampler, samplers.SliceSampler):  # type: ignore[misc]
             # A slice is short only where it is all that is held of its trajectory.
             serials, streams = buffer.locate(ids)
             is_start = batch.pop("_first")[:, 0] | (serials == buffer.bounds()[0][streams])
+            # The others get no id, and so are drawn again.
             return {**batch, "_id": np.where(mask[:, -1] | is_start, ids, -1)}
 
-        return _draw(storage, count, windows)
+        return _draw_in_ring(storage, count, windows)
 
 
 class PrioritizedSliceSampler(PrioritizedSampler, SliceSampler):
     """Draws slices by the priority of their first step."""
+
+    __module__ = _PACKAGE
 
     def __init__(
         self,
@@ -236,21 +251,23 @@ class PrioritizedSliceSampler(PrioritizedSampler, SliceSampler):
         return SliceSampler.sample(self, storage, batch_size)
 
 
-class _Flags:
+class _FlagReader:
     """Stands in for the storage while TorchRL marks the slices, so that no frame is read twice."""
 
     def __init__(self, storage: Storage, truncated_key: Any, init_key: Any) -> None:
-        truncated, init = (
-            (k,) if isinstance(k, str) else k or () for k in (truncated_key, init_key)
-        )
+        branch = _as_key(truncated_key)[:-1]
         self._source = storage
-        self._keys = [(*truncated[:-1], "done"), (*truncated[:-1], "terminated"), init]
+        self._keys = [(*branch, "done"), (*branch, "terminated"), _as_key(init_key)]
 
     def __getitem__(self, index: Any) -> Any:
         return self._source._read(index, self._keys)
 
 
-def _buffer(storage: Any, sampler: OwnSampler) -> Any:
+def _as_key(key: str | Key | None) -> Key:
+    return (key,) if isinstance(key, str) else key or ()
+
+
+def _buffer(storage: Any, sampler: OwnSampler) -> ReplayBuffer:
     if not isinstance(storage, Storage):
         raise UnsupportedError(
             f"mmbuf's {type(sampler).__name__} needs mmbuf's Storage, "
@@ -269,13 +286,15 @@ def _require_consecutive_steps(storage: Storage) -> None:
     is_start = column(storage.mmbuf, "_first", ring.serials(slots[1:]))
     if is_start.sum() <= _FEW_JUMPS:
         return
-    marks = storage._read((slots, 0)[: storage.ndim], [*TRAJECTORY_KEYS, *_END_KEYS])
-    is_marked = np.zeros_like(is_start)
-    for key in (*TRAJECTORY_KEYS, *_END_KEYS):
-        if (values := marks.get(key, None)) is not None:
-            rows = values.reshape(len(slots), -1)
-            is_marked |= (rows[:-1] if key in _END_KEYS else rows[1:] != rows[:-1]).any(-1).numpy()
-    if (is_start & ~is_marked).sum() > max(_FEW_JUMPS, (~is_marked).sum() / 2):
+    keys = [*TRAJECTORY_KEYS, *_END_KEYS]
+    newest = storage._read((slots, 0)[: storage.ndim], keys)
+    goes_on = np.ones_like(is_start)  # as TorchRL would see it
+    for key in keys:
+        if key in newest:
+            rows = newest[key].reshape(len(slots), -1)
+            ends = rows[:-1].bool() if key in _END_KEYS else rows[1:] != rows[:-1]
+            goes_on &= ~ends.any(-1).numpy()
+    if (is_start & goes_on).sum() > max(_FEW_JUMPS, goes_on.sum() / 2):
         raise UnsupportedError(
             'slices need steps whose observation is the one under "next" in the step before, and '
             "most of the newest differ. Store the steps before MultiStep shifts them; if the "
@@ -283,14 +302,15 @@ def _require_consecutive_steps(storage: Storage) -> None:
         )
 
 
-def _draw(storage: Storage, count: int, draw: Callable[[int], _Drawn]) -> _Drawn:
+def _draw_in_ring(storage: Storage, count: int, draw: Callable[[int], _Drawn]) -> _Drawn:
     """`count` draws with their "slots" and "streams". Those that have no slot are made again."""
     rounds, found = [], 0
     for doublings in range(_MOST_DOUBLINGS):
         drawn = draw(count << doublings)
         serials, streams = storage.mmbuf.locate(drawn["_id"])
         slots = np.where(serials < 0, -1, storage._ring().slots(serials, streams))
-        drawn, is_kept = {**drawn, "slots": slots, "streams": streams}, slots >= 0
+        drawn.update(slots=slots, streams=streams)
+        is_kept = slots >= 0
         rounds.append({name: array[is_kept] for name, array in drawn.items()})
         found += int(is_kept.sum())
         if found >= count:
@@ -298,7 +318,7 @@ def _draw(storage: Storage, count: int, draw: Callable[[int], _Drawn]) -> _Drawn
     raise NotEnoughDataError("too few of the rows held can be drawn")
 
 
-def _rows(storage: Any, sampler: OwnSampler, index: Any, field: str) -> tuple[Any, Any]:
+def _field_at(storage: Any, sampler: OwnSampler, index: Any, field: str) -> tuple[Any, Any]:
     """A field of the rows at `index`, and which of its entries name a row."""
     buffer, ring = _buffer(storage, sampler), storage._ring()
     index = torch.stack(index, -1) if isinstance(index, tuple) else torch.as_tensor(index)
@@ -306,6 +326,6 @@ def _rows(storage: Any, sampler: OwnSampler, index: Any, field: str) -> tuple[An
         raise ArgumentError("with ndim=2, an index is a list of [slot, environment] pairs")
     places = index.cpu().numpy().reshape(-1, storage.ndim)
     is_named = places[:, 0] >= 0
-    slots, streams = resolve(ring, tuple(places[is_named].T), storage.ndim)
+    slots, streams = storage._locate(tuple(places[is_named].T), ring)
     batch = buffer.take(ring.serials(slots, streams), stream=streams, fields=[field])
     return batch[field], is_named

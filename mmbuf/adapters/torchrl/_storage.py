@@ -1,7 +1,9 @@
 """`Storage`: what a TorchRL replay buffer writes to and reads from."""
 
+import errno
 import multiprocessing
 import os
+import uuid
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -11,40 +13,43 @@ import numpy as np
 import torch
 from torchrl.data.replay_buffers import storages
 
-from ... import ReplayBuffer, convert
-from ...arguments import PathArgument, absolute, counted, switch, whole_number
+from ... import ReplayBuffer, checkpoint, open
+from ...arguments import PathArgument, counted, whole_number
 from ...errors import (
     ArgumentError,
     BusyError,
+    ExistsError,
+    FormatError,
     NotEnoughDataError,
     SchemaError,
     UnsupportedError,
-    warn,
+    disk_errors,
 )
-from .._backing import (
+from ...fields.trees import rows_of
+from ...fields.values import Int64s
+from ..common import (
+    Folder,
+    FolderOwner,
+    Ring,
+    Save,
     Settings,
-    archive_roles,
-    claiming,
-    folder_roles,
-    holds_buffer,
-    open_buffer,
-    remove_temporary,
-    remove_with,
-    require_new_run,
+    checked_indices,
+    give_roles,
     require_same,
-    temporary_folder,
+    scratch_folder,
 )
-from ..common import Ring, give_roles, rows_of
-from . import _parts
-from ._fields import Entries, Fields, Key, declared
-from ._indices import resolve
-from ._saving import Saved, newer_rows, packed, read_saved, require_no_rows, unpacked
+from ._fields import FieldMap, Key, Shape, declared, take_apart
+from ._owners import adds_index, adopt, move_writers, owners_of, refuse_options
 
 TRAJECTORY_KEYS = (("collector", "traj_ids"), ("episode",))
 
+# An attribute that each load renews. It tells the buffer that made a save from those made of it.
+_LOAD_NAME = "torchrl_load"
+_CLEARING = "empty() (under resume=True)"
+
 
 # TorchRL has a default collate function only for its own kinds of storage, such as this one.
-class Storage(storages.TensorStorage):  # type: ignore[misc]
+class Storage(FolderOwner, storages.TensorStorage):  # type: ignore[misc]
     """In the place of `LazyTensorStorage` or `LazyMemmapStorage`. Reads return copies.
 
     With `ndim=2`, each environment is a stream. Rows that are already at `path` are used only
@@ -70,60 +75,54 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         **others: Any,
     ) -> None:
         originals = storages.LazyTensorStorage, storages.LazyMemmapStorage
-        _parts.refuse(self, others, originals, "leave that out; path= names the folder")
+        refuse_options(self, others, originals, "leave that out; path= names the folder")
         if ndim not in (1, 2):
             raise UnsupportedError("ndim must be 1 or 2; flatten the environments into one axis")
         if device is not None and str(device) != "cpu":
             raise UnsupportedError("batches come on the CPU; move them with a transform")
         storages.Storage.__init__(self, whole_number("max_size", max_size, 1))
         self.ndim, self.device = ndim, torch.device("cpu")
-        self._path = None if path is None else absolute(path)
-        if self._path is not None and self._path.suffix.lower() in (".h5", ".hdf5", ".hdf"):
+        self._folder = folder = Folder(
+            path,
+            resume=resume,
+            in_step=True,
+            arguments=_arguments,
+            memory=memory,
+            frame_stack=frame_stack,
+            store_as=store_as,
+            compress=compress,
+        )
+        if folder.path is not None and folder.path.suffix.lower() in (".h5", ".hdf5", ".hdf"):
             raise ArgumentError(f"path names a folder, and {path} would be taken for an export")
-        self._options: dict[str, Any] = {
-            "memory": memory,
-            "frame_stack": frame_stack,
-            "store_as": store_as,
-            "compress": compress,
-        }
-        self._resume = switch("resume", resume)
-        self._alpha: float | None = None
-        self._buffer: ReplayBuffer | None = None
-        self._known_fields: Fields | None = None
-        self._origin = 0  # of the ring
+        self._streams: int | None = None  # until a write, a resume or a load opens the buffer
+        self._field_map: FieldMap | None = None
         self._creator = os.getpid()
-        self._is_starting = True  # so that any rows in the folder are from an earlier run
-        self._is_at_seam = True  # so that the next row starts a trajectory, whatever its id
+        self._is_starting = path is not None  # Any rows in the folder are an earlier run's.
+        self._is_after_gap = True  # The next row starts a trajectory, whatever its id.
         self._loads, self._shared_loads = 0, multiprocessing.RawValue("q", 0)
-        if self._resume and self._path is not None and holds_buffer(self._path):
-            self._open(self._path)
+        if folder.resume and folder.exists():
+            self._open()
 
     @property
     def mmbuf(self) -> ReplayBuffer:
         """The buffer underneath. `loads` and `load_state_dict` replace it with another."""
-        if self._buffer is None and self.ndim > 1:
-            self._require_own_rows()
-            raise NotEnoughDataError("there is no buffer until a write shows how many streams")
-        return self._created(1)
-
-    def close(self) -> None:
-        """Flush, and let go of the folder."""
-        if self._buffer is not None:
-            self._buffer.close()
+        if self._streams is None:
+            if self.ndim > 1:
+                self._folder.require_own_rows()
+                raise NotEnoughDataError("there is no buffer until a write shows how many streams")
+            self._create(1)
+        return self._folder.buffer
 
     def __len__(self) -> int:
-        self._require_own_rows()
-        ring = self._ring()
-        return ring.held * len(ring.ends)
+        return int(self.shape.numel())
 
     @property
     def shape(self) -> Any:
-        self._require_own_rows()
-        ring = self._ring()
-        return torch.Size((ring.held, len(ring.ends))[: self.ndim])
+        self._folder.require_own_rows()
+        return torch.Size((self._ring().held, self._streams or 1)[: self.ndim])
 
     def get(self, index: Any) -> Any:
-        return self._read(index, None)
+        return self._read(index)
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         """Append. `cursor` must name the slots that come next in the ring."""
@@ -132,7 +131,7 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
                 raise UnsupportedError("stored rows do not change; use extend or add")
             self._append(np.asarray(torch.as_tensor(cursor).cpu()), data)
         except BaseException as error:
-            self._align_writers()  # They move before they write.
+            move_writers(self, self._ring())  # They move on before they write.
             if isinstance(error, BusyError) and os.getpid() != self._creator:
                 raise UnsupportedError(
                     "only one process can write to a storage; give the workers no replay buffer, "
@@ -152,33 +151,43 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
                 "nothing has been written to this storage, so a save could only replace one that "
                 "holds rows; call loads or extend first"
             )
-        self._saved().write(self.mmbuf, absolute(path))
+        self._folder.save(path, self._state())
 
     def loads(self, path: PathArgument) -> None:
         """Replace the rows with those that `dumps` saved. If that fails, they stay.
 
         So they do at the start of a run, if they go on from that save: it lacks the newest.
         """
-        self._load(absolute(path), f"the save in {path}")
+        self._load(Save(path), f"the save in {path}")
 
     def state_dict(self) -> dict[str, Any]:
-        """It holds the rows, compressed, in tensors that lie on the disk."""
-        return {"snapshot": packed(self._saved(), self.mmbuf) if len(self) else None}
+        """A checkpoint's files as tensors of bytes: all that `torch.load` takes by default.
+
+        They map files that have been deleted, so they take disk only while they last.
+        """
+        if not len(self):
+            return {"snapshot": None}
+        files = {}
+        with scratch_folder(self.mmbuf.path.parent) as scratch:
+            # Not `Folder.save`: a write to a tensor would reach the saves that share its file.
+            checkpoint(self.mmbuf, scratch, info=self._state())
+            for file in sorted(scratch.iterdir()):
+                if size := file.stat().st_size:
+                    files[file.name] = torch.from_file(
+                        str(file), shared=True, size=size, dtype=torch.uint8, device="cpu"
+                    )
+        return {"snapshot": files}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "snapshot" not in state_dict:
             raise UnsupportedError("this state is another storage's; extend from that storage")
         snapshot = state_dict["snapshot"]
         if snapshot is None:
-            if self._is_starting and self._path is not None:
-                require_no_rows(self._path)
-            self._empty()
-            self._align_writers()
+            self._load_no_rows()
         elif isinstance(snapshot, str):  # Format 1 names a checkpoint.
             self.loads(snapshot)
         else:
-            with unpacked(snapshot, self._path) as folder:
-                self._load(folder, "this state dict")
+            self._load_files(snapshot)
 
     @property
     def checkpointer(self) -> None:
@@ -189,13 +198,13 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         """A replay buffer sets this once it has its sampler and writer, and gives no other sign."""
         if value is not None:
             raise UnsupportedError("dumps writes mmbuf checkpoints; leave the checkpointer out")
-        if owners := self._owners():
+        if owners := owners_of(self):
             try:
-                self._require_alpha(_parts.adopt(owners[-1]))
+                adopt(owners[-1])
             except BaseException:
                 self._attached_entities.remove(owners[-1])
                 raise
-            self._align_writers()
+            move_writers(self, self._ring())
 
     def register_save_hook(self, hook: Any) -> None:
         raise UnsupportedError("a checkpoint holds the rows as they are stored, and takes no hooks")
@@ -211,17 +220,17 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         """A new process gets a handle to the same folder. Anyone else would expect a copy."""
         if get_spawning_popen() is None:
             raise UnsupportedError("a pickle would hold no rows; use dumps or state_dict")
-        _ = self.mmbuf
+        _ = self.mmbuf  # Each process would otherwise make a temporary folder of its own.
         return storages.Storage.__getstate__(self)
 
     def __repr__(self) -> str:
-        return (
-            f"Storage({self.max_size}, path={self._path and str(self._path)!r}, ndim={self.ndim})"
-        )
+        path = self._folder.path and str(self._folder.path)
+        return f"Storage({self.max_size}, path={path!r}, ndim={self.ndim})"
+
+    # TorchRL's writers and samplers call these four.
 
     @property
     def _is_full(self) -> bool:
-        """Printing a replay buffer asks, so this must work before a load."""
         ring = self._ring()
         return ring.held == ring.size
 
@@ -230,104 +239,126 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
         return self._ring().held
 
     def _max_size_along_dim0(self, *, single_data: Any = None, batched_data: Any = None) -> int:
-        if self._buffer is not None or self.ndim == 1:
+        if self._streams is not None or self.ndim == 1:
             return self._ring().size
         data, axis = (batched_data, 1) if single_data is None else (single_data, 0)
         shape = getattr(data, "shape", ())
-        return self._rows(shape[axis] or 1 if len(shape) > axis else 1)  # `set` refuses the rest.
-
-    def _rows(self, streams: int) -> int:
-        """As in TorchRL, the size is rounded up to give each environment the same."""
-        return -(-self.max_size // streams)
+        streams = shape[axis] if len(shape) > axis else 0
+        return self._slot_count(streams or 1)  # `set` refuses data with no environments.
 
     def _empty(self) -> None:
-        self._require_own_rows()
-        if self._buffer is not None:
-            claiming(self._buffer.clear)
-        self._origin = self._ring().origin
+        self._folder.require_own_rows()
+        if self._streams is not None:
+            self._folder.clear()
         self._bump_mutation_revision()
 
-    def _require_own_rows(self) -> None:
-        """Not in the constructor, since a run that resumes builds its storage before it loads."""
-        if self._buffer is None and self._path is not None and not self._resume:
-            require_new_run(self._path)
+    # Reading and writing
 
     def _ring(self) -> Ring:
+        """It is empty over an earlier run's rows: a replay buffer is built before it is loaded."""
         if self._loads != self._shared_loads.value:
             raise UnsupportedError(
                 "another process has loaded other rows into this storage; "
                 "start the processes that use it after loads or load_state_dict"
             )
-        if self._buffer is None:
-            return Ring.empty(self.max_size)
-        oldest, ends = self._buffer.bounds()
-        ring = Ring.in_step(oldest, ends, self.max_size // len(ends), self._origin)
-        self._origin = ring.origin
-        return ring
+        return Ring.empty(self.max_size) if self._streams is None else self._folder.ring()
 
-    def _fields(self) -> Fields | None:
-        if self._known_fields is None and self._buffer is not None:
-            schema = self._buffer.schema
-            self._known_fields = None if schema is None else Fields.stored(schema)
-        return self._known_fields
+    def _fields(self) -> FieldMap | None:
+        if self._field_map is None and self._streams is not None:
+            schema = self.mmbuf.schema
+            self._field_map = None if schema is None else FieldMap.stored(schema)
+        return self._field_map
 
-    def _read(self, index: Any, keys: list[Key] | None) -> Any:
-        self._require_own_rows()
+    def _locate(self, index: Any, ring: Ring) -> tuple[Int64s, Int64s]:
+        """The slots and streams that `index` would pick from a tensor. They broadcast."""
+        parts = list(index) if isinstance(index, tuple) else [index]
+        if any(isinstance(part, str) for part in parts):
+            raise UnsupportedError(
+                f"the key {index!r} would be read from the whole storage. Name the rows first, "
+                "or use a sampler from mmbuf.adapters.torchrl"
+            )
+        if len(parts) > self.ndim or any(part is None or part is Ellipsis for part in parts):
+            raise UnsupportedError(f"an index has at most {self.ndim} numbers, slices or arrays")
+        if all(isinstance(part, slice) and part == slice(None) for part in parts):
+            raise UnsupportedError(
+                "[:] would read the whole storage, and changes to that copy would be lost. Name "
+                "the rows, as in [:1000], or use a sampler from mmbuf.adapters.torchrl"
+            )
+        parts = [part.cpu() if hasattr(part, "cpu") else part for part in parts]
+        slots = checked_indices(parts[0], ring.held)
+        if self.ndim == 1:
+            return slots, np.zeros((), np.int64)
+        if len(parts) == 1:
+            parts.append(slice(None))
+        streams = checked_indices(parts[1], len(ring.ends))
+        if any(isinstance(part, slice) for part in parts):  # Each slot goes with each stream.
+            slots = slots.reshape(slots.shape + (1,) * streams.ndim)
+        return slots, streams
+
+    def _read(self, index: Any, keys: list[Key] | None = None) -> Any:
+        """A TensorDict of all the entries, or of those of `keys` that are stored."""
+        self._folder.require_own_rows()
         ring, fields = self._ring(), self._fields()
-        slots, streams = resolve(ring, index, self.ndim)
+        slots, streams = self._locate(index, ring)
         if fields is None:
             raise NotEnoughDataError("the storage is empty")
         names = None if keys is None else ["_id", *fields.names(keys)]
         batch = self.mmbuf.take(ring.serials(slots, streams), stream=streams, fields=names)
         data = fields.to_tensordict(batch)
-        if keys is None and _parts.adds_index(self._owners()):
+        if keys is None and adds_index(self):
             spread = slots.reshape(slots.shape + (1,) * (data.ndim - batch["_id"].ndim))
             data.set("index", torch.tensor(spread).expand(data.shape).contiguous())
         return data
 
-    def _append(self, slots: Any, data: Any) -> None:
+    def _append(self, slots: Int64s, data: Any) -> None:
+        """`lead` is the shape of the storage's own axes: time, and with ndim=2 environments."""
         lead_axes = slots.ndim + self.ndim - 1  # `add` has no axis for time.
-        tensors, _ = entries = Entries.of(data, lead_axes)
-        lead = (slots.size, *data.shape[slots.ndim :])[: self.ndim]
-        if _parts.adds_index(self._owners()):
+        tensors, batch_sizes = take_apart(data, lead_axes)
+        if adds_index(self):
             tensors.pop(("index",), None)
+        lead = (slots.size, *data.shape[slots.ndim :])[: self.ndim]
         if len(lead) < self.ndim or 0 in lead[1:]:
             raise SchemaError(f"with ndim=2, data of shape {data.shape} has too few axes")
-        streams = lead[1] if self.ndim > 1 else 1
-        buffer, ring = self._created(streams), self._ring()
+        times, streams = lead[0], lead[1] if self.ndim > 1 else 1
+        if self._streams is None:
+            self._create(streams)
+        buffer, ring = self.mmbuf, self._ring()
         if streams != buffer.streams:
             raise SchemaError(
                 f"the storage holds {counted(buffer.streams, 'environment')}, not {streams}; "
                 "use as many, or start a new storage with another path"
             )
-        if (slots.ravel() != (ring.cursor + np.arange(slots.size)) % ring.size).any():
+        if (slots.ravel() != (ring.cursor + np.arange(times)) % ring.size).any():
             raise UnsupportedError(
                 f"rows are only appended, and the next slot is {ring.cursor}, not {slots.flat[0]}"
             )
-        fields = self._fields() or Fields.planned(entries, lead_axes)
+        fields = self._fields() or FieldMap.planned(tensors, batch_sizes, lead_axes)
         if slots.ndim == 0:
             tensors = {key: tensor[None] for key, tensor in tensors.items()}
         steps = fields.to_steps(tensors, lead)
         steps["_first"] = self._trajectory_starts(tensors, lead, ring)
         if self._fields() is None:
             give_roles(buffer, *declared(steps, len(lead)))
-        self._is_starting, self._is_at_seam = False, True  # A write that fails leaves a gap.
+
+        self._is_starting, self._is_after_gap = False, True  # A write that fails leaves a gap.
         if self.ndim == 1:
-            claiming(buffer.extend, steps)
-        # A value that is refused must not leave some environments ahead of the others.
-        elif lead[0] < streams or self._options["store_as"] or fields.converts(tensors):
-            for time in range(lead[0]):
-                claiming(buffer.add_batch, rows_of(steps, time))
+            self._folder.write(buffer.extend, steps)
+        # Time by time takes fewer calls, or keeps the environments in step if a value is refused.
+        elif times < streams or self._folder.options["store_as"] or fields.converts(tensors):
+            for time in range(times):
+                self._folder.write(buffer.add_batch, rows_of(steps, time))
         else:
             for stream in range(streams):
-                claiming(buffer.extend, rows_of(steps, np.s_[:, stream]), stream=stream)
-        self._is_at_seam = False
+                self._folder.write(buffer.extend, rows_of(steps, np.s_[:, stream]), stream=stream)
+        self._is_after_gap = False
 
-    def _trajectory_starts(self, tensors: dict[Key, Any], lead: tuple[int, ...], ring: Ring) -> Any:
+    def _trajectory_starts(self, tensors: dict[Key, Any], lead: Shape, ring: Ring) -> Any:
         """A change of trajectory id need not come with an end flag, or a jump in observations."""
         starts = torch.zeros(lead, dtype=torch.bool)
-        starts[:1] = self._is_at_seam or ring.held == 0
-        for key in tensors.keys() & TRAJECTORY_KEYS if lead[0] else ():
+        if not len(starts):
+            return starts
+        starts[0] = self._is_after_gap or ring.held == 0
+        for key in tensors.keys() & TRAJECTORY_KEYS:
             ids = tensors[key].cpu().reshape(*lead, -1)
             starts[1:] |= (ids[1:] != ids[:-1]).any(-1)
             if ring.held:
@@ -336,110 +367,135 @@ class Storage(storages.TensorStorage):  # type: ignore[misc]
                     starts[0] |= (ids[0] != newest.reshape(ids[0].shape)).any(-1)
         return starts
 
-    def _created(self, streams: int) -> ReplayBuffer:
-        if self._buffer is None:
-            if os.getpid() != self._creator:
-                raise UnsupportedError("write to the storage once before other processes use it")
-            capacity = self._rows(streams) * streams
-            seed = (self._rng or torch).initial_seed()
-            options = {"streams": streams, "alpha": self._alpha, "seed": seed, **self._options}
-            self._buffer = open_buffer(
-                self, self._path, capacity, resume=self._resume, arguments=_arguments, **options
-            )
-            self.max_size = capacity
-        return self._buffer
+    # Opening
 
-    def _load(self, source: Path, subject: str) -> None:
-        self._ring()  # which raises once closed: the folder may be another run's by now
-        if self._path is None and os.getpid() != self._creator:
-            raise UnsupportedError("only the process that made a temporary storage can load it")
-        saved, record = read_saved(source)
-        self._require_fit(subject, saved.max_size, saved.streams, saved.ndim)
-        if self._alpha not in (None, saved.alpha):
-            raise ArgumentError(
-                f"{subject} was made with alpha={saved.alpha}, and the sampler has {self._alpha}; "
-                "load it with the sampler that it had, and extend this replay buffer from that one"
-            )
-        folder = self._path if self._is_starting else None
-        if folder is not None and (newer := newer_rows(folder, saved, record, self._resume)):
-            warn(
-                f"{folder} goes on from {subject} by {counted(newer, 'transition')}, so the "
-                "storage keeps what it holds; to go back to the save, give another path"
-            )
-            if self._buffer is None:
-                self._open(folder)
-            self._origin = int(record.ends[0]) - saved.written
-        else:
-            self._replace(source)
-            self._origin = int(self._ring().ends[0]) - saved.written
-        self._is_at_seam = True
-        self._align_writers()
-        self._bump_mutation_revision()
+    def _slot_count(self, streams: int) -> int:
+        """As in TorchRL, the size is rounded up to give each environment the same."""
+        return -(-self.max_size // streams)
 
-    def _replace(self, source: Path) -> None:
-        previous = self._buffer
-        folder = previous.path if previous is not None else self._path or temporary_folder()
-        is_ours = holds_buffer(folder) or (folder.is_dir() and not any(folder.iterdir()))
-        self.close()
+    def _create(self, streams: int) -> None:
+        if os.getpid() != self._creator:
+            raise UnsupportedError("write to the storage once before other processes use it")
+        options = self._folder.options
+        options.update(capacity=self._slot_count(streams) * streams, streams=streams)
+        options["seed"] = (self._rng or torch).initial_seed()
         try:
-            options = {"alpha": self._alpha, "overwrite": is_ours, **self._options}
-            claiming(convert, source, folder, roles=archive_roles(source), **options)
+            self._open()
         except BaseException:
-            if previous is not None:
-                self._open(folder)
-            elif self._path is None:
-                remove_temporary(folder)
+            del options["capacity"], options["streams"]  # A load may yet bring others.
             raise
-        self._open(folder)
-        self._is_starting = False
-        self._loads = self._shared_loads.value = self._loads + 1
+        finally:
+            del options["seed"]  # Opening with it again would repeat the draws.
 
-    def _open(self, folder: Path) -> None:
-        buffer = ReplayBuffer(folder, roles=folder_roles(folder), **self._options)
-        if self._path is None:
-            remove_with(self, buffer)
+    def _open(self) -> None:
+        buffer = self._folder.buffer
         try:
             ndim = 2 if buffer.streams > 1 else None
-            self._require_fit(f"the buffer in {folder}", buffer.capacity, buffer.streams, ndim)
+            self._require_fit(f"the buffer in {buffer.path}", Settings.of(buffer), ndim)
         except BaseException:
-            buffer.close()
+            self.close()
             raise
-        self._buffer, self._known_fields, self.max_size = buffer, None, buffer.capacity
-        if spare := len(buffer) - len(self):
-            warn(
-                f"some environments in {folder} are ahead by {counted(spare, 'transition')} in "
-                "all, as after a kill in a write, so as many of their oldest are not drawn"
-            )
+        self._streams, self.max_size, self._field_map = buffer.streams, buffer.capacity, None
 
-    def _require_fit(self, subject: str, max_size: int, streams: int, ndim: int | None) -> None:
-        fits = self._rows(streams) * streams == max_size
-        stored = {"max_size": None if fits else max_size, "ndim": ndim, "environments": streams}
-        environments = None if self._buffer is None else self._buffer.streams
-        given = {"max_size": self.max_size, "ndim": self.ndim, "environments": environments}
-        require_same(subject, stored, given)
+    def _require_fit(self, subject: str, stored: Settings, ndim: int | None) -> None:
+        streams = stored.streams or 1
+        fits = self._slot_count(streams) * streams == stored.capacity
+        require_same(
+            subject,
+            {"max_size": None if fits else stored.capacity, "ndim": ndim, "environments": streams},
+            {"max_size": self.max_size, "ndim": self.ndim, "environments": self._streams},
+        )
 
     def _require_alpha(self, alpha: float | None) -> None:
         """The sampler has the exponent, and a buffer is created with it."""
         if alpha is None:
             return
-        if self._buffer is not None and self._buffer.alpha != alpha:
+        if self._streams is not None and self.mmbuf.alpha != alpha:
             raise ArgumentError(
-                f"the buffer in {self._buffer.path} has alpha={self._buffer.alpha}, and the "
+                f"the buffer in {self.mmbuf.path} has alpha={self.mmbuf.alpha}, and the "
                 f"sampler {alpha}; mmbuf.convert(..., alpha={alpha}) makes a copy that agrees"
             )
-        self._alpha = alpha
+        self._folder.options["alpha"] = alpha
 
-    def _saved(self) -> Saved:
-        streams = self.mmbuf.streams
-        return Saved(self.max_size, self.ndim, streams, self._ring().written, self._alpha)
+    # Saving and loading
 
-    def _owners(self) -> list[Any]:
-        return [owner for owner in self._attached_entities if hasattr(owner, "_writer")]
+    def _state(self) -> dict[str, Any]:
+        return {"torchrl": {"ndim": self.ndim, "written": self._ring().written}}
 
-    def _align_writers(self) -> None:
-        ring = self._ring()
-        _parts.move_writers(self._owners(), ring.cursor, ring.written)
-        self._set_last_cursor((ring.cursor - 1) % ring.size if ring.held else None)
+    def _load(self, save: Save, subject: str) -> None:
+        folder = self._folder
+        self._ring()  # which raises once closed: the folder may be another run's by now
+        if folder.path is None and os.getpid() != self._creator:
+            raise UnsupportedError("only the process that made a temporary storage can load it")
+        if not isinstance(save.state, dict) or "torchrl" not in save.state:
+            raise FormatError(f"{subject} was not made by an mmbuf Storage")
+        state, alpha = save.state["torchrl"], folder.options.get("alpha")
+        self._require_fit(subject, save.settings, state["ndim"])
+        if alpha not in (None, save.settings.alpha):
+            raise ArgumentError(
+                f"{subject} was made with alpha={save.settings.alpha}, and the sampler has "
+                f"{alpha}; load it with the sampler that it had, and extend this replay buffer "
+                "from that one"
+            )
+        later = self._take_rows(save)
+        self._open()
+        written = state["written"] + later // len(save.lengths)
+        folder.origin = int(self.mmbuf.bounds()[1][0]) - written
+        if not later:
+            self._is_starting = False
+            self._loads = self._shared_loads.value = self._loads + 1
+            self.mmbuf.set_attributes({_LOAD_NAME: uuid.uuid4().hex})
+        self._is_after_gap = True
+        move_writers(self, self._ring())
+        self._bump_mutation_revision()
+
+    def _take_rows(self, save: Save) -> int:
+        """Returns how many transitions the folder is ahead of the save, if it keeps its own."""
+        folder = self._folder
+        resume, origin = folder.resume, folder.origin
+        try:
+            if not self._is_starting:  # In the middle of a run, a load is a wish to go back.
+                folder.restore(save)
+                return 0
+            # A buffer that was only loaded from the save may be another run's, as in a sweep.
+            if folder.path is not None and folder.exists():
+                with open(folder.path, memory=folder.options["memory"]) as stored:
+                    if stored.attributes.get(_LOAD_NAME) == save.attributes.get(_LOAD_NAME):
+                        folder.resume = True
+            return folder.load(save, _CLEARING)
+        except BaseException:
+            if self._streams is not None:
+                _ = folder.buffer  # The load may have closed it, and opening forgets the origin.
+            folder.resume, folder.origin = resume, origin
+            raise
+
+    def _load_files(self, files: Mapping[str, Any]) -> None:
+        """The checkpoint is written out on the disk that has room for the buffer."""
+        home = self._folder.path and self._folder.path.parent
+        if home is not None:
+            with disk_errors(home):
+                home.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(home) as scratch:
+            for name, content in files.items():
+                with disk_errors(scratch):
+                    (scratch / Path(name).name).write_bytes(content.cpu().numpy())
+            self._load(Save(scratch), "this state dict")
+
+    def _load_no_rows(self) -> None:
+        """Such a state does not show whose it is, so it must not empty an earlier run's folder."""
+        folder = self._folder
+        if self._is_starting and folder.path is not None and folder.exists():
+            with open(folder.path, memory=folder.options["memory"]) as stored:
+                rows = len(stored)
+            if rows:
+                why = (
+                    f"this folder holds {counted(rows, 'transition')} that the state dict lacks. "
+                    "To go on with them, pass resume=True and load nothing; to start without "
+                    "them, give another path, or delete the folder"
+                )
+                raise ExistsError(errno.EEXIST, why, str(folder.path))
+        self._empty()
+        move_writers(self, self._ring())
 
 
 def _arguments(settings: Settings) -> dict[str, Any]:
