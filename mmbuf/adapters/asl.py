@@ -3,30 +3,30 @@
 Only the small values that coordinate the processes go through a manager.
 """
 
-import collections
 import multiprocessing
 import os
 import pickle
 import signal
 import threading
+from collections import deque
 from multiprocessing.managers import BaseManager
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ..arguments import PathArgument, whole_number
 from ..errors import BusyError, ClosedError, SchemaError, UnsupportedError
-from ._backing import Settings, open_buffer
-from .common import rows_of
+from ..fields.trees import rows_of
+from ..fields.values import Array, fit
+from .common import Folder, FolderOwner, Settings, to_array, to_tensor
 
 __all__ = ["SharedData"]
 
 _COLUMNS = {"action": "int64", "reward": "float32", "terminated": "bool", "consistent": "bool"}
 
 
-class SharedData:
+class SharedData(FolderOwner):
     """The replay buffer and the notice board of an actor, a learner and their evaluators.
 
     Make it in the main process, keep it there until the others end, and pass it to each of them.
@@ -55,23 +55,24 @@ class SharedData:
         self._batch_size = whole_number("batch_size", opt.batch_size, 1)
         self._device, self._obs_shape = torch.device(opt.L_dvc), tuple(obs_shape)
         obs = self._obs_shape, "uint8"
-        self.mmbuf = open_buffer(
-            self,
+        self._folder = Folder(
             path,
-            capacity,
             resume=resume,
             arguments=_arguments,
+            capacity=capacity,
             streams=envs,
             memory=memory,
             schema={"obs": obs, "next_obs": obs, **_COLUMNS},
             frame_stack=frame_stack,
             compress=compress,
         )
-        self._waiting: dict[str, Any] | None = None
-        self._adder, self._unstored = os.getpid(), np.arange(envs)
-        manager: Any = _Manager()
+        _ = self.mmbuf  # A folder that does not fit is refused before a manager starts.
+        self._waiting: dict[str, Any] | None = None  # the newest step
+        self._unstored = np.arange(envs)  # the environments whose part of it is yet to be stored
+        self._creator = self._adder = os.getpid()
+        manager: Any = _BoardManager()
         manager.start(_end_with_parent)
-        self._manager, self._creator, self._proxy = manager, os.getpid(), manager.Board()
+        self._manager, self._proxy = manager, manager.Board()
 
     def add(self, s: Any, a: Any, r: Any, dw: Any, ct: Any) -> None:
         """One step of every environment. It is stored when the next call brings its successor."""
@@ -97,7 +98,7 @@ class SharedData:
         batch = self.mmbuf.sample(self._batch_size)
         a, r, dw, ct = (batch[name][:, np.newaxis] for name in _COLUMNS)
         arrays = batch["obs"], a, r, batch["next_obs"], dw, ct
-        return tuple(torch.from_numpy(array).to(self._device) for array in arrays)
+        return tuple(to_tensor(array, self._device) for array in arrays)
 
     def get_total_steps(self) -> Any:
         return self._get("total_steps")
@@ -130,7 +131,8 @@ class SharedData:
 
     def get_eval_model(self) -> Any:
         """Take the oldest model that waits, as a dict of `model`, `steps` and `time`, or None."""
-        return next(map(pickle.loads, self._board.take("models", 1)), None)
+        models = self._board.take("models", 1)
+        return pickle.loads(models[0]) if models else None
 
     def add_curvepoint(self, curvepoint: Any) -> None:
         self._board.put("curve", pickle.dumps(curvepoint))
@@ -143,18 +145,13 @@ class SharedData:
         """Close this process's handle. In the process that made it, also stop the manager."""
         self._waiting = self._proxy = None
         try:
-            self.mmbuf.close()
+            super().close()
         finally:
             if self._manager is not None and self._creator == os.getpid():
                 self._manager.shutdown()
 
-    def __enter__(self) -> "SharedData":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __getstate__(self) -> dict[str, Any]:
+        """Like the proxy that it replaces, any pickle is a handle, and so can go on a queue."""
         return {**vars(self), "_manager": None, "_waiting": None}
 
     def _store(self, rows: dict[str, Any]) -> None:
@@ -197,9 +194,7 @@ class _Board:
         values = {"total_steps": 0, "net_param": None, "should_download": False}
         values |= {"time 0": 0, "time 1": 0}
         self._values = {name: pickle.dumps(value) for name, value in values.items()}
-        self._queues: dict[str, collections.deque[bytes]] = collections.defaultdict(
-            collections.deque
-        )
+        self._queues: dict[str, deque[bytes]] = {"models": deque(), "curve": deque()}
         self._lock = threading.Lock()
 
     def get(self, *names: str) -> list[bytes]:
@@ -215,14 +210,15 @@ class _Board:
     def take(self, name: str, most: int | None) -> list[bytes]:
         with self._lock:
             queue = self._queues[name]
-            return [queue.popleft() for _ in range(len(queue))[:most]]
+            count = len(queue) if most is None else min(most, len(queue))
+            return [queue.popleft() for _ in range(count)]
 
 
-class _Manager(BaseManager):
+class _BoardManager(BaseManager):
     """A subclass, so that the registry of `BaseManager` stays the user's."""
 
 
-_Manager.register("Board", _Board)
+_BoardManager.register("Board", _Board)
 
 
 def _end_with_parent() -> None:
@@ -242,21 +238,9 @@ def _arguments(settings: Settings) -> dict[str, Any]:
     return {"buffersize": settings.capacity, "train_envs": settings.streams, "obs_shape": shape}
 
 
-def _copied(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+def _copied(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> Array:
     """Checked now: a step that the buffer refused only at the next call would block every call."""
-    try:
-        given = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
-    except (TypeError, ValueError) as error:
-        raise SchemaError(f"{name} cannot be read as an array: {error}") from error
-    if given.shape != shape or given.dtype.kind not in "biuf":
-        raise SchemaError(
-            f"{name} must be numbers of shape {shape}, not {given.dtype} of shape {given.shape}"
-        )
-    with np.errstate(all="ignore"):
-        copy = given.astype(dtype, order="C")
-    if given.dtype != copy.dtype:
-        may_round = copy.dtype.kind == "f"
-        kept = np.isfinite(copy) == np.isfinite(given) if may_round else copy == given
-        if not kept.all():
-            raise SchemaError(f"{name} is {dtype}, which cannot hold {given[~kept][0]}")
-    return copy
+    array = to_array(value, name)
+    if array.shape != shape:
+        raise SchemaError(f"field {name!r} must have the shape {shape}, not {array.shape}")
+    return fit(array, np.dtype(dtype), name).copy()

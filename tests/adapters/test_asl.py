@@ -257,7 +257,8 @@ def test_a_bad_step_is_refused_at_once_and_loses_nothing(shared, time):
         (4, True),
     ]
     for place, value in faults:
-        with pytest.raises(errors.SchemaError, match=f"^{['s', 'a', 'r', 'dw', 'ct'][place]} "):
+        name = ["s", "a", "r", "dw", "ct"][place]
+        with pytest.raises(errors.SchemaError, match=f"^field '{name}' "):
             shared.add(*good[:place], value, *good[place + 1 :])
     play(shared, time, 6)
     assert drawn(shared) == set(range(5))
