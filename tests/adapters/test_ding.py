@@ -232,6 +232,16 @@ def test_items_come_back_in_their_types_even_after_resuming(folder, kind):
         assert_alike([item.data, item.index, item.meta], [data, index, meta])
 
 
+def test_bfloat16_comes_back_to_the_bit_after_a_load(tmp_path):
+    obs = torch.tensor([1.5, -1e30, 0.1]).bfloat16()
+    with Buffer(10) as old, Buffer(10) as new:
+        old.push({"obs": obs, "next_obs": -obs})
+        old.save_data(tmp_path / "save")
+        new.load_data(tmp_path / "save")
+        for item in (old[0], new[0]):
+            torch.testing.assert_close(item.data, {"obs": obs, "next_obs": -obs}, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("size", "options"), [(6400, {}), (6400, {"sliced": True}), (500, {}), (6400, {"streams": 2})]
 )
@@ -368,9 +378,10 @@ def test_loading_keeps_the_order_and_the_priorities(tmp_path):
     for step in interleaved(120, envs=1):
         new.push(step)
         old.push(step | {"priority": 1 + step["number"]})
+    old.mmbuf.set_attributes({"task": "lift"})
     old.save_data(str(target))
     new.load_data(target)
-    assert numbers(new) == list(range(70, 120))
+    assert (numbers(new), new.mmbuf.attributes["task"]) == (list(range(70, 120)), "lift")
     assert [item.meta["priority"] for item in new] == pytest.approx(range(71, 121), rel=1e-5)
     assert new.push(step).meta["priority"] == pytest.approx(120, rel=1e-5)
     new.save_data(target)
@@ -648,10 +659,10 @@ def test_loads_keep_the_views_and_the_options_and_leave_nothing(tmp_path, folder
 def test_a_load_replaces_neither_other_files_nor_a_folder_in_use(tmp_path, folder):
     buffer, source = Buffer(256, path=folder), save_of(tmp_path / "save", 20)
     fill(buffer, 5)
-    with mmbuf.open(folder, "r+"), pytest.raises(errors.BusyError, match="close that"):
+    with mmbuf.open(folder, "r+"), pytest.raises(errors.BusyError, match="another has open"):
         buffer.load_data(source)
     buffer.save_data(folder / "inside")
-    with pytest.raises(errors.ExistsError, match="inside; move"):
+    with pytest.raises(errors.ExistsError, match="move inside"):
         buffer.load_data(source)
     fill(buffer, 1)
     assert numbers(buffer) == [0, 1, 2, 3, 4, 0]

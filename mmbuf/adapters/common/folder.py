@@ -12,7 +12,7 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ... import ReplayBuffer, checkpoint, import_archive, open
+from ... import ReplayBuffer, checkpoint, export_hdf5, import_archive, open
 from ...archives.native.checkpoints.record import Record
 from ...arguments import PathArgument, absolute, counted, switch
 from ...errors import (
@@ -30,7 +30,8 @@ from ...fields.values import Array
 from ...storage.files.drafts import recover, staged
 from ...storage.files.folder import holds_buffer
 from ...storage.files.locks import is_being_written
-from ...storage.files.temporary import remove_temporary, temporary_folder
+from ...storage.files.temporary import remove_temporary, scratch_folder, temporary_folder
+from ...storage.format.manifest import Manifest
 from .history import added_to, begin_run, history_of, includes, newest_run
 from .ring import Ring
 from .roles import folder_roles, roles_to_import
@@ -72,6 +73,13 @@ class Folder:
         self._last_checkpoint: Path | None = None
         self._is_closed = False
 
+    @classmethod
+    def around(cls, buffer: ReplayBuffer) -> "Folder":
+        """For a buffer that is open already, such as a handle from another process."""
+        folder = cls(buffer.path, resume=True)
+        folder._buffer = buffer
+        return folder
+
     @property
     def buffer(self) -> ReplayBuffer:
         """Do not keep it across a load, which opens another."""
@@ -108,6 +116,13 @@ class Folder:
             )
             raise ExistsError(errno.EEXIST, why, str(place))
         _require_no_writer(place, "another run has this folder open; give each a path of its own")
+
+    def stored_settings(self) -> Settings | None:
+        """Those of the buffer that the folder holds, if it holds one."""
+        if (place := self._stored()) is None:
+            return None
+        with self._reading(place) as stored:
+            return Settings.of(stored)
 
     def newest_run(self) -> str | None:
         """The name of the run that added the newest rows, if there are any and that is known."""
@@ -166,6 +181,19 @@ class Folder:
         """To one HDF5 file. `arrays` is for state that is too large for JSON."""
         write_file(self.buffer, absolute(target).resolve(), state, arrays or {})
 
+    def save_parts(self, target: PathArgument, part_size: int) -> None:
+        """To a folder of HDF5 files no larger than `part_size`, with no state and no history.
+
+        It goes by way of a scratch folder, which after a kill the next save of any name removes.
+        """
+        target = absolute(target).resolve()
+        with disk_errors(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with scratch_folder(target.parent) as scratch:
+                export_hdf5(self.buffer, scratch / "save", layout="compact", part_size=part_size)
+                with staged(target, replace=True) as draft:
+                    (scratch / "save").rename(draft)
+
     def embedded(self, state: Any = None, arrays: Mapping[str, Array] | None = None) -> object:
         """For `__getstate__`, under the first key, "rows". It unpickles as an `EmbeddedFile`."""
         write = partial(self.save_file, state=state, arrays=arrays)
@@ -221,6 +249,17 @@ class Folder:
             with staged(place, replace=is_ours) as draft:
                 yield draft
         self.resume, self.has_written, self._is_closed = True, False, False
+
+    @contextmanager
+    def refilling(self, capacity: int) -> Iterator[ReplayBuffer]:
+        """As `replacing`, but it yields an empty buffer with this one's fields and packing."""
+        with disk_errors(self.buffer.path):
+            stored = Manifest.read(self.buffer.path)
+        options: dict[str, Any] = {**self.options, **stored.packing._asdict(), "capacity": capacity}
+        if stored.layout is not None:
+            options |= {"schema": stored.layout.schema.tree, "roles": stored.layout.schema.roles}
+        with self.replacing() as draft, ReplayBuffer(draft, **options) as buffer:
+            yield buffer
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets a handle to the same folder."""

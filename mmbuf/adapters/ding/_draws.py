@@ -1,86 +1,127 @@
 """Choosing rows without priorities, with Python's global generator, as DI-engine does.
 
-A span is two arrays: the serial numbers at which to start and stop in each stream.
+A row's *rank* is its place in the queue, oldest first. `ranks` is the caller's `sample_range`.
 """
 
 import random
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from ... import ReplayBuffer
 from ...arguments import counted
-from ...errors import NotEnoughDataError
-from ..common import at, chunks, column
+from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError
+from ...fields import trees
+from ...fields.values import Int64s
+from ..common import chunks, column
 from ._items import OWN
-from ._rows import NUMBER, RUN
-
-Span = tuple[Any, Any]
+from ._queue import NUMBER, RUN, Queue
 
 
-def steps(buffer: ReplayBuffer, span: Span, size: int, replace: bool) -> dict[str, Any]:
-    starts, stops = span
-    totals = np.cumsum(stops - starts)
-    ranks = np.array(_drawn(range(totals[-1]), size, replace, "transition"))
-    streams = np.searchsorted(totals, ranks, side="right")
-    return buffer.take(stops[streams] - totals[streams] + ranks, stream=streams)
+def id_at(queue: Queue, rank: int) -> Any:
+    serials = queue.serials_at(rank)
+    streams = np.flatnonzero(serials < queue.buffer.bounds()[1])
+    candidates = queue.buffer.take(serials[streams], stream=streams, fields=[NUMBER])
+    return candidates["_id"][np.argmin(candidates[OWN]["number"])]
 
 
-def groups(
-    buffer: ReplayBuffer,
-    span: Span,
+def draw_steps(queue: Queue, size: int, replace: bool, ranks: slice | None) -> dict[str, Any]:
+    starts, stops = _bounds(queue, ranks)
+    totals = np.cumsum(stops - starts)  # with the streams laid end to end
+    drawn = np.array(_drawn(range(totals[-1]), size, replace, "transition"))
+    streams = np.searchsorted(totals, drawn, side="right")
+    return queue.buffer.take(stops[streams] - totals[streams] + drawn, stream=streams)
+
+
+def draw_groups(
+    queue: Queue,
     size: int,
     replace: bool,
+    ranks: slice | None,
     key: str,
     length: int | None,
     sliced: bool,
-) -> list[Any]:
-    """The ids of whole groups, or of a window of each. It reads the key of every row, twice."""
-    counts: dict[Any, int] = {}
-    for _, names, inverse in _names(buffer, span, key):
-        for name, count in zip(names, np.bincount(inverse).tolist(), strict=True):
-            counts[name] = counts.get(name, 0) + count
-    fitting = [name for name, count in counts.items() if count >= (length or 1)]
-    drawn = _drawn(fitting, size, replace, "group")
-    members: dict[Any, list[Any]] = {name: [] for name in drawn}
-    for batch, names, inverse in _names(buffer, span, key):
-        for place, name in enumerate(names):
-            if name in members:
-                members[name].append(
-                    np.stack([at(batch, NUMBER), batch["_id"]])[:, inverse == place]
-                )
-    found = []
-    for name in drawn:
-        numbers, ids = np.concatenate(members[name], axis=1)
-        found.append(ids[np.argsort(numbers)][_window(len(ids), length, sliced)])
-    return found
+) -> list[dict[str, Any]]:
+    """A batch for each of `size` groups of equal `meta[key]`: all of it, or `length` rows."""
+    buffer = queue.buffer
+    schema = buffer.schema
+    if schema is not None and key not in schema[OWN]["meta"]:
+        raise ArgumentError(
+            f"the transitions have no meta[{key!r}] to group by; "
+            "data_pusher(..., group_by_env=True) gives them meta['env']"
+        )
+    is_usual = key == "env" and replace and ranks is None and not sliced
+    if is_usual and length and length <= queue.longest_window() and not queue.is_weighted:
+        with suppress(NotEnoughDataError):  # Only the scan below can be sure of that.
+            batch = buffer.sample_sequences(size, length)
+            return [trees.rows_of(batch, window) for window in range(size)]
+
+    counts: Counter[Any] = Counter()
+    for _, groups, membership in _grouped(queue, ranks, key):
+        counts.update(dict(zip(groups, np.bincount(membership).tolist(), strict=True)))
+    long_enough = [group for group, count in counts.items() if count >= (length or 1)]
+    drawn = _drawn(long_enough, size, replace, "group")
+    ids = _members(queue, ranks, key, drawn)
+    return [buffer.get(_window(ids[group], length, sliced)) for group in drawn]
 
 
-def _window(count: int, length: int | None, sliced: bool) -> slice:
-    if not length:
-        return slice(None)
-    last = count - length
-    start = random.randrange(count) // length * length if sliced else random.randint(0, last)
-    start = min(start, last)
-    return slice(start, start + length)
+def _members(queue: Queue, ranks: slice | None, key: str, wanted: list[Any]) -> dict[Any, Any]:
+    """The ids in each group, oldest first. It scans again, since all may not fit in memory."""
+    numbers: dict[Any, list[Int64s]] = {group: [] for group in wanted}
+    ids: dict[Any, list[Int64s]] = {group: [] for group in wanted}
+    for batch, groups, membership in _grouped(queue, ranks, key):
+        for place, group in enumerate(groups):
+            if group in ids:
+                is_member = membership == place
+                numbers[group].append(batch[OWN]["number"][is_member])
+                ids[group].append(batch["_id"][is_member])
+    return {
+        group: np.concatenate(ids[group])[np.argsort(np.concatenate(numbers[group]))]
+        for group in ids
+    }
 
 
-def _names(buffer: ReplayBuffer, span: Span, key: str) -> Iterator[tuple[Any, list[Any], Any]]:
-    """For each chunk of rows: their ids and numbers, their groups, and which each row is in."""
-    path = f"{OWN}/meta/{key}"
-    for stream, (start, stop) in enumerate(zip(*span, strict=True)):
+def _grouped(queue: Queue, ranks: slice | None, key: str) -> Iterator[tuple[Any, list[Any], Any]]:
+    """For each chunk of rows: their ids and numbers, their groups, and which of those each is in.
+
+    A group is a run and a value of the key.
+    """
+    for stream, (start, stop) in enumerate(zip(*_bounds(queue, ranks), strict=True)):
         for serials in chunks(start, stop):
-            values = column(buffer, path, serials, stream).reshape(len(serials))
-            batch = buffer.take(serials, stream=stream, fields=[NUMBER, RUN])
-            values, which = np.unique(values, return_inverse=True)
-            pairs = at(batch, RUN).astype(np.int64) * len(values) + which
-            pairs, inverse = np.unique(pairs, return_inverse=True)
-            runs, which = np.divmod(pairs, len(values))
-            yield batch, list(zip(runs.tolist(), values[which].tolist(), strict=True)), inverse
+            batch = queue.buffer.take(serials, stream=stream, fields=[NUMBER, RUN])
+            runs = batch[OWN]["run"].astype(np.int64)
+            values = column(queue.buffer, f"{OWN}/meta/{key}", serials, stream).reshape(len(runs))
+            _, value_codes = np.unique(values, return_inverse=True)
+            codes = runs * len(values) + value_codes
+            _, firsts, membership = np.unique(codes, return_index=True, return_inverse=True)
+            groups = list(zip(runs[firsts].tolist(), values[firsts].tolist(), strict=True))
+            yield batch, groups, membership
 
 
-def _drawn(population: Any, size: int, replace: bool, what: str) -> list[Any]:
+def _window(ids: Any, length: int | None, sliced: bool) -> Any:
+    if not length:
+        return ids
+    last_start = len(ids) - length
+    if sliced:
+        start = min(random.randrange(len(ids)) // length * length, last_start)
+    else:
+        start = random.randint(0, last_start)
+    return ids[start : start + length]
+
+
+def _bounds(queue: Queue, ranks: slice | None) -> tuple[Int64s, Int64s]:
+    """The serial numbers at which those ranks start and stop in each stream."""
+    if ranks is None:
+        return queue.buffer.bounds()
+    start, stop, step = ranks.indices(len(queue.buffer))
+    if step != 1:
+        raise UnsupportedError("sample_range cannot have a step")
+    return queue.serials_at(start), queue.serials_at(max(start, stop))
+
+
+def _drawn(population: Any, size: int, replace: bool, noun: str) -> list[Any]:
     if len(population) < (1 if replace else size):
-        raise NotEnoughDataError(f"cannot draw {counted(size, what)} from {len(population)}")
+        raise NotEnoughDataError(f"cannot draw {counted(size, noun)} from {len(population)}")
     return random.choices(population, k=size) if replace else random.sample(population, size)

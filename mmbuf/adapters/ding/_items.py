@@ -13,6 +13,7 @@ from treevalue import TreeValue
 from treevalue.tree.common import TreeStorage
 
 from ...errors import SchemaError, UnsupportedError
+from ..common import to_array, to_tensor
 
 # The field beside the transition's own. It has `meta`, `kinds`, `number`, `run` and `power`.
 OWN = "ding"
@@ -31,11 +32,11 @@ def encode(data: Any, meta: Mapping[str, Any]) -> dict[str, Any]:
             f"{type(data).__name__}; push an episode's steps one by one"
         )
     kinds: list[int] = []
-    fields: dict[str, Any] = _plain(data, kinds)
-    for name in fields:  # mmbuf would take `_first` and its like for marks, and not store them.
+    fields: dict[str, Any] = _plain(data, "data", kinds)
+    for name in fields:  # mmbuf would take `_first` and its like for row flags, and not store them.
         if name == OWN or str(name).startswith("_"):
             raise SchemaError(f"a transition may not have a field named {name!r}")
-    fields[OWN] = {"meta": _plain(meta, kinds), "kinds": np.array(kinds, np.uint8)}
+    fields[OWN] = {"meta": _plain(meta, "meta", kinds), "kinds": np.array(kinds, np.uint8)}
     return fields
 
 
@@ -44,28 +45,29 @@ def decode(batch: dict[str, Any]) -> list[Any]:
     own = batch[OWN]
     fields = _sorted({key: batch[key] for key in batch if key != OWN and key[:1] != "_"})
     meta, items = _sorted(own["meta"]), []
-    for row, (row_id, listed) in enumerate(
-        zip(batch["_id"].tolist(), own["kinds"].tolist(), strict=True)
-    ):
-        kinds = iter(listed)
+    kinds_by_row = own["kinds"].tolist()
+    for row, row_id in enumerate(batch["_id"].tolist()):
+        kinds = iter(kinds_by_row[row])
         data = _typed(fields, row, kinds)
         items.append(BufferedData(data, str(row_id), _typed(meta, row, kinds)))
     return items
 
 
-def _plain(node: Any, kinds: list[int]) -> Any:
+def _plain(node: Any, name: str, kinds: list[int]) -> Any:
+    """Dicts, tuples and arrays. The kind of each node is appended to `kinds`."""
     if isinstance(node, torch.Tensor):
         kinds.append(_Kind.TENSOR)
-        if node.dtype == torch.bfloat16:
-            raise UnsupportedError("bfloat16 tensors are not supported; push float32 or float16")
-        return node.detach().cpu().numpy()
+        try:
+            return node.numpy(force=True)  # in under a third of the time of `to_array`
+        except TypeError:  # as for bfloat16
+            return to_array(node, name)
     if isinstance(node, Mapping | TreeValue):
         kind = _Kind.EASY_DICT if isinstance(node, EasyDict) else _Kind.DICT
         kinds.append(_Kind.TREE if isinstance(node, ttorch.Tensor) else kind)
-        return {key: _plain(node[key], kinds) for key in sorted(node.keys(), key=str)}
+        return {key: _plain(node[key], key, kinds) for key in sorted(node.keys(), key=str)}
     if isinstance(node, tuple | list):
         kinds.append(_Kind.LIST if isinstance(node, list) else _Kind.TUPLE)
-        return tuple([_plain(child, kinds) for child in node])
+        return tuple([_plain(child, name, kinds) for child in node])
     if node is None:
         kinds.append(_Kind.NONE)
         return np.empty(0, bool)
@@ -82,9 +84,10 @@ def _sorted(node: Any) -> Any:
 
 
 def _typed(node: Any, row: int, kinds: Iterator[int]) -> Any:
+    """The inverse of `_plain`, for one row."""
     kind = next(kinds)
     if kind == _Kind.TENSOR:
-        return torch.from_numpy(node[row, ...])
+        return to_tensor(node[row, ...])
     if isinstance(node, tuple):
         members = [_typed(child, row, kinds) for child in node]
         return members if kind == _Kind.LIST else tuple(members)
@@ -96,4 +99,6 @@ def _typed(node: Any, row: int, kinds: Iterator[int]) -> Any:
         return EasyDict(tree) if kind == _Kind.EASY_DICT else tree
     if kind == _Kind.PYTHON:
         return node[row].tolist()
-    return None if kind == _Kind.NONE else node[row] if kind == _Kind.SCALAR else node[row, ...]
+    if kind == _Kind.NONE:
+        return None
+    return node[row] if kind == _Kind.SCALAR else node[row, ...]
