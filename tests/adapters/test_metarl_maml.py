@@ -113,6 +113,8 @@ def test_a_receipt_and_the_store_pickle_small(store):
     receipt = store.add(0, collected(range(30)))
     pickled = pickle.dumps((store, receipt))
     assert len(pickled) < 1000
+    for private in (b"_maml", b"common"):
+        assert private not in pickled + pickle.dumps(store.get(receipt))
     other, receipt = pickle.loads(pickled)
     with other:
         assert numbers_in(other.get(receipt)) == list(range(30))

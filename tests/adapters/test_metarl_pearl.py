@@ -1,3 +1,4 @@
+import errno
 import pickle
 from types import SimpleNamespace
 
@@ -6,6 +7,7 @@ import pytest
 from gymnasium import spaces
 from helpers import assert_same, assert_uniform
 
+import mmbuf
 from mmbuf import errors
 from mmbuf.adapters.metarl import MultiTaskReplayBuffer
 
@@ -97,9 +99,41 @@ def test_a_resumed_buffer_draws_as_before(buffer, folder):
             ring.assert_matches(resumed, task, 1)
     with pytest.raises(errors.ArgumentError, match="same order"):
         MultiTaskReplayBuffer(ROOM, ENV, sorted(TASKS), path=folder, resume=True)
+
+
+@pytest.mark.parametrize("save", [mmbuf.checkpoint, mmbuf.export_hdf5])
+def test_a_saved_copy_knows_its_tasks(buffer, tmp_path, save):
+    buffer.add_path(2, rollout(0, 3))
+    save(buffer.mmbuf, tmp_path / "saved")
+    mmbuf.import_archive(tmp_path / "saved", copy := tmp_path / "copy").close()
+    with pytest.raises(errors.ArgumentError, match="same order"):
+        MultiTaskReplayBuffer(ROOM, ENV, sorted(TASKS), path=copy, resume=True)
+    with MultiTaskReplayBuffer(ROOM, ENV, TASKS, path=copy, resume=True) as resumed:
+        assert resumed.num_steps_can_sample(2) == 3
+
+
+def test_the_tasks_of_format_1_are_taken_over_whole_or_not_at_all(folder, monkeypatch):
+    def resume(tasks):
+        MultiTaskReplayBuffer(ROOM, ENV, tasks, path=folder, resume=True).close()
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "the disk is full")
+
+    resume(TASKS)
+    (folder / "attributes.json").unlink()
     (folder / "tasks.json").write_text("[")
     with pytest.raises(errors.FormatError, match="damaged"):
-        MultiTaskReplayBuffer(ROOM, ENV, TASKS, path=folder, resume=True)
+        resume(TASKS)
+    (folder / "tasks.json").write_text('["7", "2", "5"]')
+    with monkeypatch.context() as patch:
+        patch.setattr("mmbuf.storage.system.replace", fail)
+        with pytest.raises(errors.DiskError, match="full"):
+            resume(TASKS)
+    assert not (folder / "attributes.json").exists()
+    resume(TASKS)
+    (folder / "tasks.json").unlink()
+    with pytest.raises(errors.ArgumentError, match="same order"):
+        resume(sorted(TASKS))
 
 
 def test_only_a_resumed_run_takes_over_steps_and_it_starts_an_episode(buffer, folder):

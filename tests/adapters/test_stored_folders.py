@@ -158,7 +158,8 @@ def test_a_folder_resumes_and_goes_on(stored, tmp_path, name):
 
 def test_pearls_tasks_are_recognized(stored, folder):
     mmbuf.import_archive(stored / "pearl.h5", folder).close()
-    shutil.copy(stored / "pearl-tasks.json", folder / "tasks.json")
+    if stored.name == "version-1":  # Later exports hold them.
+        shutil.copy(stored / "pearl-tasks.json", folder / "tasks.json")
     with pytest.raises(errors.ArgumentError, match="same order"):
         open_pearl(folder, (7, "left"))
     with open_pearl(folder) as buffer:
@@ -211,7 +212,6 @@ def store(target):
     buffers = {name: filled(*calls) for name, calls in FOLDERS.items()}
     for name, buffer in buffers.items():
         mmbuf.export_hdf5(buffer.mmbuf, target / f"{name}.h5", layout="compact")
-    shutil.copy(buffers["pearl"].mmbuf.path / "tasks.json", target / "pearl-tasks.json")
     with open_maml(None) as maml:
         receipt = [add_maml(maml, number) for number in range(3)][-1]
         (target / "maml.pkl").write_bytes(pickle.dumps((receipt, maml.get(receipt)), 4))

@@ -1,6 +1,6 @@
 """Episodes of several tasks, which MAML's workers write and its trainer reads.
 
-Pickles name `Receipt` and `Episodes`, so they must stay in this module.
+Pickles of format 1 name this module, so its classes must stay importable from it.
 """
 
 import copy
@@ -12,9 +12,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ...arguments import PathArgument, absolute, counted, real_number, switch, whole_number
+from ...arguments import PathArgument, counted, real_number, switch, whole_number
 from ...errors import (
     ArgumentError,
     BusyError,
@@ -23,15 +22,23 @@ from ...errors import (
     SchemaError,
     UnsupportedError,
 )
-from .._backing import Settings, holds_buffer, open_buffer
-from ..common import rows_of
+from ...fields.trees import rows_of
+from ...fields.values import Array
+from ..common import Folder, FolderOwner, Settings, to_array, to_tensor
 
-_Rows = dict[str, NDArray[Any]]
+_Rows = dict[str, Array]
 _Result = TypeVar("_Result")
 
 _PATIENCE_SECONDS = 60
 _MOST_DRAWS = 100
 _CHECKED = "action", "reward", "advantage"
+# For each stored field, the attribute of `BatchEpisodes` that it comes from.
+_ATTRIBUTES = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "advantage": "advantages",
+}
 
 
 class Receipt(NamedTuple):
@@ -51,11 +58,11 @@ class Episodes:
         self.lengths = [len(episode["reward"]) for episode in episodes]
         self.batch_size, self.device, self.logs = len(episodes), device, dict(logs)
 
-        def padded(columns: list[NDArray[Any]]) -> torch.Tensor:
+        def padded(columns: list[Array]) -> torch.Tensor:
             array = np.zeros((len(self), len(columns), *columns[0].shape[1:]), np.float32)
             for number, column in enumerate(columns):
                 array[: len(column), number] = column
-            return torch.from_numpy(array).to(device)
+            return to_tensor(array, device)
 
         self.observations, self.actions, self.rewards, self.returns, self.advantages = (
             padded([episode[name] for episode in episodes])
@@ -78,7 +85,7 @@ class Episodes:
         raise UnsupportedError("stored episodes do not change; compute advantages before add()")
 
 
-class EpisodeStore:
+class EpisodeStore(FolderOwner):
     """Keeps the newest `steps_per_task` steps of each of `tasks` tasks, numbered from zero.
 
     Pass it to the workers: any of them may add to any task. To go on with the episodes in
@@ -99,19 +106,16 @@ class EpisodeStore:
         store_as: Any = None,
         compress: str | None = None,
     ) -> None:
-        capacity, self._device = None, torch.device(device)
-        if tasks is not None or steps_per_task is not None or path is None:
+        self._device, capacity = torch.device(device), None
+        is_reopening = tasks is None and steps_per_task is None and path is not None
+        if not is_reopening:
             tasks = whole_number("tasks", tasks, 1)
             capacity = tasks * whole_number("steps_per_task", steps_per_task, 1)
-        elif not holds_buffer(absolute(path)):
-            why = "there is no store here; give tasks and steps_per_task to create one"
-            raise NotFoundError(errno.ENOENT, why, str(absolute(path)))
-        self.mmbuf = open_buffer(
-            self,
+        self._folder = Folder(
             path,
-            capacity,
-            resume=switch("resume", resume) or capacity is None,
+            resume=switch("resume", resume) or is_reopening,
             arguments=_arguments,
+            capacity=capacity,
             streams=tasks,
             memory=memory,
             seed=seed,
@@ -119,19 +123,23 @@ class EpisodeStore:
             store_as=store_as,
             compress=compress,
         )
+        if is_reopening and not self._folder.exists():
+            why = "there is no store here; give tasks and steps_per_task to create one"
+            raise NotFoundError(errno.ENOENT, why, str(self._folder.path))
+        _ = self.mmbuf  # Workers must find it open, and so share one folder.
 
     def add(self, task: int, episodes: Any) -> Receipt:
         """Durably store a `BatchEpisodes` whose advantages have been computed."""
         stream, rows = self._stream(task), _unpadded(episodes)
-        count, room = len(rows["done"]), self.mmbuf.capacity // self.mmbuf.streams
-        if count > room:
+        count, most = len(rows["done"]), self.mmbuf.capacity // self.mmbuf.streams
+        if count > most:
             raise ArgumentError(
-                f"the episodes have {counted(count, 'step')}, but steps_per_task is {room:,}"
+                f"the episodes have {counted(count, 'step')}, but steps_per_task is {most:,}"
             )
         logs = dict(getattr(episodes, "logs", {}))
         # A handle keeps a stream until it closes, and another worker may get this task next.
         with copy.copy(self.mmbuf) as writer:
-            _in_turn(lambda: writer.extend(rows, stream=stream))
+            _when_free(lambda: writer.extend(rows, stream=stream))
             stop = int(writer.bounds()[1][stream])
             stored = writer.take(np.arange(stop - count, stop), stream=stream, fields=_CHECKED)
         return Receipt(stream, stop - count, stop, logs, _checksum(stored))
@@ -142,7 +150,8 @@ class EpisodeStore:
             raise ArgumentError(f"get takes what add returned, not {receipt!r}")
         rows = self.mmbuf.take(np.arange(receipt.start, receipt.stop), stream=receipt.task)
         stops = (np.flatnonzero(rows["done"]) + 1).tolist()
-        if stops[-1:] != [len(rows["done"])] or receipt.checksum not in (None, _checksum(rows)):
+        ends_episode = stops[-1:] == [len(rows["done"])]
+        if not ends_episode or receipt.checksum not in (None, _checksum(rows)):
             raise ArgumentError(f"this receipt is not from the store in {self.mmbuf.path}")
         spans = map(slice, [0, *stops], stops)
         return Episodes([rows_of(rows, span) for span in spans], self._device, receipt.logs)
@@ -156,7 +165,8 @@ class EpisodeStore:
             batch = self.mmbuf.sample_episodes(n, replace=replace, stream=stream)
             for number in np.flatnonzero(batch["done"].any(axis=1)):
                 key = len(chosen) if replace else batch["_id"][number, 0]
-                chosen[key] = rows_of(batch, (number, slice(batch["_mask"][number].sum())))
+                length = batch["_mask"][number].sum()
+                chosen[key] = rows_of(batch, np.s_[number, :length])
                 if len(chosen) == n:
                     return Episodes(list(chosen.values()), self._device, {})
         raise NotEnoughDataError(f"task {stream} has too few whole episodes to draw {n:,}")
@@ -164,16 +174,17 @@ class EpisodeStore:
     def clear(self, task: int | None = None) -> None:
         """Drop the episodes of one task, or of all."""
         stream = None if task is None else self._stream(task)
-        _in_turn(lambda: self.mmbuf.clear(stream))
+        _when_free(lambda: self.mmbuf.clear(stream))
 
-    def close(self) -> None:
-        self.mmbuf.close()
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle is a handle to the same folder, so that it can also go through a queue."""
+        state = {**vars(self), "mmbuf": self.mmbuf}
+        del state["_folder"]
+        return state
 
-    def __enter__(self) -> "EpisodeStore":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._folder = Folder.around(vars(self).pop("mmbuf"))
 
     def _stream(self, task: Any) -> int:
         if isinstance(task, Mapping):
@@ -190,7 +201,7 @@ def _checksum(rows: _Rows) -> int:
     return zlib.crc32(b"".join(rows[name].tobytes() for name in _CHECKED))
 
 
-def _in_turn(write: Callable[[], _Result]) -> _Result:
+def _when_free(write: Callable[[], _Result]) -> _Result:
     """Wait for a worker that is adding to the same task."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
@@ -211,13 +222,8 @@ def _unpadded(episodes: Any) -> _Rows:
         lengths = np.array([whole_number("a length", each, 1) for each in episodes.lengths], int)
         gamma = np.float32(real_number("gamma", episodes.gamma, 1))
         padded = {
-            name: torch.as_tensor(getattr(episodes, attribute)).detach().cpu().float().numpy()
-            for name, attribute in [
-                ("obs", "observations"),
-                ("action", "actions"),
-                ("reward", "rewards"),
-                ("advantage", "advantages"),
-            ]
+            name: to_array(torch.as_tensor(getattr(episodes, attribute)).float(), name)
+            for name, attribute in _ATTRIBUTES.items()
         }
     except (AttributeError, TypeError, ValueError) as error:
         raise ArgumentError(f"add takes a BatchEpisodes with its advantages: {error}") from error
@@ -226,7 +232,8 @@ def _unpadded(episodes: Any) -> _Rows:
     steps = np.arange(lengths.max())[:, np.newaxis]
     mask = steps < lengths
     for name, array in padded.items():
-        if (array.shape[:2] if name in ("obs", "action") else array.shape) != mask.shape:
+        leading = array.shape[:2] if name in ("obs", "action") else array.shape
+        if leading != mask.shape:
             raise SchemaError(
                 f"field {name!r} has shape {array.shape}, but by the lengths [T, B] is {mask.shape}"
             )

@@ -4,11 +4,9 @@ import json
 import pickle
 import zlib
 from collections.abc import Hashable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ... import ReplayBuffer
 from ...arguments import PathArgument, whole_number
@@ -20,13 +18,16 @@ from ...errors import (
     UnsupportedError,
     disk_errors,
 )
-from .._backing import Settings, open_buffer
-from ..common import Ring
+from ...fields.trees import rows_of
+from ...fields.values import Array
+from ..common import Folder, FolderOwner, Ring, Settings
 
-_Batch = dict[str, NDArray[Any]]
+_Batch = dict[str, Array]
+
+_TASKS_ATTRIBUTE = "pearl_tasks"
 
 
-class MultiTaskReplayBuffer:
+class MultiTaskReplayBuffer(FolderOwner):
     """Keeps the newest `max_replay_buffer_size` steps of each task.
 
     Plain batches are drawn with `np.random`, and equal PEARL's from the same seed.
@@ -50,16 +51,15 @@ class MultiTaskReplayBuffer:
         names = list(dict.fromkeys(tasks))
         if not names:
             raise ArgumentError("tasks is empty")
-        self.env, form = env, _Form(env)
-        self.mmbuf = open_buffer(
-            self,
+        self.env, fields = env, _EnvFields(env)
+        self._folder = Folder(
             path,
-            size * len(names),
             resume=resume,
             arguments=_arguments,
+            capacity=size * len(names),
             streams=len(names),
             memory=memory,
-            schema=form.schema,
+            schema=fields.schema,
             # For sequences. A draw from `np.random` would put it out of step with PEARL's.
             seed=zlib.crc32(pickle.dumps(np.random.get_state())),
             frame_stack=frame_stack,
@@ -67,12 +67,12 @@ class MultiTaskReplayBuffer:
             compress=compress,
         )
         try:
-            _agree_on_tasks(self.mmbuf.path / "tasks.json", [str(name) for name in names])
+            _agree_on_tasks(self.mmbuf, [str(name) for name in names])
         except BaseException:
-            self.mmbuf.close()
+            self.close()
             raise
         self.task_buffers = {
-            name: _TaskBuffer(self.mmbuf, stream, name, form) for stream, name in enumerate(names)
+            name: _TaskBuffer(self.mmbuf, stream, name, fields) for stream, name in enumerate(names)
         }
 
     def add_sample(
@@ -108,15 +108,6 @@ class MultiTaskReplayBuffer:
     def clear_buffer(self, task: Hashable) -> None:
         self._of(task).clear()
 
-    def close(self) -> None:
-        self.mmbuf.close()
-
-    def __enter__(self) -> "MultiTaskReplayBuffer":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(
             "a pickle of this buffer would hold none of its steps: turn off save_replay_buffer "
@@ -133,9 +124,12 @@ class MultiTaskReplayBuffer:
 class _TaskBuffer:
     """One task's stream. PEARL's training loop reaches it through `task_buffers`."""
 
-    def __init__(self, buffer: ReplayBuffer, stream: int, task: Hashable, form: "_Form") -> None:
-        self._buffer, self._stream, self._task, self._form = buffer, stream, task, form
-        self._room, self._is_first = buffer.capacity // buffer.streams, True
+    def __init__(
+        self, buffer: ReplayBuffer, stream: int, task: Hashable, fields: "_EnvFields"
+    ) -> None:
+        self._buffer, self._stream, self._task, self._fields = buffer, stream, task, fields
+        self._size = buffer.capacity // buffer.streams
+        self._is_first = True  # The next step starts an episode.
         self._origin = self._ring().origin
 
     def add_sample(
@@ -155,11 +149,11 @@ class _TaskBuffer:
             "next_observations": [next_observation],
             "env_infos": [kwargs.get("env_info", {})],
         }
-        self._extend(self._form.rows(path))
+        self._extend(self._fields.rows(path))
 
     def add_path(self, path: Mapping[str, Any]) -> None:
-        rows = self._form.rows(path)
-        rows["truncated"][-1:] = rows["terminated"][-1:] == 0
+        rows = self._fields.rows(path)
+        rows["truncated"][-1:] = rows["terminated"][-1:] == 0  # A path is a whole episode.
         self._extend(rows)
         self.terminate_episode()
 
@@ -174,12 +168,13 @@ class _TaskBuffer:
         return _as_pearl(self._buffer.take(serials, stream=self._stream))
 
     def random_sequence(self, batch_size: int) -> _Batch:
-        missing, parts = whole_number("batch_size", batch_size, 1), list[_Batch]()
+        missing = whole_number("batch_size", batch_size, 1)
+        parts: list[_Batch] = []
         while missing:
             # Doubling takes few calls for short episodes, and reads little in vain for long ones.
-            drawn = self._buffer.sample_episodes(1 << len(parts), stream=self._stream)
+            drawn = self._buffer.sample_episodes(2 ** len(parts), stream=self._stream)
             steps = tuple(axis[:missing] for axis in np.nonzero(drawn["_mask"]))
-            parts.append(_as_pearl({name: array[steps] for name, array in drawn.items()}))
+            parts.append(_as_pearl(rows_of(drawn, steps)))
             missing -= len(steps[0])
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
@@ -194,7 +189,7 @@ class _TaskBuffer:
 
     def _ring(self, origin: int = 0) -> Ring:
         oldest, ends = self._buffer.bounds()
-        return Ring.in_step(oldest[[self._stream]], ends[[self._stream]], self._room, origin)
+        return Ring.in_step(oldest[[self._stream]], ends[[self._stream]], self._size, origin)
 
     def _extend(self, rows: _Batch) -> None:
         if count := len(rows["reward"]):
@@ -203,16 +198,17 @@ class _TaskBuffer:
             self._is_first = False
 
 
-class _Form:
+class _EnvFields:
     """How an environment's steps are stored: flat and in float64, as PEARL has them."""
 
     def __init__(self, env: Any) -> None:
-        self._obs, self._action = _width(env.observation_space), _width(env.action_space)
+        self._obs_width = _width(env.observation_space)
+        self._action_width = _width(env.action_space)
         self._is_discrete = _is_discrete(env.action_space)
-        obs = (self._obs,), "float64"
+        obs = (self._obs_width,), "float64"
         self.schema = {
             "obs": obs,
-            "action": ((self._action,), "float64"),
+            "action": ((self._action_width,), "float64"),
             "reward": "float64",
             "sparse_reward": "float64",
             "next_obs": obs,
@@ -228,25 +224,26 @@ class _Form:
             raise SchemaError("env_infos must be a list with a dict for each step")
         sparse = {"env_infos": [info.get("sparse_reward", 0) for info in infos]}
         return {
-            "obs": _table(path, "observations", count, self._obs),
+            "obs": _table(path, "observations", count, self._obs_width),
             "action": self._actions(path, count),
             "reward": rewards,
             "sparse_reward": _table(sparse, "env_infos", count, 1)[:, 0],
-            "next_obs": _table(path, "next_observations", count, self._obs),
+            "next_obs": _table(path, "next_observations", count, self._obs_width),
             "terminated": _table(path, "terminals", count, 1)[:, 0],
             "truncated": np.zeros(count, bool),
         }
 
-    def _actions(self, path: Mapping[str, Any], count: int) -> NDArray[Any]:
+    def _actions(self, path: Mapping[str, Any], count: int) -> Array:
         if not self._is_discrete or np.size(path.get("actions", ())) != count:
-            return _table(path, "actions", count, self._action)
-        one_hot: NDArray[Any] = _table(path, "actions", count, 1) == np.arange(self._action)
+            return _table(path, "actions", count, self._action_width)
+        one_hot: Array = _table(path, "actions", count, 1) == np.arange(self._action_width)
         if not one_hot.any(axis=1).all():
-            raise SchemaError(f"actions must be whole numbers from 0 to {self._action - 1}")
+            raise SchemaError(f"actions must be whole numbers from 0 to {self._action_width - 1}")
         return one_hot
 
 
-def _table(path: Mapping[str, Any], key: str, rows: int | None, width: int) -> NDArray[Any]:
+def _table(path: Mapping[str, Any], key: str, rows: int | None, width: int) -> Array:
+    """`path[key]` in the shape (rows, width)."""
     if key not in path:
         raise SchemaError(f"the path has no {key!r}")
     try:
@@ -297,18 +294,24 @@ def _arguments(settings: Settings) -> dict[str, Any]:
     return found
 
 
-def _agree_on_tasks(file: Path, tasks: list[str]) -> None:
+def _agree_on_tasks(buffer: ReplayBuffer, tasks: list[str]) -> None:
     """Streams are only numbered, so other tasks or another order would get each other's steps."""
-    with disk_errors(file):
-        if not (text := file.read_bytes() if file.exists() else b""):
-            file.write_text(json.dumps(tasks))
-            return
-    try:
-        stored = json.loads(text)
-    except ValueError as error:
-        raise FormatError(f"{file} is damaged; delete it to accept the tasks as given") from error
-    if stored != tasks:
+    recorded = buffer.attributes.get(_TASKS_ATTRIBUTE)
+    stored = recorded or _tasks_of_format_1(buffer)
+    if stored not in (None, tasks):
         raise ArgumentError(
-            f"the buffer in {file.parent} has the tasks {stored}, not {tasks}; "
+            f"the buffer in {buffer.path} has the tasks {stored}, not {tasks}; "
             "give the same ones in the same order, or use another folder"
         )
+    if recorded is None:
+        buffer.set_attributes({_TASKS_ATTRIBUTE: tasks})
+
+
+def _tasks_of_format_1(buffer: ReplayBuffer) -> Any:
+    file = buffer.path / "tasks.json"
+    with disk_errors(file):
+        text = file.read_bytes() if file.exists() else b""
+    try:
+        return json.loads(text) if text else None  # A kill could leave the file empty.
+    except ValueError as error:
+        raise FormatError(f"{file} is damaged; delete it to accept the tasks as given") from error
