@@ -3,11 +3,12 @@
 It is the only part of the adapters that imports mmbuf's internals, and it imports no framework.
 """
 
+from ...fields.trees import rows_of
 from ...fields.values import to_array, to_tensor
 from ...storage.files.temporary import scratch_folder
 from ...storage.system import write_durably
 from .arrays import LazyArray, checked_indices, refuse_rewrite
-from .columns import at, chunks, column, greatest_priority, rows_of, search
+from .columns import at, chunks, column, greatest_priority, search
 from .folder import Folder, FolderOwner
 from .frameworks import import_framework, require_version
 from .ring import Ring

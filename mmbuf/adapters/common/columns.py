@@ -1,4 +1,4 @@
-"""Cutting batches, and searching a few fields of a buffer with no index in memory."""
+"""Reading and searching a few fields of a buffer with no index in memory."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ... import ReplayBuffer
-from ...fields import trees
 
 _CHUNK_ROWS = 16_384
 
@@ -20,11 +19,6 @@ def at(batch: Any, path: str) -> Any:
     for key in path.split("/"):
         batch = batch[key]
     return batch
-
-
-def rows_of(batch: Any, index: Any) -> Any:
-    """Each array of a nested batch, at the same index."""
-    return trees.transform(batch, lambda _, array: array[index])
 
 
 def search(buffer: ReplayBuffer, path: str, values: Any, stream: Any = 0) -> Any:
