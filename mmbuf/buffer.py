@@ -130,10 +130,18 @@ class ReplayBuffer(BaseBuffer):
         """Flush, and let go of the folder. Batches stay valid. Closing twice is harmless."""
         self._handle.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[str, bool, int | None, str]:
         """A pickle is a handle to the same folder, and holds no rows."""
         store = self._handle.store
-        return _reopen, (str(self.path), store.writable, store.budget.total, store.manifest.lineage)
+        return str(self.path), store.writable, store.budget.total, store.manifest.lineage
+
+    def __setstate__(self, state: tuple[str, bool, int | None, str]) -> None:
+        path, writable, memory, lineage = state
+        store = Store(Path(path), Budget(memory), writable=writable)
+        if store.manifest.lineage != lineage:
+            store.close()
+            raise FormatError(f"{path} now holds another buffer than the one that was pickled")
+        self._adopt(store, None, is_copy=True)
 
     def __repr__(self) -> str:
         return f"ReplayBuffer({str(self.path)!r}, {self._capacity}, streams={self._streams})"
@@ -222,14 +230,10 @@ def open(
     return buffer
 
 
-def _reopen(path: str, writable: bool, memory: int | None, lineage: str) -> ReplayBuffer:
-    """Pickles name this function, so it must stay where and as it is."""
-    store = Store(Path(path), Budget(memory), writable=writable)
-    if store.manifest.lineage != lineage:
-        store.close()
-        raise FormatError(f"{path} now holds another buffer than the one that was pickled")
+def _reopen(*state: Any) -> ReplayBuffer:
+    """Pickles of format 1 name this function, so it must stay."""
     buffer = ReplayBuffer.__new__(ReplayBuffer)
-    buffer._adopt(store, None, is_copy=True)
+    buffer.__setstate__(state)
     return buffer
 
 

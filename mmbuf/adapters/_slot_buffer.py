@@ -14,9 +14,7 @@ from gymnasium import spaces
 
 from ..arguments import PathArgument, whole_number
 from ..errors import NotEnoughDataError, SchemaError, UnsupportedError
-from ..fields import trees
-from ..fields.values import Array
-from .common import Folder, FolderOwner, LazyArray, Save, Settings, to_tensor
+from .common import Array, Folder, FolderOwner, LazyArray, Save, Settings, to_tensor, trees
 
 FLAGS = ("terminated", "truncated")
 FIELDS = ("obs", "action", "reward", "next_obs", *FLAGS)

@@ -17,9 +17,7 @@ import torch
 
 from ..arguments import PathArgument, whole_number
 from ..errors import BusyError, ClosedError, SchemaError, UnsupportedError
-from ..fields.trees import rows_of
-from ..fields.values import Array, fit
-from .common import Folder, FolderOwner, Settings, to_array, to_tensor
+from .common import Array, Folder, FolderOwner, Settings, fit, to_array, to_tensor, trees
 
 __all__ = ["SharedData"]
 
@@ -158,7 +156,7 @@ class SharedData(FolderOwner):
         """A full disk may take some environments' rows, which a repeated call must leave out."""
         envs, ends = self._unstored, self.mmbuf.bounds()[1]
         if len(envs) < len(ends):
-            rows = rows_of(rows, envs)
+            rows = trees.rows_of(rows, envs)
         try:
             self.mmbuf.add_batch(rows, streams=envs)
         except BusyError:  # What the streams have gained is another actor's.

@@ -11,8 +11,7 @@ import numpy as np
 from .. import ReplayBuffer
 from ..arguments import counted
 from ..errors import ArgumentError
-from ..fields import trees
-from .common import import_framework, to_array
+from .common import import_framework, to_array, trees
 
 import_framework("gymnasium", "1.1", "2")
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from ..arguments import PathArgument, counted, whole_number
 from ..errors import NotEnoughDataError, SchemaError
-from ..fields.values import Array
-from .common import Folder, FolderOwner, to_array
+from .common import Array, Folder, FolderOwner, to_array
 
 __all__ = ["Buffer"]
 

@@ -16,7 +16,6 @@ import torch
 
 from ..arguments import PathArgument, counted, real_number, whole_number
 from ..errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError
-from ..fields import trees
 from .common import (
     Folder,
     FolderOwner,
@@ -29,6 +28,7 @@ from .common import (
     search,
     to_array,
     to_tensor,
+    trees,
 )
 
 __all__ = ["PrioritizedReplayBuffer", "ReplayBuffer"]

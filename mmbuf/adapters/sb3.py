@@ -23,9 +23,8 @@ from stable_baselines3.common.utils import get_device
 
 from ..arguments import PathArgument, absolute, real_number, whole_number
 from ..errors import ExistsError
-from ..fields.values import Array
 from ._slot_buffer import FIELDS, FLAGS, SlotBuffer, arguments_of, has_ended, schema_of
-from .common import Folder, LazyArray, Settings, require_same
+from .common import Array, Folder, LazyArray, Settings, require_same
 
 __all__ = ["ReplayBuffer"]
 

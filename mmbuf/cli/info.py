@@ -9,7 +9,7 @@ from typing import Any
 from ..archives.detect import open_source
 from ..archives.native.buffers import BufferSource
 from ..archives.native.checkpoints.reader import CheckpointSource
-from ..archives.native.checkpoints.record import Record, is_checkpoint
+from ..archives.native.checkpoints.record import CheckpointRecord, is_checkpoint
 from ..archives.native.shards import describe_shards, is_sharded
 from ..archives.selection import ReadOptions
 from ..archives.source import MemoryPlan, Source, working_bytes
@@ -75,7 +75,7 @@ def describe(path: str) -> dict[str, Any]:
 def _facts(path: str, source: Source | None) -> dict[str, Any]:
     """A buffer or checkpoint with no schema yet is not a source."""
     location = absolute(path)
-    record = Record.read(location) if is_checkpoint(location) else None
+    record = CheckpointRecord.read(location) if is_checkpoint(location) else None
     if source is not None:
         kind, capacity, lengths = source.format, source.capacity, source.lengths
         alpha, leaves, packing = source.alpha, source.schema.leaves, source.packing

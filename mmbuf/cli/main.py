@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from .. import __version__, convert
-from ..archives.native import verify
+from ..archives import verify
 from ..archives.native.buffers import path_and_budget
 from ..archives.targets import LAYOUTS
 from ..arguments import counted

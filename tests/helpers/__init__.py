@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import mmbuf
-from mmbuf.archives.native import verify
+from mmbuf.archives import verify
 from mmbuf.archives.native.buffers import path_and_budget
 from mmbuf.fields import trees
 

@@ -11,7 +11,7 @@ from mmbuf.storage import system
 CALLS = [
     *((system, name) for name in ("open_file", "write", "extend", "fill", "reserve", "release")),
     *((system, name) for name in ("reserve_ahead", "map_file", "sync", "sync_path", "replace")),
-    *((system.Folder, name) for name in ("open", "remove", "sync")),
+    *((system.OpenFolder, name) for name in ("open", "remove", "sync")),
     (hdf5, "open_file"),
     (Path, "mkdir"),
     (Path, "unlink"),

@@ -179,6 +179,7 @@ def test_an_actor_does_not_overwrite_the_learners_random_state(folder, tmp_path)
 def test_a_pickle_is_a_handle_with_its_own_random_stream(filled):
     pickled = pickle.dumps(filled)
     assert len(pickled) < 500
+    assert b"ReplayBuffer" in pickled  # and so no private name
     with pickle.loads(pickled) as one, pickle.loads(pickled) as two:
         assert len({each.sample(20)["_id"].tobytes() for each in (one, two, filled)}) == 3
         assert one.stats() == filled.stats()

@@ -3,8 +3,9 @@
 It is the only part of the adapters that imports mmbuf's internals, and it imports no framework.
 """
 
-from ...fields.trees import rows_of
-from ...fields.values import to_array, to_tensor
+from ...fields import trees
+from ...fields.roles import Roles
+from ...fields.values import Array, Int64s, fit, stream_list, to_array, to_tensor
 from ...storage.files.temporary import scratch_folder
 from ...storage.system import write_durably
 from .arrays import LazyArray, checked_indices, refuse_rewrite
@@ -12,22 +13,26 @@ from .columns import at, chunks, column, greatest_priority, search
 from .folder import Folder, FolderOwner
 from .frameworks import import_framework, require_version
 from .ring import Ring
-from .roles import give_roles, plain_roles, roles_of
+from .roles import give_roles, plain_roles, roles_of, schema_of
 from .saves import EmbeddedFile, Save
 from .settings import Settings, require_same
 
 __all__ = [
+    "Array",
     "EmbeddedFile",
     "Folder",
     "FolderOwner",
+    "Int64s",
     "LazyArray",
     "Ring",
+    "Roles",
     "Save",
     "Settings",
     "at",
     "checked_indices",
     "chunks",
     "column",
+    "fit",
     "give_roles",
     "greatest_priority",
     "import_framework",
@@ -36,10 +41,12 @@ __all__ = [
     "require_same",
     "require_version",
     "roles_of",
-    "rows_of",
+    "schema_of",
     "scratch_folder",
     "search",
+    "stream_list",
     "to_array",
     "to_tensor",
+    "trees",
     "write_durably",
 ]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ... import ReplayBuffer, checkpoint, export_hdf5, import_archive, open
-from ...archives.native.checkpoints.record import Record
+from ...archives.native.checkpoints.record import CheckpointRecord
 from ...arguments import PathArgument, absolute, counted, switch
 from ...errors import (
     ArgumentError,
@@ -437,7 +437,7 @@ def _is_readable(saved: Path | None) -> bool:
     if saved is None:
         return False
     try:
-        Record.read(saved)
+        CheckpointRecord.read(saved)
     except (OSError, FormatError):
         return False
     return True

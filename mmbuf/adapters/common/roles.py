@@ -39,6 +39,11 @@ def roles_of(arrays: Mapping[str, Any]) -> Roles:
     return roles
 
 
+def schema_of(arrays: Mapping[str, Any], lead_axes: int, roles: Roles) -> dict[str, Any]:
+    """The schema that these first rows would give a buffer with these roles."""
+    return Schema.infer(arrays, lead_axes, roles).tree
+
+
 def give_roles(buffer: ReplayBuffer, roles: Roles, schema: object = None) -> None:
     """Before the first write to a buffer that was opened when its fields were not known."""
     ReplayBuffer(buffer.path, schema=schema, roles=roles).close()

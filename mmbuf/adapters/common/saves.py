@@ -15,7 +15,7 @@ import h5py
 from ... import ReplayBuffer, export_hdf5
 from ...archives.containers import hdf5
 from ...archives.native import embedded
-from ...archives.native.checkpoints.record import Record, is_checkpoint
+from ...archives.native.checkpoints.record import CheckpointRecord, is_checkpoint
 from ...archives.native.export_reader import ExportSource, is_export
 from ...arguments import PathArgument, absolute, checked_json
 from ...errors import FormatError, NotFoundError, disk_errors
@@ -70,7 +70,7 @@ class Save:
         return array
 
     def _describe_checkpoint(self) -> None:
-        record = Record.read(self.path)
+        record = CheckpointRecord.read(self.path)
         self.state, self.attributes = record.info, record.attributes
         self.history = history_in(record.attributes, record.settings, int(record.ends.sum()))
         lengths = (record.ends - record.oldest).tolist()

@@ -19,8 +19,7 @@ from ding.data.buffer import middleware
 from ... import ReplayBuffer
 from ...arguments import PathArgument, counted, parse_size, real_number, whole_number
 from ...errors import ArgumentError, Error, MissingRowError, NotEnoughDataError, UnsupportedError
-from ...fields import trees
-from ..common import FolderOwner, greatest_priority, to_tensor
+from ..common import FolderOwner, greatest_priority, to_tensor, trees
 from ._draws import draw_groups, draw_steps, id_at
 from ._folder import QueueFolder
 from ._items import OWN, decode, encode

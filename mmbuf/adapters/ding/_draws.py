@@ -13,9 +13,7 @@ import numpy as np
 
 from ...arguments import counted
 from ...errors import ArgumentError, NotEnoughDataError, UnsupportedError
-from ...fields import trees
-from ...fields.values import Int64s
-from ..common import chunks, column
+from ..common import Int64s, chunks, column, trees
 from ._items import OWN
 from ._queue import NUMBER, RUN, Queue
 

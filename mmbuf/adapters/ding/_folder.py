@@ -16,8 +16,7 @@ import numpy as np
 from ... import ReplayBuffer
 from ...arguments import PathArgument, absolute, counted, whole_number
 from ...errors import DiskError, ExistsError, FormatError, UnsupportedError, disk_errors
-from ...fields import trees
-from ..common import Folder, Save, Settings, scratch_folder
+from ..common import Folder, Save, Settings, scratch_folder, trees
 from ._items import OWN
 from ._queue import NUMBER, Queue, in_order, newest, require_power
 

@@ -22,9 +22,7 @@ from ...errors import (
     SchemaError,
     UnsupportedError,
 )
-from ...fields.trees import rows_of
-from ...fields.values import Array
-from ..common import Folder, FolderOwner, Settings, to_array, to_tensor
+from ..common import Array, Folder, FolderOwner, Settings, to_array, to_tensor, trees
 
 _Rows = dict[str, Array]
 _Result = TypeVar("_Result")
@@ -154,7 +152,7 @@ class EpisodeStore(FolderOwner):
         if not ends_episode or receipt.checksum not in (None, _checksum(rows)):
             raise ArgumentError(f"this receipt is not from the store in {self.mmbuf.path}")
         spans = map(slice, [0, *stops], stops)
-        return Episodes([rows_of(rows, span) for span in spans], self._device, receipt.logs)
+        return Episodes([trees.rows_of(rows, span) for span in spans], self._device, receipt.logs)
 
     def sample(self, task: int, n: int, *, replace: bool = True) -> Episodes:
         """Draw `n` of a task's whole episodes, uniformly."""
@@ -166,7 +164,7 @@ class EpisodeStore(FolderOwner):
             for number in np.flatnonzero(batch["done"].any(axis=1)):
                 key = len(chosen) if replace else batch["_id"][number, 0]
                 length = batch["_mask"][number].sum()
-                chosen[key] = rows_of(batch, np.s_[number, :length])
+                chosen[key] = trees.rows_of(batch, np.s_[number, :length])
                 if len(chosen) == n:
                     return Episodes(list(chosen.values()), self._device, {})
         raise NotEnoughDataError(f"task {stream} has too few whole episodes to draw {n:,}")

@@ -18,9 +18,7 @@ from ...errors import (
     UnsupportedError,
     disk_errors,
 )
-from ...fields.trees import rows_of
-from ...fields.values import Array
-from ..common import Folder, FolderOwner, Ring, Settings
+from ..common import Array, Folder, FolderOwner, Ring, Settings, trees
 
 _Batch = dict[str, Array]
 
@@ -174,7 +172,7 @@ class _TaskBuffer:
             # Doubling takes few calls for short episodes, and reads little in vain for long ones.
             drawn = self._buffer.sample_episodes(2 ** len(parts), stream=self._stream)
             steps = tuple(axis[:missing] for axis in np.nonzero(drawn["_mask"]))
-            parts.append(_as_pearl(rows_of(drawn, steps)))
+            parts.append(_as_pearl(trees.rows_of(drawn, steps)))
             missing -= len(steps[0])
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

@@ -11,9 +11,16 @@ from tianshou.data import Batch
 
 from ...arguments import PathArgument, counted, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError, warn
-from ...fields import trees
-from ...fields.values import Array, stream_list
-from ..common import Folder, FolderOwner, Settings, checked_indices, refuse_rewrite
+from ..common import (
+    Array,
+    Folder,
+    FolderOwner,
+    Settings,
+    checked_indices,
+    refuse_rewrite,
+    stream_list,
+    trees,
+)
 from ._slots import MIRRORED, LazyBatch, Slots
 from ._steps import FIELDS, KEYS, StepFitter, Tree, batch_of, is_numeric, tree_of
 

@@ -11,9 +11,7 @@ from tianshou.data import to_numpy
 
 from ...arguments import PathArgument, real_number, whole_number
 from ...errors import ArgumentError, UnsupportedError
-from ...fields import trees
-from ...fields.values import Array
-from ..common import LazyArray, Settings, checked_indices, greatest_priority
+from ..common import Array, LazyArray, Settings, checked_indices, greatest_priority, trees
 from ._base import DiskBuffer, SubBuffer, stock_options
 from ._snapshots import SavableBuffer
 from ._steps import StepFitter, Tree

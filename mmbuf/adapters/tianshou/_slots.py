@@ -12,9 +12,18 @@ import numpy as np
 from tianshou.data import Batch
 
 from ...errors import ArgumentError, disk_errors
-from ...fields import trees
-from ...fields.values import Array
-from ..common import Folder, LazyArray, Ring, at, chunks, give_roles, refuse_rewrite, roles_of
+from ..common import (
+    Array,
+    Folder,
+    LazyArray,
+    Ring,
+    at,
+    chunks,
+    give_roles,
+    refuse_rewrite,
+    roles_of,
+    trees,
+)
 from ._steps import ADAPTER_FIELD, FIELDS, FLAGS, KEYS, REQUIRED, Tree, batch_of
 
 MIRRORED = ("rew", *FLAGS, "done")

@@ -17,9 +17,7 @@ import numpy as np
 
 from ...arguments import PathArgument, absolute
 from ...errors import ArgumentError, ExistsError, FormatError, UnsupportedError, disk_errors, warn
-from ...fields import trees
-from ...fields.values import Array
-from ..common import Folder, Save
+from ..common import Array, Folder, Save, trees
 from ._base import DiskBuffer, key_needs_no_folder, stock_options
 from ._steps import Tree
 

@@ -8,8 +8,7 @@ import numpy as np
 from tianshou.data import Batch, to_numpy
 
 from ...errors import SchemaError, UnsupportedError, warn
-from ...fields import trees
-from ...fields.values import Array
+from ..common import Array, trees
 
 Tree = dict[str, Any]
 

@@ -12,11 +12,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from ...errors import SchemaError, UnsupportedError
-from ...fields import trees
-from ...fields.roles import Roles
-from ...fields.schema import Schema
-from ...fields.values import to_tensor
-from ..common import plain_roles
+from ..common import Roles, plain_roles, schema_of, to_tensor, trees
 
 Key = tuple[str, ...]
 Shape = tuple[int, ...]
@@ -159,7 +155,7 @@ def declared(steps: Mapping[str, Any], lead_axes: int) -> tuple[Roles, dict[str,
     if all(tensor.is_floating_point() for _, tensor in rewards):
         return roles, None
     fields = {name: node for name, node in steps.items() if name != "_first"}
-    return roles, Schema.infer(fields, lead_axes, roles | {"reward": None}).tree
+    return roles, schema_of(fields, lead_axes, roles | {"reward": None})
 
 
 def _paths(tensors: Mapping[Key, Any]) -> dict[Key, Key]:

@@ -25,11 +25,10 @@ from ...errors import (
     UnsupportedError,
     disk_errors,
 )
-from ...fields.trees import rows_of
-from ...fields.values import Int64s
 from ..common import (
     Folder,
     FolderOwner,
+    Int64s,
     Ring,
     Save,
     Settings,
@@ -37,6 +36,7 @@ from ..common import (
     give_roles,
     require_same,
     scratch_folder,
+    trees,
 )
 from ._fields import FieldMap, Key, Shape, declared, take_apart
 from ._owners import adds_index, adopt, move_writers, owners_of, refuse_options
@@ -346,10 +346,12 @@ class Storage(FolderOwner, storages.TensorStorage):  # type: ignore[misc]
         # Time by time takes fewer calls, or keeps the environments in step if a value is refused.
         elif times < streams or self._folder.options["store_as"] or fields.converts(tensors):
             for time in range(times):
-                self._folder.write(buffer.add_batch, rows_of(steps, time))
+                self._folder.write(buffer.add_batch, trees.rows_of(steps, time))
         else:
             for stream in range(streams):
-                self._folder.write(buffer.extend, rows_of(steps, np.s_[:, stream]), stream=stream)
+                self._folder.write(
+                    buffer.extend, trees.rows_of(steps, np.s_[:, stream]), stream=stream
+                )
         self._is_after_gap = False
 
     def _trajectory_starts(self, tensors: dict[Key, Any], lead: Shape, ring: Ring) -> Any:

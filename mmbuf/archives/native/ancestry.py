@@ -9,7 +9,7 @@ from pathlib import Path
 from ...errors import FormatError
 from ...storage.files.folder import holds_buffer
 from ...storage.format.manifest import Manifest
-from .checkpoints.record import Record, is_checkpoint
+from .checkpoints.record import CheckpointRecord, is_checkpoint
 from .export_reader import ExportSource, is_export
 from .minari import describe_minari
 
@@ -20,7 +20,7 @@ def ancestry_of(path: Path) -> tuple[str, ...]:
         if holds_buffer(path):
             return Manifest.read(path).ancestry
         if is_checkpoint(path):
-            return Record.read(path).settings.ancestry
+            return CheckpointRecord.read(path).settings.ancestry
         if is_export(path):  # One that names no buffer stands for itself.
             export = ExportSource(path)
             return export.ancestry or (export.name,)

@@ -78,7 +78,7 @@ class LogFiles:
         )
         self.journal = journal[0].array if journal else np.empty(0, np.int64)
         self._inner = inner = self._resources.enter_context(
-            closing(system.Folder(folder / segments.FOLDER))
+            closing(system.OpenFolder(folder / segments.FOLDER))
         )
         self.segments: list[segments.Segments] = []
         self.rings = []  # each log's columns of the block table

@@ -22,7 +22,7 @@ class Segments:
 
     def __init__(
         self,
-        folder: system.Folder,
+        folder: system.OpenFolder,
         number: int,
         log: Log,
         entry: Any,

@@ -23,7 +23,7 @@ else:
 __all__ = ["available_memory", "core_count"]
 
 # A folder whose files can be opened, even if its path comes to lead elsewhere.
-Folder = native.Folder
+OpenFolder = native.OpenFolder
 # (path, writable, create): a descriptor that lets others write, rename and delete.
 open_file = native.open_file
 # (folder): where it is, as "disk", "memory" or "network".

@@ -11,7 +11,7 @@ from . import posix
 
 assert sys.platform == "darwin"
 
-Folder: TypeAlias = posix.Folder
+OpenFolder: TypeAlias = posix.OpenFolder
 open_file, kernel_handle, medium = posix.open_file, posix.kernel_handle, posix.medium
 write, extend, replace, allocated = posix.write, posix.extend, posix.replace, posix.allocated
 MAPS_PAST_END, map_file = posix.MAPS_PAST_END, posix.map_file

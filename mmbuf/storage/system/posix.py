@@ -53,7 +53,7 @@ def open_file(path: Path, writable: bool, create: bool = False, folder: int | No
     return os.open(path, flags, 0o666, dir_fd=folder)
 
 
-class Folder:
+class OpenFolder:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
 

@@ -63,7 +63,7 @@ def open_file(path: Path, writable: bool, create: bool = False) -> int:
     return _open(path, _READ | _WRITE * writable, _OPEN_ALWAYS if create else _OPEN_EXISTING)
 
 
-class Folder:
+class OpenFolder:
     """A folder with open files cannot be renamed, so its path will do."""
 
     def __init__(self, path: Path) -> None:

@@ -25,7 +25,7 @@ from ..buffers import BufferSource, add_batch
 from ..export_reader import ExportSource
 from ..export_writer import ATTRIBUTE
 from . import record as records
-from .record import Part, Record, lengths_of, live_lengths
+from .record import CheckpointRecord, Part, lengths_of, live_lengths
 
 _PRIORITIES_BYTES = 16_000_000  # of which a reader gets two megabytes
 
@@ -37,7 +37,7 @@ class Checkpoint:
         self.folder, self._locks = folder, Locks(folder / records.LOCK_NAME, writable=False)
         try:
             self._locks.wait(GATE, shared=True)
-            self.record = Record.read(folder)
+            self.record = CheckpointRecord.read(folder)
         except BaseException:
             self.close()
             raise

@@ -28,7 +28,7 @@ class Part(NamedTuple):
     lengths: list[int]
 
 
-class Record(NamedTuple):
+class CheckpointRecord(NamedTuple):
     """Each stream's rows from `oldest` up to `ends` are the last of those in `parts`."""
 
     settings: Manifest  # with the lineage of the buffer, and no layout
@@ -73,7 +73,7 @@ class Record(NamedTuple):
         FORMAT.write(folder / NAME, content)
 
     @classmethod
-    def read(cls, folder: Path) -> "Record":
+    def read(cls, folder: Path) -> "CheckpointRecord":
         content = FORMAT.read(folder / NAME)
         try:
             oldest, ends, recovery_counts = np.array(

@@ -34,7 +34,7 @@ from ..buffers import indexed_batches, path_and_budget
 from ..export_reader import ExportSource
 from ..export_writer import ATTRIBUTE, Contents, write_export
 from . import record as records
-from .record import Part, Record, lengths_of, live_lengths
+from .record import CheckpointRecord, Part, lengths_of, live_lengths
 
 # A part holds a share of the capacity, so that evicted rows leave the disk soon.
 _PARTS, _LEAST_PART_BYTES = 16, 1 << 20
@@ -105,29 +105,29 @@ def _updates(store: Store) -> object:
     return store.reader and store.reader.files.journal[: FINISHED + 1].tolist()
 
 
-def _read(folder: Path) -> Record | None:
+def _read(folder: Path) -> CheckpointRecord | None:
     try:
-        return Record.read(folder) if records.is_checkpoint(folder) else None
+        return CheckpointRecord.read(folder) if records.is_checkpoint(folder) else None
     except FormatError as error:
         raise FormatError(f"{error}; checkpoint to another folder, or delete this one") from error
 
 
-def _read_base(folder: Path) -> Record:
+def _read_base(folder: Path) -> CheckpointRecord:
     with disk_errors(folder):
         if not records.is_checkpoint(folder):
             why = "base must be a checkpoint, and there is none here; leave it out to write all"
             raise NotFoundError(errno.ENOENT, why, str(folder))
-        return Record.read(folder)
+        return CheckpointRecord.read(folder)
 
 
-def _is_closer(store: Store, earlier: Record, before: Record | None) -> bool:
+def _is_closer(store: Store, earlier: CheckpointRecord, before: CheckpointRecord | None) -> bool:
     """Whether `earlier` has more of the buffer's rows than the folder's own checkpoint."""
     if not _is_of(store, earlier):
         return False
     return before is None or not _is_of(store, before) or earlier.ends.sum() > before.ends.sum()
 
 
-def _is_of(store: Store, record: Record) -> bool:
+def _is_of(store: Store, record: CheckpointRecord) -> bool:
     """Whether it is of this very buffer, and not of a copy of its folder."""
     return (record.settings.lineage, record.inode) == (store.manifest.lineage, _inode(store))
 
@@ -149,7 +149,7 @@ def _prepare(folder: Path) -> None:
         )
 
 
-def _remove_unneeded(folder: Path, record: Record | None) -> None:
+def _remove_unneeded(folder: Path, record: CheckpointRecord | None) -> None:
     """Remove the parts that `record` does not need, once it is sure to survive."""
     needed = {part.name for part in record.files} if record else set()
     names = {path.name for path in folder.iterdir() if records.DATA_NAME.fullmatch(path.name)}
@@ -160,7 +160,7 @@ def _remove_unneeded(folder: Path, record: Record | None) -> None:
             (folder / name).unlink()
 
 
-def _describe(store: Store, random: Int64s | None, generation: int, info: Any) -> Record:
+def _describe(store: Store, random: Int64s | None, generation: int, info: Any) -> CheckpointRecord:
     """All of a checkpoint but its files."""
     (oldest, ends), header = store.state.bounds(), store.state.header.copy()
     layout = store.layout
@@ -169,7 +169,7 @@ def _describe(store: Store, random: Int64s | None, generation: int, info: Any) -
             header[state.SEEDED] or state.JUST_RESTORED,
             random[0],
         )
-    return Record(
+    return CheckpointRecord(
         replace(store.manifest, layout=None),
         None if layout is None else layout.schema,
         generation,
@@ -212,7 +212,7 @@ def _tail_checksums(
 class _Job:
     """The files of one checkpoint. Those that it makes are removed unless it commits."""
 
-    _record: Record  # These two come with `plan`.
+    _record: CheckpointRecord  # These two come with `plan`.
     _plan: MemoryPlan
 
     def __init__(self, store: Store, folder: Path, work_bytes: int) -> None:
@@ -223,7 +223,9 @@ class _Job:
         self._written: list[Path] = []
         self._shared = 0  # how many of this generation's names are taken by shared parts
 
-    def share(self, base: Path, earlier: Record, generation: int) -> Record | None:
+    def share(
+        self, base: Path, earlier: CheckpointRecord, generation: int
+    ) -> CheckpointRecord | None:
         """Bring the parts of `earlier` that hold live rows into this folder, under new names.
 
         It takes no lock on `base`, since two checkpoints could then wait for each other. So a
@@ -241,7 +243,7 @@ class _Job:
         self._shared = len(shared)
         return earlier._replace(parts=shared)
 
-    def plan(self, record: Record, before: Record | None) -> None:
+    def plan(self, record: CheckpointRecord, before: CheckpointRecord | None) -> None:
         """Choose which parts of `before` to keep, and how to divide the rows that they lack."""
         self._record, self._reader = record, self._store.reader
         self._plan = MemoryPlan.within(self._work_bytes, record.schema, self._folder)
@@ -307,7 +309,7 @@ class _Job:
             self._kept.append(Part(path.name, token, path.stat().st_size, lengths.tolist()))
             starts = starts + lengths
 
-    def commit(self) -> Record:
+    def commit(self) -> CheckpointRecord:
         record, self._written = self._record._replace(parts=self._kept), []
         record.write(self._folder)
         return record
@@ -327,7 +329,7 @@ class _Job:
             rows = range(starts[stream], starts[stream] + lengths[stream])
             yield from indexed_batches(self._reader, stream, rows, self._plan)
 
-    def _continues(self, before: Record) -> bool:
+    def _continues(self, before: CheckpointRecord) -> bool:
         """Whether the buffer was only added to: not replaced, copied, or set back by a crash."""
         now = self._record
         if not _is_of(self._store, before):

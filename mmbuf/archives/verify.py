@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from ...errors import ArgumentError, FormatError, disk_errors
-from ...storage.budget import Budget
-from ...storage.files.folder import holds_buffer
-from ...storage.recovery.audit import audit
-from ...storage.store import Store
-from ..containers import hdf5
-from ..detect import require_existing
-from ..source import MemoryPlan, Progress, reported, spans
-from .checkpoints.reader import Checkpoint
-from .checkpoints.record import is_checkpoint
-from .export_reader import ExportSource, is_export
-from .minari import MinariExportSource, is_minari_export
-from .shards import is_sharded, read_shards
+from ..errors import ArgumentError, FormatError, disk_errors
+from ..storage.budget import Budget
+from ..storage.files.folder import holds_buffer
+from ..storage.recovery.audit import audit
+from ..storage.store import Store
+from .containers import hdf5
+from .detect import require_existing
+from .native.checkpoints.reader import Checkpoint
+from .native.checkpoints.record import is_checkpoint
+from .native.export_reader import ExportSource, is_export
+from .native.minari import MinariExportSource, is_minari_export
+from .native.shards import is_sharded, read_shards
+from .source import MemoryPlan, Progress, reported, spans
 
 
 def faults(path: Path, budget: Budget, work_bytes: int, progress: Progress) -> Iterator[str]:
