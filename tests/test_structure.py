@@ -12,7 +12,7 @@ from helpers import ROOT
 LAYERS = {
     "mmbuf": "cli adapters distributed archives buffer base handle batching sampling storage "
     "fields arguments errors",
-    "mmbuf.storage": "store index write recovery priorities blocks read settings files budget "
+    "mmbuf.storage": "settings store index write recovery priorities blocks read files budget "
     "format kernels system",
 }
 # The frameworks fix these names.

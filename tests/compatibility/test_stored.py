@@ -5,6 +5,7 @@ The files under `stored/` are never changed. When a version is released, running
 """
 
 import json
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,7 +17,7 @@ from helpers.stored import ADDED, CAPACITY, SETTINGS, STORED, STREAMS, VERSIONS,
 
 import mmbuf
 from mmbuf.fields import trees
-from mmbuf.storage.format.manifest import FORMAT
+from mmbuf.storage.format.manifest import FORMAT, Manifest
 
 
 def add(buffer, stream, start, stop):
@@ -50,6 +51,14 @@ def version(request):
 def test_every_released_version_is_stored():
     assert [f"version-{number}" for number in RELEASED_VERSIONS] == VERSIONS
     assert set(range(1, FORMAT.version)) <= set(RELEASED_VERSIONS)
+
+
+def test_a_pickled_handle_of_version_1_opens():
+    """It holds an absolute path, so it is made here as that release made it."""
+    path = STORED / "version-1" / next(iter(SETTINGS))
+    state = pickle.dumps((str(path), False, None, Manifest.read(path).lineage), protocol=0)
+    with pickle.loads(b"cmmbuf.buffer\n_reopen\n" + state[:-1] + b"R.") as buffer:
+        assert_holds(buffer)
 
 
 @pytest.mark.parametrize("name", SETTINGS)
