@@ -53,6 +53,8 @@ class Folder:
     `in_step`, opening warns of rows that `ring` leaves out.
     """
 
+    __module__ = "mmbuf.adapters.common"  # for pickles
+
     def __init__(
         self,
         path: PathArgument | None,
@@ -263,7 +265,10 @@ class Folder:
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets a handle to the same folder."""
-        return {**vars(self), "_arguments": Settings._asdict}
+        return {name: value for name, value in vars(self).items() if name != "_arguments"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _arguments=Settings._asdict)
 
     def _place(self) -> Path:
         if self.path is not None:
