@@ -21,7 +21,10 @@ from .source import Progress
 from .targets import Target
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
-_OTHER_SUFFIXES = (".npz", ".npy", ".pkl", ".pickle", ".pt", ".zip", ".gz", ".csv", ".parquet")
+_OTHER_SUFFIXES = (
+    *(".npz", ".npy", ".pkl", ".pickle", ".pt", ".pth", ".joblib", ".zip", ".gz", ".zarr"),
+    *(".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow", ".tfrecord"),
+)
 
 
 def export_hdf5(
@@ -74,6 +77,8 @@ def import_archive(
     roles: Mapping[str, str | None] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
+    axes: str | None = None,
+    rows: int | None = None,
     allow_external: bool = False,
     overwrite: bool = False,
     progress: Progress | None = None,
@@ -92,7 +97,9 @@ def import_archive(
         overwrite=overwrite,
         progress=progress,
     )
-    options = ReadOptions.parse(fields, rename, roles, max_episode_steps, allow_external)
+    options = ReadOptions.parse(
+        fields, rename, roles, max_episode_steps, allow_external, axes, rows
+    )
     budget = _copy(source, options, target, memory)
     return open(target.path, "r+", memory=budget.total)
 
@@ -114,6 +121,8 @@ def convert(
     roles: Mapping[str, str | None] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
+    axes: str | None = None,
+    rows: int | None = None,
     allow_external: bool = False,
     overwrite: bool = False,
     progress: Progress | None = None,
@@ -138,7 +147,9 @@ def convert(
         overwrite=overwrite,
         progress=progress,
     )
-    options = ReadOptions.parse(fields, rename, roles, max_episode_steps, allow_external)
+    options = ReadOptions.parse(
+        fields, rename, roles, max_episode_steps, allow_external, axes, rows
+    )
     _copy(source, options, goal, memory)
 
 
@@ -165,6 +176,8 @@ def _copy(
     if len(origins) == 1 and options.fields is None:
         with disk_errors(first):
             target.ancestry = ancestry_of(first)
+    # The target's own folder may not exist yet.
+    options = options._replace(spill_folder=next(filter(Path.is_dir, target.path.parents)))
     with open_sources(origins, budget, options) as opened:
         target.write(opened, origins, budget, work_bytes)
     return budget

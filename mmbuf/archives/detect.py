@@ -76,19 +76,23 @@ def require_existing(path: Path) -> None:
 def _open(path: Path, budget: Budget, options: ReadOptions) -> tuple[Source, set[str]]:
     """The source, and the names in `rename` that its format has used to tell its arrays apart."""
     require_existing(path)
-    for is_native, source in _NATIVE_FORMATS:
+    for is_native, open_native in _NATIVE_FORMATS:
         if is_native(path):
-            if options.max_episode_steps is not None:
-                raise ArgumentError(
-                    f"{path} records its episodes, so max_episode_steps does not apply"
-                )
-            return source(path, budget), set()
-    plan = MemoryPlan.within(working_bytes(budget), None)
-    with hdf5.read_errors(path):
-        with closing(Reading(path, options, plan)) as reading:
+            if given := options.layout_hints:
+                raise ArgumentError(f"{path} records its episodes, so {given[0]} does not apply")
+            return open_native(path, budget), set()
+    plan = MemoryPlan.within(working_bytes(budget), None, options.spill_folder)
+    reading = Reading(path, options, plan)
+    with hdf5.read_errors(path), ExitStack() as on_failure:
+        on_failure.push(reading.resources)
+        try:
             archive = next(filter(None, (read(reading) for read in foreign.FORMATS)), None)
+        finally:
+            reading.end_first_look()
         if archive is not None:
-            return ArchiveSource(archive, reading), reading.renamed
+            source = ArchiveSource(archive, reading)
+            on_failure.pop_all()
+            return source, reading.renamed
     why = f"{path} is not an mmbuf buffer, nor an archive of a known format"
     if path.is_dir() and (held := sorted(entry.name for entry in path.iterdir())):
         why += f"; it holds {', '.join(held[:10])}{', ...' if len(held) > 10 else ''}"

@@ -5,6 +5,7 @@ Wherever an option names a field, the name of its array in the archive does as w
 
 from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ from ..fields.schema import Field, Schema
 from ..fields.values import Array, Bools
 from .source import PLAIN, Accepts, Continuity, MemoryPlan, RowBatches, Source
 
+# What the leading axes of a home-made archive count.
+AXES = ("steps", "episodes,steps", "steps,environments")
+
 
 class ReadOptions(NamedTuple):
     """`fields` and `roles` go by the names after `rename`."""
@@ -29,6 +33,9 @@ class ReadOptions(NamedTuple):
     roles: Mapping[str, str | None] = MappingProxyType({})
     max_episode_steps: int | None = None
     allow_external: bool = False
+    axes: str | None = None  # one of `AXES`
+    rows: int | None = None  # how many were filled
+    spill_folder: Path | None = None  # for rows that cannot be read in place
 
     @classmethod
     def parse(
@@ -38,6 +45,8 @@ class ReadOptions(NamedTuple):
         roles: Any = None,
         max_episode_steps: Any = None,
         allow_external: Any = False,
+        axes: Any = None,
+        rows: Any = None,
     ) -> "ReadOptions":
         rename = {} if rename is None else rename
         if not isinstance(rename, Mapping) or not all(
@@ -46,17 +55,27 @@ class ReadOptions(NamedTuple):
             raise ArgumentError(f"rename must be a dict of old names and new ones, not {rename!r}")
         if max_episode_steps is not None:
             max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
+        if axes is not None and axes not in AXES:
+            raise ArgumentError(f"axes must be {' or '.join(map(repr, AXES))}, not {axes!r}")
         return cls(
             None if fields is None else field_names(fields),
             dict(rename),
             checked_roles(roles) or {},
             max_episode_steps,
             switch("allow_external", allow_external),
+            axes,
+            None if rows is None else whole_number("rows", rows, 1),
         )
 
     @property
+    def layout_hints(self) -> list[str]:
+        """Of the options that say what an archive does not, those that were given."""
+        names = ("max_episode_steps", "axes", "rows")
+        return [name for name in names if getattr(self, name) is not None]
+
+    @property
     def changes_rows(self) -> bool:
-        return bool(self.fields is not None or self.rename or self.roles or self.max_episode_steps)
+        return bool(self.fields is not None or self.rename or self.roles or self.layout_hints)
 
 
 AS_STORED = ReadOptions()

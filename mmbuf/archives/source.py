@@ -126,6 +126,7 @@ class Source(ABC):
     packing: Packing = Packing()  # resolved, or all None
     attributes: Mapping[str, Any] = MappingProxyType({})  # the user's JSON
     stored_names: Mapping[str, str] = MappingProxyType({})  # of leaves' arrays, by their paths
+    inferences: Sequence[str] = ()  # what else was taken for what
     merged_from: list[int] | None = None  # for each stream, the number of its source in a list
 
     @abstractmethod

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from .. import __version__, convert
 from ..archives import verify
 from ..archives.native.buffers import path_and_budget
+from ..archives.selection import AXES
 from ..archives.targets import LAYOUTS
 from ..arguments import counted
 from ..errors import ArgumentError, Error, ExistsError, FormatError
@@ -146,6 +147,15 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         help="the step limit, for an archive without timeouts",
     )
     parser.add_argument(
+        "--axes",
+        choices=AXES,
+        metavar="AXES",
+        help=f"what the arrays' first axes count: {' or '.join(AXES)}",
+    )
+    parser.add_argument(
+        "--rows", type=int, metavar="N", help="how many rows of the arrays were filled"
+    )
+    parser.add_argument(
         "--allow-external", action="store_true", help="let an HDF5 file refer to other files"
     )
 
@@ -156,6 +166,8 @@ def _reading(options: argparse.Namespace) -> dict[str, Any]:
         "roles": {role: None if name == "none" else name for role, name in options.roles or ()},
         "memory": options.memory,
         "max_episode_steps": options.max_episode_steps,
+        "axes": options.axes,
+        "rows": options.rows,
         "allow_external": options.allow_external,
     }
 

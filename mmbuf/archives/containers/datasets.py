@@ -15,8 +15,9 @@ from ...errors import FormatError
 from ...fields.schema import MAX_DEPTH
 from ...fields.values import Array
 from . import hdf5
-from .columns import Column
+from .columns import Column, InMemory
 from .hdf5_reader import ChunkReader, Pieces
+from .listing import Listing, Workspace, head
 
 # Episodes come as thousands of small datasets, which HDF5 reads in less time than planning takes.
 _SMALL_BYTES = 1 << 15
@@ -36,6 +37,19 @@ class Hdf5Column(Column):
             yield self.h5[start:stop]
         else:
             yield from reader.pieces(self.dataset, start, stop)
+
+
+def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
+    if not (head(path) and h5py.is_hdf5(path)):
+        return None
+    allow_external = workspace.options.allow_external
+    file = workspace.resources.enter_context(opened(path, allow_external))
+    counts = {
+        name: InMemory(name, np.asarray(file.attrs[name]))
+        for name in file.attrs
+        if (kind := file.attrs.get_id(name)).shape == () and kind.dtype.kind in "biu"
+    }
+    return Listing("HDF5", counts | datasets_in(file, allow_external))
 
 
 @contextmanager

@@ -13,12 +13,27 @@ from ...errors import FormatError
 from ...fields import trees
 from ...fields.schema import MAX_LEAVES
 from .columns import Column, Tree
+from .listing import Listing, Workspace, files_in, head
 from .pickled import columns_in
 from .pickles import Pickle
-from .raw import ByteSource, RawArray, in_zip
+from .raw import ByteSource, RawArray, in_file, in_zip
 
 MAGIC = b"\x93NUMPY"
 _MOST_MEMBERS = 4 * MAX_LEAVES
+
+
+def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
+    if head(path).startswith(b"PK"):
+        return Listing(".npz", members(path))
+    if head(path).startswith(MAGIC):
+        found = array_in(in_file(path), "")
+        if type(found) is not dict:
+            found = {path.stem: array_in(in_file(path), path.stem)}
+        return Listing(".npy", found)
+    if path.is_dir() and (files := files_in(path, ".npy")):
+        found = trees.nest(([file.stem], array_in(in_file(file), file.stem)) for file in files)
+        return Listing("folder of .npy", found)
+    return None
 
 
 def array_in(container: ByteSource, name: str) -> Any:

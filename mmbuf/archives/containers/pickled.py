@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,11 @@ from ...fields import dtypes
 from ...fields.schema import MAX_DEPTH, MAX_LEAVES
 from ...fields.values import Array
 from .columns import Column
-from .pickles import LIST, LongText, Payload, StandIn
-from .raw import ByteSource, RawArray, in_memory
+from .listing import Listing, Workspace, head
+from .pickles import LIST, LongText, Payload, Pickle, StandIn
+from .raw import ByteSource, RawArray, in_file, in_memory
+
+HEADS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 _TORCH_TYPES = {
     **{"Bool": "?", "Byte": "u1", "Char": "i1", "Short": "<i2", "Int": "<i4", "Long": "<i8"},
@@ -33,6 +37,14 @@ class _ArrayBytes(NamedTuple):
     data: bytes | Payload
     offset: int = 0
     strides: tuple[int, ...] | None = None
+
+
+def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
+    if not head(path).startswith(HEADS):
+        return None
+    root = Pickle(in_file(path)).load()
+    found, name = columns_in(root, in_file(path)), class_name(root)
+    return Listing("pickle", found if type(found) is dict else {name: Column(name or "one value")})
 
 
 def class_name(node: Any) -> str:

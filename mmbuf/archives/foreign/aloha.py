@@ -7,8 +7,9 @@ import h5py
 
 from ..containers.columns import each
 from ..containers.datasets import decoded
+from ..containers.listing import files_in
 from .common import naming
-from .common.reading import Archive, Reading, Trajectories, Trajectory, files_in
+from .common.reading import Archive, Reading, Trajectories, Trajectory
 
 _NAMES = ("action", "observations/qpos")
 _FLAT_NAMES = ("terminals", "dones", "done", "terminated", "next_observations")

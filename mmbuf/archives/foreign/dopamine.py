@@ -19,11 +19,12 @@ from ..containers.columns import (
     scan,
     values,
 )
+from ..containers.listing import files_in
 from ..containers.pickled import entries, number
 from ..containers.pickles import Pickle
 from ..containers.raw import in_gzip
 from .common import naming
-from .common.reading import Archive, Reading, Trajectory, files_in
+from .common.reading import Archive, Reading, Trajectory
 
 _FILE = re.compile(r"(.+)_ckpt\.(\d+)\.gz")
 _STORE = "$store$_"

@@ -26,8 +26,9 @@ from ..containers.columns import (
     values,
 )
 from ..containers.hdf5 import read_errors
+from ..containers.listing import files_in, head
 from .common import naming
-from .common.reading import Archive, Reading, Trajectories, Trajectory, files_in, head
+from .common.reading import Archive, Reading, Trajectories, Trajectory
 
 _DRQ_KEYS = {"observation", "action", "reward", "discount"}
 _DREAMER_FLAGS = ("is_first", "is_last", "is_terminal")

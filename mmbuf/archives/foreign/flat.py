@@ -3,12 +3,9 @@
 import numpy as np
 
 from ...fields import trees
-from ..containers import npy
 from ..containers.columns import Column, Tree, as_flag, but_not, flags, scan
-from ..containers.pickled import class_name
-from ..containers.raw import in_file
 from .common import naming
-from .common.reading import Archive, Reading, Trajectories, Trajectory, files_in
+from .common.reading import Archive, Reading, Trajectory
 
 _D4RL = ("observations", "actions", "rewards", "terminals")
 _EPISODE_ENDS = "episode_terminals"  # d3rlpy's addition
@@ -16,31 +13,12 @@ _CURSORS = ("ptr", "pos", "idx", "index", "cursor", "size", "top")
 
 
 def read(reading: Reading) -> Archive | None:
-    path = reading.path
-    if reading.hdf5 is not None:
-
-        def trajectories() -> Trajectories:
-            with reading.open_hdf5() as file:
-                reading.leave_out(*(n for n in file.attrs if n.strip("_").lower() in _CURSORS))
-                yield describe(reading.datasets_in(file), reading)
-
-        return Archive("D4RL" if reading.has(*_D4RL) else "flat HDF5", trajectories)
-    if reading.npz is not None:
-        format, found = "flat .npz", reading.npz
-    elif reading.pickled is not None:
-        name = class_name(reading.pickled)
-        format, found = "flat pickle", reading.pickled_arrays_in(reading.pickled)
-        found = found if type(found) is dict else {name: Column(name or "one value")}
-    elif reading.head.startswith(npy.MAGIC):
-        format, found = "flat .npy", npy.array_in(in_file(path), "")
-        if type(found) is not dict:
-            found = {path.stem: npy.array_in(in_file(path), path.stem)}
-    elif path.is_dir() and (files := files_in(path, ".npy")):
-        format = "folder of .npy"
-        found = trees.nest(([file.stem], npy.array_in(in_file(file), file.stem)) for file in files)
-    else:
+    if (listing := reading.listing) is None:
         return None
-    return Archive.of(format, [describe(found, reading)])
+    reading.attributes |= listing.attributes
+    format = listing.kind if listing.kind.startswith("folder") else f"flat {listing.kind}"
+    trajectories = [describe(listing.arrays, reading)]
+    return Archive.of("D4RL" if reading.has(*_D4RL) else format, trajectories)
 
 
 def describe(found: Tree, reading: Reading) -> Trajectory:

@@ -1,8 +1,7 @@
 """What a foreign format is given, and how it describes an archive in return."""
 
-import re
-from collections.abc import Callable, Generator, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,31 +9,44 @@ from typing import Any, NamedTuple
 
 import h5py
 
-from ...containers import datasets, npy
+from ...containers import datasets, list_arrays, npy
 from ...containers.columns import Column, Tree
-from ...containers.pickled import columns_in
+from ...containers.listing import Listing, Workspace, head
+from ...containers.pickled import HEADS, columns_in
 from ...containers.pickles import Pickle
 from ...containers.raw import in_file
 from ...selection import ReadOptions
 from ...source import MemoryPlan
-
-_PICKLE_HEADS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 class Reading:
     """A path that is being read, the user's options, and what is to be told to the user in return.
 
     `hdf5`, `npz` and `pickled` are a first look, which all formats share in deciding whether the
-    path is theirs. Each is None unless it is a file of that kind.
+    path is theirs. Each is None unless it is a file of that kind. `listing` is for any container.
     """
 
     def __init__(self, path: Path, options: ReadOptions, plan: MemoryPlan) -> None:
         self.path, self.options, self.head = path, options, head(path)
         self.plan = plan  # for a format that must look at the data to describe it
         self.renamed: set[str] = set()  # the part of `rename` that the format has done
-        self.left_out: dict[str, None] = {}  # These two are sets that keep their order.
+        self.left_out: dict[str, None] = {}  # These three are sets that keep their order.
         self.notes: dict[str, None] = {}
+        self.inferences: dict[str, None] = {}  # what was taken for what, for `mmbuf info`
+        self.attributes: dict[str, Any] = {}  # JSON values that describe the whole archive
+        self.resources = ExitStack()  # It is closed with the source.
         self._first_look = ExitStack()
+
+    @cached_property
+    def listing(self) -> Listing | None:
+        """The path's arrays, which can be read for as long as the source is open."""
+        return list_arrays(self.path, Workspace(self.options, self.plan, self.resources))
+
+    @contextmanager
+    def listed(self, path: Path) -> Iterator[Listing | None]:
+        """Those of one file among many, for one block."""
+        with ExitStack() as resources:
+            yield list_arrays(path, Workspace(self.options, self.plan, resources))
 
     @cached_property
     def hdf5(self) -> Any:
@@ -49,7 +61,7 @@ class Reading:
 
     @cached_property
     def pickled(self) -> Any:
-        return Pickle(in_file(self.path)).load() if self.head.startswith(_PICKLE_HEADS) else None
+        return Pickle(in_file(self.path)).load() if self.head.startswith(HEADS) else None
 
     def has(self, *names: str) -> bool:
         """Whether it is an HDF5 file with all of these."""
@@ -72,7 +84,11 @@ class Reading:
     def note(self, text: str) -> None:
         self.notes[text] = None
 
-    def close(self) -> None:
+    def infer(self, text: str) -> None:
+        """Record what names or data have confirmed. Unlike a note, it is no warning."""
+        self.inferences[text] = None
+
+    def end_first_look(self) -> None:
         self._first_look.close()
 
 
@@ -90,6 +106,7 @@ class Trajectory:
     ends: Column | None = None  # of episodes, beside those that the flags show
     skipped: Column | None = None  # rows that are not transitions, and lie between episodes
     keeps_finals: bool = False  # whether the observation after an episode's end is its last
+    knows_episodes: bool = False  # whether no other row starts one, though observations jump
     goes_on: bool = False  # in the stream's next trajectory
     flags_timeouts: bool = False  # whether `terminated` is also set at the user's step limit
     is_wrapped: bool = False  # a ring, which may have lost the start of its first episode
@@ -109,21 +126,3 @@ class Archive(NamedTuple):
         """For trajectories that hold no file open."""
         kept = list(trajectories)
         return cls(format, lambda: (trajectory for trajectory in kept))
-
-
-def head(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(8)
-
-
-def files_in(folder: Path, *suffixes: str) -> list[Path]:
-    """In the order of their names, with 9 before 10. Hidden ones, such as macOS adds, are not."""
-
-    def key(path: Path) -> list[int | str]:
-        parts = re.split(r"([0-9]+)", path.name)
-        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-    paths = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
-    return sorted((path for path in paths if path.name[0] != "." and path.is_file()), key=key)

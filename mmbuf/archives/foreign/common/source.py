@@ -30,6 +30,7 @@ class ArchiveSource(Source):
         found = SchemaScan(archive, reading)
         self.schema, self.lengths = found.schema, found.lengths
         self.stored_names, self._is_in_order = found.stored_names, found.is_in_order
+        self.attributes, self.inferences = reading.attributes, list(reading.inferences)
         self._may_warn = True
         if reading.left_out:
             names = listed(list(reading.left_out), _LISTED)
@@ -41,6 +42,9 @@ class ArchiveSource(Source):
         if self._is_in_order or accepts.interleaved:
             return self._batches(plan)
         return by_stream(self._batches(plan), self, plan)
+
+    def close(self) -> None:
+        self._reading.resources.close()
 
     def _batches(self, plan: MemoryPlan) -> RowBatches:
         left, path = list(self.lengths), self._reading.path
@@ -93,7 +97,8 @@ class ArchiveSource(Source):
                     for name in extras
                 )
                 is_last = done + count == trajectory.rows and not trajectory.goes_on
-                first, ends = edges.find(arrays, ends | skipped, is_last, not lacks_next_obs)
+                may_break = not (lacks_next_obs or trajectory.knows_episodes)
+                first, ends = edges.find(arrays, ends | skipped, is_last, may_break)
                 if trajectory.flags_timeouts:
                     arrays["terminated"] &= ~arrays["truncated"]
                 if done == 0 and trajectory.is_wrapped:

@@ -1,0 +1,49 @@
+"""What a container is given, and what it gives: named arrays that stay on disk, with no meaning."""
+
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from ..selection import ReadOptions
+from ..source import MemoryPlan
+from .columns import Tree
+
+# A container that joins episodes end to end lists their numbers of steps under this name. Each
+# other array then has a row for each step; or one more in each episode; or one for each of them.
+EPISODE_LENGTHS = "episode_lengths"
+
+
+class Workspace(NamedTuple):
+    options: ReadOptions
+    plan: MemoryPlan
+    resources: ExitStack  # It is closed once the arrays are no longer needed.
+
+
+class Listing(NamedTuple):
+    """A single value, such as a ring's cursor, is among the `arrays`, with a shape of `()`."""
+
+    kind: str  # for people, such as "HDF5"
+    arrays: Tree
+    attributes: Mapping[str, Any] = MappingProxyType({})  # JSON values that describe the whole
+
+
+def head(path: Path) -> bytes:
+    """A file's first bytes, by which most containers know their own."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(8)
+
+
+def files_in(folder: Path, *suffixes: str) -> list[Path]:
+    """In the order of their names, with 9 before 10. Hidden ones, such as macOS adds, are not."""
+
+    def key(path: Path) -> list[int | str]:
+        parts = re.split(r"([0-9]+)", path.name)
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+    paths = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
+    return sorted((path for path in paths if path.name[0] != "." and path.is_file()), key=key)
