@@ -1,5 +1,6 @@
 """What a container is given, and what it gives: named arrays that stay on disk, with no meaning."""
 
+import importlib
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -7,6 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from ...errors import FormatError
 from ..selection import ReadOptions
 from ..source import MemoryPlan
 from .columns import Tree
@@ -47,3 +49,14 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
 
     paths = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
     return sorted((path for path in paths if path.name[0] != "." and path.is_file()), key=key)
+
+
+def library(module: str, extra: str, what: object) -> Any:
+    """The optional library that reading `what` needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise FormatError(
+            f"reading {what} needs {module.partition('.')[0]}; install mmbuf's {extra} extra, "
+            f'as with pip install ".[{extra}]" in a clone'
+        ) from error
