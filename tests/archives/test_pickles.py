@@ -9,8 +9,8 @@ from helpers.pickle_fuzz import fuzz, samples
 from helpers.rollouts import Read, marked, rollout
 
 from mmbuf import errors
-from mmbuf.archives.containers.pickled import array_of
-from mmbuf.archives.containers.pickles import Pickle
+from mmbuf.archives.containers.pickle_arrays import array_of
+from mmbuf.archives.containers.pickle_parser import Pickle
 from mmbuf.archives.containers.raw import in_memory
 
 

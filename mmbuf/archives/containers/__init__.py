@@ -7,14 +7,14 @@ its own. It only lists lazy columns. What they mean is worked out in `foreign/`,
 from collections.abc import Callable
 from pathlib import Path
 
-from . import datasets, npy, pickled
+from . import datasets, npy, pickle_arrays
 from .listing import Listing, Workspace
 
 # They are tried in this order.
 CONTAINERS: list[Callable[[Path, Workspace], Listing | None]] = [
     datasets.list_arrays,
     npy.list_arrays,
-    pickled.list_arrays,
+    pickle_arrays.list_arrays,
 ]
 
 

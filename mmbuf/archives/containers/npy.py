@@ -14,8 +14,8 @@ from ...fields import trees
 from ...fields.schema import MAX_LEAVES
 from .columns import Column, Tree
 from .listing import Listing, Workspace, files_in, head
-from .pickled import columns_in
-from .pickles import Pickle
+from .pickle_arrays import columns_in
+from .pickle_parser import Pickle
 from .raw import ByteSource, RawArray, in_file, in_zip
 
 MAGIC = b"\x93NUMPY"

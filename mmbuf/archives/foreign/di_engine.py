@@ -12,8 +12,8 @@ from ...fields import dtypes, trees
 from ...fields.values import Array
 from ..containers import datasets
 from ..containers.columns import Column, InMemory, cut
-from ..containers.pickled import array_of, arrays_in, entries
-from ..containers.pickles import Payload, Pickle
+from ..containers.pickle_arrays import array_of, arrays_in, entries
+from ..containers.pickle_parser import Payload, Pickle
 from ..containers.raw import ByteSource, SeekableReader
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory

@@ -20,8 +20,8 @@ from ..containers.columns import (
     values,
 )
 from ..containers.listing import files_in
-from ..containers.pickled import entries, number
-from ..containers.pickles import Pickle
+from ..containers.pickle_arrays import entries, number
+from ..containers.pickle_parser import Pickle
 from ..containers.raw import in_gzip
 from .common import naming
 from .common.reading import Archive, Reading, Trajectory

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...fields import trees
 from ..containers.columns import Column, Tree, but_not, of_environment, ring
-from ..containers.pickled import class_name, entries, number
+from ..containers.pickle_arrays import class_name, entries, number
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..containers.columns import Column, Tree, but_not, ring, values
-from ..containers.pickled import entries, number
+from ..containers.pickle_arrays import entries, number
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 

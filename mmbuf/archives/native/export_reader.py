@@ -13,8 +13,8 @@ import numpy as np
 from ...errors import FormatError, damaged
 from ..containers import hdf5
 from ..containers.hdf5_reader import read_rows
-from ..containers.pickled import entries
-from ..containers.pickles import Pickle, PickledName, StandIn, operations
+from ..containers.pickle_arrays import entries
+from ..containers.pickle_parser import Pickle, PickledName, StandIn, operations
 from ..containers.raw import in_file
 from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, spans
 from .embedded import CLASSES, Unpacker

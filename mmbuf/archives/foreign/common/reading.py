@@ -12,8 +12,8 @@ import h5py
 from ...containers import datasets, list_arrays, npy
 from ...containers.columns import Column, Tree
 from ...containers.listing import Listing, Workspace, head
-from ...containers.pickled import HEADS, columns_in
-from ...containers.pickles import Pickle
+from ...containers.pickle_arrays import HEADS, columns_in
+from ...containers.pickle_parser import Pickle
 from ...containers.raw import in_file
 from ...selection import ReadOptions
 from ...source import MemoryPlan

@@ -13,7 +13,7 @@ from ...fields.schema import MAX_DEPTH, MAX_LEAVES
 from ...fields.values import Array
 from .columns import Column
 from .listing import Listing, Workspace, head
-from .pickles import LIST, LongText, Payload, Pickle, StandIn
+from .pickle_parser import LIST, LongText, Payload, Pickle, StandIn
 from .raw import ByteSource, RawArray, in_file, in_memory
 
 HEADS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
