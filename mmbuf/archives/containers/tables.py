@@ -1,0 +1,90 @@
+"""What all tables share: a vector is spread over numbered columns, such as obs_0 and obs_1."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...fields.roles import NEXT_FORMS, STEMS, plain
+from ..source import MemoryPlan
+from .columns import Column, Derived, RowRanges, Tree, values
+
+_PANDAS_INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
+# The 1 of "obs_tp1" is part of the name.
+_NUMBERED = re.compile(r"(.*tp1|.*\D)(\d{1,9})\]?", re.ASCII | re.IGNORECASE)
+_SEPARATORS = tuple("_.[ -/")
+_SAMPLE_ROWS = 256
+
+
+def joined(columns: Tree) -> Tree:
+    """A table with its numbered columns as vectors, and without pandas' index."""
+    table = {name: joined(node) if type(node) is dict else node for name, node in columns.items()}
+    return {
+        name: table[name] if parts == [name] else _stacked(name, [table[part] for part in parts])
+        for name, parts in fields_of(table).items()
+    }
+
+
+def fields_of(table: Tree) -> dict[str, list[str]]:
+    """The names of each field's columns. One that is no vector has only its own."""
+    runs = _numbered_runs([name for name, node in table.items() if _holds_numbers(node)])
+    vectors: dict[str, list[str]] = {}
+    for prefix in sorted(runs, key=len):  # Beside s0, the prefix of s_0 is the name "s_".
+        stem = prefix[:-1] if prefix.endswith(_SEPARATORS) else prefix
+        stem = prefix if stem in vectors else stem
+        if stem and stem not in table:
+            vectors[stem] = runs[prefix]
+    owners = {
+        part: stem
+        for stem, parts in vectors.items()
+        if not _is_before_and_after(stem, vectors, table)
+        for part in parts
+    }
+    names = (owners.get(name, name) for name in table if not _PANDAS_INDEX.fullmatch(str(name)))
+    return {name: [name] if name in table else vectors[name] for name in names}
+
+
+def _holds_numbers(node: object) -> bool:
+    return isinstance(node, Column) and len(node.shape) == 1 and node.dtype.kind in "biuf"
+
+
+def _numbered_runs(names: Sequence[str]) -> dict[str, list[str]]:
+    """The names that differ only in a final number, in its order, by what comes before it."""
+    numbered: dict[str, list[tuple[int, str]]] = {}
+    for name in names:
+        if match := _NUMBERED.fullmatch(str(name)):
+            numbered.setdefault(match[1], []).append((int(match[2]), name))
+    runs = {}
+    for prefix, members in numbered.items():
+        ordered = [name for _, name in sorted(members)]
+        first, second = ordered[: len(ordered) // 2], ordered[len(ordered) // 2 :]
+        if second == [f"{prefix}2{name.removeprefix(prefix)}" for name in first]:
+            runs[prefix], runs[f"{prefix}2"] = first, second  # s0, s1 and their successors s20, s21
+        elif len(members) > 1 or members[0][0] == 0:  # Alone, s2 is no part of a vector.
+            runs[prefix] = ordered
+    return runs
+
+
+def _is_before_and_after(stem: str, vectors: dict[str, list[str]], table: Tree) -> bool:
+    """Whether two columns such as s1 and s2 may be a state and the next, and so are no vector."""
+    successors = {form.format(each) for form in NEXT_FORMS for each in STEMS} | {plain(stem)}
+    has_successor = any(plain(other) in successors for other in vectors if other != stem)
+    if plain(stem) not in STEMS or len(vectors[stem]) != 2 or has_successor:
+        return False
+    first, second = (list(table).index(name) for name in vectors[stem])
+    if abs(first - second) > 1:
+        return True
+    before, after = (
+        values(RowRanges(column, [(0, min(column.rows, _SAMPLE_ROWS))]), MemoryPlan.within(0, None))
+        for column in (table[name] for name in vectors[stem])
+    )
+    follows = after[:-1] == before[1:]
+    moves = after[:-1] != before[:-1]
+    return bool(follows[moves].sum() > 0.7 * moves.sum())
+
+
+def _stacked(name: str, parts: Sequence[Column]) -> Column:
+    dtype = np.result_type(*{part.dtype for part in parts})
+    vector = Derived(lambda *rows: np.stack(rows, axis=1, dtype=dtype), parts, (len(parts),), dtype)
+    vector.name = name
+    return vector
