@@ -19,10 +19,10 @@ from mmbuf.cli.meter import PeakMemory, make_cold
 from mmbuf.storage.budget import Budget
 
 from .measure import alternate, report, require_disk, verdict
-from .workloads import slabs
+from .workloads import pieces
 
 BUDGET = 128_000_000
-_SHAPES, _ROW_BYTES, _SLAB_ROWS, _ENVS = {"": (376,)}, 3038, 4096, 4  # as wide as Humanoid
+_SHAPES, _ROW_BYTES, _PIECE_ROWS, _ENVS = {"": (376,)}, 3038, 4096, 4  # as wide as Humanoid
 _NAMES = {
     "obs": "observations",
     "next_obs": "next_observations",
@@ -90,11 +90,11 @@ def _write_d4rl(path: Path, rows: int) -> None:
         datasets = {
             field: file.create_dataset(name, (rows, *like.shape[1:]), like.dtype, compression=1)
             for field, name in _NAMES.items()
-            for like in [next(slabs(_SHAPES, 1, 1))[field]]
+            for like in [next(pieces(_SHAPES, 1, 1))[field]]
         }
-        for number, slab in enumerate(slabs(_SHAPES, rows, _SLAB_ROWS)):
-            for field, array in slab.items():
-                datasets[field][number * _SLAB_ROWS : number * _SLAB_ROWS + len(array)] = array
+        for number, piece in enumerate(pieces(_SHAPES, rows, _PIECE_ROWS)):
+            for field, array in piece.items():
+                datasets[field][number * _PIECE_ROWS : number * _PIECE_ROWS + len(array)] = array
 
 
 def _write_npz(path: Path, rows: int) -> None:
@@ -126,11 +126,11 @@ def _mapped(path: Path, rows: int) -> dict[str, np.ndarray]:
     """The transitions in files, so that making an archive needs no more memory than reading it."""
     arrays = {
         field: np.memmap(f"{path}.{field}.map", like.dtype, "w+", shape=(rows, *like.shape[1:]))
-        for field, like in next(slabs(_SHAPES, 1, 1)).items()
+        for field, like in next(pieces(_SHAPES, 1, 1)).items()
     }
-    for number, slab in enumerate(slabs(_SHAPES, rows, _SLAB_ROWS)):
-        for field, array in slab.items():
-            arrays[field][number * _SLAB_ROWS : number * _SLAB_ROWS + len(array)] = array
+    for number, piece in enumerate(pieces(_SHAPES, rows, _PIECE_ROWS)):
+        for field, array in piece.items():
+            arrays[field][number * _PIECE_ROWS : number * _PIECE_ROWS + len(array)] = array
     return arrays
 
 

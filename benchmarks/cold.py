@@ -12,7 +12,7 @@ import mmbuf
 from mmbuf.cli.meter import disk_bytes_read, make_cold
 
 from .measure import alternate, report, require_disk
-from .workloads import WIDE, WIDE_BYTES, nested, slabs
+from .workloads import WIDE, WIDE_BYTES, nested, pieces
 
 
 def run(folder: Path, scale: float) -> None:
@@ -22,12 +22,12 @@ def run(folder: Path, scale: float) -> None:
     torchrl = TensorDictReplayBuffer(storage=storage, batch_size=256)
     maps: dict[str, Any] = {}
     with mmbuf.ReplayBuffer(folder / "replay", rows, memory="64MB") as buffer:
-        for slab in slabs(WIDE, rows, 1000):
-            start, count = len(buffer), len(slab["reward"])
-            buffer.extend(nested(slab))
-            tensors = {path: torch.from_numpy(array) for path, array in slab.items()}
+        for piece in pieces(WIDE, rows, 1000):
+            start, count = len(buffer), len(piece["reward"])
+            buffer.extend(nested(piece))
+            tensors = {path: torch.from_numpy(array) for path, array in piece.items()}
             torchrl.extend(TensorDict(nested(tensors), [count]))
-            for path, array in slab.items():
+            for path, array in piece.items():
                 if path not in maps:
                     file = folder / f"{path.replace('/', '.')}.bin"
                     maps[path] = np.memmap(file, array.dtype, "w+", shape=(rows, *array.shape[1:]))

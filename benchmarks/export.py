@@ -10,13 +10,13 @@ import numpy as np
 import mmbuf
 
 from .measure import alternate, report, require_disk, verdict
-from .workloads import WIDE, WIDE_BYTES, nested, slabs
+from .workloads import WIDE, WIDE_BYTES, nested, pieces
 
 
 def run(folder: Path, scale: float) -> None:
     rows = int(10_000 * scale)
     require_disk(folder, 10 * rows * WIDE_BYTES)
-    [data] = slabs(WIDE, rows, rows)
+    [data] = pieces(WIDE, rows, rows)
     ours, theirs = folder / "mmbuf.h5", folder / "h5py.h5"
 
     def write_with_h5py() -> None:

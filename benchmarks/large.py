@@ -33,8 +33,8 @@ def run(folder: Path, scale: float) -> None:
     limits, meter = [_disk_limits(folder, size)], PeakMemory()
     with mmbuf.ReplayBuffer(folder / "replay", rows, memory=_MEMORY) as buffer:
         start = time.perf_counter()
-        for slab in rollout.batches(rows):
-            buffer.extend(slab)
+        for piece in rollout.batches(rows):
+            buffer.extend(piece)
         buffer.flush()
         rate = rows * WIDE_BYTES / (time.perf_counter() - start)
     print(f"  {rows:,} rows, {size / 1e9:.1f} GB; memory grew by {meter.growth() / 1e6:.0f} MB")

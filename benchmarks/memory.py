@@ -12,11 +12,11 @@ import mmbuf
 from mmbuf.cli.meter import PeakMemory
 
 from .measure import require_disk, verdict
-from .workloads import WIDE, WIDE_BYTES, nested, slabs
+from .workloads import WIDE, WIDE_BYTES, nested, pieces
 
 BUDGET = 64_000_000
 _FILL_ROWS, _BATCH_ROWS = 32, 256
-# Filling holds the slab that is being added and the one that is being made.
+# Filling holds the piece that is being added and the one that is being made.
 _IN_FLIGHT = {"fill": 2 * _FILL_ROWS, "sample": _BATCH_ROWS, "export": 0, "import": 0}
 
 
@@ -51,8 +51,8 @@ def _perform(stage: str, folder: Path, rows: int) -> None:
     batches = min(rows, 1000)
     if stage == "fill":
         with mmbuf.ReplayBuffer(folder / "replay", rows, memory=BUDGET) as buffer:
-            for slab in slabs(WIDE, rows, _FILL_ROWS):
-                buffer.extend(nested(slab))
+            for piece in pieces(WIDE, rows, _FILL_ROWS):
+                buffer.extend(nested(piece))
     elif stage == "sample":
         with mmbuf.open(folder / "replay", memory=BUDGET) as buffer:
             for _ in range(batches):

@@ -54,8 +54,8 @@ def _cycle(folder: Path, rollout: Rollout, rows: int, lines: list[str]) -> None:
     with mmbuf.ReplayBuffer(path, rows, memory=_MEMORY, seed=0) as buffer:
         for name, count in (("fill", rows), ("add 1% more", rows // 100)):
             with stage(name, path):
-                for slab in rollout.batches(count):
-                    buffer.extend(slab)
+                for piece in rollout.batches(count):
+                    buffer.extend(piece)
                 buffer.flush()
             with stage("checkpoint", saved):
                 mmbuf.checkpoint(buffer, saved)

@@ -49,8 +49,8 @@ class Mmbuf(Contender):
 
         self.rollout, self.buffer = rollout, mmbuf.ReplayBuffer(folder / "replay", rows, **options)
         for stream in range(self.buffer.streams):
-            for slab in rollout.batches(rows // self.buffer.streams):
-                self.buffer.extend(slab, stream=stream)
+            for piece in rollout.batches(rows // self.buffer.streams):
+                self.buffer.extend(piece, stream=stream)
         self.buffer.flush()
         self.sample = self.buffer.sample
 
@@ -66,8 +66,8 @@ class Cpprb(Contender):
             rollout,
             cpprb.ReplayBuffer(rows, cpprb_fields(flat(rollout.steps))),
         )
-        for slab in rollout.batches(rows):
-            self.buffer.add(**flat(slab))
+        for piece in rollout.batches(rows):
+            self.buffer.add(**flat(piece))
         self.sample, self.plain = self.buffer.sample, nested
 
     def adder(self, place: int) -> Call:
@@ -138,8 +138,8 @@ class TorchRL(Contender):
 
         storage = LazyMemmapStorage(rows, scratch_dir=folder / "replay")
         self.rollout, self.buffer = rollout, TensorDictReplayBuffer(storage=storage)
-        for slab in rollout.batches(rows):
-            self.buffer.extend(self._tensors(slab))
+        for piece in rollout.batches(rows):
+            self.buffer.extend(self._tensors(piece))
         self.sample = self.buffer.sample
 
     def adder(self, place: int) -> Call:
@@ -172,9 +172,9 @@ class Memmap(Contender):
             ).view(np.ndarray)
             for path, array in flat(rollout.steps).items()
         }
-        for slab in rollout.batches(rows):
-            start, self.added = self.added, self.added + len(slab["reward"])
-            for path, array in flat(slab).items():
+        for piece in rollout.batches(rows):
+            start, self.added = self.added, self.added + len(piece["reward"])
+            for path, array in flat(piece).items():
                 self.maps[path][start : self.added] = array
         self.plain = nested
 

@@ -8,12 +8,12 @@ import numpy as np
 import mmbuf
 
 from .measure import alternate, report
-from .workloads import SMALL, cpprb_fields, slabs
+from .workloads import SMALL, cpprb_fields, pieces
 
 
 def run(folder: Path, scale: float) -> None:
     rows, random = int(1_000_000 * scale), np.random.default_rng(0)
-    [data] = slabs(SMALL, rows, rows)
+    [data] = pieces(SMALL, rows, rows)
     initial, errors = random.random(rows) + 0.01, random.random(256, np.float32) + 0.01
     peer = cpprb.PrioritizedReplayBuffer(rows, cpprb_fields(data), alpha=0.6)
     peer.add(**data, priorities=initial)

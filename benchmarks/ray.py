@@ -10,7 +10,7 @@ from typing import Any
 import mmbuf
 
 from .measure import require_disk, settle, verdict
-from .workloads import WIDE, WIDE_BYTES, nested, slabs
+from .workloads import WIDE, WIDE_BYTES, nested, pieces
 
 _BATCHES = 100
 _CASES: dict[str, dict[str, Any]] = {
@@ -39,8 +39,8 @@ def run(folder: Path, scale: float) -> None:
         }
         for buffer in buffers.values():
             stack.enter_context(buffer)
-            for number, slab in enumerate(slabs(WIDE, rows, 500)):
-                buffer.extend(nested(slab), stream=number % buffer.streams)
+            for number, piece in enumerate(pieces(WIDE, rows, 500)):
+                buffer.extend(nested(piece), stream=number % buffer.streams)
             buffer.flush()
         settle(folder)
         for title, options in _CASES.items():

@@ -18,7 +18,7 @@ WIDE_BYTES = sum(4 * math.prod(shape) for shape in WIDE.values())
 _EPISODE = 1000
 
 
-def slabs(
+def pieces(
     shapes: dict[str, tuple[int, ...]], rows: int, slab_rows: int
 ) -> Iterator[dict[str, Any]]:
     """Consecutive transitions, with each leaf under its path."""
@@ -26,24 +26,24 @@ def slabs(
     last = {key: random.standard_normal((1, *shape), np.float32) for key, shape in shapes.items()}
     for start in range(0, rows, slab_rows):
         steps = np.arange(start, min(rows, start + slab_rows))
-        slab: dict[str, Any] = {}
+        piece: dict[str, Any] = {}
         for key, shape in shapes.items():
             following = random.standard_normal((len(steps), *shape), np.float32)
             own = np.concatenate([last[key], following[:-1]])
             resets = steps % _EPISODE == 0
             own[resets] = random.standard_normal((resets.sum(), *shape), np.float32)
             last[key] = following[-1:].copy()
-            slab[f"obs/{key}".rstrip("/")], slab[f"next_obs/{key}".rstrip("/")] = own, following
-        slab["action"] = random.uniform(-1, 1, (len(steps), 6)).astype(np.float32)
-        slab["reward"] = steps.astype(np.float32)  # which tells a sampled row's origin
-        slab["terminated"] = np.zeros(len(steps), bool)
-        slab["truncated"] = steps % _EPISODE == _EPISODE - 1
-        yield slab
+            piece[f"obs/{key}".rstrip("/")], piece[f"next_obs/{key}".rstrip("/")] = own, following
+        piece["action"] = random.uniform(-1, 1, (len(steps), 6)).astype(np.float32)
+        piece["reward"] = steps.astype(np.float32)  # which tells a sampled row's origin
+        piece["terminated"] = np.zeros(len(steps), bool)
+        piece["truncated"] = steps % _EPISODE == _EPISODE - 1
+        yield piece
 
 
-def nested(slab: dict[str, Any]) -> dict[str, Any]:
+def nested(piece: dict[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
-    for path, array in slab.items():
+    for path, array in piece.items():
         name, _, key = path.partition("/")
         tree[name] = {**tree.get(name, {}), key: array} if key else array
     return tree
@@ -53,12 +53,12 @@ def wide_buffer(folder: Path, rows: int) -> mmbuf.ReplayBuffer:
     """A full buffer of wide transitions, with memory="64MB"."""
     require_disk(folder, 1.1 * rows * WIDE_BYTES)
     buffer = mmbuf.ReplayBuffer(folder / "replay", rows, memory="64MB")
-    for slab in slabs(WIDE, rows, 1000):
-        buffer.extend(nested(slab))
+    for piece in pieces(WIDE, rows, 1000):
+        buffer.extend(nested(piece))
     return buffer
 
 
-def cpprb_fields(slab: dict[str, Any]) -> dict[str, Any]:
+def cpprb_fields(piece: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: {"shape": each.shape[1:] or 1, "dtype": each.dtype} for name, each in slab.items()
+        name: {"shape": each.shape[1:] or 1, "dtype": each.dtype} for name, each in piece.items()
     }

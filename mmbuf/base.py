@@ -1,4 +1,4 @@
-"""The calls that a local and a sharded buffer share. Here, and only here, arguments are checked."""
+"""The calls that a local and a sharded buffer share. Their arguments are checked only here."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -121,7 +121,7 @@ class BaseBuffer(ABC):
         fields: Iterable[str] | None = None,
     ) -> Batch:
         """Draw `n` complete episodes uniformly, padded with zeros to the longest, with `_mask`."""
-        request = self._request(n, None, None, 1, 0, replace, stream, fields)
+        request = self._request(n, None, None, 1.0, 0.0, replace, stream, fields)
         return self._sample(request._replace(whole_episodes=True))
 
     def batches(

@@ -14,7 +14,7 @@ from .base import BaseBuffer
 from .batching import lookup
 from .batching.assembly import Assembler, BatchPlan
 from .batching.batcher import Batcher
-from .batching.prefetch import Job, Read, ahead
+from .batching.prefetch import Job, PrefetchedBatch, ahead
 from .batching.tensors import Device
 from .errors import ArgumentError, FormatError, NotEnoughDataError
 from .fields.packing import Packing
@@ -246,7 +246,7 @@ def _batch_jobs(
         first = handle.drawing(request)
         assembler = Assembler(Reader(first.assembler.reader.files))
 
-    def read(make_plan: Callable[[Batcher], BatchPlan]) -> Read:
+    def read(make_plan: Callable[[Batcher], BatchPlan]) -> PrefetchedBatch:
         batch = None
         while batch is None:
             with handle.lock():
@@ -261,7 +261,7 @@ def _batch_jobs(
                 state = handle.store.state
                 return state.header[LAST_CLEARING] != clearing and not state.holds(plan.ids).all()
 
-        return Read(batch if plan.ids.size else None, is_stale)
+        return PrefetchedBatch(batch if plan.ids.size else None, is_stale)
 
     def drawn(beta: float, batcher: Batcher) -> BatchPlan:
         return batcher.draw(request._replace(beta=beta))

@@ -1,1 +1,1 @@
-"""One module for each framework, over the core. `docs/internals.md` says what they use."""
+"""One module for each framework, over `common`. `docs/adapters/writing.md` builds one."""

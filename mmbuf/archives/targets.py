@@ -9,7 +9,7 @@ from ..arguments import counted, parse_size, real_number, switch, whole_number
 from ..errors import ArgumentError, disk_errors, warn
 from ..fields.packing import Packing
 from ..storage.budget import Budget
-from ..storage.files.drafts import staged
+from ..storage.files.drafts import drafted
 from ..storage.files.folder import require_lasting
 from ..storage.format.manifest import Manifest
 from .native.buffers import write_buffer
@@ -74,7 +74,7 @@ class Target:
         most_rows = asked.stream_rows if self.capacity else None
         with disk_errors(self.path):
             self._require_apart(origins)
-            with staged(self.path, self.overwrite) as path:
+            with drafted(self.path, self.overwrite) as path:
                 plan = MemoryPlan.within(work_bytes, source.schema, path.parent)
                 require_disk(
                     plan.spill_folder, self._least_bytes(source, packing, most_rows), self.path
@@ -103,7 +103,7 @@ class Target:
         with (
             disk_errors(self.path),
             closing(Checkpoint(checkpoint)) as saved,
-            staged(self.path, self.overwrite) as path,
+            drafted(self.path, self.overwrite) as path,
         ):
             plan = MemoryPlan.within(work_bytes, saved.record.schema, path.parent)
             saved.restore(path, budget, plan, self.progress)

@@ -34,7 +34,7 @@ class BatchPlan(NamedTuple):
     weights: Array | None = None
 
 
-class Selection:
+class BatchFields:
     """The fields that a call asks for, or all of them, and some `row_keys`. Not thread-safe."""
 
     def __init__(self, layout: Layout, ids: Ids, fields: Names | None, row_keys: Names) -> None:
@@ -94,14 +94,16 @@ class Assembler:
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
-        self._selections: dict[tuple[Names | None, Names], Selection] = {}
+        self._selections: dict[tuple[Names | None, Names], BatchFields] = {}
 
-    def selection(self, fields: Names | None, row_keys: Names = ()) -> Selection:
+    def selection(self, fields: Names | None, row_keys: Names = ()) -> BatchFields:
         selection = self._selections.get((fields, row_keys))
         if selection is None:
             if len(self._selections) >= _MOST_SELECTIONS:
                 self._selections.clear()
-            selection = Selection(self.reader.layout, self.reader.files.state.ids, fields, row_keys)
+            selection = BatchFields(
+                self.reader.layout, self.reader.files.state.ids, fields, row_keys
+            )
             self._selections[fields, row_keys] = selection
         return selection
 
@@ -130,7 +132,7 @@ class Assembler:
             batch["_weight"] = plan.weights
         return batch
 
-    def _n_step(self, ids: Int64s, steps: Int64s, gamma: float, selection: Selection) -> Batch:
+    def _n_step(self, ids: Int64s, steps: Int64s, gamma: float, selection: BatchFields) -> Batch:
         early = self._read(ids, selection.early)
         late = self._read(ids + (steps - 1), selection.late)
         sums = self._discounted_sums(ids, steps, gamma, selection.rewards)
@@ -167,6 +169,8 @@ class Assembler:
 
 def blank(batch: Batch, rows: Int64s) -> None:
     """Turn some rows of a flat batch into padding."""
+    if not len(rows):
+        return
     for _, array in trees.walk(batch):
         if array.size:
             array.reshape(len(array), -1).view(np.uint8)[rows] = 0
@@ -175,5 +179,13 @@ def blank(batch: Batch, rows: Int64s) -> None:
 
 def reshaped(batch: Batch, lead: tuple[int, ...]) -> Batch:
     """The batch with `lead` in the place of each array's first axis."""
-    result: Batch = trees.transform(batch, lambda _, array: array.reshape(lead + array.shape[1:]))
-    return result
+
+    def with_lead(_: object, array: Array) -> Array:
+        return array.reshape(lead + array.shape[1:])
+
+    return {  # Most fields are arrays, for which a walk would take as long as the reshaping.
+        name: with_lead(name, node)
+        if type(node) is np.ndarray
+        else trees.transform(node, with_lead)
+        for name, node in batch.items()
+    }

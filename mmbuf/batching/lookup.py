@@ -10,7 +10,7 @@ from ..sampling.request import Names
 from ..storage.files.locks import leased
 from ..storage.files.state import State
 from ..storage.format.ids import ids_at, ids_of, serials_and_streams
-from .assembly import Assembler, Selection, blank, reshaped
+from .assembly import Assembler, BatchFields, blank, reshaped
 
 
 def require_held(state: State, ids: Int64s) -> None:
@@ -71,7 +71,7 @@ def take(assembler: Assembler, ids: Int64s, fields: Names | None) -> Batch:
     return batch if ids.ndim == 1 else reshaped(batch, ids.shape)
 
 
-def _with_row_keys(assembler: Assembler, fields: Names | None) -> Selection:
+def _with_row_keys(assembler: Assembler, fields: Names | None) -> BatchFields:
     """A read of all the fields has what `extend` needs to copy the rows."""
     return assembler.selection(
         fields, ("_first", "_has_next", "_priority") if fields is None else ()

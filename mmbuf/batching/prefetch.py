@@ -30,20 +30,20 @@ def beta_schedule(beta: Beta) -> Callable[[int], float]:
     return lambda number: real_number("beta", call(number))
 
 
-class Read(NamedTuple):
+class PrefetchedBatch(NamedTuple):
     """What a job returns. The batch is None if none of its rows are left."""
 
     batch: Batch | None
     is_stale: Callable[[], bool]  # whether some of its rows have been cleared since
 
 
-Job = Callable[[], Read]  # It may be run again, on any thread, to replace a stale batch.
+Job = Callable[[], PrefetchedBatch]  # It may be run again, on any thread, to replace a stale batch.
 
 
 def ahead(jobs: Iterator[Job], depth: int, device: Device | None) -> Generator[Batch, None, None]:
     """Yield the jobs' batches, while a thread runs the next `depth` of them."""
 
-    def run(job: Job) -> Read:
+    def run(job: Job) -> PrefetchedBatch:
         read = job()
         if device is None or read.batch is None:
             return read
@@ -59,15 +59,15 @@ def ahead(jobs: Iterator[Job], depth: int, device: Device | None) -> Generator[B
 class _Backlog:
     """Jobs that a thread runs in turn. A fork loses that thread, so the child starts its own."""
 
-    def __init__(self, run: Callable[[Job], Read]) -> None:
+    def __init__(self, run: Callable[[Job], PrefetchedBatch]) -> None:
         self._run = run
-        self._pending: deque[tuple[Job, Future[Read]]] = deque()
+        self._pending: deque[tuple[Job, Future[PrefetchedBatch]]] = deque()
         self._start()
 
     def extend(self, jobs: Iterable[Job]) -> None:
         self._pending.extend((job, self._thread.submit(self._run, job)) for job in jobs)
 
-    def take(self, jobs: Iterator[Job]) -> Read | None:
+    def take(self, jobs: Iterator[Job]) -> PrefetchedBatch | None:
         """The oldest job's batch as of now. The next of `jobs` takes its place."""
         if self._process != os.getpid():
             inherited = [job for job, _ in self._pending]

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..batching.prefetch import Job, Read, ahead
+from ..batching.prefetch import Job, PrefetchedBatch, ahead
 from ..batching.tensors import Device
 from ..buffer import ReplayBuffer
 from ..errors import Error, MissingRowError, NotEnoughDataError
@@ -207,7 +207,7 @@ class ShardedSampler:
         """
         n, per_draw = request.n, max(1, (prefetch + 1) // 3) if request.replace else 1
 
-        def read(unused: list[tuple[Future[_Draw], int]], beta: float) -> Read:
+        def read(unused: list[tuple[Future[_Draw], int]], beta: float) -> PrefetchedBatch:
             self._client.require_open()
             future, start = unused.pop() if unused else (None, 0)  # Run again, it draws afresh.
             draw = self._draw(request) if future is None else future.result()
@@ -233,10 +233,12 @@ class ShardedSampler:
         """
         client, sources = self._client, self._sources(request)
 
-        def read(name: str, left: Int64s, done: list[Read]) -> Read:
+        def read(name: str, left: Int64s, done: list[PrefetchedBatch]) -> PrefetchedBatch:
             if done and (batch := done[0].batch):  # Run again, it drops what was cleared.
                 is_held = self._are_held(batch)
-                return Read(trees.rows_of(batch, is_held) if is_held.any() else None, lambda: False)
+                return PrefetchedBatch(
+                    trees.rows_of(batch, is_held) if is_held.any() else None, lambda: False
+                )
             done.append(self._continue_pass(name, left, request.n))
             return done[0]
 
@@ -255,7 +257,7 @@ class ShardedSampler:
                 with suppress(Error):
                     client.attempt(dict.fromkeys(sources, ("end_pass", name)), patient=False)
 
-    def _continue_pass(self, name: str, left: Int64s, wanted: int) -> Read:
+    def _continue_pass(self, name: str, left: Int64s, wanted: int) -> PrefetchedBatch:
         """The next batch. It counts down each shard's rows in `left`."""
         parts: list[Batch] = []
         clearings: dict[int, int] = {}
@@ -274,19 +276,19 @@ class ShardedSampler:
                 left[shard] -= len(part["_id"])
                 wanted -= len(part["_id"])
         if not parts:
-            return Read(None, lambda: False)
+            return PrefetchedBatch(None, lambda: False)
         ends = np.cumsum([len(part["_id"]) for part in parts])
         places = np.split(self._random.permutation(ends[-1]), ends[:-1])
         return self._watched(joined(parts, places), clearings)
 
-    def _watched(self, batch: Batch, clearings: dict[int, int]) -> Read:
+    def _watched(self, batch: Batch, clearings: dict[int, int]) -> PrefetchedBatch:
         """Any client may clear rows before the batch is due, so only the shards can tell."""
 
         def is_stale() -> bool:
             is_unchanged = self._client.last_clearings(clearings).items() <= clearings.items()
             return not is_unchanged and not self._are_held(batch).all()
 
-        return Read(batch, is_stale)
+        return PrefetchedBatch(batch, is_stale)
 
     def _are_held(self, batch: Batch) -> Bools:
         """Rows go oldest first, so a window is held while its first row is."""

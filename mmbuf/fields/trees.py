@@ -33,10 +33,11 @@ def walk(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 
 def transform(tree: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
     """Copy `tree`, with `change(keys, leaf)` for each leaf."""
-    if not is_branch(tree):
-        return change(keys, tree)
-    changed = {key: transform(child, change, (*keys, key)) for key, child in children(tree)}
-    return changed if type(tree) is dict else tuple(changed.values())
+    if type(tree) is dict:
+        return {key: transform(child, change, (*keys, key)) for key, child in tree.items()}
+    if type(tree) is tuple:
+        return tuple(transform(child, change, (*keys, key)) for key, child in enumerate(tree))
+    return change(keys, tree)
 
 
 def rows_of(arrays: Any, which: Any) -> Any:

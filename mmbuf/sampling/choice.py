@@ -62,7 +62,7 @@ class Chooser:
         chosen = self.choose_up_to(request if request.n else request._replace(n=1))
         if chosen.size < max(1, request.n):
             raise request.too_few(chosen.size, self._index.priorities is not None)
-        return chosen.only(slice(request.n))
+        return chosen if request.n else chosen.only(slice(0))
 
     def choose_up_to(self, request: Request, timed: bool = False) -> Choice:
         """`request.n` draws, which must be at least one; or fewer, if there are no more."""
@@ -73,7 +73,7 @@ class Chooser:
         while True:
             chosen, now = self._choose_by_chance(request, clock)
             if chosen.size >= request.n:
-                return chosen.only(slice(request.n))
+                return chosen if chosen.size == request.n else chosen.only(slice(request.n))
             reclaimed = self._index.reclaimed()
             rest = self._choose_from_list(request, chosen, now)
             if (reclaimed == self._index.reclaimed()).all():  # No writer overtook the list.
@@ -114,7 +114,7 @@ class Chooser:
         Also returns when the last candidate arrived.
         """
         n, stream, window = request.n, request.stream, request.window or TRANSITION
-        chosen, now, tried, patience = NOTHING, 0.0, 0, None
+        chosen, now, tried, most_draws = NOTHING, 0.0, 0, None
         size = n if window.length == 1 else n + n // 4
         while drawn := self.selector.draw(size, request.replace, stream, window.least_rows - 1):
             starts, masses, rates = drawn
@@ -131,10 +131,10 @@ class Chooser:
             tried += size
             if chosen.size >= n or len(starts) < size:
                 break
-            if tried >= 4 * n and patience is None:
+            if tried >= 4 * n and most_draws is None:
                 is_hopeful = chosen.size > 0 or self._fits_any(window, stream)
-                patience = self.selector.patience(stream) if is_hopeful else 0
-            if patience is not None and tried >= patience:
+                most_draws = self.selector.most_draws(stream) if is_hopeful else 0
+            if most_draws is not None and tried >= most_draws:
                 break
             likely_enough = 2 * (n - chosen.size) * tried // (chosen.size + 1) + 16
             size = min(likely_enough, 4 * tried + 16, _MOST_CANDIDATES)

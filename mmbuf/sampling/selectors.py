@@ -1,7 +1,7 @@
 """How likely each row is to start a window: all alike, or by priority.
 
-A new kind of sampler is one more `Selector`, and a line in `selector_for`. `Chooser` makes
-transitions, sequences and draws across shards out of it.
+`Chooser` makes transitions, sequences and draws across shards out of a `Selector`. Whole episodes
+and epochs are uniform, and use none. `docs/internals.md` lists what a new one needs.
 """
 
 from typing import Protocol
@@ -33,7 +33,7 @@ class Selector(Protocol):
     def weights(self, masses: Floats | float, beta: float) -> Array | None:
         """The importance weights for masses that were just drawn, if batches should have any."""
 
-    def patience(self, stream: int) -> int:
+    def most_draws(self, stream: int) -> int:
         """How many rows can be drawn in the time that it takes to list every window."""
 
 
@@ -65,7 +65,7 @@ class Uniform:
     def weights(self, masses: Floats | float, beta: float) -> None:
         return None
 
-    def patience(self, stream: int) -> int:
+    def most_draws(self, stream: int) -> int:
         return self._index.episode_count(stream, complete=False) // 8
 
 
@@ -86,5 +86,5 @@ class Prioritized:
     def weights(self, masses: Floats | float, beta: float) -> Array:
         return self._priorities.weights(np.asarray(masses), beta)
 
-    def patience(self, stream: int) -> int:
+    def most_draws(self, stream: int) -> int:
         return self._index.rows(stream).total // 4

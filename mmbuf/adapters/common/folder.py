@@ -27,7 +27,7 @@ from ...errors import (
 )
 from ...fields.schema import Schema
 from ...fields.values import Array
-from ...storage.files.drafts import recover, staged
+from ...storage.files.drafts import drafted, recover
 from ...storage.files.folder import holds_buffer
 from ...storage.files.locks import is_being_written
 from ...storage.files.temporary import remove_temporary, scratch_folder, temporary_folder
@@ -193,7 +193,7 @@ class Folder:
             target.parent.mkdir(parents=True, exist_ok=True)
             with scratch_folder(target.parent) as scratch:
                 export_hdf5(self.buffer, scratch / "save", layout="compact", part_size=part_size)
-                with staged(target, replace=True) as draft:
+                with drafted(target, replace=True) as draft:
                     (scratch / "save").rename(draft)
 
     def embedded(self, state: Any = None, arrays: Mapping[str, Array] | None = None) -> object:
@@ -248,7 +248,7 @@ class Folder:
             is_ours = self._stored() is not None or (place.is_dir() and not any(place.iterdir()))
             if is_ours:
                 _require_no_writer(place, "a load replaces this folder, which another has open")
-            with staged(place, replace=is_ours) as draft:
+            with drafted(place, replace=is_ours) as draft:
                 yield draft
         self.resume, self.has_written, self._is_closed = True, False, False
 

@@ -24,7 +24,7 @@ _OUR_NAMES = re.compile(
 
 
 @contextmanager
-def staged(target: Path, replace: bool) -> Iterator[Path]:
+def drafted(target: Path, replace: bool) -> Iterator[Path]:
     """Yield a path to write to, in the folder `TARGET.partial`, and then move it to `target`.
 
     Only a kill leaves that folder behind, and the next attempt clears it.
@@ -55,7 +55,7 @@ def staged(target: Path, replace: bool) -> Iterator[Path]:
 
 
 def recover(target: Path) -> None:
-    """Remove what a killed `staged` has left, unless another is at work.
+    """Remove what a killed `drafted` has left, unless another is at work.
 
     Where folders cannot be swapped in one step, the kill may have come between two renames. The
     old target is then put back.

@@ -101,7 +101,7 @@ class Locks:
         """Call under a lock."""
         with self._threads[byte]:
             try:
-                self.visit(byte) if shared else self.wait(byte)
+                self.hold_shared(byte) if shared else self.wait(byte)
                 return call(*arguments)
             finally:
                 try:
@@ -110,7 +110,7 @@ class Locks:
                     self.drop(byte)
                     raise
 
-    def visit(self, byte: int) -> None:
+    def hold_shared(self, byte: int) -> None:
         """Take a shared lock until `drop` or `close`, or until this process is suspended."""
         with self._beating:
             is_first, self._heartbeats[byte] = not self._heartbeats, -1
@@ -164,7 +164,7 @@ class Locks:
     def lease(self) -> None:
         """Keep writers from reusing any space, until this closes. A waiting writer goes first."""
         lessees.add(id(self))
-        self.run(LEASE_QUEUE, self.visit, LEASE, shared=True)
+        self.run(LEASE_QUEUE, self.hold_shared, LEASE, shared=True)
 
     def unless_leased(self, call: Callable[[], object], patient: bool = False) -> bool:
         """Call while there is no lease, and return whether that was done.

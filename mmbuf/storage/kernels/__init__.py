@@ -1,5 +1,6 @@
 """The Numba code that moves bytes. One compilation serves every schema.
 
-Raw addresses stay in this package. A kernel checks each number that comes from a file or a caller
-before it forms an address from it, and reports a fault as a status, for Python to raise.
+Only this package reads or writes through raw addresses. A kernel checks each number that comes from
+a file or a caller before it forms an address from it, and reports a fault as a status, for Python
+to raise.
 """

@@ -1,6 +1,6 @@
 """Staging transitions straight from the caller's Python objects.
 
-Checking and copying a value takes Python half a microsecond, and this a twentieth of that. It reads
+A small `add` takes 9 µs with it, and 70 µs when NumPy checks and copies each value. It reads
 objects as a C extension would, holding the GIL. It knows only plain dicts and tuples, contiguous
 arrays of a leaf's own dtype, and numbers that are sure to fit. All else is left to Python, which
 therefore raises every error.

@@ -86,7 +86,7 @@ def checkpoint(
         with store.locks.blaming_suspension():
             with handle.lock() if handle else nullcontext():
                 store.locks.lease()
-                store.locks.visit(PRIORITIES)
+                store.locks.hold_shared(PRIORITIES)
                 record = _describe(store, handle.random if handle else None, generation, info)
             updates = _updates(store)
             job.plan(record, before)
