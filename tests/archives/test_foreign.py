@@ -112,7 +112,7 @@ def test_aloha(aloha):
 
 
 def test_jpeg_without_pillow_names_the_extra(aloha, monkeypatch):
-    monkeypatch.setitem(sys.modules, "PIL", None)
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(errors.FormatError, match="jpeg extra"):
         Read(aloha)
 

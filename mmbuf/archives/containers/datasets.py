@@ -1,6 +1,5 @@
-"""HDF5 datasets as columns, with JPEG frames and text decoded to rows of a fixed size."""
+"""HDF5 datasets as columns, with text decoded to rows of a fixed size."""
 
-import io
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -11,16 +10,17 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ...errors import FormatError
 from ...fields.schema import MAX_DEPTH
-from ...fields.values import Array
-from . import hdf5
+from ..source import MemoryPlan
+from . import hdf5, images
 from .columns import Column, InMemory
 from .hdf5_reader import ChunkReader, Pieces
 from .listing import Listing, Workspace, head
 
 # Episodes come as thousands of small datasets, which HDF5 reads in less time than planning takes.
 _SMALL_BYTES = 1 << 15
+_TEXT_ROWS = 256
+_OBJECT_ROWS = 8  # that are read at a time, since each may be a whole image
 
 
 class Hdf5Column(Column):
@@ -29,11 +29,15 @@ class Hdf5Column(Column):
         dtype, shape = dataset.dtype, dataset.shape or ()
         super().__init__(name, shape + dtype.shape, dtype.base)
         self.h5 = dataset
-        if max(math.prod(shape), math.prod(dataset.chunks or ())) * dtype.itemsize > _SMALL_BYTES:
+        size = max(math.prod(shape), math.prod(dataset.chunks or ())) * dtype.itemsize
+        if size > _SMALL_BYTES and not dtype.hasobject:
             self.dataset = dataset
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
-        if self.dataset is None:
+        if self.dtype.hasobject:
+            for at in range(start, stop, _OBJECT_ROWS):
+                yield self.h5[at : min(at + _OBJECT_ROWS, stop)]
+        elif self.dataset is None:
             yield self.h5[start:stop]
         else:
             yield from reader.pieces(self.dataset, start, stop)
@@ -80,65 +84,14 @@ def numbered(names: Iterable[str], prefix: str) -> list[str]:
     return sorted(filter(pattern.fullmatch, names), key=lambda name: int(name[len(prefix) :]))
 
 
-_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
-_TEXT_ROWS = 256
-
-
-def decoded(column: Column, *, is_bgr: bool = False) -> Column:
-    """The frames or the text in a column; any other column as it is."""
-    if not isinstance(column, Hdf5Column) or not column.rows:
-        return column
-    stored = column.h5.dtype
-    is_bytes = stored.kind == "S" or h5py.check_vlen_dtype(stored) == np.uint8
-    if (len(column.shape), is_bytes or stored == np.uint8) == (2 - is_bytes, True):
-        first = bytes(column.h5[0])
-        if first.startswith(_JPEG_START) and first.rstrip(b"\0").endswith(_JPEG_END):
-            return JpegFrames(column, first, is_bgr)
-    if stored.hasobject and h5py.check_string_dtype(stored) and len(column.shape) == 1:
-        return _TextColumn(column)
+def decoded(column: Column, plan: MemoryPlan | None = None, *, is_bgr: bool = False) -> Column:
+    """The frames in a column of any container, or HDF5's text; any other column as it is."""
+    column = images.decoded(column, plan, is_bgr=is_bgr)
+    if isinstance(column, Hdf5Column) and column.dtype.hasobject and len(column.shape) == 1:
+        return (
+            _TextColumn(column) if column.rows and h5py.check_string_dtype(column.dtype) else column
+        )
     return column
-
-
-class JpegFrames(Column):
-    """`is_bgr`: OpenCV encoded them, and so took the first channel for blue."""
-
-    def __init__(self, column: Hdf5Column, first: bytes, is_bgr: bool) -> None:
-        self._column, self._is_bgr = column, is_bgr
-        with self._open(first) as image:
-            bands = len(image.getbands())
-            shape = (column.rows, image.height, image.width, *([bands] if bands > 1 else []))
-        super().__init__(column.name, shape, np.dtype(np.uint8))
-        self.inputs = [] if column.dtype.hasobject else [column]
-
-    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
-        if self.inputs:
-            pieces = self._column.pieces(reader, start, stop)
-        else:
-            pieces = (self._column.h5[rows] for rows in self.steps(reader, start, stop))
-        for piece in pieces:
-            for row in piece:
-                yield self._decode(bytes(row))[np.newaxis]
-
-    def _decode(self, data: bytes) -> Array:
-        with self._open(data) as image:
-            is_alike = (image.height, image.width) == self.shape[1:3]
-            frame = np.asarray(image) if is_alike else np.empty(0)
-        if frame.shape != self.shape[1:]:
-            raise ValueError(f"the frames of {self.name} are not all of shape {self.shape[1:]}")
-        return frame[..., ::-1] if self._is_bgr and frame.ndim == 3 else frame
-
-    def _open(self, data: bytes) -> Any:
-        try:
-            from PIL import JpegImagePlugin
-        except ImportError:
-            raise FormatError(
-                f"{self._column.name} holds JPEG frames; install Pillow (the jpeg extra of mmbuf) "
-                "to decode them"
-            ) from None
-        try:
-            return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
-        except SyntaxError as error:
-            raise ValueError(f"a frame of {self._column.name} is not JPEG: {error}") from error
 
 
 class _TextColumn(Column):

@@ -14,8 +14,9 @@ from ....fields.schema import Field, Leaf, Schema
 from ....fields.values import Array, Bools, fit
 from ...containers import hdf5
 from ...containers.columns import BOOL, Column, as_flag, read_columns, scan
-from ...containers.datasets import Hdf5Column, JpegFrames
+from ...containers.datasets import Hdf5Column
 from ...containers.hdf5_reader import RowReader
+from ...containers.images import DecodedFrames
 from ...source import PLAIN, Accepts, Continuity, MemoryPlan, RowBatch, RowBatches, Source, spans
 from ...streams import by_stream
 from .naming import STANDARD, listed
@@ -242,7 +243,7 @@ class SchemaScan:
         self._reading.leave_out(path)
 
     def _inspect(self, column: Column, is_essential: bool) -> None:
-        if isinstance(column, JpegFrames):
+        if isinstance(column, DecodedFrames):
             self._jpeg_bytes += column.rows * column.row_bytes
         if isinstance(column, Hdf5Column) and hdf5.has_gaps(column.h5):
             if is_essential:
