@@ -140,12 +140,6 @@ def test_minari_0_4_with_jpeg_rows_of_one_length(tmp_path):
     assert "holds 12 episodes, and declares 13" in read.notes
 
 
-def test_minari_in_arrow_is_named(tmp_path):
-    (tmp_path / "metadata.json").write_bytes(json.dumps({"data_format": "arrow"}).encode())
-    with pytest.raises(errors.FormatError, match="arrow"):
-        Read(tmp_path)
-
-
 def test_d3rlpy_1_splits_on_episode_terminals_only(tmp_path):
     terminals = ROWS["terminated"] | (ROWS["action"] == 7)
     tree = {"observations": ROWS["obs"], "actions": ROWS["action"], "rewards": ROWS["reward"]}

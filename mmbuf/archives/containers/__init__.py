@@ -7,12 +7,13 @@ its own. It only lists lazy columns. What they mean is worked out in `foreign/`,
 from collections.abc import Callable
 from pathlib import Path
 
-from . import datasets, npy, pickle_arrays
+from . import arrow, datasets, npy, pickle_arrays
 from .listing import Listing, Workspace
 
 # They are tried in this order.
 CONTAINERS: list[Callable[[Path, Workspace], Listing | None]] = [
     datasets.list_arrays,
+    arrow.list_arrays,
     npy.list_arrays,
     pickle_arrays.list_arrays,
 ]

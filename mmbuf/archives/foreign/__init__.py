@@ -17,6 +17,7 @@ from . import (
     dopamine,
     episode_files,
     flat,
+    lerobot,
     minari,
     ogbench,
     robomimic,
@@ -29,6 +30,7 @@ from .common.reading import Archive, Reading
 # They are tried in this order. `flat` takes any named arrays, so it comes last.
 FORMATS: list[Callable[[Reading], Archive | None]] = [
     minari.read,
+    lerobot.read,
     robomimic.read,
     tianshou.read,
     d3rlpy.read,

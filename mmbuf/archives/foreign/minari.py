@@ -1,13 +1,20 @@
-"""Minari: a group for each episode, with one observation more than it has actions."""
+"""Minari: a group or a table for each episode, with one observation more than it has actions."""
 
 import json
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...arguments import counted
 from ...errors import FormatError
-from ..containers import datasets
+from ..containers import arrow, datasets
+from ..containers.columns import Derived, Tree, cut
 from ..containers.datasets import decoded
+from ..containers.listing import Workspace, files_in
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 
@@ -19,6 +26,9 @@ _FIELDS = {
     "terminations": "terminated",
     "truncations": "truncated",
 }
+# What is true only of the stored files, and so is no attribute.
+_STORAGE = ("total_episodes", "total_steps", "data_format", "jpeg_encoding", "dataset_size")
+_BOUNDS = re.compile(r', "(low|high)": \[[^"{}]*\]')
 
 
 def read(reading: Reading) -> Archive | None:
@@ -26,13 +36,17 @@ def read(reading: Reading) -> Archive | None:
     if path is None and reading.has("episode_0/terminations", "episode_0/observations"):
         path = reading.path
     if path is not None:
-        return Archive("Minari", lambda: _episodes(path, reading))
-    for folder in (reading.path / "data", reading.path):
-        if (folder / METADATA_FILE).is_file() and (kind := _metadata(folder).get("data_format")):
-            if kind == "hdf5":
-                raise ValueError(f"{MAIN_FILE} is missing")
-            raise FormatError(f"{reading.path} is in Minari's {kind} format; only its hdf5 is read")
-    return None
+        return Archive("Minari", lambda: _groups(path, reading))
+    folders = (reading.path / "data", reading.path)
+    folder = next((folder for folder in folders if "data_format" in _metadata(folder)), None)
+    if folder is None:
+        return None
+    kind = _metadata(folder)["data_format"]
+    if kind == "hdf5":
+        raise ValueError(f"{MAIN_FILE} is missing")
+    if kind not in ("arrow", "parquet"):
+        raise FormatError(f"{reading.path} is in Minari's {kind} format, which is not known")
+    return Archive(f"Minari ({kind})", lambda: _tables(folder, reading))
 
 
 def main_file(path: Path) -> Path | None:
@@ -48,19 +62,66 @@ def _metadata(folder: Path) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _episodes(path: Path, reading: Reading) -> Trajectories:
+def _take_metadata(metadata: Mapping[str, Any], episodes: int, reading: Reading) -> None:
+    reading.attributes |= {key: value for key, value in metadata.items() if key not in _STORAGE}
+    if (count := metadata.get("total_episodes", episodes)) != episodes:
+        reading.note(f"it holds {counted(episodes, 'episode')}, and declares {count}")
+
+
+def _episode(found: Tree, name: str, reading: Reading) -> Trajectory:
+    fields = naming.translated(found, _FIELDS)
+    rows = naming.counting_column(fields).rows
+    longer = [key for key in fields if key == "obs" or key not in naming.STANDARD]
+    return Trajectory(naming.per_step(fields, rows, reading, longer, name), rows)
+
+
+def _groups(path: Path, reading: Reading) -> Trajectories:
     with reading.open_hdf5(path) as file:
         names = datasets.numbered(file, "episode_")
-        declared = _metadata(path.parent) if path.name == MAIN_FILE else {}
-        count = declared.get("total_episodes", file.attrs.get("total_episodes", len(names)))
-        if count != len(names):
-            reading.note(f"it holds {counted(len(names), 'episode')}, and declares {count}")
+        metadata = {
+            key: np.asarray(value).item()
+            for key, value in file.attrs.items()
+            if isinstance(value, str | np.integer | np.floating) and not key.startswith("mmbuf")
+        }
+        metadata |= _metadata(path.parent) if path.name == MAIN_FILE else {}
+        _take_metadata(metadata, len(names), reading)
         for name in names:
-            found = _decoded(reading.datasets_in(file[name]))
-            fields = naming.translated(found, _FIELDS)
-            rows = naming.counting_column(fields).rows
-            longer = [key for key in fields if key == "obs" or key not in naming.STANDARD]
-            yield Trajectory(naming.per_step(fields, rows, reading, longer, name), rows)
+            yield _episode(_decoded(reading.datasets_in(file[name])), name, reading)
+
+
+def _tables(folder: Path, reading: Reading) -> Trajectories:
+    """A table has a row for each observation, so the last of its other columns is padding."""
+    metadata = _metadata(folder)
+    names = datasets.numbered((entry.name for entry in folder.iterdir()), "")
+    _take_metadata(metadata, len(names), reading)
+    # As Python lists, an image's bounds would take far more memory than its frames.
+    spaces = {
+        f"{role}s": json.loads(_BOUNDS.sub("", metadata[f"{role}_space"]))
+        for role in ("observation", "action")
+    }
+    for name in names:
+        with ExitStack() as resources:
+            paths = files_in(folder / name, f".{metadata['data_format']}")
+            found = arrow.table(paths, Workspace(reading.options, reading.plan, resources))
+            if missing := _FIELDS.keys() - found.keys():
+                raise ValueError(f"episode {name} has no {min(missing)}")
+            found |= {key: _shaped(found[key], space) for key, space in spaces.items()}
+            steps = {key: found[key] for key in _FIELDS if key != "observations"}
+            found |= cut(steps, 0, found["rewards"].rows - 1)
+            yield _episode(found, f"episode {name}", reading)
+
+
+def _shaped(node: Any, space: dict[str, Any]) -> Any:
+    """A table has structs for dicts and tuples, and has arrays flattened."""
+    if space["type"] == "Dict":
+        return {key: _shaped(node[key], inner) for key, inner in space["subspaces"].items()}
+    if space["type"] == "Tuple":
+        return tuple(_shaped(node[str(at)], inner) for at, inner in enumerate(space["subspaces"]))
+    if len(node.shape) == 1:
+        return decoded(node)
+    sizes = np.shape(space["nvec"]) if "nvec" in space else space.get("n") or space["shape"]
+    shape = tuple(np.ravel(sizes).tolist())
+    return Derived(lambda rows: rows.reshape(len(rows), *shape), [node], shape, node.dtype)
 
 
 def _decoded(node: Any) -> Any:

@@ -30,9 +30,13 @@ _FLAGS = {"terminated": "terminations", "truncated": "truncations"}
 
 
 class MinariLayout:
-    """The observation has one row more than the rest. Fields that Minari lacks are `infos`."""
+    """The observation has one row more than the rest. Fields that Minari lacks are `infos`.
 
-    def __init__(self, schema: Schema, has_priorities: bool) -> None:
+    With `shares_infos`, so are the members of a field of that name. If they have successors, they
+    too have one row more.
+    """
+
+    def __init__(self, schema: Schema, has_priorities: bool, shares_infos: bool) -> None:
         if schema.observation is None or not schema.playing("action"):
             raise ArgumentError(
                 "the minari layout needs the fields obs and action; rename (--rename) can give "
@@ -43,13 +47,20 @@ class MinariLayout:
         self.following = schema.under(twin := schema.pairs.get(schema.observation))
         roots = {schema.observation: "observations", schema.roles["action"]: "actions"}
         self._roots = roots | {twin: "observations"}
+        spaces = set(self._roots)
+        if shares_infos:
+            self._roots["infos"] = "infos"
+            if self.following and (twin := schema.pairs.get("infos")):
+                self._roots[twin] = "infos"
+                self.own = [*self.own, *schema.under("infos")]
+                self.following = [*self.following, *schema.under(twin)]
         self.names = [self._name(leaf) for leaf in schema.leaves]
         self.datasets: Shapes = {"rewards": ((), np.dtype(np.float32))}
         self.datasets |= dict.fromkeys(_FLAGS.values(), _BOOL)
         self.texts: dict[str, set[str]] = {}  # the letters that each has held
         for name, leaf in zip(self.names, schema.leaves, strict=True):
             self.datasets[name] = leaf.shape, leaf.dtype
-            if leaf.name not in self._roots:
+            if leaf.name not in spaces:
                 continue
             if leaf.dtype.kind == "U" and not leaf.shape:  # UTF-8 takes no more than NumPy does.
                 self.datasets[name], self.texts[name] = ((), np.dtype(f"S{leaf.nbytes}")), set()
@@ -143,7 +154,8 @@ def write_minari(
 ) -> None:
     """Write to a new `folder`, durably. `name` is the data set's."""
     schema = contents.schema
-    layout = MinariLayout(schema, contents.alpha is not None)
+    shares_infos = _can_share_infos(schema)
+    layout = MinariLayout(schema, contents.alpha is not None, shares_infos)
     if "rewards" not in layout.names:
         warn("Minari needs rewards, so they are written as zeros")
     data, episodes = folder / "data", 0
@@ -154,7 +166,7 @@ def write_minari(
             _write_episode(file, episodes, (batch for _, batch in pieces), layout, plan)
             episodes += 1
         counts = {"episodes": episodes, "stream_lengths": contents.lengths}
-        description = attribute_of(contents.describe() | counts)
+        description = attribute_of(contents.describe() | counts | {"shares_infos": shares_infos})
         file.reserve(2 * len(description))
         file.h5.attrs[ATTRIBUTE] = description
     has_images = any(leaf.dtype == np.uint8 and len(leaf.shape) > 1 for leaf in schema.leaves)
@@ -174,6 +186,14 @@ def write_minari(
         json.dump(metadata, text_file)
     for path in (main, data / METADATA_FILE, data, folder):
         system.sync_path(path)
+
+
+def _can_share_infos(schema: Schema) -> bool:
+    """Whether `infos` is a dict with no role, and none of its keys is another field's name."""
+    infos = schema.tree.get("infos")
+    if type(infos) is not dict or "infos" in schema.roles.values():
+        return False
+    return not infos.keys() & schema.tree.keys()
 
 
 def _numbered(batches: Iterable[RowBatch], layout: MinariLayout) -> Iterator[tuple[int, RowBatch]]:
@@ -238,7 +258,8 @@ class MinariExportSource(Source):
         self._path, description = main_file(path) or path, describe_minari(path) or {}
         with hdf5.read_errors(self._path):
             Contents.read(description).apply_to(self)
-        self._layout = MinariLayout(self.schema, self.alpha is not None)
+        shares_infos = description.get("shares_infos", False)
+        self._layout = MinariLayout(self.schema, self.alpha is not None, shares_infos)
         self.stored_names = dict(zip(self.schema.numbers, self._layout.names, strict=True))
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:

@@ -1,7 +1,9 @@
 """The trajectories that a format describes, as a `Source`: scanned for a schema, and then read."""
 
+import json
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +19,14 @@ from ...containers.columns import BOOL, Column, as_flag, read_columns, scan
 from ...containers.datasets import Hdf5Column
 from ...containers.hdf5_reader import RowReader
 from ...containers.images import DecodedFrames
+from ...containers.video import VideoFrames
 from ...source import PLAIN, Accepts, Continuity, MemoryPlan, RowBatch, RowBatches, Source, spans
 from ...streams import by_stream
 from .naming import STANDARD, listed
 from .reading import Archive, Reading, Trajectory
 
 _LISTED = 20
+_ATTRIBUTE_BYTES = 2_000_000  # which leaves half of a buffer's room for them to the user
 
 
 class ArchiveSource(Source):
@@ -31,7 +35,7 @@ class ArchiveSource(Source):
         found = SchemaScan(archive, reading)
         self.schema, self.lengths = found.schema, found.lengths
         self.stored_names, self._is_in_order = found.stored_names, found.is_in_order
-        self.attributes, self.inferences = reading.attributes, list(reading.inferences)
+        self.attributes, self.inferences = _fitting(reading), list(reading.inferences)
         self._may_warn = True
         if reading.left_out:
             names = listed(list(reading.left_out), _LISTED)
@@ -113,6 +117,15 @@ class ArchiveSource(Source):
                 ordered = [arrays[leaf.path][kept] for leaf in schema.leaves]
                 yield RowBatch(trajectory.stream, ordered, first[kept], ~lost[kept])
                 done += count
+
+
+def _fitting(reading: Reading) -> dict[str, Any]:
+    """The archive's attributes, without the largest if a buffer could not hold them all."""
+    sizes = {name: len(json.dumps(value)) for name, value in reading.attributes.items()}
+    while sum(sizes.values()) > _ATTRIBUTE_BYTES:
+        name = max(sizes, key=sizes.__getitem__)
+        reading.note(f"its attribute {name} takes {format_size(sizes.pop(name))}, and is left out")
+    return {name: reading.attributes[name] for name in sizes}
 
 
 class _LeafRows:
@@ -200,7 +213,7 @@ class SchemaScan:
         for path in self.stored_names.keys() - self._fields.keys():
             del self.stored_names[path]
         if self._jpeg_bytes:
-            reading.note(f"its JPEG frames take {format_size(self._jpeg_bytes)} once decoded")
+            reading.note(f"its frames take {format_size(self._jpeg_bytes)} once decoded")
 
     def _transitions(self, trajectory: Trajectory) -> int:
         if trajectory.skipped is None:
@@ -243,7 +256,7 @@ class SchemaScan:
         self._reading.leave_out(path)
 
     def _inspect(self, column: Column, is_essential: bool) -> None:
-        if isinstance(column, DecodedFrames):
+        if isinstance(column, DecodedFrames | VideoFrames):
             self._jpeg_bytes += column.rows * column.row_bytes
         if isinstance(column, Hdf5Column) and hdf5.has_gaps(column.h5):
             if is_essential:

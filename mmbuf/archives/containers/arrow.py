@@ -1,0 +1,197 @@
+"""Parquet and Arrow tables with a row for each step, in one file or in a folder of parts.
+
+Lists are axes, and structs are branches. The columns go to a `Spool` one after another, since
+pyarrow holds a page or two of each that is open, and a table may have hundreds.
+"""
+
+import math
+import mmap
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import FormatError
+from ...fields import trees
+from ...fields.schema import MAX_DEPTH, MAX_LEAVES
+from ...fields.values import Array
+from .columns import Column, Tree
+from .listing import Listing, Workspace, files_in, head, library
+from .spool import Spool
+from .tables import joined
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_SUFFIXES = (".parquet", ".pq", ".arrow", ".arrows", ".feather")
+# As Spark, Dask, pyarrow and Hugging Face name them. Other files may each be an episode.
+_PART = re.compile(r"(part|shard|chunk)[-_.]?\d+.*|.*-\d+-of-\d+.*", re.IGNORECASE)
+_PIECE_BYTES = 1 << 20
+_VALUE_BYTES = 16  # of a number that is being decoded, with its levels of nesting
+_BINARY_ROWS = 16  # A dictionary hides how large these are, and each may be an image.
+
+
+def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
+    if path.is_dir():
+        paths = [each for each in files_in(path, *_SUFFIXES) if _PART.fullmatch(each.stem)]
+        return Listing("folder of tables", joined(table(paths, workspace))) if paths else None
+    start = head(path)
+    is_stream = start.startswith(_ARROW_STREAM) and path.suffix.lower() in _SUFFIXES
+    if not (is_stream or start.startswith((_PARQUET, _ARROW_FILE))):
+        return None
+    kind = "Parquet" if start.startswith(_PARQUET) else "Arrow"
+    return Listing(kind, joined(table([path], workspace)))
+
+
+def table(
+    paths: Sequence[Path], workspace: Workspace, wants: Callable[[str], bool] = lambda _: True
+) -> Tree:
+    """The columns of some files, end to end, as far as it `wants` those of their names."""
+    spool, known = Spool(workspace), None
+    for path in paths:
+        arrow, found = library("pyarrow", "arrow", path), set()
+        require_content(path)
+        read = _parquet_pieces if head(path).startswith(_PARQUET) else _arrow_pieces
+        try:
+            for piece in read(path, wants):
+                for field, array in zip(piece.schema, piece.columns, strict=True):
+                    for keys, rows in _arrays(arrow, field, array, (field.name,)):
+                        spool.append(keys, rows)
+                        found.add(trees.path_of(keys))
+        except (arrow.ArrowException, OSError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise
+            raise FormatError(f"{path} cannot be read: {error}") from error
+        if known and found and found != known:
+            raise FormatError(f"{path} and {paths[0].name} do not both have {min(found ^ known)}")
+        known = known or found
+    return {name: _without_file_names(node) for name, node in spool.columns().items()}
+
+
+def records(path: Path, wants: Callable[[str], bool] = lambda _: True) -> Iterator[dict[str, Any]]:
+    """The rows of a Parquet file that describes a data set, as Python's values."""
+    require_content(path)
+    with path.open("rb") as file:
+        parquet = library("pyarrow.parquet", "arrow", path).ParquetFile(file)
+        names = list(filter(wants, parquet.schema_arrow.names))
+        for batch in parquet.iter_batches(1024, columns=names, use_threads=False):
+            yield from batch.to_pylist()
+
+
+def require_content(path: Path) -> None:
+    """Data sets are often cloned from a hub, and their large files then come only with Git LFS."""
+    if head(path) == b"version ":
+        raise FormatError(f"{path} is only a Git LFS pointer; fetch its content with git lfs pull")
+
+
+def _parquet_pieces(path: Path, wants: Callable[[str], bool]) -> Iterator[Any]:
+    """Record batches of one leaf each. With a buffer, no row group is read whole."""
+    module = library("pyarrow.parquet", "arrow", path)
+    with module.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+        _require_few(path, len(file.schema))
+        unwanted = [name for name in file.schema_arrow.names if not wants(name)]
+        skipped = {f"{name}{part}" for name in unwanted for part in ("", ".bytes", ".path")}
+        for number, leaf in enumerate(file.schema):
+            if leaf.path not in skipped:
+                rows = _piece_rows(file.metadata, number)
+                yield from file.iter_batches(rows, columns=[leaf.path], use_threads=False)
+
+
+def _piece_rows(metadata: Any, number: int) -> int:
+    leaf = metadata.schema.column(number)
+    is_binary = leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
+    widest = _PIECE_BYTES // _BINARY_ROWS if is_binary else _VALUE_BYTES
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        chunk = group.column(number)
+        value_bytes = 1024 if leaf.physical_type == "BYTE_ARRAY" else _VALUE_BYTES
+        size = max(chunk.total_uncompressed_size, chunk.num_values * value_bytes)
+        widest = max(widest, size // max(1, group.num_rows))
+    return max(1, _PIECE_BYTES // widest)
+
+
+def _arrow_pieces(path: Path, wants: Callable[[str], bool]) -> Iterator[Any]:
+    """Slices of one column each. The file is mapped, so that no record batch is read whole."""
+    arrow = library("pyarrow", "arrow", path)
+    is_file = head(path).startswith(_ARROW_FILE)
+    open_reader = arrow.ipc.open_file if is_file else arrow.ipc.open_stream
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    content = arrow.py_buffer(mapped)
+    names = open_reader(content).schema.names
+    _require_few(path, len(names))
+    for number in (number for number, name in enumerate(names) if wants(name)):
+        options = arrow.ipc.IpcReadOptions(included_fields=[number], use_threads=False)
+        reader = open_reader(content, options=options)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        for batch in batches:
+            batch.validate(full=True)  # pyarrow would follow a damaged offset anywhere.
+            size = max(batch.nbytes, batch.num_rows * _VALUE_BYTES, 1)
+            rows = max(1, _PIECE_BYTES * batch.num_rows // size)
+            for start in range(0, batch.num_rows, rows):
+                yield batch.slice(start, rows)
+                if sys.platform != "win32":
+                    mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def _require_few(path: Path, columns: int) -> None:
+    if columns > MAX_LEAVES:
+        raise FormatError(f"{path} has more than {MAX_LEAVES:,} columns; save vectors as lists")
+
+
+def _arrays(
+    arrow: Any, field: Any, array: Any, keys: trees.Keys, depth: int = 0
+) -> Iterator[tuple[trees.Keys, Array]]:
+    """The rows of each leaf. Those of no one shape are objects, which cannot be read."""
+    kind, types = array.type, arrow.types
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{keys[0]} is nested too deep")
+    if isinstance(kind, arrow.BaseExtensionType):
+        is_tensor = isinstance(kind, arrow.FixedShapeTensorType)
+        if is_tensor and not array.null_count:
+            yield keys, array.to_numpy_ndarray().copy()
+        else:
+            yield from _arrays(arrow, field, array.storage, keys, depth + 1)
+    elif types.is_dictionary(kind):
+        yield from _arrays(arrow, field, array.dictionary_decode(), keys, depth + 1)
+    elif types.is_struct(kind):
+        for member, child in zip(kind, array.flatten(), strict=True):
+            yield from _arrays(arrow, member, child, (*keys, member.name), depth + 1)
+    elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        shape = _row_shape(field, array)
+        for inner, rows in _arrays(arrow, kind.value_field, array.flatten(), keys, depth + 1):
+            if shape is None:
+                yield inner, np.empty(len(array), object)
+            else:
+                yield inner, rows.reshape(len(array), *shape, *rows.shape[1:])
+    elif str(kind).removeprefix("large_").removesuffix("_view") == "string":
+        yield keys, np.array([text or "" for text in array.to_pylist()], str)
+    elif str(kind).removeprefix("large_").removesuffix("_view") == "binary":
+        yield keys, np.array([data or b"" for data in array.to_pylist()], bytes)
+    elif types.is_primitive(kind) and not types.is_null(kind):
+        yield keys, array.to_numpy(zero_copy_only=False, writable=True)  # Nulls are NaN.
+    else:
+        yield keys, np.empty(len(array), object)
+
+
+def _row_shape(field: Any, lists: Any) -> tuple[int, ...] | None:
+    """Minari flattens the arrays of its infos, and notes their shape."""
+    if lists.null_count or not len(lists):
+        return None
+    size = getattr(lists.type, "list_size", None)
+    lengths = [size] if size is not None else np.unique(np.diff(lists.offsets.to_numpy())).tolist()
+    if len(lengths) > 1 or not lengths[0]:
+        return None
+    noted = (field.metadata or {}).get(b"shape")
+    shape = tuple(map(int, re.findall(rb"\d+", noted or b"")))
+    return shape if noted is not None and math.prod(shape) == lengths[0] else (lengths[0],)
+
+
+def _without_file_names(node: Any) -> Any:
+    """Hugging Face keeps an image as a struct of its bytes and the name of its file."""
+    if isinstance(node, Column):
+        return node
+    if node.keys() == {"bytes", "path"} and isinstance(image := node["bytes"], Column):
+        image.name = image.name.removesuffix("/bytes")
+        return image
+    return {name: _without_file_names(child) for name, child in node.items()}
