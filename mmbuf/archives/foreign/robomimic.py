@@ -41,4 +41,4 @@ def _episodes(reading: Reading) -> Trajectories:
                 # `dones` is set on every successful step, and only the group ends the episode.
                 last = SparseFlags("the last step", rows, [rows - 1])
                 fields.setdefault("terminated", flags(np.logical_and, dones, last))
-            yield Trajectory(fields, rows)
+            yield Trajectory(fields, rows, knows_episodes=True)

@@ -30,6 +30,7 @@ from .tables import (
     LAST,
     LINK_SHIFT,
     MASS_SIGN,
+    NO_BREAK,
     NO_CODEC,
     NO_LOG,
     NO_ROOM,
@@ -236,7 +237,7 @@ def _find_episodes(
             flags |= FIRST
         for number in frame_logs(view):
             is_break = logs[number].is_observation and not load_link(logs[number], step)[0] & SHARED
-            if is_break and follows == OPEN_EPISODE:
+            if is_break and follows == OPEN_EPISODE and not flags & NO_BREAK:
                 flags |= FIRST
         store8(step + FLAGS_AT, flags)
         store8(step + RECOVERY_AT, recovery_count)
@@ -259,7 +260,7 @@ def _add_checksums(view: StoreView, writer: WriteState, first_row: int, rows: in
     logs = view.logs
     for row in range(first_row, first_row + rows):
         step = _staged(logs, writer, STEP_LOG, row)
-        flags = load8(step + FLAGS_AT) & ~NOT_FIRST
+        flags = load8(step + FLAGS_AT) & ~(NOT_FIRST | NO_BREAK)
         store8(step + FLAGS_AT, flags)
         digest = checksum.xxh64(step + FLAGS_AT, logs[STEP_LOG].record_bytes - FLAGS_AT)
         total = checksum.fold(writer.ids[row], digest)

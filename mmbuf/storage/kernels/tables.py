@@ -38,6 +38,7 @@ STEP_LOG, FIRST_FRAME_LOG, NO_LOG = 0, 1, -1
 FLAGS_AT, RECOVERY_AT, LINKS_AT = 4, 5, 6
 FIRST, LAST, TERMINAL, NO_NEXT = 1, 2, 4, 8
 NOT_FIRST = 16  # staged, and never stored: the caller said that this row starts no episode
+NO_BREAK = 32  # likewise: an archive said so, and that holds though the observation jumps
 
 # What the next row of a stream follows.
 NOTHING, OPEN_EPISODE, CLOSED_EPISODE, UNDRAWABLE_ROW = range(4)

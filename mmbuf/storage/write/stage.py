@@ -19,6 +19,7 @@ from ..kernels.tables import (
     END_FLAG,
     FIRST,
     FLAGS_AT,
+    NO_BREAK,
     NO_NEXT,
     NOT_FIRST,
     SHARED,
@@ -83,6 +84,9 @@ class Stage:
         elif not self._table.sums_rewards:
             self._sum_rewards(abs(rows))
         return has_priorities
+
+    def cancel_breaks(self, rows: int) -> None:
+        self._flags[:rows] |= NO_BREAK
 
     def _put_row_keys(self, keys: dict[str, Array], count: int) -> bool:
         flags: Any = np.uint8(0)

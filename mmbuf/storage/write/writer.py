@@ -115,12 +115,15 @@ class Writer:
         has_next: Array,
         priorities: Array | None,
     ) -> None:
-        """Append an array for each leaf, as an archive gives them. A priority defaults to 1."""
+        """Append an array for each leaf, as an archive gives them. A priority defaults to 1.
+
+        The archive has found its own breaks, so no row that is not `first` is taken for one.
+        """
         fields = trees.fill(self._layout.schema.template, arrays)
         fields |= {"_first": first, "_has_next": has_next}
         if self._alpha is not None:
             fields["_priority"] = np.ones(len(first)) if priorities is None else priorities
-        self._add_in_pieces(fields, len(first), stream)
+        self._add_in_pieces(fields, len(first), stream, finds_breaks=False)
 
     def claim(self, streams: Int64s) -> None:
         """Become the writer of all of these streams, or of no more than before."""
@@ -189,7 +192,9 @@ class Writer:
         if np.count_nonzero(~self._is_claimed[streams]):
             self.claim(np.atleast_1d(streams))
 
-    def _add_in_pieces(self, arrays: Batch, rows: int, streams: int | Int64s) -> Int64s:
+    def _add_in_pieces(
+        self, arrays: Batch, rows: int, streams: int | Int64s, finds_breaks: bool = True
+    ) -> Int64s:
         ids, default = np.empty(rows, np.int64), None
         if rows:
             self._require_claims(streams)
@@ -199,7 +204,8 @@ class Writer:
             piece = slice(start, min(start + self._stage.rows, rows))
             own = streams if isinstance(streams, int) else streams[piece]
             fields = trees.rows_of(arrays, piece)
-            ids[piece] = self._add_piece(fields, piece.stop - start, own, start, default)
+            count = piece.stop - start
+            ids[piece] = self._add_piece(fields, count, own, start, default, finds_breaks)
         return ids
 
     def _add_piece(
@@ -209,11 +215,14 @@ class Writer:
         streams: int | Int64s,
         stored: int,
         default: int | None = None,
+        finds_breaks: bool = True,
     ) -> Int64s:
         """Rows that fit the stage, after `stored` others. The next call reuses the ids' memory."""
         if not self._stage.put(fields, rows) and self._priorities is not None:
             default = default or self._priorities.default(np.atleast_1d(streams))
             self._stage.priorities[:rows] = default
+        if not finds_breaks:
+            self._stage.cancel_breaks(rows)
         self._require_claims(streams)
         if isinstance(streams, int):
             self._write_state.streams[0] = streams
