@@ -158,10 +158,12 @@ def _band_rows(dataset: Any, start: int, stop: int) -> Iterator[slice]:
 
 def _chunks(dataset: Any, bands: Iterator[slice], pool: ThreadPoolExecutor, ahead: int) -> Pieces:
     """Each chunk, cut to the rows wanted and the edges: band after band, and tile after tile."""
-    pipeline, shape, dtype = filters(dataset), dataset.chunks, dataset.dtype
+    is_hdf5 = isinstance(dataset, h5py.Dataset)  # A Zarr array decodes its own chunks.
+    pipeline, shape, dtype = filters(dataset) if is_hdf5 else [], dataset.chunks, dataset.dtype
     is_checked = pipeline[-1:] == [h5py.h5z.FILTER_FLETCHER32]
     is_ours = (
-        pipeline[: len(pipeline) - is_checked] in ([_SHUFFLE, _DEFLATE], [_DEFLATE], [])
+        is_hdf5
+        and pipeline[: len(pipeline) - is_checked] in ([_SHUFFLE, _DEFLATE], [_DEFLATE], [])
         and dtype.subdtype is None
         and not dtype.hasobject
         and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)

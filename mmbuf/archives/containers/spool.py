@@ -67,6 +67,8 @@ class _Spooled(Column):
         if dtype is None or rows.shape[1:] != self.shape[1:]:
             self.is_regular = False
         elif self.is_regular:
+            if dtype != self.dtype:  # One long text would widen all the rows that wait.
+                self.write()
             self.dtype = dtype
             self._waiting.append(rows)
 

@@ -18,7 +18,9 @@ _SAMPLE_ROWS = 256
 
 def joined(columns: Tree) -> Tree:
     """A table with its numbered columns as vectors, and without pandas' index."""
-    table = {name: joined(node) if type(node) is dict else node for name, node in columns.items()}
+    table: Tree = {
+        name: joined(node) if type(node) is dict else node for name, node in columns.items()
+    }
     return {
         name: table[name] if parts == [name] else _stacked(name, [table[part] for part in parts])
         for name, parts in fields_of(table).items()
@@ -27,12 +29,12 @@ def joined(columns: Tree) -> Tree:
 
 def fields_of(table: Tree) -> dict[str, list[str]]:
     """The names of each field's columns. One that is no vector has only its own."""
-    runs = _numbered_runs([name for name, node in table.items() if _holds_numbers(node)])
+    runs = _numbered_runs([name for name, node in table.items() if _is_flat(node)])
     vectors: dict[str, list[str]] = {}
     for prefix in sorted(runs, key=len):  # Beside s0, the prefix of s_0 is the name "s_".
         stem = prefix[:-1] if prefix.endswith(_SEPARATORS) else prefix
         stem = prefix if stem in vectors else stem
-        if stem and stem not in table:
+        if stem and stem not in table and any(_holds_numbers(table[n]) for n in runs[prefix]):
             vectors[stem] = runs[prefix]
     owners = {
         part: stem
@@ -44,8 +46,12 @@ def fields_of(table: Tree) -> dict[str, list[str]]:
     return {name: [name] if name in table else vectors[name] for name in names}
 
 
-def _holds_numbers(node: object) -> bool:
-    return isinstance(node, Column) and len(node.shape) == 1 and node.dtype.kind in "biuf"
+def _is_flat(node: object) -> bool:
+    return isinstance(node, Column) and len(node.shape) == 1
+
+
+def _holds_numbers(column: Column) -> bool:
+    return column.dtype.kind in "biuf"
 
 
 def _numbered_runs(names: Sequence[str]) -> dict[str, list[str]]:
@@ -72,7 +78,7 @@ def _is_before_and_after(stem: str, vectors: dict[str, list[str]], table: Tree) 
     if plain(stem) not in STEMS or len(vectors[stem]) != 2 or has_successor:
         return False
     first, second = (list(table).index(name) for name in vectors[stem])
-    if abs(first - second) > 1:
+    if abs(first - second) > 1 or not all(_holds_numbers(table[name]) for name in vectors[stem]):
         return True
     before, after = (
         values(RowRanges(column, [(0, min(column.rows, _SAMPLE_ROWS))]), MemoryPlan.within(0, None))
@@ -84,6 +90,8 @@ def _is_before_and_after(stem: str, vectors: dict[str, list[str]], table: Tree) 
 
 
 def _stacked(name: str, parts: Sequence[Column]) -> Column:
+    if not all(_holds_numbers(part) and part.rows == parts[0].rows for part in parts):
+        return Column(name, parts[0].shape)  # Without one of its parts, it would be another vector.
     dtype = np.result_type(*{part.dtype for part in parts})
     vector = Derived(lambda *rows: np.stack(rows, axis=1, dtype=dtype), parts, (len(parts),), dtype)
     vector.name = name
