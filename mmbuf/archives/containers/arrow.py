@@ -31,6 +31,8 @@ _PIECE_BYTES = 1 << 20
 _VALUE_BYTES = 16  # of a number that is being decoded, with its levels of nesting
 _BINARY_ROWS = 16  # A dictionary hides how large these are, and each may be an image.
 
+_Leaves = Iterator[tuple[trees.Keys, Array]]  # some rows of each
+
 
 def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     if path.is_dir():
@@ -54,11 +56,9 @@ def table(
         require_content(path)
         read = _parquet_pieces if head(path).startswith(_PARQUET) else _arrow_pieces
         try:
-            for piece in read(path, wants):
-                for field, array in zip(piece.schema, piece.columns, strict=True):
-                    for keys, rows in _arrays(arrow, field, array, (field.name,)):
-                        spool.append(keys, rows)
-                        found.add(trees.path_of(keys))
+            for keys, rows in read(path, wants):
+                spool.append(keys, rows)
+                found.add(trees.path_of(keys))
         except (arrow.ArrowException, OSError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
@@ -85,9 +85,9 @@ def require_content(path: Path) -> None:
         raise FormatError(f"{path} is only a Git LFS pointer; fetch its content with git lfs pull")
 
 
-def _parquet_pieces(path: Path, wants: Callable[[str], bool]) -> Iterator[Any]:
-    """Record batches of one leaf each. With a buffer, no row group is read whole."""
-    module = library("pyarrow.parquet", "arrow", path)
+def _parquet_pieces(path: Path, wants: Callable[[str], bool]) -> _Leaves:
+    """With a buffer, and in small batches, no row group is read whole."""
+    arrow, module = library("pyarrow", "arrow", path), library("pyarrow.parquet", "arrow", path)
     with module.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
         _require_few(path, len(file.schema))
         unwanted = [name for name in file.schema_arrow.names if not wants(name)]
@@ -95,7 +95,9 @@ def _parquet_pieces(path: Path, wants: Callable[[str], bool]) -> Iterator[Any]:
         for number, leaf in enumerate(file.schema):
             if leaf.path not in skipped:
                 rows = _piece_rows(file.metadata, number)
-                yield from file.iter_batches(rows, columns=[leaf.path], use_threads=False)
+                for batch in file.iter_batches(rows, columns=[leaf.path], use_threads=False):
+                    for field, array in zip(batch.schema, batch.columns, strict=True):
+                        yield from _arrays(arrow, field, array, (field.name,))
 
 
 def _piece_rows(metadata: Any, number: int) -> int:
@@ -110,28 +112,33 @@ def _piece_rows(metadata: Any, number: int) -> int:
     return max(1, _PIECE_BYTES // widest)
 
 
-def _arrow_pieces(path: Path, wants: Callable[[str], bool]) -> Iterator[Any]:
-    """Slices of one column each. The file is mapped, so that no record batch is read whole."""
+def _arrow_pieces(path: Path, wants: Callable[[str], bool]) -> _Leaves:
+    """The file is mapped, so only a record batch that is compressed is held whole."""
     arrow = library("pyarrow", "arrow", path)
-    is_file = head(path).startswith(_ARROW_FILE)
-    open_reader = arrow.ipc.open_file if is_file else arrow.ipc.open_stream
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    content = arrow.py_buffer(mapped)
-    names = open_reader(content).schema.names
-    _require_few(path, len(names))
-    for number in (number for number, name in enumerate(names) if wants(name)):
-        options = arrow.ipc.IpcReadOptions(included_fields=[number], use_threads=False)
-        reader = open_reader(content, options=options)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        for batch in batches:
-            batch.validate(full=True)  # pyarrow would follow a damaged offset anywhere.
-            size = max(batch.nbytes, batch.num_rows * _VALUE_BYTES, 1)
-            rows = max(1, _PIECE_BYTES * batch.num_rows // size)
-            for start in range(0, batch.num_rows, rows):
-                yield batch.slice(start, rows)
-                if sys.platform != "win32":
-                    mapped.madvise(mmap.MADV_DONTNEED)
+    pool = arrow.system_memory_pool()  # pyarrow's own keeps what has been freed.
+    if head(path).startswith(_ARROW_FILE):
+        reader = arrow.ipc.open_file(arrow.py_buffer(mapped), memory_pool=pool)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = reader = arrow.ipc.open_stream(arrow.py_buffer(mapped), memory_pool=pool)
+    _require_few(path, len(reader.schema))
+    numbers = [number for number, name in enumerate(reader.schema.names) if wants(name)]
+    for batch in batches:
+        for leaf in _sliced(arrow, batch.select(numbers)):
+            yield leaf
+            if sys.platform != "win32":
+                mapped.madvise(mmap.MADV_DONTNEED)
+        del batch  # before the next is inflated
+
+
+def _sliced(arrow: Any, batch: Any) -> _Leaves:
+    for field, array in zip(batch.schema, batch.columns, strict=True):
+        array.validate(full=True)  # pyarrow would follow a damaged offset anywhere.
+        rows = max(1, _PIECE_BYTES * len(array) // max(array.nbytes, len(array) * _VALUE_BYTES, 1))
+        for start in range(0, len(array), rows):
+            yield from _arrays(arrow, field, array.slice(start, rows), (field.name,))
 
 
 def _require_few(path: Path, columns: int) -> None:
@@ -139,9 +146,7 @@ def _require_few(path: Path, columns: int) -> None:
         raise FormatError(f"{path} has more than {MAX_LEAVES:,} columns; save vectors as lists")
 
 
-def _arrays(
-    arrow: Any, field: Any, array: Any, keys: trees.Keys, depth: int = 0
-) -> Iterator[tuple[trees.Keys, Array]]:
+def _arrays(arrow: Any, field: Any, array: Any, keys: trees.Keys, depth: int = 0) -> _Leaves:
     """The rows of each leaf. Those of no one shape are objects, which cannot be read."""
     kind, types = array.type, arrow.types
     if depth > MAX_DEPTH:
