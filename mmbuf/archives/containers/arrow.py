@@ -8,16 +8,18 @@ import math
 import mmap
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...errors import FormatError
+from ...arguments import format_size
+from ...errors import ArgumentError, FormatError
 from ...fields import trees
 from ...fields.schema import MAX_DEPTH, MAX_LEAVES
 from ...fields.values import Array
+from ..source import MemoryPlan
 from .columns import Column, Tree
 from .listing import Listing, Workspace, files_in, head, library
 from .spool import Spool
@@ -26,9 +28,11 @@ from .tables import joined
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _SUFFIXES = (".parquet", ".pq", ".arrow", ".arrows", ".feather")
 # As Spark, Dask, pyarrow and Hugging Face name them. Other files may each be an episode.
-_PART = re.compile(r"(part|shard|chunk)[-_.]?\d+.*|.*-\d+-of-\d+.*", re.IGNORECASE)
+_PART = re.compile(r"(part|shard|chunk)[-_.]?\d+.*|(?P<split>.*)-\d+-of-\d+.*", re.IGNORECASE)
 _PIECE_BYTES = 1 << 20
 _VALUE_BYTES = 16  # of a number that is being decoded, with its levels of nesting
+_TEXT_BYTES = 1024  # that a text is taken to need
+_PAGE_COPIES = 6  # that reading one takes at its peak, with the rest of the conversion
 _BINARY_ROWS = 16  # A dictionary hides how large these are, and each may be an image.
 
 _Leaves = Iterator[tuple[trees.Keys, Array]]  # some rows of each
@@ -36,7 +40,7 @@ _Leaves = Iterator[tuple[trees.Keys, Array]]  # some rows of each
 
 def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     if path.is_dir():
-        paths = [each for each in files_in(path, *_SUFFIXES) if _PART.fullmatch(each.stem)]
+        paths = _parts(path)
         return Listing("folder of tables", joined(table(paths, workspace))) if paths else None
     start = head(path)
     is_stream = start.startswith(_ARROW_STREAM) and path.suffix.lower() in _SUFFIXES
@@ -44,6 +48,17 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
         return None
     kind = "Parquet" if start.startswith(_PARQUET) else "Arrow"
     return Listing(kind, joined(table([path], workspace)))
+
+
+def _parts(folder: Path) -> list[Path]:
+    """Hugging Face keeps the results of `map` beside them, and may keep several splits."""
+    paths = [path for path in files_in(folder, *_SUFFIXES) if not path.name.startswith("cache-")]
+    matches = [match for path in paths if (match := _PART.fullmatch(path.stem))]
+    if len(matches) < len(paths):
+        return []
+    if len(splits := sorted({match["split"] or "" for match in matches})) > 1:
+        raise FormatError(f"{folder} holds {' and '.join(splits)}; give the files of one of them")
+    return paths
 
 
 def table(
@@ -54,9 +69,10 @@ def table(
     for path in paths:
         arrow, found = library("pyarrow", "arrow", path), set()
         require_content(path)
-        read = _parquet_pieces if head(path).startswith(_PARQUET) else _arrow_pieces
+        is_parquet = head(path).startswith(_PARQUET)
+        leaves = _in_parquet(path, wants, workspace.plan) if is_parquet else _in_arrow(path, wants)
         try:
-            for keys, rows in read(path, wants):
+            for keys, rows in leaves:
                 spool.append(keys, rows)
                 found.add(trees.path_of(keys))
         except (arrow.ArrowException, OSError) as error:
@@ -85,44 +101,60 @@ def require_content(path: Path) -> None:
         raise FormatError(f"{path} is only a Git LFS pointer; fetch its content with git lfs pull")
 
 
-def _parquet_pieces(path: Path, wants: Callable[[str], bool]) -> _Leaves:
+def _in_parquet(path: Path, wants: Callable[[str], bool], plan: MemoryPlan) -> _Leaves:
     """With a buffer, and in small batches, no row group is read whole."""
     arrow, module = library("pyarrow", "arrow", path), library("pyarrow.parquet", "arrow", path)
     with module.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
         _require_few(path, len(file.schema))
         unwanted = [name for name in file.schema_arrow.names if not wants(name)]
         skipped = {f"{name}{part}" for name in unwanted for part in ("", ".bytes", ".path")}
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         for number, leaf in enumerate(file.schema):
-            if leaf.path not in skipped:
-                rows = _piece_rows(file.metadata, number)
-                for batch in file.iter_batches(rows, columns=[leaf.path], use_threads=False):
-                    for field, array in zip(batch.schema, batch.columns, strict=True):
-                        yield from _arrays(arrow, field, array, (field.name,))
+            if leaf.path in skipped:
+                continue
+            _require_room(path, (group.column(number) for group in groups), plan)
+            rows = _piece_rows(leaf, number, groups)
+            for batch in file.iter_batches(rows, columns=[leaf.path], use_threads=False):
+                for field, array in zip(batch.schema, batch.columns, strict=True):
+                    yield from _arrays(arrow, field, array, (field.name,))
+            if file.metadata.num_rows > rows:
+                arrow.default_memory_pool().release_unused()
 
 
-def _piece_rows(metadata: Any, number: int) -> int:
-    leaf = metadata.schema.column(number)
-    is_binary = leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
+def _require_room(path: Path, chunks: Iterable[Any], plan: MemoryPlan) -> None:
+    """pyarrow may write a thousand images to a dictionary's page, and reads a page whole."""
+    for chunk in chunks:
+        if chunk.dictionary_page_offset:
+            size = chunk.data_page_offset - chunk.dictionary_page_offset
+            if _PAGE_COPIES * size > plan.total:
+                raise ArgumentError(
+                    f"{path} has a page of {format_size(size)} in {chunk.path_in_schema}; allow "
+                    f"at least {_PAGE_COPIES * size // 10**6 + 7} MB of memory to read it"
+                )
+
+
+def _piece_rows(leaf: Any, number: int, groups: list[Any]) -> int:
+    has_lengths = leaf.physical_type == "BYTE_ARRAY"
+    is_binary = has_lengths and leaf.logical_type.type == "NONE"
     widest = _PIECE_BYTES // _BINARY_ROWS if is_binary else _VALUE_BYTES
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+    for group in groups:
         chunk = group.column(number)
-        value_bytes = 1024 if leaf.physical_type == "BYTE_ARRAY" else _VALUE_BYTES
-        size = max(chunk.total_uncompressed_size, chunk.num_values * value_bytes)
-        widest = max(widest, size // max(1, group.num_rows))
+        decoded = chunk.num_values * (_TEXT_BYTES if has_lengths else _VALUE_BYTES)
+        widest = max(widest, max(chunk.total_uncompressed_size, decoded) // max(1, group.num_rows))
     return max(1, _PIECE_BYTES // widest)
 
 
-def _arrow_pieces(path: Path, wants: Callable[[str], bool]) -> _Leaves:
+def _in_arrow(path: Path, wants: Callable[[str], bool]) -> _Leaves:
     """The file is mapped, so only a record batch that is compressed is held whole."""
     arrow = library("pyarrow", "arrow", path)
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    pool = arrow.system_memory_pool()  # pyarrow's own keeps what has been freed.
+    options = arrow.ipc.IpcReadOptions(use_threads=False)
     if head(path).startswith(_ARROW_FILE):
-        reader = arrow.ipc.open_file(arrow.py_buffer(mapped), memory_pool=pool)
+        reader = arrow.ipc.open_file(arrow.py_buffer(mapped), options=options)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
-        batches = reader = arrow.ipc.open_stream(arrow.py_buffer(mapped), memory_pool=pool)
+        batches = reader = arrow.ipc.open_stream(arrow.py_buffer(mapped), options=options)
     _require_few(path, len(reader.schema))
     numbers = [number for number, name in enumerate(reader.schema.names) if wants(name)]
     for batch in batches:
@@ -131,6 +163,7 @@ def _arrow_pieces(path: Path, wants: Callable[[str], bool]) -> _Leaves:
             if sys.platform != "win32":
                 mapped.madvise(mmap.MADV_DONTNEED)
         del batch  # before the next is inflated
+        arrow.default_memory_pool().release_unused()
 
 
 def _sliced(arrow: Any, batch: Any) -> _Leaves:

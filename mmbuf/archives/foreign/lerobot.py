@@ -111,14 +111,9 @@ class _DataSet:
             clips = [self._clip(name, *each) for each in zip(episodes, lengths, strict=True)]
             found[name] = self._frames(name, clips, found["timestamp"].squeezed())
         tree = trees.nest((self._places.get(name, (name,)), node) for name, node in found.items())
-        fields = naming.standard_fields(tree, reading)
-        # Push-T and others set `next.done` on more than an episode's last frame.
         last = SparseFlags("the last frame", rows, np.array(stops) - 1)
-        for name in fields.keys() & END_FLAGS:
-            fields[name] = flags(np.logical_and, fields[name], last)
-        if "done" in fields and "truncated" in fields and "terminated" not in fields:
-            fields["done"] = but_not(fields["done"], fields["truncated"])
-        fields = naming.per_step(naming.done_as_terminated(fields), rows, reading, (), path.name)
+        fields = _ending_at(last, naming.standard_fields(tree, reading))
+        fields = naming.per_step(fields, rows, reading, (), path.name)
         return Trajectory(fields, rows, ends=last, knows_episodes=True)
 
     def _decoded(self, column: Column) -> Column:
@@ -200,6 +195,15 @@ def _places(names: Collection[str], cameras: list[str]) -> dict[str, trees.Keys]
     ):  # as in openpi's
         places |= {name: ("obs", name) for name in names if name in (*cameras, "state")}
     return {name: places.get(name, (name,)) for name in names}
+
+
+def _ending_at(last: Column, fields: Tree) -> Tree:
+    """Push-T sets `next.done` before an episode's `last` frame too, so it also keeps its name."""
+    ends = {name: flags(np.logical_and, fields[name], last) for name in END_FLAGS if name in fields}
+    if "done" in ends and "truncated" in ends and "terminated" not in ends:
+        ends["done"] = but_not(ends["done"], ends["truncated"])
+    stored = {fields[name].name: fields[name] for name in ends if fields[name].name in _FIELDS}
+    return naming.done_as_terminated(fields | ends) | stored
 
 
 def _parquet_files(path: Path) -> Iterator[Path]:
