@@ -32,7 +32,7 @@ _PART = re.compile(r"(part|shard|chunk)[-_.]?\d+.*|(?P<split>.*)-\d+-of-\d+.*", 
 _PIECE_BYTES = 1 << 20
 _VALUE_BYTES = 16  # of a number that is being decoded, with its levels of nesting
 _TEXT_BYTES = 1024  # that a text is taken to need
-_PAGE_COPIES = 6  # that reading one takes at its peak, with the rest of the conversion
+_PAGE_COPIES = 4  # pyarrow holds about three: as stored, inflated, and decoded.
 _BINARY_ROWS = 16  # A dictionary hides how large these are, and each may be an image.
 
 _Leaves = Iterator[tuple[trees.Keys, Array]]  # some rows of each
