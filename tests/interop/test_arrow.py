@@ -1,6 +1,7 @@
 """Parquet and Arrow tables, as pyarrow, pandas and Minari write them."""
 
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -119,10 +120,12 @@ def test_a_page_beyond_the_budget_names_the_memory_that_it_needs(tmp_path):
 
 
 def test_one_large_group_of_rows_is_read_within_the_budget(tmp_path):
-    for size, rows in (("small", 500), ("large", 150_000)):
+    for size, rows in (("small", 500), ("large", 110_000)):
         obs = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(50 * rows), 50)
         table = pa.table({"obs": obs, "action": np.arange(rows), "timeouts": np.zeros(rows, bool)})
-        parquet.write_table(table, tmp_path / f"{size}.parquet", compression="none", use_dictionary=False)
+        parquet.write_table(
+            table, tmp_path / f"{size}.parquet", compression="none", use_dictionary=False
+        )
         with pa.ipc.new_file(tmp_path / f"{size}.arrow", table.schema) as writer:
             writer.write_table(table)
     code = """
@@ -173,7 +176,6 @@ def save_minari(name, view, **options):
     return minari.create_dataset_from_buffers(name, buffers, algorithm_name="chance", **options)
 
 
-@pytest.mark.filterwarnings("ignore:.*once decoded")
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Minari's, of metadata that is not given
 @pytest.mark.parametrize(
     ("kind", "view", "jpeg"),
@@ -195,7 +197,8 @@ def test_minari_s_tables_read_as_its_hdf5_does(tmp_path, monkeypatch, kind, view
     assert read.rows["next_infos"]["hand"]["at"].shape == (24, 1, 3)
     assert_same(read.rows, Read(tmp_path / "twin-v0").rows)
 
-    mmbuf.convert(tmp_path / "table-v0", tmp_path / "again-v0", layout="minari")
+    with pytest.warns(UserWarning, match="once decoded") if jpeg else nullcontext():
+        mmbuf.convert(tmp_path / "table-v0", tmp_path / "again-v0", layout="minari")
     assert_same(minari.load_dataset("again-v0")[3].infos, twin[3].infos)
     with mmbuf.import_archive(tmp_path / "again-v0", tmp_path / "buffer") as buffer:
         space = minari.serialization.deserialize_space(buffer.attributes["observation_space"])

@@ -178,7 +178,7 @@ def test_without_its_videos_or_pyav_the_other_fields_are_read(tmp_path, monkeypa
 def test_a_video_that_does_not_match_is_refused(tmp_path, spoil, cause):
     spoil(next(save(tmp_path, "v3.0", "libx264").rglob("file-000.mp4")))
     with pytest.raises(errors.FormatError, match=cause):
-        Read(tmp_path)
+        Read(tmp_path / "data/chunk-000/file-000.parquet")
 
 
 def test_a_video_outside_the_folder_is_refused(tmp_path):

@@ -76,7 +76,8 @@ class _Player:
     def at(self, time: float, format: str) -> Array | None:
         stream, earliest, latest = self._stream, time - self._tolerance, time + self._tolerance
         if self._frame is None or not time - _SEEK_SECONDS < self._frame.time <= latest:
-            stream.container.seek(int(max(0, earliest) / stream.time_base), stream=stream)
+            # The key frame that is stored before a frame may be shown after it, so aim earlier.
+            stream.container.seek(int(max(0, earliest - 1) / stream.time_base), stream=stream)
             self._frames = stream.container.decode(stream)
             self._frame = next(self._frames, None)
         while self._frame is not None and self._frame.time < earliest:
