@@ -2,6 +2,7 @@
 
 import errno
 import inspect
+import math
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -177,8 +178,8 @@ class Continuity:
         rows = len(own[0])
         same = np.ones(rows, bool)
         same[0] = self._last is not None
-        ahead = [_row_bytes(array) for array in following]
-        for index, array in enumerate(map(_row_bytes, own)):
+        ahead = [row_bytes(array) for array in following]
+        for index, array in enumerate(map(row_bytes, own)):
             same[1:] &= (array[1:] == ahead[index][:-1]).all(axis=1)
             if self._last is not None:
                 same[0] &= np.array_equal(array[0], self._last[index])
@@ -186,5 +187,7 @@ class Continuity:
         return same
 
 
-def _row_bytes(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(len(array), array[0].size).view(np.uint8)
+def row_bytes(array: Array) -> Array:
+    return (
+        np.ascontiguousarray(array).reshape(len(array), math.prod(array.shape[1:])).view(np.uint8)
+    )

@@ -19,6 +19,7 @@ from .hdf5_reader import ChunkReader, Pieces, RowReader
 Tree = dict[str, Any]  # of columns, in dicts and tuples
 
 BOOL, OBJECT = np.dtype(bool), np.dtype(object)
+_INDEXED_ROWS = 1 << 14
 _is_storable = lru_cache(64)(dtypes.is_storable)
 
 
@@ -65,6 +66,14 @@ class Column:
         """`self[:, number]`."""
         return Derived(lambda rows: rows[:, number], [self], self.shape[2:], self.dtype)
 
+    def flattened(self) -> "Column":
+        """With its first two axes as one."""
+        return _Flattened(self)
+
+    def item(self, plan: MemoryPlan | None = None) -> Any:
+        """The value of an array that has only one."""
+        return values(self, plan or MemoryPlan.within(0, None), 1).item()
+
     def squeezed(self) -> "Column":
         """Without the second axis of `(N, 1)`."""
         return self.at_index(0) if self.shape[1:] == (1,) else self
@@ -80,6 +89,9 @@ class InMemory(Column):
     def __init__(self, name: str, array: Array) -> None:
         super().__init__(name, array.shape, array.dtype)
         self._array = array
+
+    def item(self, plan: MemoryPlan | None = None) -> Any:
+        return self._array.item()
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         yield self._array[start:stop]
@@ -102,6 +114,63 @@ class SparseFlags(Column):
             yield piece
 
 
+class Prefixes(Column):
+    """Flags for runs of `width` rows, which are set in the first `lengths` of each."""
+
+    def __init__(self, lengths: Array, width: int) -> None:
+        super().__init__("the steps", (len(lengths) * width,), BOOL)
+        self._lengths, self._width = lengths, width
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        for at in range(start, stop, _INDEXED_ROWS):
+            runs, places = np.divmod(np.arange(at, min(at + _INDEXED_ROWS, stop)), self._width)
+            yield places < self._lengths[runs]
+
+
+class Filtered(Column):
+    """The `rows` rows of a column in which a flag is set."""
+
+    def __init__(self, column: Column, is_kept: Column, rows: int) -> None:
+        super().__init__(column.name, (rows, *column.shape[1:]), column.dtype)
+        self.inputs = [column, is_kept]
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        total = self.inputs[0].rows
+        with ExitStack() as stack:
+            rows, is_kept = (_opened(column, reader, 0, total, stack) for column in self.inputs)
+            for span in self.steps(reader, 0, total):
+                count = span.stop - span.start
+                kept = rows.take(count)[is_kept.take(count)]
+                if len(piece := kept[max(0, start) : stop]):
+                    yield piece
+                start, stop = start - len(kept), stop - len(kept)
+                if stop <= 0:
+                    return
+
+
+class _Flattened(Column):
+    def __init__(self, column: Column) -> None:
+        self._width = column.shape[1]
+        super().__init__(column.name, (column.rows * self._width, *column.shape[2:]), column.dtype)
+        self.inputs = [column]
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        [column], width = self.inputs, self._width
+        first, last = start // width, -(-stop // width)
+        if column.dataset is not None and column.row_bytes > 4 * reader.piece_bytes:
+            most = max(1, reader.piece_bytes // self.row_bytes)  # A whole row may not fit.
+            for row in range(first, last):
+                low, high = max(0, start - row * width), min(width, stop - row * width)
+                for at in range(low, high, most):
+                    yield column.dataset[row, at : min(at + most, high)]
+            return
+        at = first * width
+        for piece in column.pieces(reader, first, last):
+            rows = piece.reshape(len(piece) * width, *self.shape[1:])
+            yield rows[max(0, start - at) : stop - at]
+            at += len(rows)
+
+
 class RowRanges(Column):
     """Some ranges of a column's rows, one after another."""
 
@@ -120,7 +189,7 @@ class RowRanges(Column):
 
 
 class Joined(RowRanges):
-    """Columns end to end. None may be an HDF5 dataset, for which memory is planned beforehand."""
+    """Columns end to end. Memory for HDF5's chunks is planned for the first alone."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         first = columns[0]

@@ -33,6 +33,9 @@ class Hdf5Column(Column):
         if size > _SMALL_BYTES and not dtype.hasobject:
             self.dataset = dataset
 
+    def item(self, plan: MemoryPlan | None = None) -> Any:
+        return self.h5[()].item()
+
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         if self.dtype.hasobject:
             for at in range(start, stop, _OBJECT_ROWS):

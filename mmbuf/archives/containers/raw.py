@@ -16,6 +16,7 @@ import numpy as np
 from ...arguments import format_size
 from ...fields import dtypes
 from ...fields.values import Array
+from ..source import MemoryPlan
 from .columns import Column
 from .hdf5_reader import ChunkReader, Pieces
 
@@ -133,8 +134,13 @@ class RawArray(Column):
         column._stride = self._stride
         return column
 
-    def item(self) -> Any:
-        """The value of an array that has only one."""
+    def flattened(self) -> Column:
+        if self._is_fortran or self._stride != self.row_bytes:
+            return super().flattened()
+        shape = (self.rows * self.shape[1], *self.shape[2:])
+        return RawArray(self.name, shape, self.dtype, self._container, self._offset)
+
+    def item(self, plan: MemoryPlan | None = None) -> Any:
         if math.prod(self.shape) != 1:
             raise ValueError(f"{self} should be one number")
         with self._container.open() as file:

@@ -1,15 +1,19 @@
-"""An array for each field, with a row for each step: D4RL's files, and home-made ones."""
+"""An array for each field, in any container: D4RL's files, and home-made ones.
 
-import numpy as np
+`common/` has a module for each question: names, axes, a ring's order, episodes' edges, end flags.
+"""
 
-from ...fields import trees
-from ..containers.columns import Column, Tree, as_flag, but_not, flags, scan
-from .common import naming
+from functools import partial
+
+from ...errors import FormatError
+from ...fields.roles import END_FLAGS
+from ..containers.columns import Column, Tree, each
+from ..containers.datasets import decoded
+from .common import axes, edges, evidence, naming, rings
+from .common.end_flags import with_standard_flags
 from .common.reading import Archive, Reading, Trajectory
 
 _D4RL = ("observations", "actions", "rewards", "terminals")
-_EPISODE_ENDS = "episode_terminals"  # d3rlpy's addition
-_CURSORS = ("ptr", "pos", "idx", "index", "cursor", "size", "top")
 
 
 def read(reading: Reading) -> Archive | None:
@@ -17,116 +21,99 @@ def read(reading: Reading) -> Archive | None:
         return None
     reading.attributes |= listing.attributes
     format = listing.kind if listing.kind.startswith("folder") else f"flat {listing.kind}"
-    trajectories = [describe(listing.arrays, reading)]
-    return Archive.of("D4RL" if reading.has(*_D4RL) else format, trajectories)
+    found = trajectories(listing.arrays, reading)
+    return Archive.of("D4RL" if reading.has(*_D4RL) else format, found)
+
+
+def trajectories(found: Tree, reading: Reading) -> list[Trajectory]:
+    """One for each environment of a whole archive, with its filled rows from the oldest on."""
+    fields = _standard_fields(found, reading)
+    meaning = axes.meaning(fields, reading)
+    fields, extent = rings.in_order(fields, reading)
+    if meaning == "episodes,steps":
+        fields = axes.joined_episodes(fields, reading)
+    described = []
+    for stream, own in enumerate(axes.environments(fields, meaning, reading)):
+        trajectory = _trajectory(own, reading)
+        trajectory.stream, trajectory.is_part_filled = stream, extent.filled < extent.slots
+        trajectory.is_wrapped = extent.oldest > 0 and meaning != "episodes,steps"
+        described.append(trajectory)
+    if described[0].ends is None:
+        _require_known_ends(described[0].fields, reading)
+    return described
 
 
 def describe(found: Tree, reading: Reading) -> Trajectory:
     """The trajectory that some named arrays make, in the order of their rows."""
-    fields = _standard_fields(found, reading)
-    rows = naming.counting_column(fields).rows
-    ends = fields.pop(_EPISODE_ENDS) if isinstance(fields.get(_EPISODE_ENDS), Column) else None
-    if ends is not None and not ends.has_rows(rows):
-        raise ValueError(f"{ends} must have a row for each of {rows:,} steps")
-    fields = naming.per_step(fields, rows, reading, ["obs"], naming.counting_column(fields).name)
-    fields = _with_timeouts(fields)
-    flags_timeouts = _is_done_at_the_limit(fields, reading)
-    fields = _without_timeouts_in_done(fields, reading)
-    _remark(fields, ends is not None, reading)
-    return Trajectory(fields, rows, ends=ends, flags_timeouts=flags_timeouts)
+    return _trajectory(_standard_fields(found, reading), reading)
 
 
 def _standard_fields(found: Tree, reading: Reading) -> Tree:
     fields = naming.standard_fields(found, reading)
     is_told = reading.renamed or "obs" in reading.options.roles
-    if "obs" in fields and ("action" in fields or is_told):
-        return fields
-    groups = [node for node in found.values() if type(node) is dict]
-    if len(groups) == 1:  # Everything may be in one group, such as "data".
-        fields = naming.standard_fields(groups[0], reading)
-        if "obs" in fields and "action" in fields:
-            reading.leave_out(*(name for name, node in found.items() if node is not groups[0]))
-            return fields
-    raise naming.unknown_layout(found, reading)
+    if "obs" not in fields or not ("action" in fields or is_told):
+        fields = _in_one_group(found, reading)
+    decode = partial(decoded, plan=reading.plan)
+    return {name: each(node, decode) for name, node in fields.items()}
 
 
-def _with_timeouts(fields: Tree) -> Tree:
-    """Find the timeouts among the ends, where Gym's note of one or JAXRL's `masks` shows them."""
-    done, masks = fields.get("done"), fields.get("masks")
-    if "truncated" in fields or "terminated" in fields or not isinstance(done, Column):
-        return fields
-    for keys, column in trees.walk(fields):
-        if keys[-1] == "TimeLimit.truncated":
-            return fields | {"truncated": column}
-    if isinstance(masks, Column) and done.name.endswith("dones_float"):
-        return fields | {"truncated": flags(np.logical_and, done, masks)}
-    return fields
+def _in_one_group(found: Tree, reading: Reading) -> Tree:
+    """The steps may be in one group, such as "data", with what tells of them beside it."""
+    groups = {n: naming.standard_fields(g, reading) for n, g in found.items() if type(g) is dict}
+    names = [name for name, fields in groups.items() if {"obs", "action"} <= fields.keys()]
+    if len(names) != 1:
+        raise naming.unknown_layout(found, reading)
+    fields = groups[names[0]]
+    beside = {name: node for name, node in found.items() if name != names[0]}
+    reading.leave_out(*(name for name in beside if name in fields or name in naming.STANDARD))
+    return fields | {n: node for n, node in beside.items() if n not in (*fields, *naming.STANDARD)}
 
 
-def _without_timeouts_in_done(fields: Tree, reading: Reading) -> Tree:
-    """Beside timeouts, "done" means the other kind of end to some, and either kind to others."""
-    done, truncated = fields.get("done"), fields.get("truncated")
-    if "terminated" not in fields and isinstance(done, Column) and isinstance(truncated, Column):
-        timeouts = alone = 0
-        pair = [as_flag(done), as_flag(truncated)]
-        for is_done, is_truncated in scan(pair, reading.plan):
-            timeouts += int(is_truncated.sum())
-            alone += int((is_truncated & ~is_done).sum())
-        if timeouts and not alone:
-            _note_timeouts(done, reading)
-            fields = fields | {"done": but_not(done, truncated)}
-    return naming.done_as_terminated(fields)
-
-
-def _is_done_at_the_limit(fields: Tree, reading: Reading) -> bool:
-    """Whether "done" is set at every timeout, where only `max_episode_steps` tells of those."""
-    done, limit = fields.get("done"), reading.options.max_episode_steps
-    if not (limit and isinstance(done, Column)) or fields.keys() & {"terminated", "truncated"}:
-        return False
-    if len(done.squeezed().shape) > 1:
-        return False
-    longest = open_steps = 0
-    for [is_done] in scan([as_flag(done)], reading.plan):
-        stops = np.append(-open_steps, np.flatnonzero(is_done) + 1)
-        longest, open_steps = int(np.diff(stops).max(initial=longest)), len(is_done) - stops[-1]
-    if not open_steps < limit == longest:
-        return False
-    _note_timeouts(done, reading)
-    return True
-
-
-def _note_timeouts(done: Column, reading: Reading) -> None:
-    reading.note(
-        f"{done.name} is set at every timeout, so those rows are read as not terminated; "
-        f"if they are, give rename (--rename {done.name}=terminated)"
+def _trajectory(fields: Tree, reading: Reading) -> Trajectory:
+    counting = naming.counting_column(fields)
+    rows = counting.rows
+    fields, ends = edges.take_ends(fields, rows, reading)
+    fields = edges.by_steps(fields, rows, ends, reading)
+    fields = naming.per_step(fields, rows, reading, ["obs"], counting.name)
+    fields, flags_timeouts = with_standard_flags(fields, reading)
+    has_ends = ends is not None
+    return Trajectory(
+        fields, rows, ends=ends, knows_episodes=has_ends, flags_timeouts=flags_timeouts
     )
 
 
-def _remark(fields: Tree, has_ends: bool, reading: Reading) -> None:
-    """Say what the names and shapes leave open."""
-    if cursors := [name for name in reading.left_out if name.strip("_").lower() in _CURSORS]:
-        reading.note(
-            f"every row is read, in the stored order, although {cursors[0]} suggests a ring that "
-            "may be wrapped or part-filled"
-        )
-    missing = [name for name in ("reward", "terminated") if name not in fields]
-    if missing and (others := [n for n in fields if n not in (*naming.STANDARD, "masks")]):
-        reading.note(
-            f"nothing is named as {' or '.join(missing)}; if one of {', '.join(others)} is that, "
-            f"give rename (--rename {others[0]}={missing[0]})"
-        )
-    if "terminated" in missing and "masks" in fields:  # Renaming it would invert every flag.
-        reading.note("nothing is named as terminated; if 1 - masks is that, save it by that name")
-    kind = "a flag" if "terminated" in fields else "a reward"
-    column = fields.get("terminated", fields.get("reward"))
-    if isinstance(column, Column) and len(column.squeezed().shape) > 1:
-        reading.note(
-            f"{column} is read as {kind} for each agent of one environment, not for each of "
-            "several environments or steps"
-        )
-    knows_limit = has_ends or reading.options.max_episode_steps or "truncated" in fields
-    if not (knows_limit or "next_obs" in fields):
+def _require_known_ends(fields: Tree, reading: Reading) -> None:
+    """With no next observations, an end that is overlooked makes one episode lead into another."""
+    has_timeouts = reading.options.max_episode_steps or "truncated" in fields
+    if not (fields.keys() & set(END_FLAGS) or "terminated" in reading.options.roles):
+        for name, node in fields.items():
+            if name not in naming.STANDARD and evidence.is_flag(node, reading.plan):
+                _question_flag(node, "next_obs" in fields, reading)
+    if not (has_timeouts or "next_obs" in fields):
         reading.note(
             "it has no timeouts and no next_observations, so episodes that hit a step limit are "
             "joined; if there was one, give max_episode_steps (--max-episode-steps)"
         )
+    if "reward" not in fields and "reward" not in reading.options.roles:
+        for name, node in fields.items():
+            is_number = isinstance(node, Column) and len(node.squeezed().shape) == 1
+            if name not in naming.STANDARD and is_number and node.dtype.kind == "f":
+                reading.note(
+                    f"nothing is named as reward; if {name} is, give --rename {name}=reward"
+                )
+
+
+def _question_flag(flag: Column, has_next_obs: bool, reading: Reading) -> None:
+    count = evidence.count_set(flag, reading.plan)
+    if not 0 < count < flag.rows:
+        return
+    if 2 * count > flag.rows:
+        options = f"--rename {flag.name}=not_done if it is 0 at an episode's end"
+    elif evidence.is_set(flag, 0, reading.plan):
+        options = f"--rename {flag.name}=episode_starts if it is set at an episode's start"
+    else:
+        options = f"--rename {flag.name}=terminated or --rename {flag.name}=truncated if it is"
+    why = f"nothing is named as an end flag, and {flag.name} may be one. Give {options}"
+    if not has_next_obs:
+        raise FormatError(f"{reading.path}: {why}, or --roles terminated=none if there is none")
+    reading.note(why)

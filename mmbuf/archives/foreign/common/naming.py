@@ -1,6 +1,7 @@
 """Telling from their names which arrays are the observations, the actions and so on."""
 
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from ....errors import FormatError, SchemaError
@@ -8,11 +9,27 @@ from ....fields import trees
 from ....fields.roles import END_FLAGS, NEXT_FORMS, OBSERVATIONS, SPELLINGS, STEMS, plain
 from ...containers.columns import Column, Tree, inverted
 from ...selection import branch_at, placed, split_off
+from . import evidence
 from .reading import Reading
 
 STANDARD = ("obs", "next_obs", "action", "reward", *END_FLAGS)
 
 _LISTED = 30
+# Words around a name that say nothing of its meaning, as in `self._obs_buf` or `state_memory`.
+_FILLERS = {
+    "",
+    "self",
+    "all",
+    "buf",
+    "buffer",
+    "memory",
+    "mem",
+    "batch",
+    "list",
+    "array",
+    "arr",
+    "t",
+}
 
 
 def translated(found: Tree, names: Mapping[str, str]) -> Tree:
@@ -38,11 +55,41 @@ def standard_fields(found: Tree, reading: Reading) -> Tree:
         claim(field, SPELLINGS[field])
     if "done" not in fields and (name := _spelled(rest, SPELLINGS["not_done"], reading)):
         fields["done"] = inverted(rest.pop(name))
+    if "action" in fields and not fields.keys() >= {"obs", "next_obs"}:
+        _claim_by_data(fields, rest, reading)
     reading.leave_out(*(name for name in rest if name in STANDARD))
     if both := sorted(fields.keys() & rest.keys() - set(STANDARD)):
         raise SchemaError(f"rename would give two fields the name {both[0]!r}")
     ordered = {name: fields[name] for name in STANDARD if name in fields}
     return ordered | {name: node for name, node in (fields | rest).items() if name not in STANDARD}
+
+
+def find(
+    fields: Tree,
+    spellings: Iterable[str],
+    reading: Reading,
+    suits: Callable[[Column], bool] = lambda _: True,
+) -> Column | None:
+    """The array outside the standard fields, at any depth, that has the likeliest of these names.
+
+    It goes by what `rename` makes of a name.
+    """
+    columns: dict[str, Column] = {}
+    others = {name: node for name, node in fields.items() if name not in STANDARD}
+    for keys, column in sorted(trees.walk(others), key=lambda pair: len(pair[0])):
+        name = reading.options.rename.get(column.name, str(keys[-1]))
+        if suits(column):
+            columns.setdefault(plain(name), column)
+    return next((columns[spelling] for spelling in spellings if spelling in columns), None)
+
+
+def used_up(fields: Tree, column: Column, reading: Reading) -> Tree:
+    """The fields without one that has told of the others, and is no data itself."""
+    if column.name in reading.options.rename:
+        reading.renamed.add(column.name)
+    paths = [trees.path_of(keys) for keys, other in trees.walk(fields) if other is not column]
+    kept: Tree = trees.prune(fields, paths)
+    return kept
 
 
 def is_named_by_user(names: Iterable[str], reading: Reading) -> bool:
@@ -111,6 +158,24 @@ def listed(names: list[str], most: int) -> str:
     return ", ".join(names[:most]) + more
 
 
+def _claim_by_data(fields: Tree, rest: Tree, reading: Reading) -> None:
+    """Take an array for the next observations if it repeats the observations a row earlier."""
+    free = {n: node for n, node in rest.items() if n not in (*reading.options.rename, *STANDARD)}
+    free = {} if len(free) > _LISTED else free
+    own, following = ({"": fields[f]} if f in fields else free for f in ("obs", "next_obs"))
+    pairs = [
+        (first, second)
+        for first in own
+        for second in following
+        if first != second and evidence.follows(own[first], following[second], reading.plan)
+    ]
+    if len(pairs) == 1:
+        for field, name in zip(("obs", "next_obs"), pairs[0], strict=True):
+            if name:
+                fields[field] = rest.pop(name)
+                reading.infer(f"{name} is {field}, since each next_obs is the following obs")
+
+
 def _named_by_user(found: Tree, reading: Reading) -> tuple[Tree, Tree]:
     """The arrays that the options give a standard name or move out of its way, and the rest.
 
@@ -131,7 +196,9 @@ def _named_by_user(found: Tree, reading: Reading) -> tuple[Tree, Tree]:
     moves = {keys.get(old, old): new for old, new in asked.items()}
     rest, branches = split_off(found, moves)
     for number, (old, (new, node)) in enumerate(zip(moves, branches, strict=True)):
-        if new in END_FLAGS and plain(old.rpartition("/")[2]) in SPELLINGS["not_done"]:
+        if new == "not_done":
+            branches[number] = "done", inverted(node)
+        elif new in END_FLAGS and plain(old.rpartition("/")[2]) in SPELLINGS["not_done"]:
             branches[number] = new, inverted(node)
     return placed(branches, {}), rest
 
@@ -155,7 +222,7 @@ def _told_by_roles(found: Tree, asked: dict[str, str], reading: Reading) -> dict
 
 
 def _is_standard(path: str) -> bool:
-    return path.partition("/")[0] in STANDARD
+    return path.partition("/")[0] in STANDARD or path == "not_done"
 
 
 def _next_spellings(stems: Iterable[str]) -> list[str]:
@@ -169,13 +236,22 @@ def _twin(old: str, names: Collection[str], reading: Reading) -> str:
     return exact if exact in names else _spelled(names, spellings, reading) or exact
 
 
-def _spelled(names: Iterable[str], spellings: Iterable[str], reading: Reading) -> str | None:
-    spelled: dict[str, list[str]] = {}
+def _spelled(names: Collection[str], spellings: Iterable[str], reading: Reading) -> str | None:
+    """The name with the likeliest spelling. One with no fillers goes before any that has them."""
+    exact: dict[str, list[str]] = {}
+    bare: dict[str, list[str]] = {}
     for name in names:
-        if not name.startswith("_"):
-            spelled.setdefault(plain(name), []).append(name)
-    for spelling in spellings:
-        if len(matches := spelled.get(spelling, [])) > 1:
+        is_primed = name[-1:] in ("_", "'") and name[:-1] in names
+        words = [word for word in re.split(r"[\s_.-]", name.lower()) if word not in _FILLERS]
+        if is_primed:
+            exact.setdefault(f"next{plain(name[:-1])}", []).append(name)
+        elif name.startswith("_") or "".join(words) != plain(name):
+            bare.setdefault("".join(words), []).append(name)
+        else:
+            exact.setdefault(plain(name), []).append(name)
+    spellings = list(spellings)
+    for matches in (spelled.get(each, []) for spelled in (exact, bare) for each in spellings):
+        if len(matches) > 1:
             raise FormatError(
                 f"{reading.path} has both {matches[0]} and {matches[1]}; say which is meant with "
                 f"rename (--rename {matches[0]}=FIELD)"

@@ -110,6 +110,7 @@ class Trajectory:
     knows_episodes: bool = False  # whether no other row starts one, though observations jump
     goes_on: bool = False  # in the stream's next trajectory
     flags_timeouts: bool = False  # whether `terminated` is also set at the user's step limit
+    is_part_filled: bool = False  # so that its arrays may have parts that were never written
     is_wrapped: bool = False  # a ring, which may have lost the start of its first episode
 
 

@@ -20,7 +20,7 @@ from ...containers.datasets import Hdf5Column
 from ...containers.hdf5_reader import RowReader
 from ...containers.images import DecodedFrames
 from ...containers.video import VideoFrames
-from ...source import PLAIN, Accepts, Continuity, MemoryPlan, RowBatch, RowBatches, Source, spans
+from ...source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, row_bytes, spans
 from ...streams import by_stream
 from .naming import STANDARD, listed
 from .reading import Archive, Reading, Trajectory
@@ -158,7 +158,7 @@ class _EpisodeEdges:
             [schema.leaves[number].path for number in schema.under(name)]
             for name in ("obs", "next_obs")
         )
-        self._continuity = Continuity()
+        self._last: list[tuple[Array, Array]] | None = None  # obs and next_obs of the newest row
         self.breaks = 0  # that no flag explains
         self._steps = 0  # in the episode that the last batch left open
 
@@ -173,8 +173,7 @@ class _EpisodeEdges:
         ends[-1] |= is_last
         first = np.append(self._steps == 0, ends[:-1])
         if may_break and self._own:
-            pair = ([arrays[path] for path in paths] for paths in (self._own, self._following))
-            is_break = ~self._continuity.continues(*pair) & ~first
+            is_break = self._jumps(arrays) & ~first
             self.breaks += int(is_break.sum())
             first |= is_break
         steps = rows + 1 - np.maximum.accumulate(np.where(first, rows, -self._steps))
@@ -184,6 +183,34 @@ class _EpisodeEdges:
             first[1:] |= ends[:-1]
         self._steps = 0 if ends[-1] else int(steps[-1])
         return first, ends
+
+    def _jumps(self, arrays: dict[str, Array]) -> Bools:
+        """The rows whose `obs` is not the `next_obs` of the row before."""
+        paths = zip(self._own, self._following, strict=True)
+        pairs = [(arrays[own], arrays[following]) for own, following in paths]
+        jumps = np.zeros(len(pairs[0][0]), bool)
+        for number, (own, following) in enumerate(pairs):
+            jumps[1:] |= _differs(own[1:], following[:-1], own[:-1])
+            if self._last is not None:
+                before, expected = self._last[number]
+                jumps[:1] |= _differs(own[:1], expected, before)
+        self._last = [(own[-1:].copy(), following[-1:].copy()) for own, following in pairs]
+        return jumps
+
+
+def _differs(found: Array, expected: Array, before: Array) -> Bools:
+    """Floats that were rounded to float32, or were read twice, differ by far less than one step
+    moves them."""
+    differs: Bools = (row_bytes(found) != row_bytes(expected)).any(axis=1)
+    if found.dtype.kind == expected.dtype.kind == "f" and differs.any():
+        with np.errstate(all="ignore"):
+            found, expected, before = found[differs], expected[differs], before[differs]
+            gap, move, size = (
+                np.abs(each).reshape(len(each), -1).sum(axis=1, dtype=np.float64)
+                for each in (found - expected, expected - before, expected)
+            )
+            differs[differs] = ~(gap <= move / 10 + size * np.finfo(np.float32).eps)
+    return differs
 
 
 class SchemaScan:
@@ -237,7 +264,7 @@ class SchemaScan:
         self._rows += trajectory.rows
         for keys, column in trees.walk(trajectory.fields):
             for part in column.parts():
-                self._inspect(part, keys[0] in ("obs", "next_obs", "action"))
+                self._inspect(part, keys[0] in ("obs", "next_obs", "action"), trajectory)
 
     def _merge(self, path: str, column: Column | None) -> None:
         """Episodes may differ in a dtype, such as the width of a text, but in nothing else."""
@@ -255,9 +282,11 @@ class SchemaScan:
         self._fields.pop(path, None)
         self._reading.leave_out(path)
 
-    def _inspect(self, column: Column, is_essential: bool) -> None:
+    def _inspect(self, column: Column, is_essential: bool, trajectory: Trajectory) -> None:
         if isinstance(column, DecodedFrames | VideoFrames):
             self._jpeg_bytes += column.rows * column.row_bytes
+        if trajectory.is_part_filled:
+            return
         if isinstance(column, Hdf5Column) and hdf5.has_gaps(column.h5):
             if is_essential:
                 raise ValueError(f"parts of {column} were never written")

@@ -1,0 +1,229 @@
+"""Where the episodes of joined arrays end, and the arrays that go by episodes and not by steps."""
+
+from typing import Any
+
+import numpy as np
+
+from ....errors import FormatError
+from ....fields.roles import END_FLAGS
+from ....fields.values import Array, Int64s
+from ...containers.columns import (
+    BOOL,
+    Column,
+    Derived,
+    Filtered,
+    InMemory,
+    Joined,
+    SparseFlags,
+    Tree,
+    as_flag,
+    cut,
+    each,
+    episode_ends,
+    inverted,
+    scan,
+    values,
+)
+from . import evidence, naming
+from .reading import Reading
+
+MOST_EPISODES = 1_000_000  # in an index, which is held in memory
+
+
+def _of_episodes(*words: str) -> list[str]:
+    stems = ("episode", "episodes", "ep", "trajectory", "traj", "path", "rollout", "demo")
+    return [stem + word for word in words for stem in stems]
+
+
+LENGTHS = [*_of_episodes("lengths", "length", "lens", "len"), "lengths", "lens", "seqlens"]
+_ENDS = [*_of_episodes("ends", "end", "terminals", "endidx", "endindices"), "ends", "endindices"]
+_STARTS = [
+    *_of_episodes("starts", "start", "startidx", "startindices", "offsets", "begins"),
+    *("starts", "startindices", "isfirst", "first", "firsts", "newepisode"),
+]
+_NUMBERS = _of_episodes("index", "id", "ids", "idx", "indices", "number", "num", "no", "")
+_STEPS = [*_of_episodes("step", "steps", "timestep"), "frameindex", "stepindex", "stepidx"]
+_STEPS += ["step", "steps", "timestep", "timesteps", "t"]
+
+
+def take_ends(fields: Tree, rows: int, reading: Reading) -> tuple[Tree, Column | None]:
+    """The rows that end episodes, by any array beside the end flags that tells. One that tells
+    nothing else is taken out of the fields."""
+    for spellings, read in (
+        (LENGTHS, _by_lengths),
+        (_ENDS, _by_ends),
+        (_STARTS, _by_starts),
+        (["indices"], _by_splits),
+    ):
+        column = naming.find(fields, spellings, reading)
+        if column is not None and (ends := read(column, fields, rows, reading)) is not None:
+            reading.infer(f"the episodes are those of {column.name}")
+            return naming.used_up(fields, column, reading), ends
+    for spellings, count in (_NUMBERS, _by_numbers), (_STEPS, _by_steps):
+        column = naming.find(fields, spellings, reading)
+        is_counter = column is not None and column.has_rows(rows) and column.dtype.kind in "iufSU"
+        if column and is_counter and (ends := count(column.squeezed(), reading)) is not None:
+            reading.infer(f"the episodes are those of {column.name}")
+            return fields, ends
+    return fields, None
+
+
+def by_steps(fields: Tree, rows: int, ends: Column | None, reading: Reading) -> Tree:
+    """An array with a final row in each episode becomes `X` and `next_X`. An end flag with a row
+    for each episode gets one for each step."""
+    counts = {name: {c.rows for c in evidence.leaves(node)} for name, node in fields.items()}
+    is_plain = all(counts[name] <= {rows} for name in END_FLAGS if name in fields)
+    if not rows or (is_plain and max(counts["obs"]) <= rows + (ends is None)):
+        return fields
+    if ends is None and not is_plain:
+        return fields
+    stops = _stops(ends or episode_ends(fields, rows), reading)
+    fields = fields | _spread({n: fields[n] for n in END_FLAGS if n in fields}, stops, reading)
+    total = rows + len(stops)
+    finals = stops + np.arange(len(stops))
+    is_final = SparseFlags("the final rows", total, finals)
+    is_first = SparseFlags("the first rows", total, np.append(0, finals[:-1] + 1))
+    for name in [name for name in counts if counts[name] == {total}]:
+        if f"next_{name}" not in fields and (name == "obs" or name not in naming.STANDARD):
+            node = fields[name]
+            fields[name] = each(node, lambda c: Filtered(c, inverted(is_final), rows))
+            fields[f"next_{name}"] = each(node, lambda c: Filtered(c, inverted(is_first), rows))
+            reading.infer(f"each episode has one more row of {name}, which is its last next_{name}")
+    return fields
+
+
+def index_in(column: Column, reading: Reading) -> Int64s | None:
+    """The whole numbers of a short array, if that is what it holds."""
+    if not column.has_rows(column.rows) or column.dtype.kind not in "iuf":
+        return None
+    if len(column.squeezed().shape) > 1:
+        return None
+    if column.rows > MOST_EPISODES + 1:
+        raise _too_many(reading)
+    found = values(column.squeezed(), reading.plan, column.rows)
+    with np.errstate(invalid="ignore"):
+        whole = found.astype(np.int64, copy=False)
+    return whole if np.array_equal(whole, found) else None
+
+
+def misfit(column: Column, why: str, reading: Reading, remedy: str = "") -> FormatError:
+    return FormatError(
+        f"{reading.path}: {column} seems to tell where episodes end, but {why}. {remedy}"
+        f"If it means something else, give rename (--rename {column.name}=other)"
+    )
+
+
+def _by_lengths(column: Column, _: Tree, rows: int, reading: Reading) -> Column | None:
+    if column.rows >= rows > 1 or (lengths := index_in(column, reading)) is None:
+        return None
+    return _at(column, np.cumsum(lengths), rows, reading)
+
+
+def _by_ends(column: Column, _: Tree, rows: int, reading: Reading) -> Column | None:
+    if column.rows == rows and evidence.is_flag(column, reading.plan):
+        return as_flag(column)
+    if column.rows >= rows or (stops := index_in(column, reading)) is None:
+        return None
+    is_inclusive = len(stops) > 0 and stops[-1] == rows - 1
+    return _at(column, stops + is_inclusive, rows, reading)
+
+
+def _by_starts(column: Column, _: Tree, rows: int, reading: Reading) -> Column | None:
+    if column.rows in (rows, rows + 1) and evidence.is_flag(column, reading.plan):
+        return _moved_up(cut(as_flag(column), 0, rows), InMemory(column.name, np.ones(1, bool)))
+    if column.rows >= rows or (starts := index_in(column, reading)) is None:
+        return None
+    return _at(column, np.append(starts, rows), rows, reading)
+
+
+def _by_splits(column: Column, fields: Tree, rows: int, reading: Reading) -> Column | None:
+    """imitation's are for `np.split`. The name says little, so the observations must agree."""
+    if evidence.leaves(fields["obs"])[0].rows != rows + column.rows + 1:
+        return None
+    splits = index_in(column, reading) if column.rows else np.empty(0, np.int64)
+    return None if splits is None else _at(column, np.append(splits, rows), rows, reading)
+
+
+def _at(column: Column, stops: Int64s, rows: int, reading: Reading) -> Column:
+    """`stops` has the row after each episode. An episode may be empty."""
+    if len(stops) and (stops[0] < 0 or (stops[1:] < stops[:-1]).any()):
+        raise misfit(column, "its episodes are not in order", reading)
+    if (last := int(stops[-1]) if len(stops) else 0) != rows:
+        remedy = f"To leave out the other rows, give rows (--rows {last}). " * (0 < last < rows)
+        raise misfit(column, f"it counts {last:,} steps, and there are {rows:,}", reading, remedy)
+    return SparseFlags(column.name, rows, stops[np.diff(stops, prepend=0) > 0] - 1)
+
+
+def _by_numbers(numbers: Column, reading: Reading) -> Column | None:
+    """An episode ends where its number changes."""
+    if len(numbers.shape) > 1 or numbers.rows < 2:
+        return None
+    [[start], *_] = scan([cut(numbers, 0, min(numbers.rows, 1000))], reading.plan)
+    if (runs := 1 + int((start[1:] != start[:-1]).sum())) > 2 * len(np.unique(start)) + 2:
+        why = f"it changes {runs - 1} times in the first {len(start):,} rows, back and forth"
+        remedy = "Sort the rows by it, or rename the array that tells environments apart to env. "
+        raise misfit(numbers, why, reading, remedy)
+    return _compared(np.not_equal, numbers)
+
+
+def _by_steps(steps: Column, reading: Reading) -> Column | None:
+    """An episode ends where a count of its steps starts again. That must be all that it does."""
+    if len(steps.shape) > 1 or steps.rows < 2 or steps.dtype.kind not in "iuf":
+        return None
+    [first] = values(cut(steps, 0, 1), reading.plan)
+    restarts = 0
+    for own, following in scan(
+        [cut(steps, 0, steps.rows - 1), cut(steps, 1, steps.rows)], reading.plan
+    ):
+        jumps = following[following != own + 1]
+        restarts += len(jumps)
+        if (jumps > max(1, first)).any() or (jumps < 0).any():
+            return None
+    if not 0 < 2 * restarts < steps.rows:
+        return None
+    return _compared(lambda own, following: following != own + 1, steps)
+
+
+def _compared(differs: Any, column: Column) -> Column:
+    following = _moved_up(column, cut(column, column.rows - 1, column.rows))
+    return Derived(differs, [column, following], (), BOOL)
+
+
+def _moved_up(column: Column, last: Column) -> Column:
+    return Joined([cut(column, 1, column.rows), last])
+
+
+def _stops(ends: Column, reading: Reading) -> Int64s:
+    """The row after each episode. The last need not have ended."""
+    found, start = [np.empty(0, np.int64)], 0
+    for [is_end] in scan([cut(ends, 0, ends.rows - 1)], reading.plan):
+        found.append(start + 1 + np.flatnonzero(is_end))
+        start += len(is_end)
+        if sum(map(len, found)) >= MOST_EPISODES:
+            raise _too_many(reading)
+    return np.concatenate([*found, [ends.rows]])
+
+
+def _spread(end_flags: Tree, stops: Int64s, reading: Reading) -> Tree:
+    """Those of the flags that have a row for each episode, set at the last steps."""
+    rows = int(stops[-1])
+
+    def at_last_steps(name: str, is_set: Array) -> Column:
+        return SparseFlags(name, rows, stops[is_set] - 1)
+
+    spread: Tree = {}
+    for name, flag in end_flags.items():
+        if isinstance(flag, Column) and flag.rows == len(stops) < rows:
+            is_set = values(as_flag(flag), reading.plan, flag.rows)
+            spread[name] = at_last_steps(flag.name, is_set)
+            if len(end_flags) == 1 and name != "truncated":
+                spread["truncated"] = at_last_steps(flag.name, ~is_set)
+            reading.infer(f"{flag.name} tells how each episode ended")
+    return spread
+
+
+def _too_many(reading: Reading) -> FormatError:
+    return FormatError(
+        f"{reading.path} lists more than {MOST_EPISODES:,} episodes; split it into several files, "
+        "or give it next observations and end flags in the place of the list"
+    )

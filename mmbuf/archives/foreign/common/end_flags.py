@@ -1,0 +1,103 @@
+"""Telling terminations from timeouts, however an archive's flags put them."""
+
+import numpy as np
+
+from ....fields import trees
+from ....fields.roles import END_FLAGS
+from ...containers.columns import Column, Tree, as_flag, but_not, flags, inverted, scan
+from . import evidence, naming
+from .reading import Reading
+
+_NO_TIMEOUTS = ("notdonesnomax", "notdonenomax", "donesnomax", "donenomax")  # as in RAD and DrQ
+_MASKS = ("masks", "mask", "nonterminal", "nonterminals", "notterminal")
+
+
+def with_standard_flags(fields: Tree, reading: Reading) -> tuple[Tree, bool]:
+    """The fields, and whether `terminated` is also set at the user's step limit."""
+    fields = _with_timeouts(_with_mask_as_done(fields, reading), reading)
+    flags_timeouts = _is_done_at_the_limit(fields, reading)
+    return naming.done_as_terminated(_without_timeouts_in_done(fields, reading)), flags_timeouts
+
+
+def _with_mask_as_done(fields: Tree, reading: Reading) -> Tree:
+    """A mask that is zero where the observations break off is 1 - done."""
+    if fields.keys() & set(END_FLAGS) or "next_obs" not in fields:
+        return fields
+    mask = naming.find(fields, _MASKS, reading)
+    if mask is None or not evidence.is_flag(mask, reading.plan):
+        return fields
+    done, row = inverted(mask), 0
+    for [is_done] in scan([done], reading.plan):
+        if is_done.any():
+            row += int(is_done.argmax())
+            break
+        row += len(is_done)
+    if row + 1 >= mask.rows or evidence.continues(fields, row, row + 1, reading.plan):
+        return fields
+    reading.infer(f"{mask.name} is 0 where an episode terminates")
+    return fields | {"done": done}
+
+
+def _with_timeouts(fields: Tree, reading: Reading) -> Tree:
+    """Find the timeouts among the ends, where another array shows them."""
+    done, masks = fields.get("done"), fields.get("masks")
+    if "truncated" in fields or not isinstance(done, Column):
+        return fields
+    if isinstance(terminated := fields.get("terminated"), Column):
+        if reading.options.max_episode_steps or terminated.shape != done.shape:
+            return fields
+        reading.infer(f"an episode timed out where {done.name} is set, but not {terminated.name}")
+        return fields | {"truncated": but_not(done, terminated)}
+    if "terminated" in fields:
+        return fields
+    if (other := naming.find(fields, _NO_TIMEOUTS, reading)) is not None:
+        reading.infer(f"an episode timed out where it ends by {done.name}, but not {other.name}")
+        is_inverted = "not" in other.name.rpartition("/")[2].lower()
+        terminated = inverted(other) if is_inverted else as_flag(other)
+        kept = {name: node for name, node in fields.items() if name != "done"}
+        return kept | {"terminated": terminated, "truncated": but_not(done, terminated)}
+    for keys, column in trees.walk(fields):
+        if keys[-1] == "TimeLimit.truncated":
+            return fields | {"truncated": column}
+    if isinstance(masks, Column) and done.name.endswith("dones_float"):
+        return fields | {"truncated": flags(np.logical_and, done, masks)}
+    return fields
+
+
+def _without_timeouts_in_done(fields: Tree, reading: Reading) -> Tree:
+    """Beside timeouts, "done" means the other kind of end to some, and either kind to others."""
+    done, truncated = fields.get("done"), fields.get("truncated")
+    if "terminated" not in fields and isinstance(done, Column) and isinstance(truncated, Column):
+        timeouts = alone = 0
+        pair = [as_flag(done), as_flag(truncated)]
+        for is_done, is_truncated in scan(pair, reading.plan):
+            timeouts += int(is_truncated.sum())
+            alone += int((is_truncated & ~is_done).sum())
+        if timeouts and not alone:
+            _note_timeouts(done, reading)
+            fields = fields | {"done": but_not(done, truncated)}
+    return fields
+
+
+def _is_done_at_the_limit(fields: Tree, reading: Reading) -> bool:
+    """Whether "done" is set at every timeout, where only `max_episode_steps` tells of those."""
+    done, limit = fields.get("done"), reading.options.max_episode_steps
+    if not (limit and isinstance(done, Column)) or fields.keys() & {"terminated", "truncated"}:
+        return False
+    if len(done.squeezed().shape) > 1:
+        return False
+    longest = open_steps = 0
+    for [is_done] in scan([as_flag(done)], reading.plan):
+        stops = np.append(-open_steps, np.flatnonzero(is_done) + 1)
+        longest, open_steps = int(np.diff(stops).max(initial=longest)), len(is_done) - stops[-1]
+    if not open_steps < limit == longest:
+        return False
+    _note_timeouts(done, reading)
+    return True
+
+
+def _note_timeouts(done: Column, reading: Reading) -> None:
+    reading.note(
+        f"{done.name} is set at every timeout, so those rows are read as not terminated; "
+        f"if they are, give rename (--rename {done.name}=terminated)"
+    )

@@ -1,0 +1,84 @@
+"""What the data itself says, where names leave a meaning open."""
+
+from typing import Any
+
+import numpy as np
+
+from ....fields import trees
+from ....fields.values import Array, Bools
+from ...containers.columns import BOOL, Column, Derived, Tree, as_flag, cut, scan, values
+from ...source import Continuity, MemoryPlan
+
+_ROWS_TRIED = 64
+
+
+def leaves(tree: Any) -> list[Column]:
+    return [column for _, column in sorted(trees.walk(tree), key=lambda pair: str(pair[0]))]
+
+
+def follows(own: Any, following: Any, plan: MemoryPlan) -> bool:
+    """Whether, at the start, most rows of `following` differ from `own` and equal its next row."""
+    rows = min(_ROWS_TRIED, *(column.rows for column in leaves((own, following))))
+    if rows < 2 or not _are_alike(own, following):
+        return False
+    continuity, count, moves, matches = Continuity(), len(leaves(own)), False, 0
+    for arrays in scan(leaves(cut(own, 0, rows)) + leaves(cut(following, 0, rows)), plan):
+        before, after = arrays[:count], _cast(arrays[count:], arrays[:count])
+        matches += int(continuity.continues(before, after).sum())
+        moves = moves or not all(map(np.array_equal, before, after))
+    return moves and 2 * matches >= rows
+
+
+def continues(fields: Tree, row: int, following_row: int, plan: MemoryPlan) -> bool:
+    """Whether one row's `next_obs` is another's `obs`."""
+    [after] = scan(leaves(cut(fields["next_obs"], row, row + 1)), plan)
+    [before] = scan(leaves(cut(fields["obs"], following_row, following_row + 1)), plan)
+    return all(map(np.array_equal, before, _cast(after, before)))
+
+
+def is_set(flag: Column, row: int, plan: MemoryPlan) -> bool:
+    return bool(values(cut(as_flag(flag), row, row + 1), plan).all())
+
+
+def count_set(flag: Column, plan: MemoryPlan) -> int:
+    return sum(int(piece.sum()) for [piece] in scan([as_flag(flag)], plan))
+
+
+def is_flag(column: Any, plan: MemoryPlan) -> bool:
+    """Whether it is one number for each row, and always 0 or 1."""
+    if not isinstance(column, Column) or not column.has_rows(column.rows):
+        return False
+    if len(column.squeezed().shape) > 1 or column.dtype.kind not in "biuf":
+        return False
+    return all(((piece == 0) | (piece == 1)).all() for [piece] in scan([column], plan))
+
+
+def blank(tree: Any) -> Column:
+    """The rows in which every number is zero or NaN, as in slots that were never filled."""
+
+    def is_blank(*arrays: Array) -> Bools:
+        flat = [array.reshape(len(array), -1) for array in arrays]
+        return np.asarray(np.all([((rows == 0) | (rows != rows)).all(1) for rows in flat], 0))
+
+    return Derived(is_blank, leaves(tree), (), BOOL)
+
+
+def can_be_blank(tree: Any) -> bool:
+    """Whether zeros would stand out. A single whole number, such as a cell's, is often zero."""
+    columns = leaves(tree)
+    is_numbers = all(column.dtype.kind in "biuf" and column.row_bytes for column in columns)
+    return is_numbers and any(
+        c.dtype.kind == "f" or c.row_bytes > c.dtype.itemsize for c in columns
+    )
+
+
+def _are_alike(own: Any, following: Any) -> bool:
+    def shapes(tree: Any) -> Any:
+        return trees.transform(tree, lambda _, c: c.has_rows(c.rows) and [c.shape, c.dtype.kind])
+
+    return all(c.has_rows(c.rows) for c in leaves(own)) and shapes(own) == shapes(following)
+
+
+def _cast(arrays: list[Array], like: list[Array]) -> list[Array]:
+    with np.errstate(all="ignore"):
+        return [a.astype(b.dtype, copy=False) for a, b in zip(arrays, like, strict=True)]
