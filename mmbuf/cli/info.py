@@ -79,13 +79,16 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
     if source is not None:
         kind, capacity, lengths = source.format, source.capacity, source.lengths
         alpha, leaves, packing = source.alpha, source.schema.leaves, source.packing
-        values = dict(source.attributes)
+        values, names = dict(source.attributes), source.stored_names
+        read_as = [f"{name} is {own}" for own, name in names.items() if name != own]
+        read_as = read_as * (not source.format.startswith("mmbuf")) + list(source.inferences)
     else:
         empty = record.settings if record else Manifest.read(location)
         kind = (CheckpointSource if record else BufferSource).format
         capacity, lengths = empty.capacity, [0] * empty.streams
         alpha, leaves, packing = empty.alpha, [], empty.packing
         values = record.attributes if record else attributes.read(location)
+        read_as = []
     shards = describe_shards(location) if is_sharded(location) else {}
     disk_bytes = system.disk_usage(location)
     return {
@@ -94,6 +97,7 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
         "generation": record.generation if record else None,
         "info": record.info if record else shards.get("info"),
         "attributes": values,
+        "read_as": read_as,
         "transitions": sum(lengths),
         "capacity": capacity,
         "alpha": alpha,
@@ -155,6 +159,8 @@ def render(facts: dict[str, Any]) -> str:
     if facts["attributes"]:
         lines.append("attributes")
         lines += [f"  {name}: {_shown(value)}" for name, value in facts["attributes"].items()]
+    if facts["read_as"]:
+        lines += ["read as", *(f"  {line}" for line in facts["read_as"])]
     if facts["notes"]:
         lines += ["in a conversion", *(f"  {note}" for note in facts["notes"])]
     return "\n".join(map(printable, lines))

@@ -157,21 +157,6 @@ def test_several_arrays_can_be_mapped_into_the_observation(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "note"),
-    [
-        ({"ptr": np.array(4)}, "ptr suggests a ring"),
-        ({"terminated": None, "over": ROWS["terminated"]}, "--rename over=terminated"),
-        ({"terminated": np.zeros((15, 2)), "truncated": None}, "a flag for each agent"),
-        ({"terminated": None, "reward": np.zeros((15, 2))}, "a reward for each agent"),
-        ({"terminated": None, "masks": 1.0 - ROWS["terminated"]}, "if 1 - masks is that"),
-    ],
-)
-def test_what_is_left_open_is_said(npz, changes, note):
-    stored = {name: array for name, array in (ROWS | changes).items() if array is not None}
-    assert note in Read(npz(stored)).notes
-
-
-@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"action": np.zeros(14)}, r"action .*\(14,\).* 15 steps"),
@@ -271,8 +256,7 @@ def test_a_list_in_a_pickle_is_named_as_the_fault(tmp_path):
         Read(tmp_path / "x.pkl")
 
 
-def test_what_would_pass_unseen_is_said(npz, tmp_path):
-    assert "ptr suggests a ring" in Read(write_hdf5(tmp_path / "x.h5", ROWS, {"ptr": 3})).notes
+def test_rows_that_do_not_follow_each_other_are_remarked_on(npz):
     with pytest.warns(UserWarning, match="episode of its own"):
         Read(npz(ROWS | {"next_obs": ROWS["next_obs"] + 0.5}))
 

@@ -108,6 +108,7 @@ class Read:
             warnings.simplefilter("always")
             source = open_source(path, Budget(None), ReadOptions.parse(**options))
         self.format, self.notes = source.format, "\n".join(str(each.message) for each in caught)
+        self.inferences = "\n".join(source.inferences)
         parts = [[] for _ in source.lengths]
         with closing(source):
             for batch in source.batches(_Cramped(26_000_000, path.parent)):

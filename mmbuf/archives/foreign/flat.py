@@ -6,7 +6,6 @@
 from functools import partial
 
 from ...errors import FormatError
-from ...fields.roles import END_FLAGS
 from ..containers.columns import Column, Tree, each
 from ..containers.datasets import decoded
 from .common import axes, edges, evidence, naming, rings
@@ -75,6 +74,7 @@ def _trajectory(fields: Tree, reading: Reading) -> Trajectory:
     fields, ends = edges.take_ends(fields, rows, reading)
     fields = edges.by_steps(fields, rows, ends, reading)
     fields = naming.per_step(fields, rows, reading, ["obs"], counting.name)
+    reading.renamed |= reading.options.rename.keys() & reading.left_out.keys()
     fields, flags_timeouts = with_standard_flags(fields, reading)
     has_ends = ends is not None
     return Trajectory(
@@ -85,7 +85,7 @@ def _trajectory(fields: Tree, reading: Reading) -> Trajectory:
 def _require_known_ends(fields: Tree, reading: Reading) -> None:
     """With no next observations, an end that is overlooked makes one episode lead into another."""
     has_timeouts = reading.options.max_episode_steps or "truncated" in fields
-    if not (fields.keys() & set(END_FLAGS) or "terminated" in reading.options.roles):
+    if not ("terminated" in fields or "terminated" in reading.options.roles):
         for name, node in fields.items():
             if name not in naming.STANDARD and evidence.is_flag(node, reading.plan):
                 _question_flag(node, "next_obs" in fields, reading)
@@ -112,8 +112,8 @@ def _question_flag(flag: Column, has_next_obs: bool, reading: Reading) -> None:
     elif evidence.is_set(flag, 0, reading.plan):
         options = f"--rename {flag.name}=episode_starts if it is set at an episode's start"
     else:
-        options = f"--rename {flag.name}=terminated or --rename {flag.name}=truncated if it is"
-    why = f"nothing is named as an end flag, and {flag.name} may be one. Give {options}"
+        options = f"--rename {flag.name}=terminated (or =truncated) if it is"
+    why = f"nothing is named as terminated, and {flag.name} may mark episodes. Give {options}"
     if not has_next_obs:
-        raise FormatError(f"{reading.path}: {why}, or --roles terminated=none if there is none")
+        raise FormatError(f"{reading.path}: {why}, or else --roles terminated=none")
     reading.note(why)

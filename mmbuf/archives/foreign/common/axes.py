@@ -204,7 +204,7 @@ def _unpadded_lengths(fields: Tree, count: int, width: int, reading: Reading) ->
 
     def used(tree: Tree) -> Int64s:
         flat = each(tree, lambda column: column.flattened())
-        is_used = Derived(np.logical_not, [evidence.blank(flat)], (), BOOL)
+        is_used = Derived(evidence.are_used, evidence.leaves(flat), (), BOOL)
         return up_to_last(is_used, evidence.leaves(tree)[0].shape[1])
 
     lengths = np.full(count, width)

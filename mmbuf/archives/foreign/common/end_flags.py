@@ -3,7 +3,6 @@
 import numpy as np
 
 from ....fields import trees
-from ....fields.roles import END_FLAGS
 from ...containers.columns import Column, Tree, as_flag, but_not, flags, inverted, scan
 from . import evidence, naming
 from .reading import Reading
@@ -21,7 +20,7 @@ def with_standard_flags(fields: Tree, reading: Reading) -> tuple[Tree, bool]:
 
 def _with_mask_as_done(fields: Tree, reading: Reading) -> Tree:
     """A mask that is zero where the observations break off is 1 - done."""
-    if fields.keys() & set(END_FLAGS) or "next_obs" not in fields:
+    if fields.keys() & {"terminated", "done"} or "next_obs" not in fields:
         return fields
     mask = naming.find(fields, _MASKS, reading)
     if mask is None or not evidence.is_flag(mask, reading.plan):

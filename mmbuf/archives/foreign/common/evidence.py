@@ -6,7 +6,7 @@ import numpy as np
 
 from ....fields import trees
 from ....fields.values import Array, Bools
-from ...containers.columns import BOOL, Column, Derived, Tree, as_flag, cut, scan, values
+from ...containers.columns import Column, Tree, as_flag, cut, scan, values
 from ...source import Continuity, MemoryPlan
 
 _ROWS_TRIED = 64
@@ -53,14 +53,10 @@ def is_flag(column: Any, plan: MemoryPlan) -> bool:
     return all(((piece == 0) | (piece == 1)).all() for [piece] in scan([column], plan))
 
 
-def blank(tree: Any) -> Column:
-    """The rows in which every number is zero or NaN, as in slots that were never filled."""
-
-    def is_blank(*arrays: Array) -> Bools:
-        flat = [array.reshape(len(array), -1) for array in arrays]
-        return np.asarray(np.all([((rows == 0) | (rows != rows)).all(1) for rows in flat], 0))
-
-    return Derived(is_blank, leaves(tree), (), BOOL)
+def are_used(*arrays: Array) -> Bools:
+    """The rows that are not *blank*: all zero or NaN, as slots are that were never filled."""
+    flat = [array.reshape(len(array), -1) for array in arrays]
+    return np.asarray(np.any([((rows != 0) & (rows == rows)).any(axis=1) for rows in flat], axis=0))
 
 
 def can_be_blank(tree: Any) -> bool:

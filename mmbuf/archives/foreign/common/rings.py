@@ -12,7 +12,7 @@ _CURSORS = ("cursor", "ptr", "pointer", "memcntr", "nextidx", "writeidx", "write
 _MAYBE_CURSORS = ("pos", "position", "idx", "index", "top", "head", "counter", "count", "cntr")
 _SIZES = ("size", "currentsize", "cursize", "realsize", "filled", "len", "length", "nentries")
 _SIZES_TOO = ("numentries", "nstored", "numinbuffer", "numstored", "nsamples", "numsamples")
-_BLANK_BYTES = 1 << 26  # After so many, the rest is taken for blank: a file may declare terabytes.
+_BLANK_BYTES = 1 << 22  # After so many, the rest is taken for blank: a file may declare terabytes.
 _FULL = ("full", "isfull", "wrapped")
 
 
@@ -103,15 +103,15 @@ def _used_rows(fields: Tree, slots: int, reading: Reading) -> int:
     if not (evidence.can_be_blank(fields["obs"]) and all(c.dtype.kind in "biuf" for c in columns)):
         return slots
     for name in names:
-        if not evidence.is_set(
-            evidence.blank(cut(fields[name], slots - 1, slots)), 0, reading.plan
-        ):
+        [last] = scan(evidence.leaves(cut(fields[name], slots - 1, slots)), reading.plan)
+        if evidence.are_used(*last).any():
             return slots
     used = start = 0
-    is_blank = evidence.blank(cut({name: fields[name] for name in names}, 0, slots))
-    for [piece] in scan([is_blank], reading.plan):
-        start += len(piece)
-        used = used if piece.all() else start - int(piece[::-1].argmin())
+    for arrays in scan([cut(column, 0, slots) for column in columns], reading.plan):
+        is_used = evidence.are_used(*arrays)
+        start += len(is_used)
+        if is_used.any():
+            used = start - int(is_used[::-1].argmax())
         if (start - used) * sum(column.row_bytes for column in columns) > _BLANK_BYTES:
             break
     return used
