@@ -38,15 +38,17 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     with closing(_rows(path, delimiter, workspace)) as rows:
         header, sample = _split_at_header(_sample(rows))
         if not sample:
-            return None
+            raise FormatError(f"{path} has no rows of numbers, as a CSV file of steps would")
         if len(sample[0].cells) > _MOST_COLUMNS:
             raise FormatError(f"{path} has more than {_MOST_COLUMNS:,} columns")
+        if header and delimiter == " " and header.cells[0] == "#":  # as np.savetxt writes it
+            del header.cells[0]
         steps = _steps(path, itertools.chain(sample, rows), header or sample[0], bool(header))
-        if not (sample := _sample(steps)):
-            return None
-        fields = _fields(path, header, sample, workspace)
+        sample = [next(steps, sample[0]), *_sample(steps)]
         commas = cells.has_decimal_commas((c for row in sample for c in row.cells), delimiter)
-        spool = text.TextSpool(path, workspace, partial(cells.parsed, has_commas=commas))
+        parse = partial(cells.parsed, has_commas=commas)
+        fields = _fields(path, header, sample, parse, workspace)
+        spool = text.TextSpool(path, workspace, parse)
         steps = itertools.chain(sample, steps)
         while block := _some(steps, _BLOCK_ROWS, text.BLOCK_CHARACTERS):
             lines = [row.line for row in block]
@@ -150,17 +152,20 @@ def _steps(path: Path, rows: Iterable[_Row], top: _Row, is_header: bool) -> Iter
 
 
 def _fields(
-    path: Path, header: _Row | None, sample: list[_Row], workspace: Workspace
+    path: Path, header: _Row | None, sample: list[_Row], parse: text.Parse, workspace: Workspace
 ) -> dict[trees.Keys, int | list[int]]:
     """The position of each field's column, or those of a vector's columns."""
     width = len(sample[0].cells)
     columns = list(zip(*(row.cells for row in sample), strict=True))
     names = _names(path, header) if header else [""] * width
-    fields = _by_position(path, names, workspace)
+    # Where the header numbers the columns, the user counts as it does, and not pandas' index.
+    start = names.index("0") if "0" in names else 0
+    fields = _by_position(path, range(start, width), workspace)
     if not fields and not any(name and not name.isdigit() for name in names):
+        count = width - start
         raise FormatError(
             f"{path} is a CSV file with no header, so its columns have no names. Say what they are "
-            f"with rename, counting from 0 to {width - 1}, as in --rename {_example(width)}"
+            f"with rename, counting from 0 to {count - 1}, as in --rename {_example(count)}"
         )
     taken = {at for place in fields.values() for at in np.ravel(place)}
     places = {
@@ -169,7 +174,7 @@ def _fields(
         # With no name in a header, the first column is pandas' index, and an empty one a margin.
         if at not in taken and (name or not header or (at and any(columns[at])))
     }
-    table = {name: _preview(name, columns[at]) for name, at in places.items()}
+    table = {name: _preview(name, columns[at], parse) for name, at in places.items()}
     for name, parts in tables.fields_of(table).items():
         fields[name] = places[name] if parts == [name] else [places[part] for part in parts]
     return {_keys(name, fields): place for name, place in fields.items()}
@@ -184,20 +189,20 @@ def _names(path: Path, header: _Row) -> list[str]:
     return names
 
 
-def _by_position(path: Path, names: list[str], workspace: Workspace) -> dict[str, int | list[int]]:
+def _by_position(path: Path, places: range, workspace: Workspace) -> dict[str, int | list[int]]:
     """The fields that the options call by their columns' positions, such as "4" or "0-3"."""
     fields: dict[str, int | list[int]] = {}
     taken: set[int] = set()
     for name in text.named_by_user(workspace):
         if match := _POSITIONS.fullmatch(name):
             span = range(int(match[1]), int(match[2] or match[1]) + 1)
-            if not span or span.stop > len(names) or taken.intersection(span):
+            if not span or span.stop > len(places) or taken.intersection(span):
                 raise ArgumentError(
-                    f"{name} must be among the columns 0 to {len(names) - 1} of {path}, and "
+                    f"{name} must be among the columns 0 to {len(places) - 1} of {path}, and "
                     "overlap no others"
                 )
             taken.update(span)
-            fields[name] = list(span) if match[2] else span.start
+            fields[name] = [places[at] for at in span] if match[2] else places[span.start]
     return fields
 
 
@@ -208,13 +213,12 @@ def _example(width: int) -> str:
     return ",".join([f"0-{last}=obs" if last else "0=obs", *pairs])
 
 
-def _preview(name: str, column: Sequence[str]) -> Column:
-    """One with a bad cell still counts as numbers, or its vector would silently lack it."""
-    if cells.is_list(column[0]):
-        return Column(name, (len(column), 0))
+def _preview(name: str, column: Sequence[str], parse: text.Parse) -> Column:
     with suppress(ValueError):
-        return InMemory(name, cells.parsed(column))
-    return InMemory(name, np.zeros(len(column)))
+        return InMemory(name, parse(column))
+    # Its vector is joined all the same, so that the error is about the bad cell.
+    has_numbers = any(map(cells.is_value, column)) and not cells.is_list(column[0])
+    return InMemory(name, np.zeros(len(column))) if has_numbers else Column(name, (len(column),))
 
 
 def _keys(name: str, names: Collection[str]) -> trees.Keys:

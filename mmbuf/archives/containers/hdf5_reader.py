@@ -204,7 +204,7 @@ def _bands(dataset: Any, bands: Iterator[slice], chunks: Pieces) -> Pieces:
     if len(tiles) == 1:
         yield from chunks
         return
-    band = np.empty((min(dataset.chunks[0], len(dataset)), *dataset.shape[1:]), dataset.dtype)
+    band = np.empty((min(dataset.chunks[0], dataset.shape[0]), *dataset.shape[1:]), dataset.dtype)
     for rows in bands:
         filled = band[: rows.stop - rows.start]
         for tile in tiles:

@@ -44,7 +44,8 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
             else:
                 table.add_step(record.value, record.line)
             table.count(record.characters)
-    columns = table.columns()
+    if not (columns := table.columns()):
+        raise FormatError(f"{path} has no JSON objects with steps")
     if len(lengths) > 1:  # One record may be a whole data set.
         columns[EPISODE_LENGTHS] = InMemory(EPISODE_LENGTHS, np.array(lengths))
     return Listing("JSON", columns)

@@ -12,6 +12,7 @@ from numpy.lib import format as npy_format
 from ...errors import FormatError
 from ...fields import trees
 from ...fields.schema import MAX_LEAVES
+from . import zarr_stores
 from .columns import Column, Tree
 from .listing import Listing, Workspace, files_in, head
 from .pickle_arrays import columns_in
@@ -67,6 +68,8 @@ def members(path: Path) -> Tree:
         raise ValueError("it is cut off before its list of members")
     with zipfile.ZipFile(path) as archive:
         listed = [member for member in archive.infolist() if not member.is_dir()]
+    if any(zarr_stores.is_node(member.filename) for member in listed):
+        return {}
     if len(listed) > _MOST_MEMBERS:
         raise FormatError(f"{path} has {len(listed):,} members, too many for one array a field")
     found = []

@@ -4,7 +4,7 @@ import gzip
 import re
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,10 +18,13 @@ from .columns import Tree
 from .listing import Workspace
 from .spool import Spool
 
+Parse = Callable[[Sequence[Any]], Array]
+
 BLOCK_CHARACTERS = 1 << 17  # that are parsed at a time
 
-_COST = 16  # bytes of memory for each character, once parsed
+_COST = 48  # bytes of memory for each character: JSON's lists of short lists took 37
 _LONGEST_TEXT = 1000
+_LIST = re.compile(r"[\w.]*[\[(][^a-zA-Z]")
 _SUCCESSORS = [form.format(stem) for form in NEXT_FORMS for stem in STEMS]
 _MAY_BE_WORDS = {*STEMS, *_SUCCESSORS, *SPELLINGS["action"]}
 _STANDARD = _MAY_BE_WORDS.union(*SPELLINGS.values())
@@ -63,66 +66,70 @@ def is_standard(name: str) -> bool:
     return not _STANDARD.isdisjoint([plain(name), plain(name).rstrip("0123456789[]")])
 
 
+def shown(value: Any) -> str:
+    return reprlib.repr(value)
+
+
 class TextSpool:
     """`parse` makes numbers of some values. Its `ValueError` goes on from their field's name.
 
-    A field that cannot be parsed is an error if it is a standard one. Another is kept as text, or
-    else is listed as unreadable.
+    A value that cannot be parsed is an error in a standard field. In another, an empty one is NaN,
+    and any other makes the field unreadable. A field of words is kept as text.
     """
 
-    def __init__(
-        self, path: Path, workspace: Workspace, parse: Callable[[Sequence[Any]], Array]
-    ) -> None:
+    def __init__(self, path: Path, workspace: Workspace, parse: Parse) -> None:
         self._path, self._parse, self._spool = path, parse, Spool(workspace)
         self._named = set(named_by_user(workspace))
         self._firsts: dict[trees.Keys, Any] = {}
         self._texts: set[trees.Keys] = set()
 
     def is_essential(self, keys: trees.Keys) -> bool:
-        return is_standard(str(keys[0])) or not self._named.isdisjoint(
-            [keys[0], trees.path_of(keys)]
-        )
+        return is_standard(str(keys[0])) or bool(self._named & {keys[0], trees.path_of(keys)})
 
     def append(self, keys: trees.Keys, values: Sequence[Any], lines: Sequence[int]) -> None:
-        is_new = keys not in self._firsts
-        first = self._firsts.setdefault(keys, values[0])
-        try:
-            # The first value is parsed again, as all must be like it.
-            rows = _as_text(values) if keys in self._texts else self._parse([first, *values])[1:]
-        except ValueError:
-            if is_new and (not self.is_essential(keys) or _are_words(keys, values)):
+        if keys not in self._firsts:
+            self._firsts[keys] = values[0]
+            if self._are_words(keys, values):
                 self._texts.add(keys)
-            elif self.is_essential(keys):
-                self._blame(keys, values, lines)
-            rows = _as_text(values)
-        self._spool.append(keys, rows)
+        rows = _as_text(values) if keys in self._texts else self._as_numbers(keys, values, lines)
+        self._spool.append(keys, np.empty(len(values), object) if rows is None else rows)
 
     def columns(self) -> Tree:
         return self._spool.columns()
 
-    def _blame(self, keys: trees.Keys, values: Sequence[Any], lines: Sequence[int]) -> None:
-        for value, line in zip(values, lines, strict=True):
-            try:
-                self._parse([self._firsts[keys], value])
-            except ValueError as error:
-                raise FormatError(
-                    f"{self._path}, line {line}: {trees.path_of(keys)} {error}"
-                ) from None
-        raise FormatError(f"{self._path}: the values of {trees.path_of(keys)} are not all alike")
+    def _are_words(self, keys: trees.Keys, values: Sequence[Any]) -> bool:
+        """An action may be "left". With a digit, it is more likely a misspelled number."""
+        if not all(isinstance(value, str) for value in values):
+            return False
+        filled = list(filter(None, values))
+        words = [value for value in filled if self._fault([value]) and not _LIST.match(value)]
+        if not self.is_essential(keys):
+            return 2 * len(words) > len(filled)
+        is_plain = len(words) == len(values) and not re.search(r"\d", "".join(words))
+        return is_plain and plain(str(keys[0])) in _MAY_BE_WORDS
+
+    def _as_numbers(
+        self, keys: trees.Keys, values: Sequence[Any], lines: Sequence[int]
+    ) -> Array | None:
+        first = self._firsts[keys]  # It is parsed each time, as all must be like it.
+        with suppress(ValueError):
+            return self._parse([first, *values])[1:]
+        if self.is_essential(keys):
+            for value, line in zip(values, lines, strict=True):
+                if fault := self._fault([first, value]):
+                    raise FormatError(f"{self._path}, line {line}: {trees.path_of(keys)} {fault}")
+        with suppress(ValueError):
+            return self._parse(["nan" if value == "" else value for value in [first, *values]])[1:]
+        return None
+
+    def _fault(self, values: Sequence[Any]) -> str:
+        try:
+            self._parse(values)
+        except ValueError as error:
+            return str(error)
+        return ""
 
 
-def shown(value: Any) -> str:
-    return reprlib.repr(value)
-
-
-def _are_words(keys: trees.Keys, values: Sequence[Any]) -> bool:
-    """An action may be "left". With a digit, it is more likely a number that was misspelled."""
-    return plain(str(keys[0])) in _MAY_BE_WORDS and all(
-        isinstance(value, str) and re.fullmatch(r"[^\d\[(]+", value) for value in values
-    )
-
-
-def _as_text(values: Sequence[Any]) -> Array:
-    if all(isinstance(value, str) and len(value) <= _LONGEST_TEXT for value in values):
-        return np.array(values)
-    return np.empty(len(values), object)
+def _as_text(values: Sequence[Any]) -> Array | None:
+    is_text = all(isinstance(value, str) and len(value) <= _LONGEST_TEXT for value in values)
+    return np.array(values) if is_text else None

@@ -21,8 +21,6 @@ from .columns import Column, InMemory
 from .hdf5_reader import ChunkReader, Pieces
 from .listing import Listing, Workspace, head, library
 
-KIND = "Zarr"
-
 _NODES = (".zarray", ".zgroup", "zarr.json")
 _CODEC_KEYS = ("compressor", "filters", "codecs")
 _MEMBER_BYTES = 700  # of memory, for each in a zip
@@ -41,20 +39,21 @@ class ZarrColumn(Column):
         yield from reader.pieces(self.dataset, start, stop)
 
 
-def is_zipped_store(path: Path) -> bool:
+def is_store(path: Path) -> bool:
+    if path.is_dir():
+        return any((path / name).is_file() for name in _NODES)
     if not (head(path).startswith(b"PK") and zipfile.is_zipfile(path)):
         return False
     with zipfile.ZipFile(path) as archive:
-        return any(map(_is_node, archive.namelist()))
+        return any(map(is_node, archive.namelist()))
 
 
 def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     """The arrays are found without the library, so that it never opens one that holds pickles."""
-    is_folder = path.is_dir() and any((path / name).is_file() for name in _NODES)
-    if not (is_folder or is_zipped_store(path)):
+    if not is_store(path):
         return None
     zarr = library("zarr", "zarr", path)
-    if is_folder:
+    if path.is_dir():
         store = str(path)
         found = _described(_files(path, ""), lambda name: (path / name).open("rb"), workspace)
     else:
@@ -70,7 +69,7 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     root = posixpath.commonpath(list(folders.values()))
     arrays: dict[str, list[Any]] = {}
     for name, description in found.items():
-        if name.endswith(".zarray") or (_is_node(name) and "shape" in description):
+        if name.endswith(".zarray") or (is_node(name) and "shape" in description):
             arrays.setdefault(folders[name], []).append(description)
     columns = []
     for folder, descriptions in arrays.items():
@@ -78,10 +77,11 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
         columns.append((name.split("/"), _column(zarr, store, folder, name, descriptions)))
     prefix = f"{root}/".lstrip("/")
     attributes = found.get(f"{prefix}zarr.json", {}).get("attributes")
-    return Listing(KIND, trees.nest(columns), attributes or found.get(f"{prefix}.zattrs", {}))
+    return Listing("Zarr", trees.nest(columns), attributes or found.get(f"{prefix}.zattrs", {}))
 
 
-def _is_node(name: str) -> bool:
+def is_node(name: str) -> bool:
+    """Whether a file of this name describes a group or an array."""
     return name.rpartition("/")[2] in _NODES
 
 
@@ -105,7 +105,7 @@ def _described_in_zip(path: Path, workspace: Workspace) -> Descriptions:
                 f"{path} has {len(names):,} members; unzip it, or allow at least "
                 f"{needed // 10**6 + 7} MB of memory for their list"
             )
-        wanted = (name for name in names if _is_node(name) or re.search(r"(^|/)\.zattrs$", name))
+        wanted = (name for name in names if is_node(name) or re.search(r"(^|/)\.zattrs$", name))
         return _described(wanted, archive.open, workspace)
 
 

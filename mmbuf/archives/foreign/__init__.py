@@ -14,6 +14,7 @@ from . import (
     cpprb,
     d3rlpy,
     di_engine,
+    diffusion_policy,
     dopamine,
     episode_files,
     flat,
@@ -42,5 +43,6 @@ FORMATS: list[Callable[[Reading], Archive | None]] = [
     torchrl.read,
     dopamine.read,
     episode_files.read,
+    diffusion_policy.read,
     flat.read,
 ]

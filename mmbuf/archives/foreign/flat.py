@@ -24,9 +24,9 @@ def read(reading: Reading) -> Archive | None:
     return Archive.of("D4RL" if reading.has(*_D4RL) else format, found)
 
 
-def trajectories(found: Tree, reading: Reading) -> list[Trajectory]:
+def trajectories(found: Tree, reading: Reading, needs_action: bool = True) -> list[Trajectory]:
     """One for each environment of a whole archive, with its filled rows from the oldest on."""
-    fields = _standard_fields(found, reading)
+    fields = _standard_fields(found, reading, needs_action)
     meaning = axes.meaning(fields, reading)
     fields, extent = rings.in_order(fields, reading)
     if meaning == "episodes,steps":
@@ -47,9 +47,9 @@ def describe(found: Tree, reading: Reading) -> Trajectory:
     return _trajectory(_standard_fields(found, reading), reading)
 
 
-def _standard_fields(found: Tree, reading: Reading) -> Tree:
+def _standard_fields(found: Tree, reading: Reading, needs_action: bool = True) -> Tree:
     fields = naming.standard_fields(found, reading)
-    is_told = reading.renamed or "obs" in reading.options.roles
+    is_told = reading.renamed or "obs" in reading.options.roles or not needs_action
     if "obs" not in fields or not ("action" in fields or is_told):
         fields = _in_one_group(found, reading)
     decode = partial(decoded, plan=reading.plan)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import h5py
 
-from ...containers import datasets, list_arrays, npy, zarr_stores
+from ...containers import datasets, list_arrays, npy
 from ...containers.columns import Column, Tree
 from ...containers.listing import Listing, Workspace, head
 from ...containers.pickle_arrays import HEADS, columns_in
@@ -57,8 +57,7 @@ class Reading:
 
     @cached_property
     def npz(self) -> Tree | None:
-        is_npz = self.head.startswith(b"PK") and not zarr_stores.is_zipped_store(self.path)
-        return npy.members(self.path) if is_npz else None
+        return npy.members(self.path) if self.head.startswith(b"PK") else None
 
     @cached_property
     def pickled(self) -> Any:
