@@ -85,6 +85,17 @@ def test_episodes_go_on_across_parts(tmp_path, name):
         Read(tmp_path)
 
 
+@pytest.mark.parametrize("write", [parquet.write_table, write_arrow])
+def test_a_row_for_each_episode(tmp_path, write):
+    own = [without(each, "next_obs") | {"obs": with_final(each)} for each in episodes(ROWS)]
+    table = pa.Table.from_pylist([trees.transform(each, lambda _, x: x.tolist()) for each in own])
+    write(table, tmp_path / "x")
+    rows = Read(tmp_path / "x").rows
+    assert {name: rows[name].tolist() for name in rows} == {
+        name: array.tolist() for name, array in marked(ROWS).items()
+    }
+
+
 def test_splits_are_not_joined(tmp_path):
     for split in ("train", "test"):
         parquet.write_table(table_of(ROWS), tmp_path / f"{split}-00000-of-00001.parquet")

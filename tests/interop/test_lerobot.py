@@ -117,6 +117,14 @@ def test_one_file_of_a_data_set_finds_its_frames_within_a_video(tmp_path):
     assert_frames(rows["obs"]["images"]["top"], EPISODES >= 3)
 
 
+def test_a_file_away_from_its_data_set(tmp_path):
+    columns = {"observation.state": list(ROWS["obs"]), "action": STEPS, "frame_index": STEPS}
+    path = save(tmp_path / "set", "v3.0", "PNG", columns) / "data/chunk-000/file-000.parquet"
+    rows = Read(path.rename(tmp_path / "x.parquet")).rows
+    assert_same(rows["obs"], {"state": ROWS["obs"][:75], "images": {"top": FRAMES[:75]}})
+    assert_same(rows["_first"], STEPS[:75] == 0)
+
+
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_attributes(tmp_path, version):
     with mmbuf.import_archive(save(tmp_path / "set", version), tmp_path / "buffer") as buffer:

@@ -9,6 +9,7 @@ import mmap
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,12 @@ import numpy as np
 from ...arguments import format_size
 from ...errors import ArgumentError, FormatError
 from ...fields import trees
+from ...fields.roles import SPELLINGS, plain
 from ...fields.schema import MAX_DEPTH, MAX_LEAVES
 from ...fields.values import Array
 from ..source import MemoryPlan
 from .columns import Column, Tree
-from .listing import Listing, Workspace, files_in, head, library
+from .listing import EPISODE_LENGTHS, Listing, Workspace, files_in, head, library
 from .spool import Spool
 from .tables import joined
 
@@ -36,18 +38,36 @@ _PAGE_COPIES = 4  # pyarrow holds about three: as stored, inflated, and decoded.
 _BINARY_ROWS = 16  # A dictionary hides how large these are, and each may be an image.
 
 _Leaves = Iterator[tuple[trees.Keys, Array]]  # some rows of each
+_Convert = Callable[[Any, Any, trees.Keys], _Leaves]  # from a field and a piece of its array
 
 
 def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
-    if path.is_dir():
-        paths = _parts(path)
-        return Listing("folder of tables", joined(table(paths, workspace))) if paths else None
     start = head(path)
     is_stream = start.startswith(_ARROW_STREAM) and path.suffix.lower() in _SUFFIXES
-    if not (is_stream or start.startswith((_PARQUET, _ARROW_FILE))):
+    if path.is_dir() and (paths := _parts(path)):
+        kind = "folder of tables"
+    elif is_stream or start.startswith((_PARQUET, _ARROW_FILE)):
+        kind, paths = "Parquet" if start.startswith(_PARQUET) else "Arrow", [path]
+    else:
+        if path.suffix.lower() in _SUFFIXES:
+            require_content(path)
         return None
-    kind = "Parquet" if start.startswith(_PARQUET) else "Arrow"
-    return Listing(kind, joined(table([path], workspace)))
+    columns = table(paths, workspace)
+    actions, rewards = (_uneven(columns, role) for role in ("action", "reward"))
+    if actions and rewards:  # A row is an episode, as in the Decision Transformer's data sets.
+        columns = table(paths, workspace, joins_rows=True)
+        lengths = dict(trees.walk(columns.pop(EPISODE_LENGTHS, {})))
+        if rewards not in lengths:
+            raise FormatError(f"{path}: {trees.path_of(rewards)} holds no numbers")
+        columns[EPISODE_LENGTHS] = lengths[rewards]
+        lengths[rewards].name = EPISODE_LENGTHS
+    return Listing(kind, joined(columns))
+
+
+def _uneven(columns: Tree, role: str) -> trees.Keys:
+    """The keys of a column that is named for the role, and whose rows are not all alike."""
+    uneven = (keys for keys, column in trees.walk(columns) if type(column) is Column)
+    return next((keys for keys in uneven if plain(str(keys[-1])) in SPELLINGS[role]), ())
 
 
 def _parts(folder: Path) -> list[Path]:
@@ -62,15 +82,24 @@ def _parts(folder: Path) -> list[Path]:
 
 
 def table(
-    paths: Sequence[Path], workspace: Workspace, wants: Callable[[str], bool] = lambda _: True
+    paths: Sequence[Path],
+    workspace: Workspace,
+    wants: Callable[[str], bool] = lambda _: True,
+    joins_rows: bool = False,
 ) -> Tree:
-    """The columns of some files, end to end, as far as it `wants` those of their names."""
+    """The columns of some files, end to end, as far as it `wants` those of their names.
+
+    With `joins_rows`, so are a column's lists, and their lengths are under `EPISODE_LENGTHS`.
+    """
     spool, known = Spool(workspace), None
     for path in paths:
-        arrow, found = library("pyarrow", "arrow", path), set()
         require_content(path)
-        is_parquet = head(path).startswith(_PARQUET)
-        leaves = _in_parquet(path, wants, workspace.plan) if is_parquet else _in_arrow(path, wants)
+        arrow, found = library("pyarrow", "arrow", path), set()
+        convert = partial(_arrays, arrow, joins_rows=joins_rows)
+        if head(path).startswith(_PARQUET):
+            leaves = _in_parquet(path, wants, convert, workspace.plan)
+        else:
+            leaves = _in_arrow(path, wants, convert)
         try:
             for keys, rows in leaves:
                 spool.append(keys, rows)
@@ -101,7 +130,9 @@ def require_content(path: Path) -> None:
         raise FormatError(f"{path} is only a Git LFS pointer; fetch its content with git lfs pull")
 
 
-def _in_parquet(path: Path, wants: Callable[[str], bool], plan: MemoryPlan) -> _Leaves:
+def _in_parquet(
+    path: Path, wants: Callable[[str], bool], convert: _Convert, plan: MemoryPlan
+) -> _Leaves:
     """With a buffer, and in small batches, no row group is read whole."""
     arrow, module = library("pyarrow", "arrow", path), library("pyarrow.parquet", "arrow", path)
     with module.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
@@ -116,7 +147,7 @@ def _in_parquet(path: Path, wants: Callable[[str], bool], plan: MemoryPlan) -> _
             rows = _piece_rows(leaf, number, groups)
             for batch in file.iter_batches(rows, columns=[leaf.path], use_threads=False):
                 for field, array in zip(batch.schema, batch.columns, strict=True):
-                    yield from _arrays(arrow, field, array, (field.name,))
+                    yield from convert(field, array, (field.name,))
             if file.metadata.num_rows > rows:
                 arrow.default_memory_pool().release_unused()
 
@@ -144,7 +175,7 @@ def _piece_rows(leaf: Any, number: int, groups: list[Any]) -> int:
     return max(1, _PIECE_BYTES // widest)
 
 
-def _in_arrow(path: Path, wants: Callable[[str], bool]) -> _Leaves:
+def _in_arrow(path: Path, wants: Callable[[str], bool], convert: _Convert) -> _Leaves:
     """The file is mapped, so only a record batch that is compressed is held whole."""
     arrow = library("pyarrow", "arrow", path)
     with path.open("rb") as file:
@@ -158,7 +189,7 @@ def _in_arrow(path: Path, wants: Callable[[str], bool]) -> _Leaves:
     _require_few(path, len(reader.schema))
     numbers = [number for number, name in enumerate(reader.schema.names) if wants(name)]
     for batch in batches:
-        for leaf in _sliced(arrow, batch.select(numbers)):
+        for leaf in _sliced(batch.select(numbers), convert):
             yield leaf
             if sys.platform != "win32":
                 mapped.madvise(mmap.MADV_DONTNEED)
@@ -166,12 +197,12 @@ def _in_arrow(path: Path, wants: Callable[[str], bool]) -> _Leaves:
         arrow.default_memory_pool().release_unused()
 
 
-def _sliced(arrow: Any, batch: Any) -> _Leaves:
+def _sliced(batch: Any, convert: _Convert) -> _Leaves:
     for field, array in zip(batch.schema, batch.columns, strict=True):
         array.validate(full=True)  # pyarrow would follow a damaged offset anywhere.
         rows = max(1, _PIECE_BYTES * len(array) // max(array.nbytes, len(array) * _VALUE_BYTES, 1))
         for start in range(0, len(array), rows):
-            yield from _arrays(arrow, field, array.slice(start, rows), (field.name,))
+            yield from convert(field, array.slice(start, rows), (field.name,))
 
 
 def _require_few(path: Path, columns: int) -> None:
@@ -179,29 +210,34 @@ def _require_few(path: Path, columns: int) -> None:
         raise FormatError(f"{path} has more than {MAX_LEAVES:,} columns; save vectors as lists")
 
 
-def _arrays(arrow: Any, field: Any, array: Any, keys: trees.Keys, depth: int = 0) -> _Leaves:
+def _arrays(
+    arrow: Any, field: Any, array: Any, keys: trees.Keys, joins_rows: bool, depth: int = 0
+) -> _Leaves:
     """The rows of each leaf. Those of no one shape are objects, which cannot be read."""
-    kind, types = array.type, arrow.types
     if depth > MAX_DEPTH:
         raise ValueError(f"{keys[0]} is nested too deep")
-    if isinstance(kind, arrow.BaseExtensionType):
-        is_tensor = isinstance(kind, arrow.FixedShapeTensorType)
-        if is_tensor and not array.null_count:
-            yield keys, array.to_numpy_ndarray().copy()
-        else:
-            yield from _arrays(arrow, field, array.storage, keys, depth + 1)
+    kind, types, inner = array.type, arrow.types, partial(_arrays, arrow, depth=depth + 1)
+    if isinstance(kind, arrow.FixedShapeTensorType) and not array.null_count:
+        yield keys, array.to_numpy_ndarray().copy()
+    elif isinstance(kind, arrow.BaseExtensionType):
+        yield from inner(field, array.storage, keys, joins_rows)
     elif types.is_dictionary(kind):
-        yield from _arrays(arrow, field, array.dictionary_decode(), keys, depth + 1)
+        yield from inner(field, array.dictionary_decode(), keys, joins_rows)
     elif types.is_struct(kind):
         for member, child in zip(kind, array.flatten(), strict=True):
-            yield from _arrays(arrow, member, child, (*keys, member.name), depth + 1)
+            yield from inner(member, child, (*keys, member.name), joins_rows)
     elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        shape = _row_shape(field, array)
-        for inner, rows in _arrays(arrow, kind.value_field, array.flatten(), keys, depth + 1):
-            if shape is None:
-                yield inner, np.empty(len(array), object)
+        lengths = _lengths(array)
+        shape = _row_shape(field, lengths)
+        for leaf, rows in inner(kind.value_field, array.flatten(), keys, False):
+            if joins_rows:
+                yield (EPISODE_LENGTHS, *leaf), lengths
+                if lengths.any():
+                    yield leaf, rows
+            elif shape is None:
+                yield leaf, np.empty(len(array), object)
             else:
-                yield inner, rows.reshape(len(array), *shape, *rows.shape[1:])
+                yield leaf, rows.reshape(len(array), *shape, *rows.shape[1:])
     elif str(kind).removeprefix("large_").removesuffix("_view") == "string":
         yield keys, np.array([text or "" for text in array.to_pylist()], str)
     elif str(kind).removeprefix("large_").removesuffix("_view") == "binary":
@@ -212,17 +248,19 @@ def _arrays(arrow: Any, field: Any, array: Any, keys: trees.Keys, depth: int = 0
         yield keys, np.empty(len(array), object)
 
 
-def _row_shape(field: Any, lists: Any) -> tuple[int, ...] | None:
-    """Minari flattens the arrays of its infos, and notes their shape."""
-    if lists.null_count or not len(lists):
-        return None
+def _lengths(lists: Any) -> Array:
     size = getattr(lists.type, "list_size", None)
-    lengths = [size] if size is not None else np.unique(np.diff(lists.offsets.to_numpy())).tolist()
-    if len(lengths) > 1 or not lengths[0]:
+    sizes = np.diff(lists.offsets.to_numpy()) if size is None else np.full(len(lists), size)
+    return sizes * lists.is_valid().to_numpy(zero_copy_only=False) if lists.null_count else sizes
+
+
+def _row_shape(field: Any, lengths: Array) -> tuple[int, ...] | None:
+    """Minari flattens the arrays of its infos, and notes their shape."""
+    if not lengths.any() or lengths.min() < (size := int(lengths.max())):
         return None
     noted = (field.metadata or {}).get(b"shape")
     shape = tuple(map(int, re.findall(rb"\d+", noted or b"")))
-    return shape if noted is not None and math.prod(shape) == lengths[0] else (lengths[0],)
+    return shape if noted is not None and math.prod(shape) == size else (size,)
 
 
 def _without_file_names(node: Any) -> Any:

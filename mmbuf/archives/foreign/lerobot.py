@@ -37,7 +37,9 @@ def read(reading: Reading) -> Archive | None:
     path = reading.path
     in_data = (folder.parent for folder in (path, *path.parents[:2]) if folder.name == "data")
     root = next((folder for folder in (path, *in_data) if (folder / _INFO).is_file()), None)
-    if root is None or "codebase_version" not in (info := json.loads((root / _INFO).read_bytes())):
+    if root is None:
+        return _lone_file(reading)
+    if "codebase_version" not in (info := json.loads((root / _INFO).read_bytes())):
         return None
     version = info["codebase_version"]
     if not version.startswith(("v2.", "v3.")):
@@ -47,6 +49,21 @@ def read(reading: Reading) -> Archive | None:
     }
     reading.attributes["tasks"] = _tasks(root)
     return Archive(f"LeRobot {version}", _DataSet(root, info, reading).trajectories)
+
+
+def _lone_file(reading: Reading) -> Archive | None:
+    """Away from its data set, it shows its features only by its columns."""
+    found = reading.listing.arrays if reading.head.startswith(b"PAR1") and reading.listing else {}
+    has_observations = any(name.startswith("observation.") for name in found)
+    if not (has_observations and {"episode_index", "frame_index"} <= found.keys()):
+        return None
+    images = [
+        name for name, node in found.items() if isinstance(node, Column) and node.dtype.kind == "S"
+    ]
+    features = {name: {"dtype": "image" if name in images else ""} for name in found}
+    data_set = _DataSet(reading.path, {"codebase_version": "", "features": features}, reading)
+    reading.note(f"it is away from its data set's {_INFO}, so any videos are left out")
+    return Archive("LeRobot", data_set.trajectories)
 
 
 def _tasks(root: Path) -> dict[str, Any]:
@@ -86,7 +103,7 @@ class _DataSet:
 
     def trajectories(self) -> Trajectories:
         reading, rows = self._reading, 0
-        is_whole = reading.path == self._root
+        is_whole = reading.path == self._root and reading.path.is_dir()
         for path in _parquet_files(self._root / "data" if is_whole else reading.path):
             with ExitStack() as resources:
                 workspace = Workspace(reading.options, reading.plan, resources)
