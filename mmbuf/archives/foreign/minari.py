@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...arguments import counted
-from ...errors import FormatError
 from ..containers import arrow, datasets
 from ..containers.columns import Derived, Tree, cut
 from ..containers.datasets import decoded
@@ -37,16 +37,14 @@ def read(reading: Reading) -> Archive | None:
         path = reading.path
     if path is not None:
         return Archive("Minari", lambda: _groups(path, reading))
-    folders = (reading.path / "data", reading.path)
-    folder = next((folder for folder in folders if "data_format" in _metadata(folder)), None)
-    if folder is None:
-        return None
-    kind = _metadata(folder)["data_format"]
-    if kind == "hdf5":
-        raise ValueError(f"{MAIN_FILE} is missing")
-    if kind not in ("arrow", "parquet"):
-        raise FormatError(f"{reading.path} is in Minari's {kind} format, which is not known")
-    return Archive(f"Minari ({kind})", lambda: _tables(folder, reading))
+    for folder in (reading.path / "data", reading.path):
+        metadata = _metadata(folder)
+        kind = metadata.get("data_format") if "observation_space" in metadata else None
+        if kind == "hdf5":
+            raise ValueError(f"{MAIN_FILE} is missing")
+        if kind in ("arrow", "parquet"):
+            return Archive(f"Minari ({kind})", partial(_tables, folder, reading))
+    return None
 
 
 def main_file(path: Path) -> Path | None:
