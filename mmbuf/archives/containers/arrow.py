@@ -52,7 +52,8 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
         if path.suffix.lower() in _SUFFIXES:
             require_content(path)
         return None
-    columns = table(paths, workspace)
+    if not (columns := table(paths, workspace)):
+        raise FormatError(f"{path} holds no rows")
     actions, rewards = (_uneven(columns, role) for role in ("action", "reward"))
     if actions and rewards:  # A row is an episode, as in the Decision Transformer's data sets.
         columns = table(paths, workspace, joins_rows=True)

@@ -130,6 +130,8 @@ class _DataSet:
         tree = trees.nest((self._places.get(name, (name,)), node) for name, node in found.items())
         last = SparseFlags("the last frame", rows, np.array(stops) - 1)
         fields = _ending_at(last, naming.standard_fields(tree, reading))
+        if "next.done" in fields and "next.terminated" not in found:
+            reading.infer("next.done gives an end flag only in an episode's last frame")
         fields = naming.per_step(fields, rows, reading, (), path.name)
         return Trajectory(fields, rows, ends=last, knows_episodes=True)
 
