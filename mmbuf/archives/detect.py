@@ -11,6 +11,7 @@ from ..storage.files.folder import holds_buffer
 from . import foreign
 from .containers import hdf5
 from .foreign.common.reading import Reading
+from .foreign.common.remarks import Remarks
 from .foreign.common.source import ArchiveSource
 from .native.buffers import BufferSource
 from .native.checkpoints.reader import CheckpointSource
@@ -40,23 +41,34 @@ def open_sources(paths: Sequence[Path], budget: Budget, options: ReadOptions) ->
         if len(paths) == 1:
             yield stack.enter_context(closing(open_source(paths[0], budget, options)))
             return
-        unused = set(options.rename)
+        unused, remarks = set(options.rename), Remarks()
         sources = [
-            stack.enter_context(closing(open_source(path, budget, options, unused)))
+            stack.enter_context(closing(open_source(path, budget, options, unused, remarks)))
             for path in paths
         ]
+        remarks.give()
         if unused:
             raise SchemaError(f"unknown field {min(unused)!r}; none of the sources has it")
         yield Merged(sources, list(map(str, paths)))
 
 
 def open_source(
-    path: Path, budget: Budget, options: ReadOptions = AS_STORED, unused: set[str] | None = None
+    path: Path,
+    budget: Budget,
+    options: ReadOptions = AS_STORED,
+    unused: set[str] | None = None,
+    shared: Remarks | None = None,
 ) -> Source:
-    """With `unused`, it may lack names in `rename`, and takes those that it has out of the set."""
+    """With `unused`, it may lack names in `rename`, and takes those that it has out of the set.
+
+    With `shared` remarks, it is for the caller to give them.
+    """
+    remarks = shared or Remarks()
     with disk_errors(path):
-        source, done = _open(path, budget, options)
+        source, done = _open(path, budget, options, remarks)
     try:
+        if shared is None:
+            remarks.give()
         budget.require(source.schema)
         rename = {old: new for old, new in options.rename.items() if old not in done}
         if unused is not None:
@@ -73,7 +85,9 @@ def require_existing(path: Path) -> None:
         raise NotFoundError(errno.ENOENT, "there is no such file or folder", str(path))
 
 
-def _open(path: Path, budget: Budget, options: ReadOptions) -> tuple[Source, set[str]]:
+def _open(
+    path: Path, budget: Budget, options: ReadOptions, remarks: Remarks
+) -> tuple[Source, set[str]]:
     """The source, and the names in `rename` that its format has used to tell its arrays apart."""
     require_existing(path)
     for is_native, open_native in _NATIVE_FORMATS:
@@ -90,7 +104,7 @@ def _open(path: Path, budget: Budget, options: ReadOptions) -> tuple[Source, set
         finally:
             reading.end_first_look()
         if archive is not None:
-            source = ArchiveSource(archive, reading)
+            source = ArchiveSource(archive, reading, remarks)
             on_failure.pop_all()
             return source, reading.renamed
     why = f"{path} is not an mmbuf buffer, nor an archive of a known format"

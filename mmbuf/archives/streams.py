@@ -10,7 +10,7 @@ import json
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -96,14 +96,36 @@ def _common_tree(sources: Sequence[Source], names: Sequence[str]) -> Any:
             )
         for leaf in source.schema.leaves:
             known = fields[leaf.path]
-            dtype = dtypes.common(known.dtype, leaf.dtype)
-            if dtype is None or leaf.shape != known.shape:
+            found = Field(leaf.shape, leaf.dtype)
+            if (both := common_field(known, found)) is None:
                 raise SchemaError(
-                    f"field {leaf.path!r} is {known} in {names[0]}, and "
-                    f"{Field(leaf.shape, leaf.dtype)} in {name}"
+                    f"field {leaf.path!r} is {known} in {names[0]}, and {found} in {name}"
+                    f"{remedy(known, found)}"
                 )
-            fields[leaf.path] = Field(known.shape, dtype)
+            fields[leaf.path] = both
     return trees.transform(first.tree, lambda keys, _: fields[trees.path_of(keys)])
+
+
+def common_field(first: Field, second: Field) -> Field | None:
+    """One that holds the rows of both, with their meaning."""
+    dtype = dtypes.common(first.dtype, second.dtype)
+    if dtype is None or first.shape != second.shape or mixes_scales(first, second):
+        return None
+    return Field(first.shape, dtype)
+
+
+def mixes_scales(*fields: Field | None) -> bool:
+    """Images of uint8 run to 255, and those of floats mostly to 1."""
+    kinds = [field.dtype for field in fields if field and len(field.shape) > 1]
+    return np.dtype(np.uint8) in kinds and any(map(dtypes.is_float, kinds))
+
+
+def remedy(first: Field | None, second: Field | None) -> str:
+    """For two that have no `common_field`."""
+    other = "choose the other fields with fields (--fields)"
+    if mixes_scales(first, second):
+        return f", so their scales may differ; save both with one dtype and scale, or {other}"
+    return f"; convert them apart, or {other}"
 
 
 def _common_roles(sources: Sequence[Source], names: Sequence[str]) -> Roles:
@@ -120,13 +142,21 @@ def _common_roles(sources: Sequence[Source], names: Sequence[str]) -> Roles:
 
 def _common_attributes(sources: Sequence[Source]) -> dict[str, Any]:
     """No value of an attribute on which the sources differ would be true of the whole."""
-    pairs = [pair for source in sources for pair in source.attributes.items()]
-    attributes = dict(pairs)
-    text = json.JSONEncoder(sort_keys=True).encode  # As text, NaN equals itself.
-    disputed = {name for name, value in pairs if text(value) != text(attributes[name])}
-    if disputed:
+    attributes = {name: value for source in sources for name, value in source.attributes.items()}
+    kept = attributes
+    for source in sources:
+        kept = agreed(kept, attributes | dict(source.attributes))
+    if disputed := attributes.keys() - kept.keys():
         warn(f"left out, as attributes on which the sources differ: {', '.join(sorted(disputed))}")
-    return {name: value for name, value in attributes.items() if name not in disputed}
+    return kept
+
+
+def agreed(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes that both have, with the same value."""
+    text = json.JSONEncoder(sort_keys=True).encode  # As text, NaN equals itself.
+    return {
+        n: value for n, value in first.items() if n in second and text(value) == text(second[n])
+    }
 
 
 class Newest(Source):

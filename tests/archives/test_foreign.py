@@ -102,12 +102,12 @@ def aloha(tmp_path):
 
 
 def test_aloha(aloha):
-    read, expected = Read(aloha), without_finals(ROWS)
+    read, expected = Read(aloha), marked(ROWS)
     assert (read.format, read.notes.count("\n")) == ("ALOHA", 0)
     assert "take 48.4 kB once decoded" in read.notes
     assert np.abs(read.rows["obs"]["images"]["top"] - 1.0 * colours(ROWS["action"])).max() < 3
-    assert_same(read.rows["next_obs"]["qpos"], expected["next_obs"])
-    assert_same(without(read.rows, "obs", "next_obs"), without(expected, "obs", *list(ROWS)[2:]))
+    assert_same(read.rows["obs"]["qpos"], expected["obs"])
+    assert_same(without(read.rows, "obs"), without(expected, "obs", *list(ROWS)[2:]))
     assert len(Read(aloha / "episode_2.hdf5").rows["action"]) == 7
 
 
@@ -203,6 +203,7 @@ def test_drq(tmp_path):
             reward=arrivals(own)["reward"][:, None],
             discount=np.append(1, 1.0 - own["terminated"])[:, None],
         )
+    np.savez(tmp_path / "a_summary.npz", returns=np.ones(12))
     expected = marked(ROWS) | {"discount": 1.0 - ROWS["terminated"]}
     assert_same(Read(tmp_path).rows, expected)
     assert_same(Read(tmp_path / "20240101T000050_0_4.npz").rows, cut(expected, 0, 4))

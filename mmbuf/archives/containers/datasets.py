@@ -15,11 +15,12 @@ from ..source import MemoryPlan
 from . import hdf5, images
 from .columns import Column, InMemory
 from .hdf5_reader import ChunkReader, Pieces
-from .listing import Listing, Workspace, head
+from .listing import Listing, Workspace, head, natural
 
 # Episodes come as thousands of small datasets, which HDF5 reads in less time than planning takes.
 _SMALL_BYTES = 1 << 15
 _TEXT_ROWS = 256
+_MOST_ATTRIBUTE_ITEMS = 1024
 _OBJECT_ROWS = 8  # that are read at a time, since each may be a whole image
 
 
@@ -56,7 +57,8 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
         for name in file.attrs
         if (kind := file.attrs.get_id(name)).shape == () and kind.dtype.kind in "biu"
     }
-    return Listing("HDF5", counts | datasets_in(file, allow_external))
+    attributes = {name: value for name, value in attributes_in(file).items() if name not in counts}
+    return Listing("HDF5", counts | datasets_in(file, allow_external), attributes)
 
 
 @contextmanager
@@ -81,10 +83,23 @@ def datasets_in(node: Any, allow_external: bool, name: str = "", depth: int = 0)
     }
 
 
+def attributes_in(node: Any) -> dict[str, Any]:
+    """Those of a group that are text or a few numbers, as JSON values."""
+    found = {}
+    for name in node.attrs:
+        stored = node.attrs.get_id(name)
+        if stored.shape is None or math.prod(stored.shape) > _MOST_ATTRIBUTE_ITEMS:
+            continue
+        if h5py.check_string_dtype(stored.dtype) or stored.dtype.kind in "biuf":
+            value = np.asarray(node.attrs[name])
+            value = np.char.decode(value, "utf-8", "replace") if value.dtype.kind == "S" else value
+            found[name] = value.tolist()
+    return found
+
+
 def numbered(names: Iterable[str], prefix: str) -> list[str]:
-    """The names that are `prefix` and a number, in the order of their numbers."""
-    pattern = re.compile(rf"{prefix}\d+", re.ASCII)
-    return sorted(filter(pattern.fullmatch, names), key=lambda name: int(name[len(prefix) :]))
+    """The names that start with `prefix` and a number, in the order of their numbers."""
+    return sorted(filter(re.compile(rf"{prefix}[0-9]").match, names), key=natural)
 
 
 def decoded(column: Column, plan: MemoryPlan | None = None, *, is_bgr: bool = False) -> Column:

@@ -40,15 +40,16 @@ def head(path: Path) -> bytes:
         return file.read(8)
 
 
+def natural(name: str) -> str:
+    """A key by which 9 comes before 10, and a name before the same with a word after it."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name.lower()).replace(".", " ")
+
+
 def files_in(folder: Path, *suffixes: str) -> list[Path]:
-    """In the order of their names, with 9 before 10. Hidden ones, such as macOS adds, are not."""
-
-    def key(path: Path) -> list[int | str]:
-        parts = re.split(r"([0-9]+)", path.name)
-        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
+    """In the order of their names. Hidden ones, such as macOS adds, are not."""
     paths = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
-    return sorted((path for path in paths if path.name[0] != "." and path.is_file()), key=key)
+    shown = (path for path in paths if path.name[0] != "." and path.is_file())
+    return sorted(shown, key=lambda path: natural(path.name))
 
 
 def library(module: str, extra: str, what: object) -> Any:

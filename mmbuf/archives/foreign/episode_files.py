@@ -1,177 +1,184 @@
-"""Folders of `.npz` files: DrQ-v2's, ExORL's and DreamerV2's episodes, and DreamerV3's chunks.
+"""A folder with a file for each episode, in any container, with its subfolders. Or one of ALOHA's.
 
-In all of them a row holds an observation and the reward for reaching it. In DreamerV3 its action
-is the one taken next; in the others, the one that led there.
+Numbered files of one suffix are a *series*. If one of a series has steps then all are read, so
+that a damaged episode is an error. Other files are strays, such as a README or statistics.
 """
 
-import re
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ...errors import FormatError
-from ...fields import trees
-from ...fields.roles import END_FLAGS
-from ..containers import npy
-from ..containers.columns import (
-    Column,
-    Joined,
-    SparseFlags,
-    Tree,
-    but_not,
-    cut,
-    ending,
-    flags,
-    values,
-)
-from ..containers.hdf5 import read_errors
-from ..containers.listing import files_in, head
+from ...fields.schema import MAX_DEPTH
+from ..containers.listing import natural
+from ..streams import agreed
+from . import dreamer, episode_groups, episodes, vd4rl
 from .common import naming
-from .common.reading import Archive, Reading, Trajectories, Trajectory
+from .common.reading import Archive, Reading, Trajectories
 
-_DRQ_KEYS = {"observation", "action", "reward", "discount"}
-_DREAMER_FLAGS = ("is_first", "is_last", "is_terminal")
-_NOT_OBSERVED = re.compile(
-    r"discount|reset|logprob|(step)?id|consec|deter|stoch|dyn|enc|dec|log(_.*)?"
-)
-_EPISODE_NAME = re.compile(r"\d+T\d+-\w+-\d+")
-_DRQ_NAME = re.compile(r"\w+_\d+_\d+")
-_CHUNK_NAME = re.compile(r"\d+T\w+-\w+-\w+-\d+")
+MOST_FILES = 100_000
+
+Formats = Sequence[Callable[[Reading], Archive | None]]
+
+_LISTED = 10
+_NO_DATA = (".md", ".txt", ".yaml", ".yml", ".json", ".toml", ".py", ".log", "")
 
 
-class _ChunkFile(NamedTuple):
-    path: Path
-    successor: str
-    rows: int
+class _Series(NamedTuple):
+    suffix: str
+    is_named_as_episodes: bool
+    lone_name: str  # of a file that has no number
+
+    @classmethod
+    def of(cls, name: str) -> "_Series":
+        stem, suffix = Path(name).stem, Path(name).suffix.lower()
+        lone_name = "" if episodes.is_numbered(stem) else name
+        return cls(suffix, episodes.is_named_as_one(stem), lone_name)
 
 
-def read(reading: Reading) -> Archive | None:
-    paths = files_in(reading.path, ".npz") if reading.path.is_dir() else [reading.path]
-    if not paths or not head(paths[0]).startswith(b"PK"):
+class _Sample(NamedTuple):
+    """What the first file of a series that has steps is like."""
+
+    format: str
+    outline: frozenset[Any]
+
+
+def read(reading: Reading, libraries: Formats) -> Archive | None:
+    """`libraries` are the formats whose files are whole archives, and so no episodes."""
+    if not reading.path.is_dir():
+        is_aloha = reading.has("action", "observations/qpos")
+        return Archive("ALOHA", lambda: _episodes([""], (), reading)) if is_aloha else None
+    if _is_container(reading.path, reading):
         return None
-    found = npy.members(paths[0]) if reading.npz is None else reading.npz
-    keys = set(found)
-    is_named = all(_EPISODE_NAME.fullmatch(path.stem) for path in paths)
-    is_dreamer = "reward" in keys and ("is_first" in keys or (is_named and "discount" in keys))
-    if reading.npz is not None and naming.is_named_by_user(keys, reading):
+    found = _files(reading.path, "", {reading.path.resolve()}, reading)
+    if len(names := list(itertools.islice(found, MOST_FILES + 1))) > MOST_FILES:
+        raise FormatError(f"{reading.path} has more than {MOST_FILES:,} files; convert it in parts")
+    if (archive := dreamer.read_files(names, reading)) is not None:
+        return archive
+    if not (samples := _samples(names, libraries, reading)):
         return None
-    if is_dreamer and all(_CHUNK_NAME.fullmatch(path.stem) for path in paths):
-        return Archive("DreamerV3", lambda: _chunks(paths, reading))
-    if is_dreamer and is_named:
-        return Archive("DreamerV2", lambda: (_dreamer_episode(path, reading) for path in paths))
-    if is_dreamer:
-        raise FormatError(
-            f"{reading.path} has Dreamer's keys, but not the file names that tell which step a "
-            "reward belongs to: TIME-UUID-LENGTH.npz, or TIME-UUID-SUCCESSOR-LENGTH.npz. To read "
-            "a file row by row, give rename (--rename NAME=obs)"
-        )
-    if not keys >= _DRQ_KEYS:
-        return None
-    others = {name: node for name, node in found.items() if name not in _DRQ_KEYS}
-    if naming.standard_fields(others, reading).keys() & {"next_obs", *END_FLAGS}:
-        return None
-    if all(_DRQ_NAME.fullmatch(path.stem) for path in paths):
-        paths.sort(key=lambda path: int(path.stem.split("_")[-2]))  # Clocks can go back.
-    else:
-        reading.note(
-            "read as DrQ-v2, where row 0 has a dummy action and reward; to read a file row by row, "
-            "give rename (--rename observation=obs)"
-        )
-    return Archive("DrQ-v2", lambda: (_drq_episode(path, reading) for path in paths))
+    chosen = [name for name in names if _Series.of(name) in samples]
+    _require_episodes(chosen, reading)
+    _note_strays([name for name in names if _Series.of(name) not in samples], reading)
+    formats = ", ".join(sorted({sample.format for sample in samples.values()}))
+    if formats == vd4rl.FORMAT:
+        return vd4rl.archive(chosen, reading)
+    reading.infer("each file ends an episode, and they are in the order of their names")
+    format = formats if formats == "ALOHA" else f"folder of episodes ({formats})"
+    return Archive(format, lambda: _episodes(chosen, libraries, reading))
 
 
-def _members(path: Path, reading: Reading, observation: str | None = None) -> Tree:
-    """Those with as many rows as `reward`."""
-    with read_errors(path):
-        found = npy.members(path)
-        if "reward" not in found or "action" not in found or not found["reward"].rows:
-            raise ValueError("it has no rewards or no actions")
-        if observation is not None:
-            found = {"obs": found.pop(observation), **found}
-        return naming.per_step(found, found["reward"].rows, reading, (), path.name)
+def _files(folder: Path, prefix: str, seen: set[Path], reading: Reading) -> Iterator[str]:
+    """A folder's own, and then those of each subfolder. A store, such as Zarr's, is one file."""
+    if prefix.count("/") > MAX_DEPTH:
+        raise FormatError(f"{folder} lies more than {MAX_DEPTH} folders deep")
+    names = (entry.name for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
+    subfolders = []
+    for name in sorted(names, key=natural):
+        if (folder / name).is_dir() and not _is_container(folder / name, reading):
+            subfolders.append(folder / name)
+        else:
+            yield prefix + name
+    for subfolder in subfolders:
+        if subfolder.resolve() not in seen:  # A link may lead back.
+            seen.add(subfolder.resolve())
+            yield from _files(subfolder, f"{prefix}{subfolder.name}/", seen, reading)
 
 
-def _drq_episode(path: Path, reading: Reading) -> Trajectory:
-    fields = _members(path, reading, "observation")
-    rows = fields["reward"].rows - 1
-    for name in ("action", "reward", "discount"):
-        fields[name] = cut(fields[name], 1, rows + 1)
-    fields["discount"] = fields["discount"].squeezed()
-    return Trajectory(fields | _ending(fields["discount"], reading), rows)
+def _is_container(folder: Path, reading: Reading) -> bool:
+    """An `.npy` may be one field of its folder, but also a stray, or a whole episode."""
+    if arrays := [path.stem for path in folder.glob("*.npy")]:
+        return "action" in naming.roles_among(arrays, reading)
+    with reading.trial(folder) as trial:
+        return trial.listing is not None
 
 
-def _ending(discount: Column, reading: Reading) -> Tree:
-    """An episode's flags, by whether its last discount is zero."""
-    rows = discount.rows
-    return ending(rows, rows > 0 and not values(cut(discount, rows - 1, rows), reading.plan).any())
-
-
-def _dreamer_episode(path: Path, reading: Reading) -> Trajectory:
-    found = _members(path, reading)
-    rows = found["reward"].rows - 1
-    fields = _dreamer_fields(found, rows, 1)
-    if "terminated" not in fields:
-        fields |= _ending(fields["discount"], reading)
-    return Trajectory(fields, rows, keeps_finals=True)
-
-
-def _dreamer_fields(found: Tree, rows: int, action_row: int) -> Tree:
-    """The transitions between `rows + 1` rows."""
-
-    def part(name: str, start: int) -> Any:
-        return cut(found[name], start, start + rows)
-
-    names = [name for name in found if name not in ("action", "reward", *_DREAMER_FLAGS)]
-    observed = {name: found[name] for name in names if not _NOT_OBSERVED.fullmatch(name)}
-    fields: Tree = {"obs": next(iter(observed.values())) if len(observed) == 1 else observed}
-    fields |= {"action": part("action", action_row), "reward": part("reward", 1)}
-    if "is_terminal" in found:
-        fields["terminated"] = part("is_terminal", 1)
-        ended = (
-            part("is_last", 1) if "is_last" in found else SparseFlags("is_last", rows, [rows - 1])
-        )
-        fields["truncated"] = but_not(ended, fields["terminated"])
+def _samples(names: list[str], libraries: Formats, reading: Reading) -> dict[_Series, _Sample]:
+    """Of each series of episodes. Without any, it raises what was wrong with the likeliest file."""
+    samples: dict[_Series, _Sample] = {}
+    faults: dict[tuple[bool, bool], FormatError] = {}
     for name in names:
-        if name not in observed:
-            fields[name] = part(name, 1 if name == "discount" else action_row)
-    return fields
+        if (series := _Series.of(name)) in samples:
+            continue
+        try:
+            with reading.trial(reading.path / name) as trial:
+                if (archive := _archive(trial, libraries)) is not None:
+                    listing = None if archive.format in episode_groups.FORMATS else trial.listing
+                    outline = episodes.outline(listing.arrays if listing else {})
+                    samples[series] = _Sample(archive.format, outline)
+        except FormatError as fault:
+            if series.suffix not in _NO_DATA:
+                faults.setdefault((not series.lone_name, series.is_named_as_episodes), fault)
+    if faults and not samples and not any(map(Path.is_file, reading.path.glob("*.npy"))):
+        raise faults[max(faults)]
+
+    # Statistics may have the names of observations and actions too.
+    def rank(series: _Series) -> tuple[bool, bool]:
+        return not series.lone_name, series.is_named_as_episodes
+
+    best = max(map(rank, samples), default=None)
+    known = {sample.outline for series, sample in samples.items() if rank(series) == best}
+    return {series: sample for series, sample in samples.items() if sample.outline in known}
 
 
-def _chunks(paths: list[Path], reading: Reading) -> Trajectories:
-    """Each chain of chunks is one environment's steps, from a start of the program on."""
-    chunks: dict[str, _ChunkFile] = {}
-    for path in paths:
-        name, successor, rows = path.stem.split("-")[1:]
-        # A chunk is saved again as it grows.
-        if int(rows) > (chunks[name].rows if name in chunks else 0):
-            chunks[name] = _ChunkFile(path, successor, int(rows))
-    followers = {chunk.successor for chunk in chunks.values()}
-    for stream, name in enumerate([name for name in chunks if name not in followers]):
-        chunk: _ChunkFile | None = chunks.pop(name)
-        while chunk is not None:
-            following = chunks.pop(chunk.successor, None)
-            yield _chunk_trajectory(chunk, following, stream, reading)
-            chunk = following
-    if chunks:
-        raise ValueError("its chunks follow each other in a circle")
+def _require_episodes(names: list[str], reading: Reading) -> None:
+    [(stem, count)] = Counter(name.rpartition(".")[0] or name for name in names).most_common(1)
+    if count > 1:
+        raise FormatError(
+            f"{reading.path} has {stem} in {count} kinds of file; give those of one kind as a list "
+            "of sources"
+        )
+    agents = [name for name in names if episodes.is_named_as_agent(Path(name).stem)]
+    if len(agents) > 1 and reading.options.axes is None:
+        raise FormatError(
+            f"{reading.path} has {naming.listed(agents, 4)}, which may be agents, and not a file "
+            "for each episode. Give one of them; or, to read one after another, give --axes steps"
+        )
 
 
-def _chunk_trajectory(
-    chunk: _ChunkFile, following: _ChunkFile | None, stream: int, reading: Reading
-) -> Trajectory:
-    found = cut(_members(chunk.path, reading), 0, chunk.rows)
-    rows = chunk.rows - (following is None)
-    if following is not None:
-        after = dict(trees.walk(_members(following.path, reading)))
-        found = trees.transform(found, lambda keys, own: Joined([own, cut(after[keys], 0, 1)]))
-    restarts = cut(found["is_first"], 1, rows + 1)
-    is_final = cut(found["is_last"], 0, rows) if "is_last" in found else restarts
-    return Trajectory(
-        _dreamer_fields(found, rows, 0),
-        rows,
-        stream,
-        skipped=flags(np.logical_or, is_final, restarts),
-        keeps_finals=True,
-        goes_on=following is not None,
-    )
+def _note_strays(names: list[str], reading: Reading) -> None:
+    """A README or a configuration goes without saying."""
+    names = [n for n in names if not (_Series.of(n).lone_name and _Series.of(n).suffix in _NO_DATA)]
+    if names:
+        reading.note(f"left out, as no episodes: {naming.listed(names, _LISTED)}")
+
+
+def _archive(file: Reading, libraries: Formats) -> Archive | None:
+    """Of one file. None if it is in no container."""
+    if not episodes.is_named_as_one(file.path.stem):
+        other = next(filter(None, (read(file) for read in libraries)), None)
+        if other is not None or file.has("mmbuf"):
+            raise FormatError(
+                f"{file.path} is a whole archive of {other.format if other else 'mmbuf'}, and no "
+                "episode; give that file, or several as a list of sources"
+            )
+    archive = vd4rl.read(file) or episode_groups.read(file)
+    if archive is not None or (listing := file.listing) is None:
+        return archive
+    file.attributes |= listing.attributes
+    format = "ALOHA" if episodes.is_aloha(listing.arrays) else listing.kind
+    return Archive.of(format, episodes.trajectories(listing.arrays, file))
+
+
+def _episodes(names: list[str], libraries: Formats, reading: Reading) -> Trajectories:
+    attributes: dict[str, Any] | None = None
+    for name in names:
+        with reading.part(reading.path / name) as file:
+            try:
+                archive = _archive(file, libraries)
+            except FormatError:
+                if file.listing is None or episodes.has_steps(file.listing.arrays, file):
+                    raise
+                reading.leave_out(name)
+                continue
+            if archive is None:
+                raise FormatError(f"{file.path} is of no known format, unlike the other episodes")
+            attributes = (
+                file.attributes if attributes is None else agreed(attributes, file.attributes)
+            )
+            for trajectory in archive.trajectories():
+                yield replace(trajectory, name=f"{name}/{trajectory.name}".strip("/"))
+    reading.attributes |= attributes or {}

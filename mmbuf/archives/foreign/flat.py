@@ -24,7 +24,9 @@ def read(reading: Reading) -> Archive | None:
     return Archive.of("D4RL" if reading.has(*_D4RL) else format, found)
 
 
-def trajectories(found: Tree, reading: Reading, needs_action: bool = True) -> list[Trajectory]:
+def trajectories(
+    found: Tree, reading: Reading, needs_action: bool = True, is_episode: bool = False
+) -> list[Trajectory]:
     """One for each environment of a whole archive, with its filled rows from the oldest on."""
     fields = _standard_fields(found, reading, needs_action)
     meaning = axes.meaning(fields, reading)
@@ -37,7 +39,7 @@ def trajectories(found: Tree, reading: Reading, needs_action: bool = True) -> li
         trajectory.stream, trajectory.is_part_filled = stream, extent.filled < extent.slots
         trajectory.is_wrapped = extent.oldest > 0 and meaning != "episodes,steps"
         described.append(trajectory)
-    if described[0].ends is None:
+    if described[0].ends is None and not is_episode:
         _require_known_ends(described[0].fields, reading)
     return described
 

@@ -1,44 +1,83 @@
-"""robomimic, LIBERO, Isaac Lab and robosuite: a group `data/demo_K` for each episode."""
+"""An episode as simulators record it: robomimic, robosuite, LIBERO, Isaac Lab and ManiSkill.
 
-import h5py
+`states` is the simulator's, and no observation. An end flag is set on every successful step, and
+the recording goes on, so only the group ends the episode.
+"""
+
+from collections.abc import Collection
+from functools import partial
+
 import numpy as np
 
-from ..containers import datasets
-from ..containers.columns import Column, SparseFlags, each, flags
+from ...fields.roles import END_FLAGS
+from ..containers.columns import Column, Tree, cut, each, values
 from ..containers.datasets import decoded
-from ..containers.hdf5 import cache_names
+from . import episodes
 from .common import naming
-from .common.reading import Archive, Reading, Trajectories, Trajectory
+from .common.reading import Reading, Trajectory
 
 _FIELDS = {"actions": "action", "rewards": "reward"}
+_MANISKILL = {"terminated", "truncated", "env_states"}
+_ROWS_TRIED = 64
 
 
-def read(reading: Reading) -> Archive | None:
-    is_group = reading.has("data") and isinstance(reading.hdf5["data"], h5py.Group)
-    if not (is_group and datasets.numbered(reading.hdf5["data"], "demo_")):
+def format_of(path: str, names: Collection[str], reading: Reading) -> str | None:
+    """By a group's path, and the names in it."""
+    others = [name for name in names if name not in ("obs", "states")]
+    if "actions" not in names or "obs" in naming.roles_among(others, reading):
         return None
-    return Archive("robomimic", lambda: _episodes(reading))
+    if path.startswith("data/demo"):
+        return "robomimic"
+    is_maniskill = path.startswith("traj_") and len(_MANISKILL & {*names, "success"}) > 1
+    return "ManiSkill" if is_maniskill and "states" not in names else None
 
 
-def _episodes(reading: Reading) -> Trajectories:
-    with reading.open_hdf5() as file:
-        data = file["data"]
-        cache_names(data)
-        names = datasets.numbered(data, "demo_")
-        reading.leave_out(*(name for name in file if name != "data"))
-        reading.leave_out(*(f"data/{name}" for name in sorted(set(data) - set(names))))
-        for name in names:
-            found = each(reading.datasets_in(data[name]), decoded)
-            if not found:
-                continue
-            fields = naming.translated(found, _FIELDS)
-            rows = naming.counting_column(fields).rows
-            if not rows and "action" not in fields:
-                raise ValueError(f"{name} has no actions")
-            fields = naming.per_step(fields, rows, reading, ["obs"], name)
-            dones = fields.get("dones")
-            if isinstance(dones, Column) and len(dones.squeezed().shape) == 1:
-                # `dones` is set on every successful step, and only the group ends the episode.
-                last = SparseFlags("the last step", rows, [rows - 1])
-                fields.setdefault("terminated", flags(np.logical_and, dones, last))
-            yield Trajectory(fields, rows, knows_episodes=True)
+def describe(found: Tree, attributes: Collection[str], reading: Reading) -> Trajectory:
+    fields = naming.translated(each(found, partial(decoded, plan=reading.plan)), _FIELDS)
+    rows = naming.counting_column(fields).rows
+    fields = naming.per_step(fields, rows, reading, ["obs", "env_states"])
+    if rows and _observes_late(fields, attributes, reading):
+        reading.note(
+            "LIBERO records each observation after its action, so it is read as that step's "
+            "next_obs, and each episode's first step, which has no obs, is left out; to read row "
+            "by row, give --rename obs=obs"
+        )
+        fields = {n: node if n == "obs" else cut(node, 1, rows) for n, node in fields.items()}
+        if "robot_states" in fields:  # Unlike `states`, it is recorded with the observation.
+            fields["robot_states"] = cut(found["robot_states"], 0, rows - 1)
+        rows -= 1
+    if episodes.is_lone_flag(fields.get("dones")):
+        fields.setdefault("terminated", fields["dones"])
+    for name in END_FLAGS:
+        if episodes.is_lone_flag(fields.get(name)):
+            fields[name] = episodes.in_last_row(fields[name])
+    derives = episodes.needs_next_obs(fields, reading)
+    return Trajectory(fields, rows, knows_episodes=True, derives_next_obs=derives)
+
+
+def _observes_late(fields: Tree, attributes: Collection[str], reading: Reading) -> bool:
+    """As LIBERO does. Copies that were replayed, such as OpenVLA's, have its names and do not."""
+    observed = fields.get("obs")
+    if type(observed) is not dict or "next_obs" in fields:
+        return False
+    if naming.is_named_by_user(["obs"], reading):
+        return False
+    joints, states = observed.get("joint_states"), fields.get("states")
+    if isinstance(joints, Column) and isinstance(states, Column):
+        before, after = _distances(joints, states, reading)
+        if 2 * min(before, after) < max(before, after):
+            return after < before
+    return "problem_info" in attributes or "bddl_file_name" in attributes
+
+
+def _distances(joints: Column, states: Column, reading: Reading) -> tuple[float, float]:
+    """Of the observed joints from the simulator's in the same row, and in the following one."""
+    if not (len(joints.shape) == len(states.shape) == 2 and joints.shape[1] < states.shape[1]):
+        return 0, 0
+    rows = min(_ROWS_TRIED, states.rows)
+    seen = values(cut(joints, 0, rows), reading.plan)[:-1]
+    # MuJoCo's state starts with the time, and then the robot's joints.
+    true = values(cut(states, 0, rows), reading.plan, rows * states.shape[1])[
+        :, 1 : 1 + seen.shape[1]
+    ]
+    return np.abs(seen - true[:-1]).sum(), np.abs(seen - true[1:]).sum()

@@ -92,6 +92,21 @@ def used_up(fields: Tree, column: Column, reading: Reading) -> Tree:
     return kept
 
 
+def roles_among(names: Collection[str], reading: Reading) -> set[str]:
+    """The standard fields that some names would give, by spelling or by the user's options."""
+    options = reading.options
+    found = {
+        new.partition("/")[0]
+        for old, new in options.rename.items()
+        if old.partition("/")[0] in names
+    }
+    found |= {role for role, name in options.roles.items() if name in names}
+    spellings = {role: SPELLINGS[role] for role in STANDARD if role in SPELLINGS}
+    spellings["next_obs"] = _next_spellings(STEMS)
+    found |= {role for role in spellings if _spelled(names, spellings[role], reading)}
+    return found & set(STANDARD)
+
+
 def is_named_by_user(names: Iterable[str], reading: Reading) -> bool:
     """Whether `rename` gives one of these arrays a standard name, and so says what it is."""
     return any(_is_standard(reading.options.rename.get(name, "")) for name in names)

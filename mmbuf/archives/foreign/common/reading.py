@@ -11,6 +11,7 @@ import h5py
 
 from ...containers import datasets, list_arrays, npy
 from ...containers.columns import Column, Tree
+from ...containers.hdf5 import read_errors
 from ...containers.listing import Listing, Workspace, head
 from ...containers.pickle_arrays import HEADS, columns_in
 from ...containers.pickle_parser import Pickle
@@ -43,10 +44,19 @@ class Reading:
         return list_arrays(self.path, Workspace(self.options, self.plan, self.resources))
 
     @contextmanager
-    def listed(self, path: Path) -> Iterator[Listing | None]:
-        """Those of one file among many, for one block."""
-        with ExitStack() as resources:
-            yield list_arrays(path, Workspace(self.options, self.plan, resources))
+    def trial(self, path: Path) -> Iterator["Reading"]:
+        """The reading of one file or group among many, for one block. The user hears nothing."""
+        other = Reading(path, self.options, self.plan)
+        with read_errors(path), other.resources, other._first_look:
+            yield other
+
+    @contextmanager
+    def part(self, path: Path) -> Iterator["Reading"]:
+        """The same, but what it has to tell the user is told of this one."""
+        with self.trial(path) as other:
+            other.renamed, other.left_out = self.renamed, self.left_out
+            other.notes, other.inferences = self.notes, self.inferences
+            yield other
 
     @cached_property
     def hdf5(self) -> Any:
@@ -105,12 +115,14 @@ class Trajectory:
     stream: int = 0
     ends: Column | None = None  # of episodes, beside those that the flags show
     skipped: Column | None = None  # rows that are not transitions, and lie between episodes
+    derives_next_obs: bool = True  # even if that leaves an episode's last row without one
     keeps_finals: bool = False  # whether the observation after an episode's end is its last
     knows_episodes: bool = False  # whether no other row starts one, though observations jump
     goes_on: bool = False  # in the stream's next trajectory
     flags_timeouts: bool = False  # whether `terminated` is also set at the user's step limit
     is_part_filled: bool = False  # so that its arrays may have parts that were never written
     is_wrapped: bool = False  # a ring, which may have lost the start of its first episode
+    name: str = ""  # of its file or group, for messages
 
 
 Trajectories = Generator[Trajectory, None, None]

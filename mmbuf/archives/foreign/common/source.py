@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ....arguments import counted, format_size
-from ....errors import ArgumentError, FormatError, warn
+from ....errors import ArgumentError, FormatError
 from ....fields import dtypes, trees
 from ....fields.ends import has_ended
 from ....fields.roles import END_FLAGS, STEP_FIELDS
@@ -21,27 +21,23 @@ from ...containers.hdf5_reader import RowReader
 from ...containers.images import DecodedFrames
 from ...containers.video import VideoFrames
 from ...source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, row_bytes, spans
-from ...streams import by_stream
-from .naming import STANDARD, listed
+from ...streams import by_stream, common_field, mixes_scales, remedy
+from .naming import STANDARD
 from .reading import Archive, Reading, Trajectory
+from .remarks import Remarks
 
-_LISTED = 20
 _ATTRIBUTE_BYTES = 2_000_000  # which leaves half of a buffer's room for them to the user
 
 
 class ArchiveSource(Source):
-    def __init__(self, archive: Archive, reading: Reading) -> None:
+    def __init__(self, archive: Archive, reading: Reading, remarks: Remarks) -> None:
         self.format, self._archive, self._reading = archive.format, archive, reading
         found = SchemaScan(archive, reading)
         self.schema, self.lengths = found.schema, found.lengths
         self.stored_names, self._is_in_order = found.stored_names, found.is_in_order
         self.attributes, self.inferences = _fitting(reading), list(reading.inferences)
-        self._may_warn = True
-        if reading.left_out:
-            names = listed(list(reading.left_out), _LISTED)
-            warn(f"{reading.path}: left out, as not data of each step: {names}")
-        for note in reading.notes:
-            warn(f"{reading.path}: {note}")
+        self._remarks = remarks
+        remarks.add(reading, found.decoded_bytes)
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         if self._is_in_order or accepts.interleaved:
@@ -58,18 +54,19 @@ class ArchiveSource(Source):
             for trajectory in trajectories:
                 edges = unfinished.pop(trajectory.stream, None)
                 edges = edges or _EpisodeEdges(self.schema, self._reading.options.max_episode_steps)
-                with closing(self._read(trajectory, edges, plan)) as batches:
+                reader = closing(self._read(trajectory, edges, plan))
+                with hdf5.read_errors(path / trajectory.name), reader as batches:
                     for batch in batches:
                         left[trajectory.stream] -= len(batch.first)
                         if len(batch.first):
                             yield batch
                 if trajectory.goes_on:
                     unfinished[trajectory.stream] = edges
-                elif self._may_warn and 2 * edges.breaks > max(trajectory.rows, 10):
-                    self._may_warn = False
-                    warn(
-                        f"{path}: most rows do not start from the next observation of the row "
-                        "before, so each is an episode of its own"
+                elif 2 * edges.breaks > max(trajectory.rows, 10):
+                    self._remarks.give_now(
+                        path,
+                        "most rows do not start from the next observation of the row before, so "
+                        "each is an episode of its own",
                     )
             if any(left):
                 raise ValueError("it changed while it was being read")
@@ -102,7 +99,7 @@ class ArchiveSource(Source):
                     for name in extras
                 )
                 is_last = done + count == trajectory.rows and not trajectory.goes_on
-                may_break = not (lacks_next_obs or trajectory.knows_episodes)
+                may_break = "next_obs" in trajectory.fields and not trajectory.knows_episodes
                 first, ends = edges.find(arrays, ends | skipped, is_last, may_break)
                 if trajectory.flags_timeouts:
                     arrays["terminated"] &= ~arrays["truncated"]
@@ -220,7 +217,7 @@ class SchemaScan:
         self._reading = reading
         self._fields: dict[str, Field] = {}
         self._template: dict[str, str] | None = None
-        self._rows = self._jpeg_bytes = 0
+        self._rows = self.decoded_bytes = 0
         self.stored_names: dict[str, str] = {}
         self.is_in_order = True  # whether each stream's rows come before the next one's
         lengths: dict[int, int] = {}
@@ -239,8 +236,6 @@ class SchemaScan:
         self.schema = self._schema()
         for path in self.stored_names.keys() - self._fields.keys():
             del self.stored_names[path]
-        if self._jpeg_bytes:
-            reading.note(f"its frames take {format_size(self._jpeg_bytes)} once decoded")
 
     def _transitions(self, trajectory: Trajectory) -> int:
         if trajectory.skipped is None:
@@ -260,31 +255,33 @@ class SchemaScan:
                 if not any(part.is_computed for part in column.parts()):
                     self.stored_names[trees.path_of(keys)] = column.name
         for path in [*self._fields, *(path for path in columns if path not in self._fields)]:
-            self._merge(path, columns.get(path))
+            self._merge(path, columns.get(path), trajectory)
         self._rows += trajectory.rows
         for keys, column in trees.walk(trajectory.fields):
             for part in column.parts():
                 self._inspect(part, keys[0] in ("obs", "next_obs", "action"), trajectory)
 
-    def _merge(self, path: str, column: Column | None) -> None:
+    def _merge(self, path: str, column: Column | None, trajectory: Trajectory) -> None:
         """Episodes may differ in a dtype, such as the width of a text, but in nothing else."""
         known, found = self._fields.get(path), None if column is None else _field(path, column)
-        if known and found and known.shape == found.shape:
-            dtype = dtypes.common(known.dtype, found.dtype)
-            if dtype is not None:
-                self._fields[path] = Field(known.shape, dtype)
-                return
-        if path.partition("/")[0] in STANDARD:
+        if known and found and (both := common_field(known, found)) is not None:
+            self._fields[path] = both
+            return
+        wanted = self._reading.options.fields
+        is_wanted = wanted is None or f"{path}/".startswith(tuple(f"{name}/" for name in wanted))
+        if is_wanted and (path.partition("/")[0] in STANDARD or mixes_scales(known, found)):
+            name = trajectory.name
+            place = f"in {name}" if name else f"after {counted(self._rows, 'row')}"
             raise FormatError(
                 f"{self._reading.path}: {path} is {known or 'missing'} at first, and "
-                f"{found or 'missing'} after {counted(self._rows, 'row')}"
+                f"{found or 'missing'} {place}{remedy(known, found)}"
             )
         self._fields.pop(path, None)
         self._reading.leave_out(path)
 
     def _inspect(self, column: Column, is_essential: bool, trajectory: Trajectory) -> None:
         if isinstance(column, DecodedFrames | VideoFrames):
-            self._jpeg_bytes += column.rows * column.row_bytes
+            self.decoded_bytes += column.rows * column.row_bytes
         if trajectory.is_part_filled:
             return
         if isinstance(column, Hdf5Column) and hdf5.has_gaps(column.h5):
@@ -322,7 +319,8 @@ def _followed(trajectory: Trajectory) -> Iterator[str]:
     """The fields whose `next_` twin is their own following row."""
     for name, node in trajectory.fields.items():
         is_longer = any(column.rows > trajectory.rows for _, column in trees.walk(node))
-        if f"next_{name}" not in trajectory.fields and (name == "obs" or is_longer):
+        is_derived = name == "obs" and trajectory.derives_next_obs
+        if f"next_{name}" not in trajectory.fields and (is_derived or is_longer):
             yield name
 
 

@@ -1,0 +1,114 @@
+"""The arrays of one group or file among many, which is usually one episode. ALOHA's are such."""
+
+import re
+from collections.abc import Collection
+from functools import partial
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from ...errors import FormatError
+from ...fields import trees
+from ...fields.roles import END_FLAGS
+from ..containers.columns import Column, SparseFlags, Tree, cut, each, flags
+from ..containers.datasets import decoded
+from . import flat
+from .common import evidence, naming
+from .common.reading import Reading, Trajectory
+
+_WORDS = "demo|demonstration|ep|eps|episode|traj|trajectory|rollout|trial|game|path"
+_STAMP = r"^\d[\d\W_t]*$|^[\da-f-]{8,}$"  # a number, a time or a UUID
+_EPISODE = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])|{_STAMP}")
+_AGENT = re.compile(r"(agent|player|adversary)[\W_]*\d+")
+_ALOHA_STORAGE = ("sim", "compress", "compress_len")  # A JPEG frame shows its own end.
+
+
+def is_named_as_one(name: str) -> bool:
+    return bool(_EPISODE.search(name.lower()))
+
+
+def is_named_as_agent(name: str) -> bool:
+    return bool(_AGENT.fullmatch(name.lower()))
+
+
+def is_numbered(name: str) -> bool:
+    return any(map(str.isdigit, name))
+
+
+def is_aloha(found: Tree) -> bool:
+    observed = found.get("observations")
+    return "action" in found and type(observed) is dict and "qpos" in observed
+
+
+def has_steps(names: Collection[str], reading: Reading) -> bool:
+    """Whether any of these is named as the observations or the actions."""
+    return bool(naming.roles_among(names, reading) & {"obs", "action"})
+
+
+def outline(found: Tree) -> frozenset[Any]:
+    """What the episodes of one data set have in common, and its statistics have not."""
+    return frozenset((keys, len(column.shape)) for keys, column in trees.walk(found))
+
+
+def trajectories(found: Tree, reading: Reading) -> list[Trajectory]:
+    """`reading` is of this group or file alone."""
+    is_episode = is_named_as_one(reading.path.stem)
+    if is_episode:  # Its number is not the cursor of a ring.
+        found = {n: node for n, node in found.items() if not _is_own_number(n, node)}
+    if is_aloha(found):
+        found = {name: node for name, node in found.items() if name not in _ALOHA_STORAGE}
+        found = each(found, partial(decoded, plan=reading.plan, is_bgr=True))
+        described = [flat.describe(found, reading)]
+    else:
+        described = flat.trajectories(found, reading, is_episode=is_episode)
+    for trajectory in described:
+        _require_steps(trajectory, reading)
+        trajectory.derives_next_obs = needs_next_obs(trajectory.fields, reading)
+        if is_episode and trajectory.ends is None:
+            trajectory.knows_episodes = _ends_once(trajectory, reading)
+    return described
+
+
+def needs_next_obs(fields: Tree, reading: Reading) -> bool:
+    """Without rewards nothing is bootstrapped, and an unknown successor would only cost a row."""
+    asked = reading.options.fields or ()
+    return "reward" in fields or any(name.startswith("next_") for name in asked)
+
+
+def is_lone_flag(node: Any) -> TypeGuard[Column]:
+    """As opposed to one for each agent."""
+    return isinstance(node, Column) and node.rows > 0 and len(node.squeezed().shape) == 1
+
+
+def in_last_row(flag: Column) -> Column:
+    return flags(np.logical_and, flag, SparseFlags("the last step", flag.rows, [flag.rows - 1]))
+
+
+def _is_own_number(name: str, node: Any) -> bool:
+    return name.lower() in ("idx", "index", "count") and isinstance(node, Column) and not node.shape
+
+
+def _ends_once(trajectory: Trajectory, reading: Reading) -> bool:
+    """Whether no flag ends an episode before the last row. One that stays set is moved there."""
+    rows, is_one = trajectory.rows, True
+    for name in END_FLAGS:
+        flag = trajectory.fields.get(name)
+        if not is_lone_flag(flag) or not (count := evidence.count_set(flag, reading.plan)):
+            continue
+        if evidence.count_set(cut(flag, rows - count, rows), reading.plan) < count:
+            is_one = False
+        elif count > 1:
+            reading.infer(f"{flag.name} stays set to an episode's end, and counts only there")
+            trajectory.fields[name] = in_last_row(flag)
+    return is_one
+
+
+def _require_steps(trajectory: Trajectory, reading: Reading) -> None:
+    """A single step's observation and action would pass for as many steps as they have numbers."""
+    fields = {name: node for name, node in trajectory.fields.items() if name in naming.STANDARD}
+    is_vectors = all(len(c.shape) == 1 and c.dtype.kind == "f" for _, c in trees.walk(fields))
+    if is_vectors and "reward" not in fields and reading.options.axes is None:
+        raise FormatError(
+            f"{reading.path} seems to hold a single step, not an episode. Stack the steps of each "
+            "episode; or if each number is a step, give --axes steps"
+        )
