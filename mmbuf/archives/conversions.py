@@ -169,7 +169,7 @@ def _copy(
         raise ArgumentError("the list of sources is empty")
     first, budget, work_bytes = path_and_budget(sources[0], memory)
     origins = [first, *(path_and_budget(each, memory)[0] for each in sources[1:])]
-    # A checkpoint keeps its ids and random state only where nothing about it is to change.
+    # A checkpoint keeps its ids and random state only where its rows are not to change.
     if len(origins) == 1 and not options.changes_rows and target.restores(first):
         target.restore(first, budget, work_bytes)
         return budget

@@ -35,7 +35,7 @@ class Target:
     part_size: int | str | None = None
     capacity: int | None = None
     streams: int | None = None
-    alpha: float | None = None
+    alpha: float | None = None  # False drops the priorities.
     packing: Packing = field(default_factory=Packing)
     overwrite: bool = False
     progress: Progress | None = None
@@ -51,6 +51,8 @@ class Target:
                 "frame_stack, store_as and compress need a buffer as the target, or the compact "
                 "layout"
             )
+        self._drops_priorities = self.alpha is False
+        self.alpha = None if self._drops_priorities else self.alpha
         if layout is not None and self.alpha is not None:
             raise ArgumentError("alpha applies only where the target is a buffer")
         if layout == "minari" and self.part_size is not None:
@@ -87,17 +89,18 @@ class Target:
                     indexed=self.layout == "compact" and packing[:2] == source.packing[:2],
                 )
                 with closing(reshaped.batches(plan, accepts)) as batches:
-                    self._write(
-                        reported(batches, rows, self.progress), contents, path, budget, plan
-                    )
+                    kept = reported(batches, rows, self.progress)
+                    if self._drops_priorities:
+                        kept = (batch._replace(priorities=None) for batch in kept)
+                    self._write(kept, contents, path, budget, plan)
 
     def restores(self, origin: Path) -> bool:
-        """Whether `origin` is a checkpoint of just the buffer that is asked for."""
-        if self.layout is not None or not is_checkpoint(origin):
+        """Whether `origin` is a checkpoint of the buffer that is asked for, or a smaller one."""
+        if self.layout is not None or self._drops_priorities or not is_checkpoint(origin):
             return False
         with disk_errors(origin), closing(Checkpoint(origin)) as saved:
             has_streams = self.streams in (None, saved.record.settings.streams)
-            return has_streams and saved.has_settings(self.capacity, self.alpha, self.packing)
+            return has_streams and saved.suits(self.capacity, self.alpha, self.packing)
 
     def restore(self, checkpoint: Path, budget: Budget, work_bytes: int) -> None:
         with (
@@ -106,7 +109,7 @@ class Target:
             drafted(self.path, self.overwrite) as path,
         ):
             plan = MemoryPlan.within(work_bytes, saved.record.schema, path.parent)
-            saved.restore(path, budget, plan, self.progress)
+            saved.restore(path, budget, plan, self.progress, self.capacity)
 
     def _require_apart(self, origins: Sequence[Path]) -> None:
         if self.path.exists() and any(map(self.path.samefile, origins)):
@@ -153,12 +156,13 @@ class Target:
         capacity = self.capacity
         if capacity is None and (source.capacity or self.layout is None):
             capacity = max(source.capacity or 0, len(source.lengths) * max(1, *source.lengths))
+        alpha = source.alpha if self.alpha is None else self.alpha
         return Contents(
             source.schema,
             packing,
             source.lengths,
             capacity,
-            source.alpha if self.alpha is None else self.alpha,
+            None if self._drops_priorities else alpha,
             ancestry=self.ancestry if is_whole else (),
             attributes=source.attributes,
         )

@@ -64,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
         "--capacity", type=int, metavar="N", help="of the target; a small one keeps the newest rows"
     )
     copy.add_argument("--streams", type=int, metavar="N", help="deal the episodes out to N streams")
-    copy.add_argument("--alpha", type=float, help="the exponent of the new buffer's priorities")
+    copy.add_argument(
+        "--alpha", type=_alpha, help="the exponent of the new buffer's priorities; none drops them"
+    )
     _add_packing(copy)
     copy.add_argument(
         "--fields",
@@ -309,6 +311,13 @@ def _renamings(text: str) -> list[tuple[str, str]]:
     if not all(map(all, pairs)):
         raise argparse.ArgumentTypeError(f"it takes pairs of names, as in A=B, not {text!r}")
     return pairs
+
+
+def _alpha(text: str) -> float:
+    try:
+        return text != "none" and float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a number or none, not {text!r}") from None
 
 
 def _memory(text: str) -> str | None:

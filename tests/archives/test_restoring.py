@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import IS_LINUX, assert_same, disks, faults_in, marked, steps
+from helpers import IS_LINUX, assert_same, disks, faults_in, marked, plain, steps
 
 import mmbuf
 from mmbuf import errors
+from mmbuf.cli.main import main
 from mmbuf.storage import system
 
 # A kill between two of these leaves the same names as one just before the second.
@@ -173,3 +174,31 @@ def test_a_killed_restore_leaves_the_old_rows_or_the_new(
     assert seen == {50, 40, "a folder"} | (set() if can_swap else {"no folder"})
     restore()
     assert not folder.with_name(f"{folder.name}.partial").exists()
+
+
+def test_a_larger_capacity_keeps_the_ids(folder, tmp_path):
+    saved = tmp_path / "saved"
+    with mmbuf.ReplayBuffer(folder, 20, streams=2, alpha=1) as buffer:
+        ids = buffer.extend(steps(0, 25), stream=1)[-10:]
+        buffer.update_priorities(ids, np.arange(1, 11))
+        mmbuf.checkpoint(buffer, saved)
+        held = buffer.read(stream=1)
+    with mmbuf.import_archive(saved, tmp_path / "larger", capacity=60) as larger:
+        assert_same(larger.read(stream=1), held)
+        larger.extend(steps(25, 45), stream=1)
+        assert_same(larger.get(ids), held)
+        mmbuf.checkpoint(larger, saved)
+    with mmbuf.import_archive(saved, tmp_path / "again") as again:
+        assert (again.capacity, len(again)) == (60, 30)
+        assert_same(again.get(ids), held)
+
+
+@pytest.mark.parametrize("target", ["copy", "copy.h5"])
+def test_priorities_can_be_dropped(folder, tmp_path, target):
+    with mmbuf.ReplayBuffer(folder, 20, alpha=0.5) as buffer:
+        buffer.extend(steps(0, 9), _priority=np.arange(9))
+        mmbuf.checkpoint(buffer, tmp_path / "saved")
+    assert main(["convert", str(tmp_path / "saved"), str(tmp_path / target), "--alpha=none"]) == 0
+    with mmbuf.import_archive(tmp_path / target, tmp_path / "back") as copy:
+        assert copy.alpha is None
+        assert_same(plain(copy.read()), steps(0, 9))

@@ -45,12 +45,12 @@ class Checkpoint:
     def close(self) -> None:
         self._locks.close()
 
-    def has_settings(self, capacity: int | None, alpha: float | None, packing: Packing) -> bool:
-        """Whether these settings are its own, or left out."""
+    def suits(self, capacity: int | None, alpha: float | None, packing: Packing) -> bool:
+        """Whether these settings are its own, or left out. The capacity may also be larger."""
         own, schema = self.record.settings, self.record.schema
         wanted = packing.over(own.packing)
         is_same = (wanted if schema is None else wanted.resolved(schema)) == own.packing
-        return is_same and capacity in (None, own.capacity) and alpha in (None, own.alpha)
+        return is_same and (capacity or own.capacity) >= own.capacity and alpha in (None, own.alpha)
 
     def require(self, part: Part) -> Path:
         path = self.folder / part.name
@@ -105,13 +105,19 @@ class Checkpoint:
                             yield batch
 
     def restore(
-        self, folder: Path, budget: Budget, plan: MemoryPlan, progress: Progress | None = None
+        self,
+        folder: Path,
+        budget: Budget,
+        plan: MemoryPlan,
+        progress: Progress | None = None,
+        capacity: int | None = None,
     ) -> None:
         """Into a buffer with the same ids, random state and attributes, and a new lineage."""
         record, settings = self.record, self.record.settings
         for part in record.files:
             self.require(part)
         new = replace(settings, lineage=uuid.uuid4().hex, ancestors=settings.ancestry)
+        new = replace(new, capacity=capacity or settings.capacity)
         with closing(Store(folder, replace(budget, maps=False), writable=True, new=new)) as store:
             counters, streams = store.state.counters, np.arange(settings.streams)
             store.state.header[state.SEEDED :] = record.header[state.SEEDED :]
