@@ -173,8 +173,9 @@ def test_nested_names_and_words(read):
         ("obs;action\n0,5;1\n0,7;1\n1.234;1\n", "line 4: obs holds '1.234'.* decimal comma"),
         (CSV.encode("utf-16"), "not UTF-8"),
         (HEADER, "no rows of numbers"),
+        ("obs,action,reward\n[0.5, 1],1,0\n", "line 2: .* a list needs quotes"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_csv_file_is_refused_with_the_cause(read, content, message):
     with pytest.raises(errors.FormatError, match=message):
@@ -193,6 +194,15 @@ def test_without_a_header_the_advice_works(read, top, index):
     rename = dict(re.findall(r"([\d-]+)=(\w+)", str(refusal.value)))
     rows = read(content, rename=rename).rows
     assert_same({name: rows[name] for name in names}, {name: ROWS[name] for name in names})
+
+
+def test_columns_with_names_of_their_own_make_one_field(read):
+    content = "x,v,action\n1,2,0\n3,4,1\n"
+    with pytest.raises(errors.FormatError, match="A=obs/A,B=obs/B"):
+        read(content)
+    parts = read(content, rename={"x": "obs/x", "v": "obs/v"}).rows["obs"]
+    assert_same(parts, {"x": np.array([1, 3]), "v": np.array([2, 4])})
+    assert read(content, rename={"0-1": "obs"}).rows["obs"].tolist() == [[1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize("rename", [{"0-10": "obs"}, {"0-3": "obs", "3": "action"}, {"2-1": "obs"}])
@@ -252,8 +262,9 @@ def test_nested_objects_and_one_that_comes_and_goes(read):
         ("x.jsonl", as_lines(changed(9, obs=[1])), r"line 10: obs is \[1\]"),
         ("x.jsonl", "[[0.5], 1, 0]\n", "line 1: .* has no names"),
         ("x.jsonl", '{"a":' * 50 + "1" + "}" * 50, "nested too deep"),
+        ("x.json", '{"obs": {"0": 1, "1": 2}, "action": {"0": 1, "1": 0}}', 'orient="records"'),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_json_is_refused_with_the_cause(read, name, content, message):
     with pytest.raises(errors.FormatError, match=message):

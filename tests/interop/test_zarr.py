@@ -115,11 +115,11 @@ def test_no_pickle_is_run(tmp_path, dtype):
     ],
 )
 def test_what_is_missing_is_named(tmp_path, monkeypatch, codec, missing, message):
-    store = write(tmp_path / "x", ROWS)
+    store = write(tmp_path / "x", {"obs": ROWS["obs"]})
     describe_anew(store / "obs/.zarray", compressor={"id": codec})
     monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(errors.FormatError, match=message):
-        Read(store)
+        Read(zipped(store))
 
 
 def test_a_damaged_chunk(tmp_path):

@@ -144,9 +144,10 @@ def _steps(path: Path, rows: Iterable[_Row], top: _Row, is_header: bool) -> Iter
         if is_comment or (is_header and row.cells == top.cells):
             continue
         if len(row.cells) < width or any(row.cells[width:]):
+            is_split = any(cells.is_list(cell) and not cells.is_value(cell) for cell in row.cells)
             raise FormatError(
                 f"{path}, line {row.line}: it has {counted(len(row.cells), 'cell')}, but line "
-                f"{top.line} has {width}"
+                f"{top.line} has {width}{'; a list needs quotes around it' if is_split else ''}"
             )
         yield _Row(row.line, row.cells[:width])
 
@@ -162,10 +163,11 @@ def _fields(
     start = names.index("0") if "0" in names else 0
     fields = _by_position(path, range(start, width), workspace)
     if not fields and not any(name and not name.isdigit() for name in names):
-        count = width - start
+        first = sample[0].cells[start:]
         raise FormatError(
             f"{path} is a CSV file with no header, so its columns have no names. Say what they are "
-            f"with rename, counting from 0 to {count - 1}, as in --rename {_example(count)}"
+            f"with rename, counting from 0 to {len(first) - 1}, as in --rename {_example(first)}; "
+            "and name next_obs and truncated too, if it has them"
         )
     taken = {at for place in fields.values() for at in np.ravel(place)}
     places = {
@@ -206,9 +208,11 @@ def _by_position(path: Path, places: range, workspace: Workspace) -> dict[str, i
     return fields
 
 
-def _example(width: int) -> str:
-    others = ["action", "reward", "terminated"][: width - 1]
-    last = width - len(others) - 1
+def _example(row: list[str]) -> str:
+    if any(map(cells.is_list, row)):
+        return "0=obs,1=action,2=reward"
+    others = ["action", "reward", "terminated"][: len(row) - 1]
+    last = len(row) - len(others) - 1
     pairs = (f"{at}={name}" for at, name in enumerate(others, last + 1))
     return ",".join([f"0-{last}=obs" if last else "0=obs", *pairs])
 

@@ -36,14 +36,20 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     if text.suffix_of(path) not in _SUFFIXES:
         return None
     holds_episodes = _holds_episodes(path, workspace)
-    table, lengths = _JsonTable(path, workspace), []
+    table, lengths, count = _JsonTable(path, workspace), [], 0
     with closing(_records(path, workspace)) as records:
         for record in records:
             if holds_episodes:
                 lengths.append(table.add_episode(record))
             else:
                 table.add_step(record.value, record.line)
-            table.count(record.characters)
+            table.end_record(record.characters)
+            count += 1
+    if count == 1 and not holds_episodes:  # pandas' default would pass for one step of many agents.
+        raise FormatError(
+            f"{path} has one JSON object, with no list of steps; write an object for each step, "
+            'as pandas does with to_json(orient="records", lines=True)'
+        )
     if not (columns := table.columns()):
         raise FormatError(f"{path} has no JSON objects with steps")
     if len(lengths) > 1:  # One record may be a whole data set.
@@ -158,7 +164,7 @@ class _JsonTable:
                 self._add(keys, value, record.line)
         return len(steps)
 
-    def count(self, characters: int) -> None:
+    def end_record(self, characters: int) -> None:
         self._characters, self._records = self._characters + characters, self._records + 1
         if self._characters > text.BLOCK_CHARACTERS or self._records >= _BLOCK_ROWS:
             self._parse()

@@ -7,7 +7,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,7 +58,8 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
         found = _described(_files(path, ""), lambda name: (path / name).open("rb"), workspace)
     else:
         found = _described_in_zip(path, workspace)
-        store = workspace.resources.enter_context(closing(zarr.storage.ZipStore(path, mode="r")))
+        store = zarr.storage.ZipStore(path, mode="r")
+        workspace.resources.callback(_close, store)
     if any(name.endswith("zarr.json") for name in found) and zarr.__version__.startswith("2."):
         raise FormatError(
             f'{path} is a Zarr 3 store; pip install "zarr>=3", on Python 3.11 or later'
@@ -83,6 +84,11 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
 def is_node(name: str) -> bool:
     """Whether a file of this name describes a group or an array."""
     return name.rpartition("/")[2] in _NODES
+
+
+def _close(store: Any) -> None:
+    with suppress(AttributeError):  # zarr 3.1 fails to close a zip that it has not yet read.
+        store.close()
 
 
 def _files(root: Path, prefix: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from ...fields.roles import NEXT_FORMS, OBSERVATIONS, SPELLINGS, STEMS, plain
 from ..containers import zarr_stores
-from ..containers.columns import Tree
+from ..containers.columns import Column, Tree
 from . import flat
 from .common import naming
 from .common.reading import Archive, Reading
@@ -35,7 +35,9 @@ def _with_observation(data: Tree, reading: Reading) -> Tree:
     observed = {
         name: node
         for name, node in data.items()
-        if plain(name) not in _OTHER_ROLES and roles[name] not in naming.STANDARD
+        if plain(name) not in _OTHER_ROLES
+        and roles[name] not in naming.STANDARD
+        and type(node) is not Column  # Text, say, which cannot be read, and is left out.
     }
     reading.infer(f"the observation is {', '.join(f'data/{name}' for name in observed)}")
     others = {name: node for name, node in data.items() if name not in observed}

@@ -164,7 +164,8 @@ def unknown_layout(found: Tree, reading: Reading) -> FormatError:
     return FormatError(
         f"{reading.path} has no known layout. It holds {listed(columns, _LISTED) or 'nothing'}. "
         "Say which is which with rename, as in "
-        "--rename NAME=obs,NAME=action,NAME=reward,NAME=terminated"
+        "--rename NAME=obs,NAME=action,NAME=reward,NAME=terminated. "
+        "Several make one field with A=obs/A,B=obs/B"
     )
 
 
