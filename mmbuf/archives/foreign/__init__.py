@@ -42,6 +42,7 @@ LIBRARIES: list[Callable[[Reading], Archive | None]] = [
     torchrl.read,
     dopamine.read,
     dreamer.read,
+    diffusion_policy.read,
 ]
 # They are tried in this order. `flat` takes any named arrays, so it comes last.
 FORMATS: list[Callable[[Reading], Archive | None]] = [
@@ -49,6 +50,5 @@ FORMATS: list[Callable[[Reading], Archive | None]] = [
     vd4rl.read,
     partial(episode_files.read, libraries=LIBRARIES),
     episode_groups.read,
-    diffusion_policy.read,
     flat.read,
 ]
