@@ -25,7 +25,7 @@ from helpers.rollouts import (
 import mmbuf
 from mmbuf import errors
 
-ROWS = rollout((4, 1, 7, 3, 2, 2, 3, 1, 2, 6, 2))  # More than ten, to be sorted as numbers.
+ROWS = rollout((4, 1, 7, 3, 2))
 PARTS = episodes(ROWS)
 FEW = rollout((4, 2, 3))
 
@@ -59,7 +59,7 @@ def rename_in(error):
 
 @pytest.mark.parametrize("name", ["{}", "runs/cartpole/Episode {}", "take{}", "ep_{}/steps"])
 def test_groups_under_any_name(tmp_path, name):
-    groups = {name.format(number): stored(own) for number, own in enumerate(PARTS)}
+    groups = {name.format(number): stored(own) for number, own in enumerate(PARTS, 8)}
     statistics = {"obs": {"mean": np.ones(3)}, "action": {"mean": np.ones(1)}}
     read = Read(write_hdf5(tmp_path / "x.h5", groups | {"stats": statistics, "fps": 30}))
     assert_same(read.rows, marked(ROWS))
@@ -108,8 +108,8 @@ def test_unknown_names_are_given_once_for_all_episodes(tmp_path, is_folder):
 
 @pytest.mark.parametrize("suffix", [".npz", ".pkl", ".h5", ".npy", ""])
 def test_files_with_subfolders_and_strays(tmp_path, suffix):
-    names = ["ep8", "ep9", "ep9_retry", "ep10", "ep_last", "day2/ep1", "day10/a/ep0"]
-    for name, own in zip(names, PARTS, strict=False):
+    names = ["ep9", "ep10_retry", "ep_last", "day2/ep1", "day10/a/ep0"]
+    for name, own in zip(names, PARTS, strict=True):
         save(tmp_path / f"{name}{suffix}", stored(own))
     (tmp_path / "README.md").write_text("Collected by hand")
     (tmp_path / "config.json").write_text('{"seed": 1}')
@@ -118,7 +118,7 @@ def test_files_with_subfolders_and_strays(tmp_path, suffix):
     save(tmp_path / "mean.npy", np.ones(3))
     save(tmp_path / "stats.npz", {"obs": np.ones((3, 2)), "action": np.ones((3, 2))})
     read = Read(tmp_path)
-    assert_same(read.rows, marked(join(PARTS[: len(names)])))
+    assert_same(read.rows, marked(ROWS))
     assert read.notes.endswith("as no episodes: broken.pkl, ep8.mp4, mean.npy, stats.npz")
 
 
@@ -161,6 +161,20 @@ def test_files_that_may_be_no_episodes(tmp_path, names, arrays, cause):
         Read(tmp_path)
     if "--axes" in cause:
         assert len(Read(tmp_path, axes="steps").rows["obs"]) == 18
+
+
+def test_a_stray_does_not_stand_in_for_episodes_that_are_refused(tmp_path):
+    save(tmp_path / "stats.npz", {"obs": np.ones((3, 2)), "action": np.ones((3, 2))})
+    save(tmp_path / "ep0.npz", FEW | {"obs": FEW["obs"][:2]})
+    with pytest.raises(errors.FormatError, match=r"ep0\.npz: obs"):
+        Read(tmp_path)
+
+
+def test_two_spellings_in_each_episode_are_settled_by_rename(tmp_path):
+    path = write_hdf5(tmp_path / "x.h5", {"ep0": FEW | {"obs": -FEW["obs"], "OBS": FEW["obs"]}})
+    with pytest.raises(errors.FormatError, match="both OBS and obs"):
+        Read(path)
+    assert_same(Read(path, rename={"OBS": "obs"}).rows["obs"], FEW["obs"])
 
 
 def test_a_folder_of_whole_buffers_is_refused(tmp_path):
@@ -297,7 +311,7 @@ def test_libero_observes_after_the_action_unless_its_states_deny_it(
     assert_same(Read(path, rename={"obs": "obs"}).rows["action"], own["action"])
 
 
-@pytest.mark.parametrize("edges", [[], [3, 5, 6, 8, 20]])
+@pytest.mark.parametrize("edges", [[], [3, 5, 6, 8]])
 def test_v_d4rl_shards_which_may_part_an_episode(tmp_path, edges):
     steps = join(
         [

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import FormatError
+from ...fields import trees
 from ...fields.schema import MAX_DEPTH
 from ..containers.listing import natural
 from ..streams import agreed
@@ -37,6 +38,11 @@ class _Series(NamedTuple):
         stem, suffix = Path(name).stem, Path(name).suffix.lower()
         lone_name = "" if episodes.is_numbered(stem) else name
         return cls(suffix, episodes.is_named_as_one(stem), lone_name)
+
+    @property
+    def rank(self) -> tuple[bool, bool]:
+        """How likely its names make it one of episodes."""
+        return not self.lone_name, self.is_named_as_episodes
 
 
 class _Sample(NamedTuple):
@@ -97,31 +103,41 @@ def _is_container(folder: Path, reading: Reading) -> bool:
 
 
 def _samples(names: list[str], libraries: Formats, reading: Reading) -> dict[_Series, _Sample]:
-    """Of each series of episodes. Without any, it raises what was wrong with the likeliest file."""
+    """Of each series of episodes. It raises if the likeliest to be one cannot be read."""
     samples: dict[_Series, _Sample] = {}
-    faults: dict[tuple[bool, bool], FormatError] = {}
+    faults: dict[_Series, tuple[bool, FormatError]] = {}  # and whether the file has steps
     for name in names:
         if (series := _Series.of(name)) in samples:
             continue
+        has_steps = False
         try:
-            with reading.trial(reading.path / name) as trial:
-                if (archive := _archive(trial, libraries)) is not None:
-                    listing = None if archive.format in episode_groups.FORMATS else trial.listing
+            with reading.trial(reading.path / name) as file:
+                has_steps = _has_steps(file)
+                if (archive := _archive(file, libraries)) is not None:
+                    listing = None if archive.format in episode_groups.FORMATS else file.listing
                     outline = episodes.outline(listing.arrays if listing else {})
                     samples[series] = _Sample(archive.format, outline)
         except FormatError as fault:
             if series.suffix not in _NO_DATA:
-                faults.setdefault((not series.lone_name, series.is_named_as_episodes), fault)
-    if faults and not samples and not any(map(Path.is_file, reading.path.glob("*.npy"))):
-        raise faults[max(faults)]
-
+                faults.setdefault(series, (has_steps, fault))
+    best = max((series.rank for series in samples), default=None)
+    for series in sorted(faults.keys() - samples.keys(), key=lambda s: (s.rank, s), reverse=True):
+        has_steps, error = faults[series]
+        if best is None or series.rank[0] > best[0] or (has_steps and series.rank >= best):
+            raise error
     # Statistics may have the names of observations and actions too.
-    def rank(series: _Series) -> tuple[bool, bool]:
-        return not series.lone_name, series.is_named_as_episodes
-
-    best = max(map(rank, samples), default=None)
-    known = {sample.outline for series, sample in samples.items() if rank(series) == best}
+    known = {sample.outline for series, sample in samples.items() if series.rank == best}
     return {series: sample for series, sample in samples.items() if sample.outline in known}
+
+
+def _has_steps(file: Reading) -> bool:
+    """Whether anything in it, at any depth, is named as the observations or the actions."""
+    names: set[str] = set()
+    if file.hdf5 is not None:
+        file.hdf5.visit(lambda path: names.add(path.rpartition("/")[2]))
+    elif file.listing is not None:
+        names = {str(key) for keys, _ in trees.walk(file.listing.arrays) for key in keys}
+    return episodes.has_steps(names, file)
 
 
 def _require_episodes(names: list[str], reading: Reading) -> None:
@@ -170,7 +186,7 @@ def _episodes(names: list[str], libraries: Formats, reading: Reading) -> Traject
             try:
                 archive = _archive(file, libraries)
             except FormatError:
-                if file.listing is None or episodes.has_steps(file.listing.arrays, file):
+                if file.listing is None or _has_steps(file):
                     raise
                 reading.leave_out(name)
                 continue

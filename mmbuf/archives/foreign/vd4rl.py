@@ -29,7 +29,9 @@ _FIRST, _LAST = 0, 2  # of `step_type`
 
 
 def read(reading: Reading) -> Archive | None:
-    names = reading.hdf5 or reading.npz or {}
+    names = reading.hdf5
+    if names is None:
+        names = reading.listing.arrays if reading.head and reading.listing else {}
     # TF-Agents has a `next_step_type`, and in each row the action that was taken next.
     if not all(key in names for key in _KEYS) or "next_step_type" in names:
         return None

@@ -94,16 +94,13 @@ def used_up(fields: Tree, column: Column, reading: Reading) -> Tree:
 
 def roles_among(names: Collection[str], reading: Reading) -> set[str]:
     """The standard fields that some names would give, by spelling or by the user's options."""
-    options = reading.options
-    found = {
-        new.partition("/")[0]
-        for old, new in options.rename.items()
-        if old.partition("/")[0] in names
-    }
-    found |= {role for role, name in options.roles.items() if name in names}
-    spellings = {role: SPELLINGS[role] for role in STANDARD if role in SPELLINGS}
-    spellings["next_obs"] = _next_spellings(STEMS)
-    found |= {role for role in spellings if _spelled(names, spellings[role], reading)}
+    rename, roles = reading.options.rename, reading.options.roles
+    found = {new.partition("/")[0] for old, new in rename.items() if old.partition("/")[0] in names}
+    found |= {role for role, name in roles.items() if name and name in names}
+    # Numbered names are those of episodes, and there may be many.
+    exact, bare = _by_spelling([name for name in names if not re.search(r"\d", name)])
+    spellings = SPELLINGS | {"next_obs": _next_spellings(STEMS)}
+    found |= {role for role, own in spellings.items() if (exact | bare).keys() & own}
     return found & set(STANDARD)
 
 
@@ -254,6 +251,21 @@ def _twin(old: str, names: Collection[str], reading: Reading) -> str:
 
 def _spelled(names: Collection[str], spellings: Iterable[str], reading: Reading) -> str | None:
     """The name with the likeliest spelling. One with no fillers goes before any that has them."""
+    exact, bare = _by_spelling(names)
+    spellings = list(spellings)
+    for matches in (spelled.get(each, []) for spelled in (exact, bare) for each in spellings):
+        if len(matches) > 1:
+            raise FormatError(
+                f"{reading.path} has both {matches[0]} and {matches[1]}; say which is meant with "
+                f"rename (--rename {matches[0]}=FIELD)"
+            )
+        if matches:
+            return matches[0]
+    return None
+
+
+def _by_spelling(names: Collection[str]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """The names without fillers, and those with them."""
     exact: dict[str, list[str]] = {}
     bare: dict[str, list[str]] = {}
     for name in names:
@@ -265,16 +277,7 @@ def _spelled(names: Collection[str], spellings: Iterable[str], reading: Reading)
             bare.setdefault("".join(words), []).append(name)
         else:
             exact.setdefault(plain(name), []).append(name)
-    spellings = list(spellings)
-    for matches in (spelled.get(each, []) for spelled in (exact, bare) for each in spellings):
-        if len(matches) > 1:
-            raise FormatError(
-                f"{reading.path} has both {matches[0]} and {matches[1]}; say which is meant with "
-                f"rename (--rename {matches[0]}=FIELD)"
-            )
-        if matches:
-            return matches[0]
-    return None
+    return exact, bare
 
 
 def _with_rows(node: Any, rows: int | None) -> Any:
