@@ -118,10 +118,12 @@ def _samples(names: list[str], libraries: Formats, reading: Reading) -> dict[_Se
                     outline = episodes.outline(listing.arrays if listing else {})
                     samples[series] = _Sample(archive.format, outline)
         except FormatError as fault:
-            if series.suffix not in _NO_DATA:
+            is_field = series.suffix == ".npy" and not series.is_named_as_episodes
+            if not (is_field or series.suffix in _NO_DATA):
                 faults.setdefault(series, (has_steps, fault))
     best = max((series.rank for series in samples), default=None)
-    for series in sorted(faults.keys() - samples.keys(), key=lambda s: (s.rank, s), reverse=True):
+    unread = (series for series in faults if series not in samples)
+    for series in sorted(unread, key=lambda series: series.rank, reverse=True):
         has_steps, error = faults[series]
         if best is None or series.rank[0] > best[0] or (has_steps and series.rank >= best):
             raise error
