@@ -193,7 +193,7 @@ def test_every_row_of_a_demonstration_is_drawn(tmp_path):
     with mmbuf.import_archive(tmp_path / "demos", tmp_path / "replay") as buffer:
         batch = buffer.sample(1000)
         assert (set(batch["action"]), "next_obs" in batch) == (set(FEW["action"]), False)
-        assert_same(buffer.read()["_first"], marked(FEW)["_first"])
+        assert buffer.stats()["episodes"] == 3
     rows = Read(tmp_path / "demos", fields=["obs", "action", "next_obs"]).rows
     assert_same(rows["_has_next"], ~ends(FEW))
     assert_same(rows["next_obs"]["qpos"][:3], FEW["next_obs"][:3])

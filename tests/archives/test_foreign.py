@@ -107,7 +107,8 @@ def test_aloha(aloha):
     assert "take 48.4 kB once decoded" in read.notes
     assert np.abs(read.rows["obs"]["images"]["top"] - 1.0 * colours(ROWS["action"])).max() < 3
     assert_same(read.rows["obs"]["qpos"], expected["obs"])
-    assert_same(without(read.rows, "obs"), without(expected, "obs", *list(ROWS)[2:]))
+    expected = without(expected, "obs", "reward", "next_obs", "terminated")
+    assert_same(without(read.rows, "obs"), expected | {"truncated": ends(ROWS)})
     assert len(Read(aloha / "episode_2.hdf5").rows["action"]) == 7
 
 

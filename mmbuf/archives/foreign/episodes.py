@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -10,7 +11,7 @@ import numpy as np
 from ...errors import FormatError
 from ...fields import trees
 from ...fields.roles import END_FLAGS
-from ..containers.columns import Column, SparseFlags, Tree, cut, each, flags
+from ..containers.columns import Column, SparseFlags, Tree, but_not, cut, each, flags
 from ..containers.datasets import decoded
 from . import flat
 from .common import evidence, naming
@@ -63,16 +64,28 @@ def trajectories(found: Tree, reading: Reading) -> list[Trajectory]:
         described = flat.trajectories(found, reading, is_episode=is_episode)
     for trajectory in described:
         _require_steps(trajectory, reading)
-        trajectory.derives_next_obs = needs_next_obs(trajectory.fields, reading)
         if is_episode and trajectory.ends is None:
             trajectory.knows_episodes = _ends_once(trajectory, reading)
-    return described
+    return [as_demonstration(trajectory, reading) for trajectory in described]
 
 
-def needs_next_obs(fields: Tree, reading: Reading) -> bool:
-    """Without rewards nothing is bootstrapped, and an unknown successor would only cost a row."""
-    asked = reading.options.fields or ()
-    return "reward" in fields or any(name.startswith("next_") for name in asked)
+def as_demonstration(trajectory: Trajectory, reading: Reading) -> Trajectory:
+    """Without rewards nothing is bootstrapped, so a `next_obs` would only cost the last row.
+
+    That row is `truncated` instead, or else a buffer would wait for its newest episode to go on.
+    """
+    fields, rows, options = trajectory.fields, trajectory.rows, reading.options
+    if "obs" not in fields or fields.keys() & {"reward", "next_obs"} or not rows:
+        return trajectory
+    is_asked = any(name.startswith("next_") for name in options.fields or ())
+    if is_asked or evidence.leaves(fields["obs"])[0].rows > rows:
+        return trajectory
+    if "truncated" not in fields and options.max_episode_steps is None:
+        last: Column = SparseFlags("the last step", rows, [rows - 1])
+        if is_lone_flag(terminated := fields.get("terminated")):
+            last = but_not(last, terminated)
+        fields = fields | {"truncated": last}
+    return replace(trajectory, fields=fields, derives_next_obs=False)
 
 
 def is_lone_flag(node: Any) -> TypeGuard[Column]:

@@ -51,8 +51,7 @@ def describe(found: Tree, attributes: Collection[str], reading: Reading) -> Traj
     for name in END_FLAGS:
         if episodes.is_lone_flag(fields.get(name)):
             fields[name] = episodes.in_last_row(fields[name])
-    derives = episodes.needs_next_obs(fields, reading)
-    return Trajectory(fields, rows, knows_episodes=True, derives_next_obs=derives)
+    return episodes.as_demonstration(Trajectory(fields, rows, knows_episodes=True), reading)
 
 
 def _observes_late(fields: Tree, attributes: Collection[str], reading: Reading) -> bool:
