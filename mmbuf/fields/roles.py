@@ -31,7 +31,7 @@ SPELLINGS = {
     "reward": ["rewards", "reward", "rews", "rew", "r"],
     "terminated": [
         *("terminals", "terminated", "terminations", "terminal", "termination", "terminateds"),
-        *("isterminal", "isterminated", "terms", "term"),
+        *("isterminal", "isterminals", "isterminated", "terms", "term"),
     ],
     "truncated": [
         *("timeouts", "truncated", "truncations", "timeout", "truncation", "truncateds"),
@@ -41,6 +41,8 @@ SPELLINGS = {
     "not_done": ["notdones", "notdone"],
     "first": ["isfirst"],
 }
+# Words around a name that say nothing of its meaning, as in `self._obs_buf` or `state_memory`.
+_FILLERS = {"self", "all", "buf", "buffer", "memory", "mem", "batch", "list", "array", "arr", "t"}
 # These go before any other spelling, and are all that format 1 knew.
 _STANDARD = {
     "obs": ("obs", "observation", "observations", "state", "states"),
@@ -50,6 +52,10 @@ _STANDARD = {
 
 def plain(name: str) -> str:
     return re.sub(r"[\s_.-]", "", name.lower())
+
+
+def without_fillers(name: str) -> str:
+    return "".join(word for word in re.split(r"[\s_.-]", name.lower()) if word not in _FILLERS)
 
 
 def checked_roles(roles: Any) -> Roles | None:

@@ -250,12 +250,6 @@ def test_dones_at_the_step_limit_are_timeouts(npz, dones, terminated):
     assert ("--rename dones=terminated" in read.notes) == (terminated != dones)
 
 
-def test_a_list_in_a_pickle_is_named_as_the_fault(tmp_path):
-    (tmp_path / "x.pkl").write_bytes(pickle.dumps(ROWS | {"reward": ROWS["reward"].tolist()}))
-    with pytest.raises(errors.FormatError, match=r"reward \(not an array\) must .* 15 steps"):
-        Read(tmp_path / "x.pkl")
-
-
 def test_rows_that_do_not_follow_each_other_are_remarked_on(npz):
     with pytest.warns(UserWarning, match="episode of its own"):
         Read(npz(ROWS | {"next_obs": ROWS["next_obs"] + 0.5}))

@@ -27,7 +27,10 @@ class Buffer:
 
 def samples():
     flat = rollout((3, 2)) | {"infos": {"x": np.asfortranarray(np.ones((5, 2)))}}
-    return [pickle.dumps(each, protocol) for each in (Buffer(), flat) for protocol in (3, 4, 5)]
+    rows = rollout((3, 2))
+    steps = collections.deque(zip(*rows.values(), strict=True))
+    contents = Buffer(), flat, steps, [rows, rollout((4,))]
+    return [pickle.dumps(each, protocol) for each in contents for protocol in (3, 4, 5)]
 
 
 def damaged(data, source):

@@ -1,8 +1,11 @@
 """Every reader stays within the smallest budget, on archives several times that size."""
 
+import gzip
 import json
 import pickle
 import shutil
+from collections import deque
+from itertools import pairwise
 
 import h5py
 import numpy as np
@@ -109,8 +112,21 @@ def di_engine(path, rows):
         BufferedData({"obs": frames[at], "next_obs": frames[at + 2], "done": False}, at % 2)
         for at in range(count)
     ]
-    deque = np.frombuffer(pickle.dumps(items, 4), np.uint8)
-    write_hdf5(path, {"data/data0": deque}, {"HICKLE_VERSION": "5.0.3"})
+    pickled = np.frombuffer(pickle.dumps(items, 4), np.uint8)
+    write_hdf5(path, {"data/data0": pickled}, {"HICKLE_VERSION": "5.0.3"})
+
+
+def shared_lists(path, rows):
+    """Each next observation refers back to an observation from far earlier in the pickle."""
+    frames = [np.full(240, step, np.float32) for step in range(8 * len(rows["obs"]))]
+    steps = {"obs": frames[:-1], "next_obs": frames[1:], "action": [0] * (len(frames) - 1)}
+    path.write_bytes(pickle.dumps(steps))
+
+
+def tuples(path, rows):
+    frames = [np.full(240, step, np.float32) for step in range(8 * len(rows["obs"]))]
+    steps = deque((own, 0, 0.5, following, False) for own, following in pairwise(frames))
+    path.write_bytes(gzip.compress(pickle.dumps(steps), 1))
 
 
 def growth(home, write, suffix, **options):
@@ -125,7 +141,20 @@ def growth(home, write, suffix, **options):
 
 @pytest.mark.parametrize(
     "write",
-    [fortran_npz, cpprb, sb3, tianshou, minari, aloha, dreamer, dopamine, torchrl, di_engine],
+    [
+        fortran_npz,
+        cpprb,
+        sb3,
+        tianshou,
+        minari,
+        aloha,
+        dreamer,
+        dopamine,
+        torchrl,
+        di_engine,
+        shared_lists,
+        tuples,
+    ],
 )
 def test_each_reader(tmp_path, write):
     assert growth(tmp_path, write, ".h5") <= 32e6

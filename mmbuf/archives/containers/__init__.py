@@ -7,16 +7,17 @@ its own. It only lists lazy columns. What they mean is worked out in `foreign/`,
 from collections.abc import Callable
 from pathlib import Path
 
-from . import arrow, datasets, delimited, json_lines, npy, pickle_arrays, zarr_stores
+from . import arrow, datasets, delimited, json_lines, npy, pickles, tensordicts, zarr_stores
 from .listing import Listing, Workspace
 
 # They are tried in this order.
 CONTAINERS: list[Callable[[Path, Workspace], Listing | None]] = [
     datasets.list_arrays,
     arrow.list_arrays,
+    pickles.list_arrays,
     zarr_stores.list_arrays,
+    tensordicts.list_arrays,
     npy.list_arrays,
-    pickle_arrays.list_arrays,
     delimited.list_arrays,
     json_lines.list_arrays,
 ]

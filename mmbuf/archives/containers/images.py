@@ -22,7 +22,8 @@ def decoded(column: Column, plan: MemoryPlan | None = None, *, is_bgr: bool = Fa
     """
     is_padded = column.dtype == np.uint8 and len(column.shape) == 2
     is_bytes = column.dtype.kind in "SVO" and len(column.shape) == 1
-    if type(column) is Column or not column.rows or not (is_padded or is_bytes):
+    is_readable = type(column).pieces is not Column.pieces
+    if not is_readable or not column.rows or not (is_padded or is_bytes):
         return column
     first = _first_row(column, plan or MemoryPlan.within(0, None))
     data = np.asarray(first).tobytes() if isinstance(first, bytes | np.ndarray | np.void) else b""

@@ -15,8 +15,9 @@ from ...fields.schema import MAX_LEAVES
 from . import zarr_stores
 from .columns import Column, Tree
 from .listing import Listing, Workspace, files_in, head
-from .pickle_arrays import columns_in
-from .pickle_parser import Pickle
+from .pickles import columns_in
+from .pickles.files import parsed_from
+from .pickles.groups import Group, laid_out
 from .raw import ByteSource, RawArray, in_file, in_zip
 
 MAGIC = b"\x93NUMPY"
@@ -25,20 +26,23 @@ _MOST_MEMBERS = 4 * MAX_LEAVES
 
 def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     if head(path).startswith(b"PK"):
-        return Listing(".npz", members(path))
-    if head(path).startswith(MAGIC):
-        found = array_in(in_file(path), "")
+        kind, found = ".npz", members(path, workspace)
+    elif head(path).startswith(MAGIC):
+        kind, found = ".npy", array_in(in_file(path), "", workspace)
         if type(found) is not dict:
-            found = {path.stem: array_in(in_file(path), path.stem)}
-        return Listing(".npy", found)
-    if path.is_dir() and (files := files_in(path, ".npy")):
-        found = trees.nest(([file.stem], array_in(in_file(file), file.stem)) for file in files)
-        return Listing("folder of .npy", found)
-    return None
+            found = {
+                path.stem: found if isinstance(found, Group) else array_in(in_file(path), path.stem)
+            }
+    elif path.is_dir() and (files := files_in(path, ".npy")):
+        kind = "folder of .npy"
+        found = {file.stem: array_in(in_file(file), file.stem, workspace) for file in files}
+    else:
+        return None
+    return Listing(kind, laid_out(found, path.name, workspace))
 
 
-def array_in(container: ByteSource, name: str) -> Any:
-    """A column or, for a pickled dict of arrays, a tree of them."""
+def array_in(container: ByteSource, name: str, workspace: Workspace | None = None) -> Any:
+    """A column or a tree of them. Without a `workspace`, pickled objects are not looked into."""
     with container.open() as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # NumPy remarks on headers that Python 2 wrote.
         try:
@@ -57,12 +61,13 @@ def array_in(container: ByteSource, name: str) -> Any:
                 raise FormatError(f"{container.name} has several arrays; save each to its own file")
     if not dtype.hasobject:
         return RawArray(name, shape, dtype, container, offset, is_fortran)
-    if shape:
+    if workspace is None:
         return Column(name, shape)
-    return columns_in(Pickle(container, offset).load(), container, name)
+    pickle = parsed_from(container, offset, workspace)
+    return columns_in(pickle, pickle.root, name, workspace)
 
 
-def members(path: Path) -> Tree:
+def members(path: Path, workspace: Workspace | None = None) -> Tree:
     """Of an `.npz`, as a tree in which "obs/pixels" is under "obs"."""
     if not zipfile.is_zipfile(path):
         raise ValueError("it is cut off before its list of members")
@@ -76,5 +81,6 @@ def members(path: Path) -> Tree:
     for member in listed:
         name = member.filename.removesuffix(".npy")
         is_array = name != member.filename and not name.startswith("__MACOSX/")
-        found.append((name, array_in(in_zip(path, member), name) if is_array else Column(name)))
+        node = array_in(in_zip(path, member), name, workspace) if is_array else Column(name)
+        found.append((name, node))
     return trees.nest((name.split("/"), node) for name, node in found)

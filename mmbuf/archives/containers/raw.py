@@ -101,6 +101,49 @@ class _Forward(SeekableReader):
         return bytes(self._file.read(min(most, _SKIP_BYTES)))
 
 
+class ScratchFile:
+    """A temporary file that grows at its end, and is read anywhere."""
+
+    def __init__(self, name: str, folder: Path, resources: ExitStack) -> None:
+        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._name, self._file = name, resources.enter_context(file)
+        self.size = 0
+        self._is_at_end = True  # A seek would empty the file's buffer.
+
+    def append(self, data: bytes) -> int:
+        """The offset at which `data` then lies."""
+        if not self._is_at_end:
+            self._file.seek(self.size)
+            self._is_at_end = True
+        self.size += self._file.write(data)
+        return self.size - len(data)
+
+    def read_at(self, offset: int, most: int) -> bytes:
+        self._is_at_end = False
+        self._file.seek(offset)
+        return self._file.read(most)
+
+    def source(self) -> ByteSource:
+        return ByteSource(self._name, lambda: io.BufferedReader(_InScratch(self)), self.size)
+
+
+class _InScratch(SeekableReader):
+    def __init__(self, scratch: ScratchFile) -> None:
+        self._scratch = scratch
+
+    def read_at(self, offset: int, most: int) -> bytes:
+        return self._scratch.read_at(offset, min(most, _SKIP_BYTES))
+
+
+def inflated(source: ByteSource, folder: Path, resources: ExitStack) -> ByteSource:
+    """A copy of a stream, which can be read in any order."""
+    scratch = ScratchFile(source.name, folder, resources)
+    with source.open() as file:
+        while data := file.read(_SKIP_BYTES):
+            scratch.append(data)
+    return scratch.source()
+
+
 class RawArray(Column):
     """An array from `offset` on, in C's order or in Fortran's."""
 

@@ -50,5 +50,6 @@ FORMATS: list[Callable[[Reading], Archive | None]] = [
     vd4rl.read,
     partial(episode_files.read, libraries=LIBRARIES),
     episode_groups.read,
+    torchrl.read_steps,
     flat.read,
 ]

@@ -1,8 +1,7 @@
 """DI-engine's `save_data`: a hickle file around a pickled deque, with an object for each step."""
 
 import io
-from collections.abc import Generator, Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,10 @@ from ...fields import dtypes, trees
 from ...fields.values import Array
 from ..containers import datasets
 from ..containers.columns import Column, InMemory, cut
-from ..containers.pickle_arrays import array_of, arrays_in, entries
-from ..containers.pickle_parser import Payload, Pickle
+from ..containers.pickles.files import ParsedPickle, parsed_from
+from ..containers.pickles.nodes import entries
+from ..containers.pickles.rows import Leaves, leaves_of
+from ..containers.pickles.values import plain
 from ..containers.raw import ByteSource, SeekableReader
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
@@ -22,60 +23,57 @@ _DEQUE = "data/data0"
 _WAITING_BYTES = 1_000_000
 _LEAF_BYTES = 400  # what Python takes to hold a small array
 
-Step = dict[trees.Keys, Array | None]
-
 
 def read(reading: Reading) -> Archive | None:
     if not reading.has(_DEQUE) or "HICKLE_VERSION" not in reading.hdf5.attrs:
         return None
-    return Archive("DI-engine", lambda: _trajectories(reading))
+    pickle = _parsed(reading)
+    return Archive("DI-engine", lambda: _trajectories(pickle, reading))
 
 
-def _trajectories(reading: Reading) -> Trajectories:
+def _trajectories(pickle: ParsedPickle, reading: Reading) -> Trajectories:
     """Steps wait in memory until there are enough of them to stack."""
     streams, size = _StreamNumbers(), 0
-    waiting: dict[int, list[Step]] = {}
-    with closing(_steps(reading)) as steps:
-        for step, env in steps:
-            done = step.get(("done",))
-            stream = streams.place(env, done is not None and bool(done.all()))
-            waiting.setdefault(stream, []).append(step)
-            size += sum(_LEAF_BYTES + getattr(array, "nbytes", 0) for array in step.values())
-            if size > _WAITING_BYTES:
-                size = 0
-                for stream, rows in waiting.items():
-                    if len(rows) > 1:  # The last one stays, and gives the others a successor.
-                        yield _trajectory(rows, stream, True, reading)
-                        del rows[:-1]
+    waiting: dict[int, list[Leaves]] = {}
+    for step, env in _steps(pickle, reading):
+        done = step.get(("done",))
+        stream = streams.place(env, done is not None and bool(done.all()))
+        waiting.setdefault(stream, []).append(step)
+        size += sum(_LEAF_BYTES + array.nbytes for array in step.values())
+        if size > _WAITING_BYTES:
+            size = 0
+            for stream, rows in waiting.items():
+                if len(rows) > 1:  # The last one stays, and gives the others a successor.
+                    yield _trajectory(rows, stream, True, reading)
+                    del rows[:-1]
     for stream, rows in waiting.items():
         yield _trajectory(rows, stream, False, reading)
 
 
-def _steps(reading: Reading) -> Generator[tuple[Step, Any], None, None]:
+def _parsed(reading: Reading) -> ParsedPickle:
+    file = reading.resources.enter_context(reading.open_hdf5())
+    stored = reading.datasets_in(file[_DEQUE], _DEQUE)
+    if not isinstance(stored, datasets.Hdf5Column) or stored.shape != (stored.h5.nbytes,):
+        raise FormatError(f"{reading.path} is a hickle file, but not a DI-engine buffer")
+    source = ByteSource(
+        _DEQUE, lambda: io.BufferedReader(_DatasetFile(stored), 1 << 16), stored.rows
+    )
+    return parsed_from(source, 0, reading.workspace)
+
+
+def _steps(pickle: ParsedPickle, reading: Reading) -> Iterator[tuple[Leaves, bytes | None]]:
     """Each step, and what it says of its environment."""
-    with reading.open_hdf5() as file:
-        stored = reading.datasets_in(file[_DEQUE], _DEQUE)
-        if not isinstance(stored, datasets.Hdf5Column) or stored.shape != (stored.h5.nbytes,):
-            raise FormatError(f"{reading.path} is a hickle file, but not a DI-engine buffer")
-        container = ByteSource(
-            _DEQUE, lambda: io.BufferedReader(_DatasetFile(stored), 1 << 16), stored.rows
-        )
-        with container.open() as payloads:
-
-            def fetch(payload: Payload) -> bytes:
-                payloads.seek(payload.offset)
-                return bytes(payloads.read(payload.size))
-
-            for state in Pickle(container).states("BufferedData"):
-                step, meta = arrays_in(state["data"], fetch), entries(state["meta"]) or {}
-                if type(step) is not dict:
-                    raise FormatError(f"{reading.path}: each item must be one step, as a dict")
-                reading.leave_out(*(f"meta/{name}" for name in meta if name != "env"))
-                env = array_of(meta["env"]) if "env" in meta else step.get("env_data_id")
-                yield dict(trees.walk(step)), env.tobytes() if isinstance(env, np.ndarray) else None
+    for item in plain(pickle.root, pickle.shelf):
+        data, meta = item.state["data"], entries(item.state["meta"]) or {}
+        if entries(data) is None:
+            raise FormatError(f"{reading.path}: each item must be one step, as a dict")
+        reading.leave_out(*(f"meta/{name}" for name in meta if name != "env"))
+        step = leaves_of(data, pickle.shelf)
+        env = leaves_of(meta.get("env"), pickle.shelf).get((), step.get(("env_data_id",)))
+        yield step, None if env is None else env.tobytes()
 
 
-def _trajectory(steps: list[Step], stream: int, goes_on: bool, reading: Reading) -> Trajectory:
+def _trajectory(steps: list[Leaves], stream: int, goes_on: bool, reading: Reading) -> Trajectory:
     found = trees.nest(
         (keys, _stacked(trees.path_of(keys), (step.get(keys) for step in steps)))
         for keys in {keys: None for step in steps for keys in step}

@@ -1,6 +1,7 @@
 """Dopamine's checkpoints and the DQN Replay Dataset: gzipped `.npy` rings of single frames."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +21,9 @@ from ..containers.columns import (
     values,
 )
 from ..containers.listing import files_in
-from ..containers.pickle_arrays import entries, number
-from ..containers.pickle_parser import Pickle
+from ..containers.pickles.arrays import number
+from ..containers.pickles.files import parsed_from
+from ..containers.pickles.nodes import entries
 from ..containers.raw import in_gzip
 from .common import naming
 from .common.reading import Archive, Reading, Trajectory
@@ -81,7 +83,10 @@ def _new_rows(
     if "sum_tree" in files:
         reading.note("its priorities are left out")
     if "episode_end_indices" in files:
-        slots_of_ends = entries(Pickle(in_gzip(files["episode_end_indices"])).load()) or {}
+        with ExitStack() as resources:
+            workspace = reading.workspace._replace(resources=resources)
+            pickle = parsed_from(in_gzip(files["episode_end_indices"]), 0, workspace)
+        slots_of_ends = entries(pickle.root) or {}
         ends = SparseFlags(
             "episode_end_indices", slots, sorted(map(number, slots_of_ends.values()))
         )

@@ -15,7 +15,7 @@ from ..containers import datasets, hdf5
 from ..containers.columns import Tree, episode_ends
 from ..containers.listing import natural
 from . import episodes, robomimic
-from .common import evidence, naming
+from .common import evidence, naming, tuples
 from .common.reading import Archive, Reading, Trajectories
 
 FORMATS = ("a group for each episode", "robomimic", "ManiSkill")
@@ -28,7 +28,7 @@ _COUNTS = ("total", "num_demos")  # attributes that are true only of the stored 
 def read(reading: Reading) -> Archive | None:
     root = reading.hdf5
     if root is None and reading.listing is not None:
-        root = reading.listing.arrays
+        root = None if tuples.are_members(reading.listing.arrays) else reading.listing.arrays
     if root is None or naming.roles_among(root, reading) >= {"obs", "action"}:
         return None
     others: list[str] = []

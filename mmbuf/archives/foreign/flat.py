@@ -8,7 +8,7 @@ from functools import partial
 from ...errors import FormatError
 from ..containers.columns import Column, Tree, each
 from ..containers.datasets import decoded
-from .common import axes, edges, evidence, naming, rings
+from .common import axes, edges, evidence, naming, rings, tuples
 from .common.end_flags import with_standard_flags
 from .common.reading import Archive, Reading, Trajectory
 
@@ -50,6 +50,7 @@ def describe(found: Tree, reading: Reading) -> Trajectory:
 
 
 def _standard_fields(found: Tree, reading: Reading, needs_action: bool = True) -> Tree:
+    found = tuples.named(found, reading)
     fields = naming.standard_fields(found, reading)
     is_told = reading.renamed or "obs" in reading.options.roles or not needs_action
     if "obs" not in fields or not ("action" in fields or is_told):

@@ -3,8 +3,9 @@
 from typing import Any
 
 from ...fields import trees
-from ..containers.columns import Column, Tree, but_not, of_environment, ring
-from ..containers.pickle_arrays import class_name, entries, number
+from ..containers.columns import Tree, but_not, of_environment, ring
+from ..containers.pickles.arrays import number
+from ..containers.pickles.nodes import StoredArray, class_name, entries
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 
@@ -50,12 +51,12 @@ def _fields(state: dict[Any, Any], slots: int, envs: int, reading: Reading) -> T
     for name, node in state.items():
         if name in _FIELDS and node is not None:
             fields[_FIELDS[name]] = reading.pickled_arrays_in(node, name)
-        elif class_name(node) in ("_reconstruct", "_frombuffer") and str(name)[:1] != "_":
-            extra = reading.pickled_arrays_in(node, name)
-            if isinstance(extra, Column) and extra.shape[:2] == (slots, envs):
-                fields[name] = extra
-            else:
-                reading.leave_out(name)
+        elif str(name).startswith("_"):
+            continue
+        elif type(node) is StoredArray and node.shape[:2] == (slots, envs):
+            fields[name] = reading.pickled_arrays_in(node, name)
+        elif (type(node) is StoredArray and node.shape) or class_name(node) == "_reconstruct":
+            reading.leave_out(name)
     fields = naming.per_step(fields, slots, reading)
     for _, column in trees.walk(fields):
         if column.shape[1:2] != (envs,):

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..containers.columns import Column, Tree, but_not, ring, values
-from ..containers.pickle_arrays import entries, number
+from ..containers.pickles.arrays import number
+from ..containers.pickles.nodes import entries
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 

@@ -1,16 +1,11 @@
-"""TorchRL's `dumps`: a `.memmap` file for each key, and a `meta.json` in each folder."""
-
-import json
-from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
+"""TorchRL's `dumps`, and its steps in any container, with each one's outcome under `next`."""
 
 from ...errors import FormatError
-from ...fields import dtypes, trees
+from ...fields import trees
 from ...fields.roles import STEP_FIELDS
-from ...fields.schema import MAX_DEPTH
 from ..containers.columns import Column, Tree, but_not, of_environment, ring
-from ..containers.raw import RawArray, in_file
+from ..containers.tensordicts import columns_in, json_in
+from . import flat
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 
@@ -19,11 +14,11 @@ def read(reading: Reading) -> Archive | None:
     storage, writer = reading.path / "storage", reading.path / "writer" / "metadata.json"
     if not (storage / "storage_metadata.json").is_file():
         return None
-    held = _json(storage / "storage_metadata.json")
+    held = json_in(storage / "storage_metadata.json")
     if held["is_pytree"]:
         raise FormatError(f"{reading.path} is a TorchRL buffer of a pytree, and not a TensorDict")
-    shape, length = _json(storage / "meta.json")["shape"], held["len"]
-    written = _json(writer) if writer.is_file() else {}
+    shape, length = json_in(storage / "meta.json")["shape"], held["len"]
+    written = json_in(writer) if writer.is_file() else {}
     slots, envs = shape[0], shape[1] if len(shape) > 1 else 1
     rows, cursor = length // envs, written.get("cursor")
     is_full = rows == slots
@@ -38,7 +33,7 @@ def read(reading: Reading) -> Archive | None:
         reading.note("its writer has no cursor, so the order of its rows is unknown")
     if any((reading.path / "sampler").glob("*.memmap")):
         reading.note("its priorities are left out")
-    found = _columns(storage, "", 0)
+    found = columns_in(storage)
     found.pop("index", None)
     fields = naming.per_step(_fields(found, reading), slots, reading)
     oldest = (cursor or 0) if is_full else 0
@@ -54,6 +49,17 @@ def read(reading: Reading) -> Archive | None:
             yield Trajectory(naming.done_as_terminated(own), rows, env, ends, is_wrapped=is_full)
 
     return Archive("TorchRL", trajectories)
+
+
+def read_steps(reading: Reading) -> Archive | None:
+    """A rollout that was saved on its own."""
+    found = dict(reading.listing.arrays) if reading.listing else {}
+    if not ("action" in found and type(found.get("next")) is dict and "done" in found["next"]):
+        return None
+    fields = _fields(found | {"next": dict(found["next"])}, reading)
+    if fields.keys() >= {"terminated", "truncated"}:
+        del fields["done"]
+    return Archive.of("TorchRL steps", flat.trajectories(fields, reading))
 
 
 def _fields(found: Tree, reading: Reading) -> Tree:
@@ -83,36 +89,3 @@ def _fields(found: Tree, reading: Reading) -> Tree:
         others["next"] = unmirrored
     reading.leave_out(*(name for name in others if name in fields))
     return fields | {name: others[name] for name in others if name not in fields} | outcome
-
-
-def _columns(folder: Path, prefix: str, depth: int) -> Tree:
-    """Keys are looked up among the folder's entries, so none can lead out of it."""
-    if depth >= MAX_DEPTH:
-        raise ValueError(f"{prefix} is nested too deep")
-    entries = {name: path for path in folder.iterdir() for name in (unquote(path.name), path.name)}
-    found: Tree = {}
-    for key, entry in _json(folder / "meta.json").items():
-        name = prefix + key
-        if type(entry) is not dict:
-            continue
-        if entry.get("type") == "TensorDict":
-            found[key] = _columns(_entry(entries, key, name), f"{name}/", depth + 1)
-        elif "dtype" in entry and not entry.get("is_nested"):
-            dtype = dtypes.decode(entry["dtype"].removeprefix("torch."))
-            file = in_file(_entry(entries, f"{key}.memmap", name))
-            found[key] = RawArray(name, tuple(entry["shape"]), dtype, file)
-        else:
-            found[key] = Column(name)
-    return found
-
-
-def _entry(entries: dict[str, Path], file_name: str, name: str) -> Path:
-    if file_name not in entries:
-        raise ValueError(f"the file for {name} is missing")
-    return entries[file_name]
-
-
-def _json(path: Path) -> Any:
-    if not path.is_file():
-        raise ValueError(f"{path} is missing")
-    return json.loads(path.read_bytes())

@@ -13,8 +13,10 @@ import numpy as np
 from ...errors import FormatError, damaged
 from ..containers import hdf5
 from ..containers.hdf5_reader import read_rows
-from ..containers.pickle_arrays import entries
-from ..containers.pickle_parser import Pickle, PickledName, StandIn, operations
+from ..containers.pickles.nodes import PickledName, StandIn, entries
+from ..containers.pickles.opcodes import operations
+from ..containers.pickles.parser import parse
+from ..containers.pickles.shelf import Shelf
 from ..containers.raw import in_file
 from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, spans
 from .embedded import CLASSES, Unpacker
@@ -134,12 +136,16 @@ class SnapshotSource(ExportSource):
 
 
 def _version(path: Path) -> int:
-    rows = (entries(Pickle(in_file(path)).load()) or {}).get("rows")
+    with ExitStack() as resources:
+        shelf = Shelf(in_file(path), MemoryPlan.within(0, None), resources)
+        rows = (entries(parse(shelf, keeps_lists=False)) or {}).get("rows")
     if type(rows) is not StandIn or rows.maker not in _MAKERS:
         raise FormatError(f"{path} holds a buffer inside another object; pickle it on its own")
     return int(rows.arguments[0])
 
 
 def _pieces(path: Path) -> Iterator[int]:
-    steps = itertools.dropwhile(lambda step: step[0] != pickle.REDUCE, operations(in_file(path), 0))
-    return (piece for code, piece in steps if code in _INTEGERS)
+    with path.open("rb") as file:
+        steps = operations(file, path.stat().st_size)
+        steps = itertools.dropwhile(lambda step: step[0] != pickle.REDUCE, steps)
+        yield from (piece for code, piece in steps if code in _INTEGERS)

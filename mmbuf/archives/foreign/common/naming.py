@@ -1,12 +1,19 @@
 """Telling from their names which arrays are the observations, the actions and so on."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from ....errors import FormatError, SchemaError
 from ....fields import trees
-from ....fields.roles import END_FLAGS, NEXT_FORMS, OBSERVATIONS, SPELLINGS, STEMS, plain
+from ....fields.roles import (
+    END_FLAGS,
+    NEXT_FORMS,
+    OBSERVATIONS,
+    SPELLINGS,
+    STEMS,
+    plain,
+    without_fillers,
+)
 from ...containers.columns import Column, Tree, inverted
 from ...selection import branch_at, placed, split_off
 from . import evidence
@@ -15,21 +22,6 @@ from .reading import Reading
 STANDARD = ("obs", "next_obs", "action", "reward", *END_FLAGS)
 
 _LISTED = 30
-# Words around a name that say nothing of its meaning, as in `self._obs_buf` or `state_memory`.
-_FILLERS = {
-    "",
-    "self",
-    "all",
-    "buf",
-    "buffer",
-    "memory",
-    "mem",
-    "batch",
-    "list",
-    "array",
-    "arr",
-    "t",
-}
 
 
 def translated(found: Tree, names: Mapping[str, str]) -> Tree:
@@ -270,11 +262,10 @@ def _by_spelling(names: Collection[str]) -> tuple[dict[str, list[str]], dict[str
     bare: dict[str, list[str]] = {}
     for name in names:
         is_primed = name[-1:] in ("_", "'") and name[:-1] in names
-        words = [word for word in re.split(r"[\s_.-]", name.lower()) if word not in _FILLERS]
         if is_primed:
             exact.setdefault(f"next{plain(name[:-1])}", []).append(name)
-        elif name.startswith("_") or "".join(words) != plain(name):
-            bare.setdefault("".join(words), []).append(name)
+        elif name.startswith("_") or without_fillers(name) != plain(name):
+            bare.setdefault(without_fillers(name), []).append(name)
         else:
             exact.setdefault(plain(name), []).append(name)
     return exact, bare

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import h5py
 
-from ...containers import datasets, list_arrays, npy
+from ...containers import datasets, list_arrays, pickles
 from ...containers.columns import Column, Tree
 from ...containers.hdf5 import read_errors
 from ...containers.listing import Listing, Workspace, head
-from ...containers.pickle_arrays import HEADS, columns_in
-from ...containers.pickle_parser import Pickle
-from ...containers.raw import in_file
+from ...containers.pickles.files import ParsedPickle, parsed
+from ...containers.pickles.groups import unpacked
 from ...selection import ReadOptions
 from ...source import MemoryPlan
 
@@ -36,12 +35,15 @@ class Reading:
         self.inferences: dict[str, None] = {}  # what was taken for what, for `mmbuf info`
         self.attributes: dict[str, Any] = {}  # JSON values that describe the whole archive
         self.resources = ExitStack()  # It is closed with the source.
+        self.workspace = Workspace(options, plan, self.resources)
         self._first_look = ExitStack()
 
     @cached_property
     def listing(self) -> Listing | None:
         """The path's arrays, which can be read for as long as the source is open."""
-        return list_arrays(self.path, Workspace(self.options, self.plan, self.resources))
+        if self._pickle:  # It is slow to parse, and the first look has done that.
+            return pickles.listing_of(self._pickle, self.workspace)
+        return list_arrays(self.path, self.workspace)
 
     @contextmanager
     def trial(self, path: Path) -> Iterator["Reading"]:
@@ -67,11 +69,16 @@ class Reading:
 
     @cached_property
     def npz(self) -> Tree | None:
-        return npy.members(self.path) if self.head.startswith(b"PK") else None
+        listing = self.listing if self.head.startswith(b"PK") and not self._pickle else None
+        return listing.arrays if listing and listing.kind == ".npz" else None
+
+    @property
+    def pickled(self) -> Any:
+        return self._pickle and self._pickle.root
 
     @cached_property
-    def pickled(self) -> Any:
-        return Pickle(in_file(self.path)).load() if self.head.startswith(HEADS) else None
+    def _pickle(self) -> ParsedPickle | None:
+        return parsed(self.path, self.workspace)
 
     def has(self, *names: str) -> bool:
         """Whether it is an HDF5 file with all of these."""
@@ -86,7 +93,9 @@ class Reading:
 
     def pickled_arrays_in(self, node: Any, name: str = "") -> Any:
         """The same for a part of `pickled`."""
-        return columns_in(node, in_file(self.path), name)
+        return self._pickle and unpacked(
+            pickles.columns_in(self._pickle, node, name, self.workspace)
+        )
 
     def leave_out(self, *names: str) -> None:
         self.left_out.update(dict.fromkeys(names))

@@ -9,7 +9,10 @@ from . import evidence, naming
 from .reading import Reading
 
 _CURSORS = ("cursor", "ptr", "pointer", "memcntr", "nextidx", "writeidx", "writeindex", "insertidx")
-_MAYBE_CURSORS = ("pos", "position", "idx", "index", "top", "head", "counter", "count", "cntr")
+_MAYBE_CURSORS = (
+    *("pos", "position", "idx", "index", "top", "head", "counter", "count", "cntr"),
+    *("write", "datapointer"),
+)
 _SIZES = ("size", "currentsize", "cursize", "realsize", "filled", "len", "length", "nentries")
 _SIZES_TOO = ("numentries", "nstored", "numinbuffer", "numstored", "nsamples", "numsamples")
 _BLANK_BYTES = 1 << 22  # After so many, the rest is taken for blank: a file may declare terabytes.
