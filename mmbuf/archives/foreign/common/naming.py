@@ -1,5 +1,6 @@
 """Telling from their names which arrays are the observations, the actions and so on."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
