@@ -106,9 +106,10 @@ def test_each_row_has_its_own_frame(tmp_path, version, coding):
     assert read.format == f"LeRobot {version}"
     assert read.notes == f"{tmp_path}: its frames take 2.14 MB once decoded"
     assert_frames(read.rows["obs"]["images"]["top"])
-    for name in ("obs", "next_obs"):
-        assert_same(read.rows[name]["state"], expected[name])
-    for name in ("action", "_first", "_has_next"):
+    assert_same(read.rows["obs"]["state"], expected["obs"])
+    assert_same(read.rows["truncated"], ends(ROWS))
+    assert read.rows["_has_next"].all()  # so that each episode's last row is drawn too
+    for name in ("action", "_first"):
         assert_same(read.rows[name], expected[name])
 
 

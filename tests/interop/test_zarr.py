@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zarr
 from helpers import assert_same
-from helpers.rollouts import Read, ends, marked, rollout, without, without_finals
+from helpers.rollouts import Read, ends, marked, rollout, without
 
 import mmbuf
 from mmbuf import errors
@@ -34,11 +34,6 @@ def write(path, tree, version=2, **options):
 
 def demonstrations(**data):
     return {"data": data, "meta": {"episode_ends": np.flatnonzero(ends(ROWS)) + 1}}
-
-
-def expected(obs, following):
-    rows = without_finals(ROWS | {"obs": obs, "next_obs": following})
-    return without(rows, "reward", "terminated", "truncated")
 
 
 def zipped(store, with_folder=False):
@@ -68,9 +63,8 @@ def test_diffusion_policy(tmp_path):
     tree = demonstrations(img=IMAGES, state=ROWS["obs"], action=ROWS["action"])
     found = Read(write(tmp_path / "x.zarr", tree))
     obs = {"img": IMAGES, "state": ROWS["obs"]}
-    assert_same(
-        found.rows, expected(obs, {"img": np.roll(IMAGES, -1, 0), "state": ROWS["next_obs"]})
-    )
+    expected = without(marked(ROWS), "next_obs", "reward", "terminated")
+    assert_same(found.rows, expected | {"obs": obs, "truncated": ends(ROWS)})
     assert (found.format, found.notes) == ("Diffusion Policy", "")
 
 

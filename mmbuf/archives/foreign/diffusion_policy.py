@@ -6,6 +6,7 @@ from ..containers.columns import Column, Tree
 from . import flat
 from .common import naming
 from .common.reading import Archive, Reading
+from .episodes import as_demonstration
 
 _OTHER_ROLES = {name for role, names in SPELLINGS.items() if role != "obs" for name in names}
 # Beside one of these, the file itself says what the observation is.
@@ -21,7 +22,8 @@ def read(reading: Reading) -> Archive | None:
         return None
     reading.attributes |= listing.attributes
     found |= _with_observation(data, reading)
-    return Archive.of("Diffusion Policy", flat.trajectories(found, reading, needs_action=False))
+    described = flat.trajectories(found, reading, needs_action=False)
+    return Archive.of("Diffusion Policy", (as_demonstration(each, reading) for each in described))
 
 
 def _with_observation(data: Tree, reading: Reading) -> Tree:

@@ -82,6 +82,8 @@ def as_demonstration(trajectory: Trajectory, reading: Reading) -> Trajectory:
         return trajectory
     if "truncated" not in fields and options.max_episode_steps is None:
         last: Column = SparseFlags("the last step", rows, [rows - 1])
+        if trajectory.ends is not None:
+            last = flags(np.logical_or, last, trajectory.ends)
         if is_lone_flag(terminated := fields.get("terminated")):
             last = but_not(last, terminated)
         fields = fields | {"truncated": last}

@@ -20,6 +20,7 @@ from ..containers.listing import Workspace, files_in
 from ..containers.video import Clip, VideoFrames
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
+from .episodes import as_demonstration
 
 _INFO = "meta/info.json"
 _FIELDS = {
@@ -133,7 +134,7 @@ class _DataSet:
         if "next.done" in fields and "next.terminated" not in found:
             reading.infer("next.done gives an end flag only in an episode's last frame")
         fields = naming.per_step(fields, rows, reading, (), path.name)
-        return Trajectory(fields, rows, ends=last, knows_episodes=True)
+        return as_demonstration(Trajectory(fields, rows, ends=last, knows_episodes=True), reading)
 
     def _decoded(self, column: Column) -> Column:
         if (frames := decoded(column, self._reading.plan)) is column:
