@@ -171,7 +171,7 @@ def test_without_its_videos_or_pyav_the_other_fields_are_read(tmp_path, monkeypa
         Read(tmp_path)
     read = Read(tmp_path, fields=re.findall(r"--fields (.*)\)", str(caught.value))[0].split(","))
     assert not read.notes
-    assert_same(read.rows["next_obs"], {"state": without_finals(ROWS)["next_obs"]})
+    assert_same(read.rows["obs"], {"state": ROWS["obs"]})
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,8 @@ class _DataSet:
         """The error for a camera that cannot be read, with the fields that can."""
         places = (keys for name, keys in self._places.items() if name not in self._cameras)
         paths = [trees.path_of(keys) for keys in places if keys[0] in ("obs", "action", "reward")]
-        paths += [f"next_{path}" for path in paths if path.startswith("obs")]
+        if "reward" in paths:
+            paths += [f"next_{path}" for path in paths if path.startswith("obs")]
         return FormatError(
             f"{why}; to do without cameras, give fields (--fields {','.join(paths)})"
         )
