@@ -1,7 +1,9 @@
-"""Converting archives of 0.5 and 5 GB to HDF5 with memory="128MB"; and reading gzip HDF5"""
+"""Converting archives of two sizes to HDF5 with memory="128MB"; and reading gzip HDF5"""
 
+import json
 import multiprocessing
 import pickle
+import shutil
 import time
 import warnings
 import zipfile
@@ -36,37 +38,40 @@ _MOST_SLOWDOWN = 1.5  # of the time for each byte, that still counts as linear
 
 def run(folder: Path, scale: float) -> None:
     require_disk(folder, 3 * 5e9 * scale)
-    for kind in _WRITERS:
-        _WRITERS[kind](folder / "warm-up", 2 * _ENVS)
+    for kind, (write, suffix, least) in _KINDS.items():
+        (own := folder / "kind").mkdir()
+        write(own / f"warm-up{suffix}", 2 * _ENVS)
         paces = []
-        for size in (0.5e9 * scale, 5e9 * scale):
-            rows = int(size / _ROW_BYTES) // _ENVS * _ENVS
-            _WRITERS[kind](folder / "source", rows)
+        for size in (least * scale, 10 * least * scale):
+            rows, source = int(size / _ROW_BYTES) // _ENVS * _ENVS, own / f"{size:.0f}{suffix}"
+            write(source, rows)
             if kind == "D4RL" and not paces:
-                _compare_reading(folder / "source")
-            make_cold(folder)
+                _compare_reading(source)
+            make_cold(own)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                growth, seconds = process.submit(_measure, folder, rows).result()
+                growth, seconds = process.submit(_measure, source, rows).result()
             paces.append(seconds / size)
             print(
-                f"  {kind:18}{size / 1e9:4g} GB{seconds:7.1f} s{growth / 1e6:7.1f} MB"
+                f"  {kind:18}{size / 1e9:5g} GB{seconds:7.1f} s{growth / 1e6:7.1f} MB"
                 f"  target {BUDGET / 1e6:.0f} MB {verdict(growth <= BUDGET)}",
                 flush=True,
             )
-            (folder / "target.h5").unlink()
+        shutil.rmtree(own)
         ratio = paces[1] / paces[0]
         print(f"  {'':18}{ratio:.2f}x the time for each byte; {verdict(ratio <= _MOST_SLOWDOWN)}")
 
 
-def _measure(folder: Path, rows: int) -> tuple[int, float]:
+def _measure(source: Path, rows: int) -> tuple[int, float]:
     warnings.simplefilter("ignore")
-    mmbuf.convert(folder / "warm-up", folder / "target.h5")  # Memory counts from after compilation.
-    (folder / "target.h5").unlink()
+    target = source.with_name("target.h5")
+    mmbuf.convert(source.with_stem("warm-up"), target)  # Memory counts from after compilation.
+    target.unlink()
     meter, start = PeakMemory(), time.perf_counter()
-    mmbuf.convert(folder / "source", folder / "target.h5", memory=BUDGET)
+    mmbuf.convert(source, target, memory=BUDGET)
     result = meter.growth(), time.perf_counter() - start
-    with h5py.File(folder / "target.h5") as file:
+    with h5py.File(target) as file:
         np.testing.assert_array_equal(np.sort(file["rewards"]), np.arange(rows))
+    target.unlink()
     return result
 
 
@@ -122,6 +127,65 @@ def _write_sb3(path: Path, rows: int) -> None:
     _remove_maps(path)
 
 
+def _write_tuples(path: Path, rows: int) -> None:
+    names = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+    steps = []
+    for piece in pieces(_SHAPES, rows, _PIECE_ROWS):
+        steps += zip(*(piece[name] for name in names), strict=True)
+    with path.open("wb") as file:
+        pickle.dump(steps, file)
+
+
+def _write_torch(path: Path, rows: int) -> None:
+    import torch
+
+    torch.save({name: torch.from_numpy(each) for name, each in _mapped(path, rows).items()}, path)
+    _remove_maps(path)
+
+
+def _write_csv(path: Path, rows: int) -> None:
+    [like] = pieces(_SHAPES, 1, 1)
+    names = [
+        f"{name}_{at}" if array.ndim > 1 else name
+        for name, array in like.items()
+        for at in range(array.size)
+    ]
+    with path.open("w") as file:
+        print(*names, sep=",", file=file)
+        for piece in pieces(_SHAPES, rows, _PIECE_ROWS):
+            np.savetxt(file, np.column_stack(list(piece.values())), "%.8g", ",")
+
+
+def _write_json_lines(path: Path, rows: int) -> None:
+    with path.open("w") as file:
+        for piece in pieces(_SHAPES, rows, _PIECE_ROWS):
+            for step in zip(*(array.tolist() for array in piece.values()), strict=True):
+                print(json.dumps(dict(zip(piece, step, strict=True))), file=file)
+
+
+def _write_parquet(path: Path, rows: int) -> None:
+    import pyarrow.parquet
+
+    parts = [
+        pyarrow.table({name: list(array) for name, array in piece.items()})
+        for piece in pieces(_SHAPES, rows, _PIECE_ROWS)
+    ]
+    pyarrow.parquet.write_table(pyarrow.concat_tables(parts), path)
+
+
+def _write_zarr(path: Path, rows: int) -> None:
+    import zarr
+
+    zarr.save_group(str(path), **_mapped(path, rows))
+    _remove_maps(path)
+
+
+def _write_episode_files(path: Path, rows: int) -> None:
+    path.mkdir()
+    for number, piece in enumerate(pieces(_SHAPES, rows, 1000)):
+        np.savez(path / f"episode_{number}.npz", **piece)
+
+
 def _mapped(path: Path, rows: int) -> dict[str, np.ndarray]:
     """The transitions in files, so that making an archive needs no more memory than reading it."""
     arrays = {
@@ -139,4 +203,16 @@ def _remove_maps(path: Path) -> None:
         file.unlink()
 
 
-_WRITERS = {"D4RL": _write_d4rl, ".npz": _write_npz, "Stable-Baselines3": _write_sb3}
+# For each: its writer, its suffix, and the bytes of the transitions at the smaller size.
+_KINDS = {
+    "D4RL": (_write_d4rl, ".hdf5", 0.5e9),
+    ".npz": (_write_npz, ".npz", 0.5e9),
+    "Stable-Baselines3": (_write_sb3, ".pkl", 0.5e9),
+    "Pickled tuples": (_write_tuples, ".pkl", 0.1e9),
+    "torch.save": (_write_torch, ".pt", 0.1e9),
+    "Parquet": (_write_parquet, ".parquet", 0.1e9),
+    "Zarr": (_write_zarr, ".zarr", 0.1e9),
+    "Episodes as .npz": (_write_episode_files, "", 0.1e9),
+    "CSV": (_write_csv, ".csv", 0.02e9),
+    "JSON Lines": (_write_json_lines, ".jsonl", 0.02e9),
+}
