@@ -95,6 +95,8 @@ def test_data_frames(tmp_path, protocol):
         table.columns = table.columns.astype(pd.StringDtype(storage))
     for content in [
         *named,
+        frame(ROWS).copy().iloc[:, ::-1],
+        pd.DataFrame(ROWS["obs"].copy()).add_prefix("obs_").join(frame(without(ROWS, "obs"))),
         frame(ROWS).assign(kind=pd.Categorical(["a"] * 16)),
         pd.concat([frame(ROWS)[:5], frame(ROWS)[5:]]),
         pd.DataFrame(steps(), columns=FIELDS).astype({"reward": "float32"}),

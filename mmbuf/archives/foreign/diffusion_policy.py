@@ -14,6 +14,8 @@ _OBSERVATIONS = {*OBSERVATIONS[0], *(form.format(stem) for form in NEXT_FORMS fo
 
 
 def read(reading: Reading) -> Archive | None:
+    if reading.pickled is not None:  # torch's zip files may have too many members to list.
+        return None
     if not zarr_stores.is_store(reading.path) or (listing := reading.listing) is None:
         return None
     found = dict(listing.arrays)

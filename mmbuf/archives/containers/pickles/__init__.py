@@ -13,16 +13,17 @@ from typing import Any
 import numpy as np
 
 from ....fields.schema import MAX_DEPTH, MAX_LEAVES
-from ..columns import Column, InMemory
+from ..columns import Column, InMemory, Tree
 from ..listing import Listing, Workspace, natural
 from ..spool import Spool
-from ..tables import joined
+from ..tables import fields_of, joined
 from . import arrays
 from .files import ParsedPickle, parsed
 from .groups import Group, laid_out
 from .lists import ListReader
 from .nodes import StoredArray, class_name
 from .rows import NUMBERS
+from .shelf import Shelf
 from .values import SEQUENCES, PickledTable, plain
 
 _EPISODE = re.compile(r"(?i)(ep|episode|traj|trajectory|demo|rollout|path)[ _-]?[0-9]+")
@@ -69,9 +70,18 @@ def columns_in(pickle: ParsedPickle, node: Any, name: str, workspace: Workspace)
             for key, child in node.items()
             if type(key) in (str, int)
         }
-        return joined(tree) if type(node) is PickledTable else tree
+        return _table(tree, node, shelf) if type(node) is PickledTable else tree
 
     return visit(node, name, 0)
+
+
+def _table(columns: Tree, nodes: PickledTable, shelf: Shelf) -> Tree:
+    """A vector is read from its block at once, and not column by column."""
+    table = joined(columns)
+    for name, parts in fields_of(columns).items():
+        if len(parts) > 1 and (vector := arrays.side_by_side([nodes[part] for part in parts])):
+            table[name] = arrays.column(vector, name, shelf)
+    return table
 
 
 def _is_numbered_list(members: dict[Any, Any]) -> bool:

@@ -4,6 +4,7 @@ import codecs
 import math
 import re
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,19 @@ def rows_of(array: StoredArray, start: int, stop: int, axis: int = 0) -> StoredA
 def row_of(array: StoredArray, index: int) -> StoredArray:
     row = rows_of(array, index, index + 1)
     return row._replace(shape=row.shape[1:], strides=_strides_of(row)[1:])
+
+
+def side_by_side(parts: list[Any]) -> StoredArray | None:
+    """One view with these as its columns, if they are alike and evenly spaced."""
+    if not all(type(part) is StoredArray and type(part.data) is Payload for part in parts):
+        return None
+    kinds = {(part.shape, part.dtype, _strides_of(part), part.data.is_in_scratch) for part in parts}
+    step, *others = {later.data.offset - part.data.offset for part, later in pairwise(parts)}
+    if len(kinds) > 1 or others or step < 0:
+        return None
+    shape, dtype, data, _ = parts[0]
+    whole = data._replace(size=data.size + step * len(parts))
+    return StoredArray((*shape, len(parts)), dtype, whole, (*_strides_of(parts[0]), step))
 
 
 def bytes_in(array: StoredArray) -> int:
