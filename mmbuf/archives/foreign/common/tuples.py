@@ -36,8 +36,11 @@ def named(found: Tree, reading: Reading) -> Tree:
     others = [key for key in found if key not in numbers]
     if are_members(found) and "obs" not in naming.roles_among(others, reading):
         names = _Members({number: found[number] for number in numbers}, reading).names()
-        for number, name in names.items():
-            reading.infer(f"member {number} of each tuple is {name}")
+        if names:
+            members = ", ".join(
+                f"{number}={names[number]}" for number in numbers if number in names
+            )
+            reading.infer(f"by their order, shapes and values, its tuples have {members}")
         found = naming.translated(found, names)
         if "not_done" in found and "done" in found:  # A mask goes on through a timeout.
             found["terminated"] = inverted(found.pop("not_done"))
