@@ -329,3 +329,32 @@ def test_v_d4rl_shards_which_may_part_an_episode(tmp_path, edges):
         path = write_hdf5(tmp_path / f"shard_{number}.hdf5", cut(steps, start, stop))
     read = Read(tmp_path if edges else path)
     assert_same(read.rows, marked(ROWS) | {"discount": 1.0 - ROWS["terminated"]})
+
+
+def shards(rows, size):
+    return [cut(rows, at, at + size) for at in range(0, len(rows["action"]), size)]
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"),
+    [("rollout_{}", ()), ("log{}", ("next_obs",)), ("{}", ("next_obs", "terminated", "truncated"))],
+)
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_shards_of_one_run_read_as_the_whole_would(tmp_path, name, dropped, is_folder):
+    rows = without(rollout((3, 11, 2)), *dropped)
+    if "terminated" in dropped:
+        rows["episode_id"] = np.repeat([0, 1, 2], (3, 11, 2))
+    parts = {name.format(number): own for number, own in enumerate(shards(rows, 5))}
+    for stem, own in parts.items():
+        save(tmp_path / "parts" / f"{stem}.npz", own)
+    path = tmp_path / "parts" if is_folder else write_hdf5(tmp_path / "x.h5", parts)
+    read = Read(path, axes="steps")
+    assert_same(read.rows, Read(save(tmp_path / "whole.npz", rows)).rows)
+
+
+@pytest.mark.parametrize(("name", "dropped"), [("chunk{}", ()), ("seed{}", ("next_obs",))])
+def test_an_unfinished_episode_does_not_lead_into_another_run(tmp_path, name, dropped):
+    for number in range(2):
+        own = cut(rollout((3, 4), 50 * number), 0, 5)
+        save(tmp_path / f"{name.format(number)}.npz", without(own, *dropped))
+    assert np.flatnonzero(Read(tmp_path).rows["_first"]).tolist() == [0, 3, 5, 8]

@@ -16,7 +16,7 @@ from ...fields import trees
 from ...fields.schema import MAX_DEPTH
 from ..containers.listing import natural
 from ..streams import agreed
-from . import dreamer, episode_groups, episodes, vd4rl
+from . import dreamer, episode_groups, episodes, seams, vd4rl
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories
 
@@ -72,9 +72,9 @@ def read(reading: Reading, libraries: Formats) -> Archive | None:
     formats = ", ".join(sorted({sample.format for sample in samples.values()}))
     if formats == vd4rl.FORMAT:
         return vd4rl.archive(chosen, reading)
-    reading.infer("each file ends an episode, and they are in the order of their names")
+    reading.infer("the files are read in the order of their names")
     format = formats if formats == "ALOHA" else f"folder of episodes ({formats})"
-    return Archive(format, lambda: _episodes(chosen, libraries, reading))
+    return Archive(format, lambda: seams.joined(_episodes(chosen, libraries, reading), reading))
 
 
 def _files(folder: Path, prefix: str, seen: set[Path], reading: Reading) -> Iterator[str]:

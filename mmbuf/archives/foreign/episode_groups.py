@@ -14,7 +14,7 @@ from ...fields.schema import MAX_DEPTH
 from ..containers import datasets, hdf5
 from ..containers.columns import Tree, episode_ends
 from ..containers.listing import natural
-from . import episodes, robomimic
+from . import episodes, robomimic, seams
 from .common import evidence, naming, tuples
 from .common.reading import Archive, Reading, Trajectories
 
@@ -54,7 +54,7 @@ def read(reading: Reading) -> Archive | None:
         reading.attributes |= reading.listing.attributes
     formats = (robomimic.format_of(path, _at(root, path), reading) for path in paths)
     format = next(filter(None, formats), FORMATS[0])
-    reading.infer("each group ends an episode, and they are in the order of their names")
+    reading.infer("the groups are read in the order of their names")
 
     def trajectories() -> Trajectories:
         if not is_hdf5:
@@ -63,7 +63,7 @@ def read(reading: Reading) -> Archive | None:
         with reading.open_hdf5() as file:
             yield from _episodes(file, paths, reading)
 
-    return Archive(format, trajectories)
+    return Archive(format, lambda: seams.joined(trajectories(), reading))
 
 
 def _groups(node: Any, prefix: str, reading: Reading, others: list[str]) -> Iterator[str]:

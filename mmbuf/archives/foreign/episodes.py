@@ -17,15 +17,21 @@ from . import flat
 from .common import evidence, naming
 from .common.reading import Reading, Trajectory
 
-_WORDS = "demo|demonstration|ep|eps|episode|traj|trajectory|rollout|trial|game|path"
+_WORDS = "demo|demonstration|ep|eps|episode|traj|trajectory|trial|game|path"
 _STAMP = r"^\d[\d\W_t]*$|^[\da-f-]{8,}$"  # a number, a time or a UUID
-_EPISODE = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])|{_STAMP}")
+_WHOLE = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])")
+_EPISODE = re.compile(rf"(?<![a-z])({_WORDS}|rollout)(?![a-z])|{_STAMP}")
 _AGENT = re.compile(r"(agent|player|adversary)[\W_]*\d+")
 _ALOHA_STORAGE = ("sim", "compress", "compress_len")  # A JPEG frame shows its own end.
 
 
 def is_named_as_one(name: str) -> bool:
     return bool(_EPISODE.search(name.lower()))
+
+
+def is_named_as_whole(name: str) -> bool:
+    """A bare number may also be a shard's, and a rollout may be a fixed number of steps."""
+    return bool(_WHOLE.search(name.lower()))
 
 
 def is_named_as_agent(name: str) -> bool:

@@ -10,17 +10,15 @@ from ..containers.columns import (
     BOOL,
     Column,
     Derived,
-    InMemory,
     Joined,
     Tree,
     but_not,
     cut,
-    each,
     flags,
-    scan,
 )
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
+from .seams import loaded
 
 FORMAT = "V-D4RL"
 
@@ -55,18 +53,9 @@ def _shards(names: list[str], reading: Reading) -> Trajectories:
             if not rows:
                 continue
             if before is not None:
-                yield _steps(_seam(before, _row(found, 0, shard)), goes_on=True)
+                yield _steps(_seam(before, loaded(found, 0, 1, shard)), goes_on=True)
             yield _steps(found, goes_on=name != names[-1])
-            before = _row(found, rows - 1, shard)
-
-
-def _row(found: Tree, row: int, reading: Reading) -> Tree:
-    def loaded(column: Column) -> Column:
-        [[array]] = scan([cut(column, row, row + 1)], reading.plan)
-        return InMemory(column.name, array)
-
-    own: Tree = each(found, loaded)
-    return own
+            before = loaded(found, rows - 1, rows, shard)
 
 
 def _seam(before: Tree, after: Tree) -> Tree:

@@ -41,9 +41,9 @@ _STARTS = [
     *_of_episodes("starts", "start", "startidx", "startindices", "offsets", "begins"),
     *("starts", "startindices", "isfirst", "first", "firsts", "newepisode"),
 ]
-_NUMBERS = _of_episodes("index", "id", "ids", "idx", "indices", "number", "num", "no", "")
-_STEPS = [*_of_episodes("step", "steps", "timestep"), "frameindex", "stepindex", "stepidx"]
-_STEPS += ["step", "steps", "timestep", "timesteps", "t"]
+NUMBERS = _of_episodes("index", "id", "ids", "idx", "indices", "number", "num", "no", "")
+STEPS = [*_of_episodes("step", "steps", "timestep"), "frameindex", "stepindex", "stepidx"]
+STEPS += ["step", "steps", "timestep", "timesteps", "t"]
 
 
 def take_ends(fields: Tree, rows: int, reading: Reading) -> tuple[Tree, Column | None]:
@@ -59,7 +59,7 @@ def take_ends(fields: Tree, rows: int, reading: Reading) -> tuple[Tree, Column |
         if column is not None and (ends := read(column, fields, rows, reading)) is not None:
             reading.infer(f"the episodes are those of {column.name}")
             return naming.used_up(fields, column, reading), ends
-    for spellings, count in (_NUMBERS, _by_numbers), (_STEPS, _by_steps):
+    for spellings, count in (NUMBERS, _by_numbers), (STEPS, _by_steps):
         column = naming.find(fields, spellings, reading)
         is_counter = column is not None and column.has_rows(rows) and column.dtype.kind in "iufSU"
         if column and is_counter and (ends := count(column.squeezed(), reading)) is not None:

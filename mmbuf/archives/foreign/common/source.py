@@ -62,7 +62,7 @@ class ArchiveSource(Source):
                             yield batch
                 if trajectory.goes_on:
                     unfinished[trajectory.stream] = edges
-                elif 2 * edges.breaks > max(trajectory.rows, 10):
+                elif 2 * edges.breaks > max(edges.rows, 10):
                     self._remarks.give_now(
                         path,
                         "most rows do not start from the next observation of the row before, so "
@@ -156,6 +156,7 @@ class _EpisodeEdges:
             for name in ("obs", "next_obs")
         )
         self._last: list[tuple[Array, Array]] | None = None  # obs and next_obs of the newest row
+        self.rows = 0
         self.breaks = 0  # that no flag explains
         self._steps = 0  # in the episode that the last batch left open
 
@@ -164,6 +165,7 @@ class _EpisodeEdges:
     ) -> tuple[Bools, Bools]:
         """The first and the last rows of episodes. With a step limit, this adds `truncated`."""
         rows = np.arange(len(ends))
+        self.rows += len(ends)
         if self._limit is not None:
             arrays["truncated"] = np.zeros(len(ends), bool)
         ends = ends | has_ended(self._schema, [arrays[leaf.path] for leaf in self._schema.leaves])
@@ -173,6 +175,8 @@ class _EpisodeEdges:
             is_break = self._jumps(arrays) & ~first
             self.breaks += int(is_break.sum())
             first |= is_break
+        else:
+            self._last = None
         steps = rows + 1 - np.maximum.accumulate(np.where(first, rows, -self._steps))
         if self._limit is not None:
             arrays["truncated"] = steps % self._limit == 0
