@@ -358,3 +358,22 @@ def test_an_unfinished_episode_does_not_lead_into_another_run(tmp_path, name, dr
         own = cut(rollout((3, 4), 50 * number), 0, 5)
         save(tmp_path / f"{name.format(number)}.npz", without(own, *dropped))
     assert np.flatnonzero(Read(tmp_path).rows["_first"]).tolist() == [0, 3, 5, 8]
+
+
+@pytest.mark.parametrize("lengths", [(1, 5, 4), (5, 4, 1)])
+def test_a_file_of_one_tuple_is_read_as_the_others_are(tmp_path, lengths):
+    rows = rollout(lengths)
+    for number, own in enumerate(episodes(rows)):
+        steps = zip(own["obs"], own["action"], own["reward"], own["next_obs"], strict=True)
+        save(tmp_path / f"episode_{number}.pkl", list(steps))
+    assert_same(Read(tmp_path).rows, without(marked(rows), "terminated", "truncated"))
+
+
+@pytest.mark.parametrize("number", [0, 2])
+def test_only_a_file_with_another_kind_of_name_is_left_out(tmp_path, number):
+    save(tmp_path / "ep1.npz", FEW)
+    stray = save(tmp_path / f"ep{number}_camera.npz", {"seen": FEW["obs"]})
+    assert stray.name in Read(tmp_path).notes
+    stray.rename(tmp_path / f"ep{number}.npz")
+    with pytest.raises(errors.FormatError, match=rf"ep{number}\.npz has no known layout"):
+        Read(tmp_path)

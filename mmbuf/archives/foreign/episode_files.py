@@ -5,6 +5,7 @@ that a damaged episode is an error. Other files are strays, such as a README or 
 """
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from ...fields.schema import MAX_DEPTH
 from ..containers.listing import natural
 from ..streams import agreed
 from . import dreamer, episode_groups, episodes, seams, vd4rl
-from .common import naming
+from .common import naming, tuples
 from .common.reading import Archive, Reading, Trajectories
 
 MOST_FILES = 100_000
@@ -138,6 +139,8 @@ def _has_steps(file: Reading) -> bool:
     if file.hdf5 is not None:
         file.hdf5.visit(lambda path: names.add(path.rpartition("/")[2]))
     elif file.listing is not None:
+        if tuples.are_members(file.listing.arrays):
+            return True
         names = {str(key) for keys, _ in trees.walk(file.listing.arrays) for key in keys}
     return episodes.has_steps(names, file)
 
@@ -183,20 +186,27 @@ def _archive(file: Reading, libraries: Formats) -> Archive | None:
 
 def _episodes(names: list[str], libraries: Formats, reading: Reading) -> Trajectories:
     attributes: dict[str, Any] | None = None
+    read: set[str] = set()
+    faults: dict[str, FormatError] = {}
     for name in names:
+        pattern = re.sub(r"\d+", "0", name)  # Only ep0_stats.npz may be a stray beside ep1.npz.
         with reading.part(reading.path / name) as file:
             try:
                 archive = _archive(file, libraries)
-            except FormatError:
+            except FormatError as fault:
                 if file.listing is None or _has_steps(file):
                     raise
+                faults.setdefault(pattern, fault)
                 reading.leave_out(name)
                 continue
             if archive is None:
                 raise FormatError(f"{file.path} is of no known format, unlike the other episodes")
+            read.add(pattern)
             attributes = (
                 file.attributes if attributes is None else agreed(attributes, file.attributes)
             )
             for trajectory in archive.trajectories():
                 yield replace(trajectory, name=f"{name}/{trajectory.name}".strip("/"))
+    if unread := sorted(read & faults.keys()):
+        raise faults[unread[0]]
     reading.attributes |= attributes or {}

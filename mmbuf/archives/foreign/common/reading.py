@@ -34,6 +34,7 @@ class Reading:
         self.notes: dict[str, None] = {}
         self.inferences: dict[str, None] = {}  # what was taken for what, for `mmbuf info`
         self.attributes: dict[str, Any] = {}  # JSON values that describe the whole archive
+        self.members: dict[str, dict[str, str]] = {}  # of tuples in other parts, by their shapes
         self.resources = ExitStack()  # It is closed with the source.
         self.workspace = Workspace(options, plan, self.resources)
         self._first_look = ExitStack()
@@ -49,6 +50,7 @@ class Reading:
     def trial(self, path: Path) -> Iterator["Reading"]:
         """The reading of one file or group among many, for one block. The user hears nothing."""
         other = Reading(path, self.options, self.plan)
+        other.members = self.members
         with read_errors(path), other.resources, other._first_look:
             yield other
 

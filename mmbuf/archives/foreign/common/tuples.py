@@ -35,7 +35,7 @@ def named(found: Tree, reading: Reading) -> Tree:
     numbers = sorted(filter(str.isdecimal, found), key=int)
     others = [key for key in found if key not in numbers]
     if are_members(found) and "obs" not in naming.roles_among(others, reading):
-        names = _Members({number: found[number] for number in numbers}, reading).names()
+        names = _names({number: found[number] for number in numbers}, reading)
         if names:
             members = ", ".join(
                 f"{number}={names[number]}" for number in numbers if number in names
@@ -45,6 +45,15 @@ def named(found: Tree, reading: Reading) -> Tree:
         if "not_done" in found and "done" in found:  # A mask goes on through a timeout.
             found["terminated"] = inverted(found.pop("not_done"))
     return _with_none_as_the_end(_renamed_by_paths(found, reading), reading)
+
+
+def _names(members: Tree, reading: Reading) -> dict[str, str]:
+    """An episode of a step or two tells too little, so it is read as the other files are."""
+    shapes = str(_shapes(trees.transform(members, lambda _, column: _filled(column))))
+    if naming.counting_column({"obs": members}).rows <= 2 and shapes in reading.members:
+        return reading.members[shapes]
+    reading.members[shapes] = _Members(members, reading).names()
+    return reading.members[shapes]
 
 
 def _without_wrapper(found: Tree) -> Tree:
