@@ -377,3 +377,30 @@ def test_only_a_file_with_another_kind_of_name_is_left_out(tmp_path, number):
     stray.rename(tmp_path / f"ep{number}.npz")
     with pytest.raises(errors.FormatError, match=rf"ep{number}\.npz has no known layout"):
         Read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths"), [("{}/ep{}", (3, 3)), ("{}/{}", (4, 2)), ("{}_{}", (4, 2, 3))]
+)
+@pytest.mark.parametrize("suffix", [".npz", ".h5"])
+def test_arrays_named_by_field_and_then_by_episode(tmp_path, name, lengths, suffix):
+    rows = rollout(lengths)
+    parts = enumerate(episodes(rows))
+    arrays = {name.format(field, number): own[field] for number, own in parts for field in own}
+    assert_same(Read(save(tmp_path / f"x{suffix}", arrays)).rows, marked(rows))
+
+
+def test_numbered_arrays_of_one_length_may_be_of_agents(tmp_path):
+    rows = rollout((3, 3))
+    arrays = {f"{field}_{n}": own[field] for n, own in enumerate(episodes(rows)) for field in own}
+    path = save(tmp_path / "x.npz", arrays)
+    with pytest.raises(errors.FormatError, match=r"episodes or of agents.*--axes steps") as error:
+        Read(path)
+    assert_same(Read(path, axes="steps").rows, marked(rows))
+    assert_same(Read(path, rename=rename_in(error)).rows["obs"]["1"], rows["obs"][3:])
+
+
+def test_a_group_for_each_step_is_refused(tmp_path):
+    steps = {f"step_{n}": {name: FEW[name][n] for name in FEW} for n in range(3)}
+    with pytest.raises(errors.FormatError, match="step_0 holds a single step"):
+        Read(write_hdf5(tmp_path / "x.h5", steps))

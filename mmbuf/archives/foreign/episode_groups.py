@@ -22,6 +22,8 @@ FORMATS = ("a group for each episode", "robomimic", "ManiSkill")
 
 # Groups that come one after another, even if they are all of one length.
 _RUN = re.compile(r"(run|seq(uence)?|seed|shard|chunk|part|step)[\W_]*\d|\d")
+_KEYED = re.compile(r"(\D+?)[_.-]((?:(?:ep|episode|traj|demo)[_-]?)?\d+)")
+_ADVISED = 40
 _COUNTS = ("total", "num_demos")  # attributes that are true only of the stored file
 
 
@@ -29,6 +31,8 @@ def read(reading: Reading) -> Archive | None:
     root = reading.hdf5
     if root is None and reading.listing is not None:
         root = None if tuples.are_members(reading.listing.arrays) else reading.listing.arrays
+    if root is not None:
+        root = _regrouped(root, reading) or root
     if root is None or naming.roles_among(root, reading) >= {"obs", "action"}:
         return None
     others: list[str] = []
@@ -46,7 +50,7 @@ def read(reading: Reading) -> Archive | None:
         return None
     paths = list(labels)
     reading.leave_out(*others)
-    if is_hdf5 := reading.hdf5 is not None:
+    if is_hdf5 := type(root) is not dict:
         holder = root[commonpath(list(set(map(dirname, paths)))) or "/"]
         found = datasets.attributes_in(root) | datasets.attributes_in(holder)
         reading.attributes |= {name: found[name] for name in found if name not in _COUNTS}
@@ -64,6 +68,40 @@ def read(reading: Reading) -> Archive | None:
             yield from _episodes(file, paths, reading)
 
     return Archive(format, lambda: seams.joined(trajectories(), reading))
+
+
+def _regrouped(root: Any, reading: Reading) -> Tree | None:
+    """A group for each episode, of arrays named as `obs/ep0` and `action/ep0`, or as `obs_0`."""
+    stems = {match[1] if (match := _KEYED.fullmatch(name)) else name for name in root}
+    if not naming.roles_among(stems, reading) >= {"obs", "action"} or reading.listing is None:
+        return None
+    groups: dict[str, Tree] = {}
+    for name, node in reading.listing.arrays.items():
+        if match := _KEYED.fullmatch(name):
+            groups.setdefault(match[2], {})[match[1]] = node
+        elif type(node) is dict and all(map(_is_numbered_episode, node)):
+            for label, inner in node.items():
+                groups.setdefault(label, {})[name] = inner
+    acting = [g for g in groups.values() if naming.roles_among(g, reading) >= {"obs", "action"}]
+    names = {column.name for column in evidence.leaves(groups)}
+    if len(acting) < 2 or names & reading.options.rename.keys():
+        return None
+    lengths = {naming.counting_column(naming.standard_fields(g, reading)).rows for g in acting}
+    if len(lengths) == 1 and all(map(str.isdecimal, groups)) and reading.options.axes is None:
+        if naming.roles_among(root, reading) >= {"obs", "action"}:
+            return None  # `obs/0` and `obs/1` are the members of a tuple.
+        keyed = [match for name in root if (match := _KEYED.fullmatch(name))]
+        roles = [(m, role) for m in keyed for role in naming.roles_among([m[1]], reading)]
+        advice = ",".join(f"{m[0]}={role}/{m[2]}" for m, role in roles[:_ADVISED])
+        raise FormatError(
+            f"{reading.path} has numbered arrays of one length, which may be of episodes or of "
+            "agents. To read one after another, give --axes steps; to read them side by side, "
+            f"give --rename {advice}{',...' * (len(roles) > _ADVISED)}"
+        )
+    reading.leave_out(
+        *(c.name for c in evidence.leaves(reading.listing.arrays) if c.name not in names)
+    )
+    return groups
 
 
 def _groups(node: Any, prefix: str, reading: Reading, others: list[str]) -> Iterator[str]:

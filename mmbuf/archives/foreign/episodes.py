@@ -21,6 +21,7 @@ _WORDS = "demo|demonstration|ep|eps|episode|traj|trajectory|trial|game|path"
 _STAMP = r"^\d[\d\W_t]*$|^[\da-f-]{8,}$"  # a number, a time or a UUID
 _WHOLE = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])")
 _EPISODE = re.compile(rf"(?<![a-z])({_WORDS}|rollout)(?![a-z])|{_STAMP}")
+_STEP = re.compile(r"step|frame|transition|^(t|sample)?[\W_]*\d+$")
 _AGENT = re.compile(r"(agent|player|adversary)[\W_]*\d+")
 _ALOHA_STORAGE = ("sim", "compress", "compress_len")  # A JPEG frame shows its own end.
 
@@ -60,6 +61,7 @@ def outline(found: Tree) -> frozenset[Any]:
 def trajectories(found: Tree, reading: Reading) -> list[Trajectory]:
     """`reading` is of this group or file alone."""
     is_episode = is_named_as_one(reading.path.stem)
+    _require_rows(found, reading)
     if is_episode:  # Its number is not the cursor of a ring.
         found = {n: node for n, node in found.items() if not _is_own_number(n, node)}
     if is_aloha(found):
@@ -122,6 +124,15 @@ def _ends_once(trajectory: Trajectory, reading: Reading) -> bool:
             reading.infer(f"{flag.name} stays set to an episode's end, and counts only there")
             trajectory.fields[name] = in_last_row(flag)
     return is_one
+
+
+def _require_rows(found: Tree, reading: Reading) -> None:
+    single = [name for name, node in found.items() if isinstance(node, Column) and not node.shape]
+    if _STEP.search(reading.path.stem.lower()) and naming.roles_among(single, reading):
+        raise FormatError(
+            f"{reading.path} holds a single step, and a file or a group for each step is not read. "
+            "Stack the steps, as with np.stack, to one array for each field"
+        )
 
 
 def _require_steps(trajectory: Trajectory, reading: Reading) -> None:
