@@ -404,3 +404,10 @@ def test_a_group_for_each_step_is_refused(tmp_path):
     steps = {f"step_{n}": {name: FEW[name][n] for name in FEW} for n in range(3)}
     with pytest.raises(errors.FormatError, match="step_0 holds a single step"):
         Read(write_hdf5(tmp_path / "x.h5", steps))
+
+
+@pytest.mark.parametrize("axes", [None, "steps"])
+def test_members_of_tuples_are_no_episodes(tmp_path, axes):
+    pairs = {name: (FEW[name], -FEW[name]) for name in ("obs", "action", "next_obs")}
+    read = Read(write_hdf5(tmp_path / "x.h5", FEW | pairs), axes=axes)
+    assert_same(read.rows["reward"], FEW["reward"])

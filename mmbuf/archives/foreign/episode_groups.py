@@ -87,9 +87,10 @@ def _regrouped(root: Any, reading: Reading) -> Tree | None:
     if len(acting) < 2 or names & reading.options.rename.keys():
         return None
     lengths = {naming.counting_column(naming.standard_fields(g, reading)).rows for g in acting}
-    if len(lengths) == 1 and all(map(str.isdecimal, groups)) and reading.options.axes is None:
-        if naming.roles_among(root, reading) >= {"obs", "action"}:
-            return None  # `obs/0` and `obs/1` are the members of a tuple.
+    is_unsure = len(lengths) == 1 and all(map(str.isdecimal, groups))
+    if is_unsure and naming.roles_among(root, reading):
+        return None  # They are the members of a tuple, or of agents that share a reward.
+    if is_unsure and reading.options.axes is None:
         keyed = [match for name in root if (match := _KEYED.fullmatch(name))]
         roles = [(m, role) for m in keyed for role in naming.roles_among([m[1]], reading)]
         advice = ",".join(f"{m[0]}={role}/{m[2]}" for m, role in roles[:_ADVISED])
