@@ -139,3 +139,9 @@ def test_a_zip_of_many_chunks_needs_memory_for_their_list(tmp_path):
         mmbuf.convert(path, tmp_path / "x.h5", memory="32MB")
     mmbuf.convert(path, tmp_path / "x.h5", memory="35MB")
     assert_same(Read(tmp_path / "x.h5").rows, marked(ROWS))
+
+
+def test_a_ring_whose_cursor_is_an_attribute(tmp_path):
+    path = write(tmp_path / "x.zarr", {name: np.roll(ROWS[name], 2, axis=0) for name in ROWS})
+    zarr.open_group(str(path), mode="a").attrs.update({"ptr": 2, "size": 15})
+    assert_same(Read(path).rows["obs"], ROWS["obs"])

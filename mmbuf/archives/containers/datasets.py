@@ -13,9 +13,9 @@ import numpy as np
 from ...fields.schema import MAX_DEPTH
 from ..source import MemoryPlan
 from . import hdf5, images
-from .columns import Column, InMemory
+from .columns import Column
 from .hdf5_reader import ChunkReader, Pieces
-from .listing import Listing, Workspace, head, natural
+from .listing import Listing, Workspace, counts_among, head, natural
 
 # Episodes come as thousands of small datasets, which HDF5 reads in less time than planning takes.
 _SMALL_BYTES = 1 << 15
@@ -52,12 +52,8 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
         return None
     allow_external = workspace.options.allow_external
     file = workspace.resources.enter_context(opened(path, allow_external))
-    counts = {
-        name: InMemory(name, np.asarray(file.attrs[name]))
-        for name in file.attrs
-        if (kind := file.attrs.get_id(name)).shape == () and kind.dtype.kind in "biu"
-    }
-    attributes = {name: value for name, value in attributes_in(file).items() if name not in counts}
+    counts = counts_among(attributes := attributes_in(file))
+    attributes = {name: value for name, value in attributes.items() if name not in counts}
     return Listing("HDF5", counts | datasets_in(file, allow_external), attributes)
 
 

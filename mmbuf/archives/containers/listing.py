@@ -8,10 +8,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...errors import FormatError
 from ..selection import ReadOptions
 from ..source import MemoryPlan
-from .columns import Tree
+from .columns import InMemory, Tree
 
 # A container that joins episodes end to end lists their numbers of steps under this name. Each
 # other array then has a row for each step; or one more in each episode; or one for each of them.
@@ -30,6 +32,12 @@ class Listing(NamedTuple):
     kind: str  # for people, such as "HDF5"
     arrays: Tree
     attributes: Mapping[str, Any] = MappingProxyType({})  # JSON values that describe the whole
+
+
+def counts_among(attributes: Mapping[str, Any]) -> Tree:
+    """The whole numbers, any of which may be a ring's cursor or size."""
+    counts = {name: value for name, value in attributes.items() if isinstance(value, int)}
+    return {name: InMemory(name, np.asarray(value)) for name, value in counts.items()}
 
 
 def head(path: Path) -> bytes:

@@ -1,6 +1,8 @@
 """`.npy` arrays, alone or in an `.npz`. `np.load` took 46 MB for a member of 45 MB."""
 
+import json
 import math
+import re
 import tokenize
 import warnings
 import zipfile
@@ -14,13 +16,14 @@ from ...fields import trees
 from ...fields.schema import MAX_LEAVES
 from . import zarr_stores
 from .columns import Column, Tree
-from .listing import Listing, Workspace, files_in, head
+from .listing import Listing, Workspace, counts_among, files_in, head
 from .pickles import columns_in
 from .pickles.files import parsed_from
 from .pickles.groups import Group, laid_out
 from .raw import ByteSource, RawArray, in_file, in_zip
 
 MAGIC = b"\x93NUMPY"
+_SIDECAR, _SIDECAR_BYTES = re.compile(r"meta|state|info|buffer|attrs"), 1 << 16
 _MOST_MEMBERS = 4 * MAX_LEAVES
 
 
@@ -36,9 +39,23 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     elif path.is_dir() and (files := files_in(path, ".npy")):
         kind = "folder of .npy"
         found = {file.stem: array_in(in_file(file), file.stem, workspace) for file in files}
+        attributes = _sidecars(path)
+        return Listing(
+            kind, counts_among(attributes) | laid_out(found, path.name, workspace), attributes
+        )
     else:
         return None
     return Listing(kind, laid_out(found, path.name, workspace))
+
+
+def _sidecars(folder: Path) -> dict[str, Any]:
+    """What small files such as meta.json say."""
+    found: dict[str, Any] = {}
+    for path in files_in(folder, ".json"):
+        if _SIDECAR.search(path.stem.lower()) and path.stat().st_size <= _SIDECAR_BYTES:
+            value = json.loads(path.read_bytes())
+            found |= value if type(value) is dict else {}
+    return found
 
 
 def array_in(container: ByteSource, name: str, workspace: Workspace | None = None) -> Any:

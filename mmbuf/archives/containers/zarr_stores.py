@@ -19,7 +19,7 @@ from ...fields import trees
 from ...fields.schema import MAX_DEPTH
 from .columns import Column, InMemory
 from .hdf5_reader import ChunkReader, Pieces
-from .listing import Listing, Workspace, head, library
+from .listing import Listing, Workspace, counts_among, head, library
 
 _NODES = (".zarray", ".zgroup", "zarr.json")
 _CODEC_KEYS = ("compressor", "filters", "codecs")
@@ -78,7 +78,8 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
         columns.append((name.split("/"), _column(zarr, store, folder, name, descriptions)))
     prefix = f"{root}/".lstrip("/")
     attributes = found.get(f"{prefix}zarr.json", {}).get("attributes")
-    return Listing("Zarr", trees.nest(columns), attributes or found.get(f"{prefix}.zattrs", {}))
+    attributes = attributes or found.get(f"{prefix}.zattrs", {})
+    return Listing("Zarr", counts_among(attributes) | trees.nest(columns), attributes)
 
 
 def is_node(name: str) -> bool:

@@ -37,6 +37,8 @@ class ArchiveSource(Source):
         self.stored_names, self._is_in_order = found.stored_names, found.is_in_order
         self.attributes, self.inferences = _fitting(reading), list(reading.inferences)
         self._remarks = remarks
+        for name in self.attributes:  # A whole number among them is also listed as an array.
+            reading.left_out.pop(name, None)
         remarks.add(reading, found.decoded_bytes)
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
