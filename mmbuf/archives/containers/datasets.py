@@ -12,7 +12,7 @@ import numpy as np
 
 from ...fields.schema import MAX_DEPTH
 from ..source import MemoryPlan
-from . import hdf5, images
+from . import hdf5, images, tables
 from .columns import Column
 from .hdf5_reader import ChunkReader, Pieces
 from .listing import Listing, Workspace, counts_among, head, natural
@@ -54,7 +54,8 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     file = workspace.resources.enter_context(opened(path, allow_external))
     counts = counts_among(attributes := attributes_in(file))
     attributes = {name: value for name, value in attributes.items() if name not in counts}
-    return Listing("HDF5", counts | datasets_in(file, allow_external), attributes)
+    found = tables.unfolded(datasets_in(file, allow_external), workspace)
+    return Listing("HDF5", counts | found, attributes)
 
 
 @contextmanager

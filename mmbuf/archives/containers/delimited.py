@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -179,7 +179,7 @@ def _fields(
     table = {name: _preview(name, columns[at], parse) for name, at in places.items()}
     for name, parts in tables.fields_of(table).items():
         fields[name] = places[name] if parts == [name] else [places[part] for part in parts]
-    return {_keys(name, fields): place for name, place in fields.items()}
+    return {tables.keys_of(name, fields): place for name, place in fields.items()}
 
 
 def _names(path: Path, header: _Row) -> list[str]:
@@ -223,10 +223,3 @@ def _preview(name: str, column: Sequence[str], parse: text.Parse) -> Column:
     # Its vector is joined all the same, so that the error is about the bad cell.
     has_numbers = any(map(cells.is_value, column)) and not cells.is_list(column[0])
     return InMemory(name, np.zeros(len(column))) if has_numbers else Column(name, (len(column),))
-
-
-def _keys(name: str, names: Collection[str]) -> trees.Keys:
-    """A nested field is flattened to "obs/arm", or by pandas to "obs.arm"."""
-    top, *others = re.split(r"[./]", name)
-    is_nested = text.is_standard(top) and top not in names and not text.is_standard(name)
-    return (top, *others) if is_nested and all(others) else (name,)

@@ -45,12 +45,15 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
                 table.add_step(record.value, record.line)
             table.end_record(record.characters)
             count += 1
-    if count == 1 and not holds_episodes:  # pandas' default would pass for one step of many agents.
+    columns = table.columns()
+    acts = any(plain(n) in SPELLINGS["action"] and type(columns[n]) is not dict for n in columns)
+    # pandas' default would pass for one step of many agents.
+    if count == 1 and not (holds_episodes or acts):
         raise FormatError(
             f"{path} has one JSON object, with no list of steps; write an object for each step, "
             'as pandas does with to_json(orient="records", lines=True)'
         )
-    if not (columns := table.columns()):
+    if not columns:
         raise FormatError(f"{path} has no JSON objects with steps")
     if len(lengths) > 1:  # One record may be a whole data set.
         columns[EPISODE_LENGTHS] = InMemory(EPISODE_LENGTHS, np.array(lengths))

@@ -14,7 +14,7 @@ from numpy.lib import format as npy_format
 from ...errors import FormatError
 from ...fields import trees
 from ...fields.schema import MAX_LEAVES
-from . import zarr_stores
+from . import tables, zarr_stores
 from .columns import Column, Tree
 from .listing import Listing, Workspace, counts_among, files_in, head
 from .pickles import columns_in
@@ -39,13 +39,11 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     elif path.is_dir() and (files := files_in(path, ".npy")):
         kind = "folder of .npy"
         found = {file.stem: array_in(in_file(file), file.stem, workspace) for file in files}
-        attributes = _sidecars(path)
-        return Listing(
-            kind, counts_among(attributes) | laid_out(found, path.name, workspace), attributes
-        )
     else:
         return None
-    return Listing(kind, laid_out(found, path.name, workspace))
+    attributes = _sidecars(path) if path.is_dir() else {}
+    found = tables.unfolded(laid_out(found, path.name, workspace), workspace)
+    return Listing(kind, counts_among(attributes) | found, attributes)
 
 
 def _sidecars(folder: Path) -> dict[str, Any]:

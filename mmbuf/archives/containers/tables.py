@@ -1,13 +1,17 @@
 """What all tables share: a vector is spread over numbered columns, such as obs_0 and obs_1."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from operator import itemgetter
 
 import numpy as np
 
+from ...fields import trees
 from ...fields.roles import NEXT_FORMS, STEMS, plain
 from ..source import MemoryPlan
+from . import text
 from .columns import Column, Derived, RowRanges, Tree, values
+from .listing import Workspace
 
 _PANDAS_INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 # The 1 of "obs_tp1" is part of the name.
@@ -33,6 +37,7 @@ def fields_of(table: Tree) -> dict[str, list[str]]:
     vectors: dict[str, list[str]] = {}
     for prefix in sorted(runs, key=len):  # Beside s0, the prefix of s_0 is the name "s_".
         stem = prefix[:-1] if prefix.endswith(_SEPARATORS) else prefix
+        stem = re.sub(r"[_. ]dim$", "", stem)
         stem = prefix if stem in vectors else stem
         if stem and stem not in table and any(_holds_numbers(table[n]) for n in runs[prefix]):
             vectors[stem] = runs[prefix]
@@ -44,6 +49,34 @@ def fields_of(table: Tree) -> dict[str, list[str]]:
     }
     names = (owners.get(name, name) for name in table if not _PANDAS_INDEX.fullmatch(str(name)))
     return {name: [name] if name in table else vectors[name] for name in names}
+
+
+def keys_of(name: str, names: Collection[str]) -> trees.Keys:
+    """A nested field is flattened to "obs/arm", or by pandas to "obs.arm"."""
+    top, *others = re.split(r"[./]", name)
+    is_nested = text.is_standard(top) and top not in names and not text.is_standard(name)
+    return (top, *others) if is_nested and all(others) else (name,)
+
+
+def unfolded(found: Tree, workspace: Workspace) -> Tree:
+    """Named arrays, with "obs.arm" under "obs", or the members of a lone structured one."""
+    arrays = {name: n for name, n in found.items() if not isinstance(n, Column) or n.shape}
+    named = text.named_by_user(workspace)
+    for name, node in arrays.items() if len(arrays) == 1 else ():
+        if isinstance(node, Column) and node.dtype.names and node.has_rows(node.rows):
+            others = {key: found[key] for key in found if key != name}
+            return found if name in named else others | joined(_members(node, ""))
+    return trees.nest(((n,) if n in named else keys_of(n, found), found[n]) for n in found)
+
+
+def _members(column: Column, prefix: str) -> Tree:
+    members: Tree = {}
+    for name in column.dtype.names or ():
+        dtype = column.dtype[name]
+        member = Derived(itemgetter(name), [column], column.shape[1:] + dtype.shape, dtype.base)
+        member.name = prefix + name
+        members[name] = _members(member, f"{member.name}/") if member.dtype.names else member
+    return members
 
 
 def _is_flat(node: object) -> bool:

@@ -15,7 +15,7 @@ from ...fields import trees
 from ...fields.roles import NEXT_FORMS, SPELLINGS, STEMS, plain
 from ...fields.values import Array
 from .columns import Tree
-from .listing import Workspace
+from .listing import Workspace, head
 from .spool import Spool
 
 Parse = Callable[[Sequence[Any]], Array]
@@ -37,7 +37,7 @@ def suffix_of(path: Path) -> str:
 
 @contextmanager
 def opened(path: Path) -> Iterator[IO[str]]:
-    open_file: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    open_file: Any = gzip.open if head(path).startswith(b"\x1f\x8b") else open
     try:
         with open_file(path, "rt", encoding="utf-8-sig") as file:
             yield file

@@ -76,7 +76,7 @@ def _archive(paths: list[Path], found: Tree, reading: Reading) -> Archive | None
         return Archive("DreamerV3", lambda: _chunks(paths, reading))
     if is_dreamer and is_named:
         return Archive("DreamerV2", lambda: (_dreamer_episode(path, reading) for path in paths))
-    if is_dreamer:
+    if is_dreamer and keys & {"is_last", "is_terminal", "discount"}:
         raise FormatError(
             f"{reading.path} has Dreamer's keys, but not the file names that tell which step a "
             "reward belongs to: TIME-UUID-LENGTH.npz, or TIME-UUID-SUCCESSOR-LENGTH.npz. To read "
