@@ -97,6 +97,12 @@ def _open(
             return open_native(path, budget), set()
     plan = MemoryPlan.within(working_bytes(budget), None, options.spill_folder)
     reading = Reading(path, options, plan)
+    if (
+        reading.head == b"version "
+        and path.stat().st_size < 200
+        and b"git-lfs" in path.read_bytes()
+    ):
+        raise FormatError(f"{path} is only Git LFS's pointer to the file; run git lfs pull")
     with hdf5.read_errors(path), ExitStack() as on_failure:
         on_failure.push(reading.resources)
         try:

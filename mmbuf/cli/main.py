@@ -68,13 +68,6 @@ def _parser() -> argparse.ArgumentParser:
         "--alpha", type=_alpha, help="the exponent of the new buffer's priorities; none drops them"
     )
     _add_packing(copy)
-    copy.add_argument(
-        "--fields",
-        action="extend",
-        type=_names,
-        metavar="A,B",
-        help="keep only these fields, by their new names",
-    )
     _add_reading(copy)
 
     check = command("verify", "check a buffer, an export or a checkpoint for damage", _verify)
@@ -141,6 +134,13 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         metavar="ROLE=FIELD,...",
         help="say which field is the reward, terminated and so on, and keep its name",
     )
+    parser.add_argument(
+        "--fields",
+        action="extend",
+        type=_names,
+        metavar="A,B",
+        help="keep only these fields, by their new names",
+    )
     _add_memory(parser)
     parser.add_argument(
         "--max-episode-steps",
@@ -166,6 +166,7 @@ def _reading(options: argparse.Namespace) -> dict[str, Any]:
     return {
         "rename": dict(options.rename or ()),
         "roles": {role: None if name == "none" else name for role, name in options.roles or ()},
+        "fields": options.fields,
         "memory": options.memory,
         "max_episode_steps": options.max_episode_steps,
         "axes": options.axes,
@@ -219,7 +220,6 @@ def _convert(options: argparse.Namespace) -> None:
             streams=options.streams,
             alpha=options.alpha,
             **_packing(options),
-            fields=options.fields,
             **_reading(options),
             overwrite=options.force,
             progress=progress,

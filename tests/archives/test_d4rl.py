@@ -166,7 +166,7 @@ def test_other_files_are_read_only_if_allowed(write, load, tmp_path, kind):
     assert_same(load(path, allow_external=True)["action"], actions)
 
 
-@pytest.mark.filterwarnings("ignore:.*no timeouts")
+@pytest.mark.filterwarnings("ignore:.*(no timeouts|step limit)")
 @pytest.mark.parametrize("name", ["fetchpush_infos_dataset", "maze2d_no_next_no_timeouts"])
 def test_public_files(load, name):
     path = SHARED / f"archives/public/d4rl_{name}.hdf5"

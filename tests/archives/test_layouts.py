@@ -319,3 +319,32 @@ def test_info_says_what_was_taken_for_what(save, capsys):
     shown = capsys.readouterr().out
     assert re.search(r"read as\n(  .*\n)*  S is obs\n", shown)
     assert "the episodes are those of ends" in shown
+
+
+@pytest.mark.parametrize("is_for_episodes", [False, True])
+def test_a_flag_that_is_also_set_at_the_step_limit(save, is_for_episodes):
+    lengths = np.array([7, 20, 3, 20])
+    rows = rollout(lengths)
+    stored = without(rows, *FLAGS) | {"terminal": ends(rows)}
+    if is_for_episodes:
+        stored |= {"terminal": np.ones(4, bool), "lengths": lengths}
+    assert "give --max-episode-steps 20 " in Read(save(stored)).notes
+    read = Read(save(stored), max_episode_steps=20)
+    assert_same(read.rows, marked(rows))
+    assert "--rename terminal=terminated" in read.notes
+    read = Read(save(stored), max_episode_steps=20, rename={"terminal": "terminated"})
+    assert_same(read.rows["terminated"], ends(rows))
+
+
+@pytest.mark.parametrize("has_final", [False, True])
+def test_an_unfilled_slot_is_no_final_observation(save, has_final):
+    rows = rollout([9])
+    stored = in_slots(without(rows, "next_obs"), 20) | {"ptr": np.array(9)}
+    stored |= in_slots({"obs": with_final(rows) if has_final else rows["obs"]}, 21)
+    assert_same(Read(save(stored)).rows, marked(rows) if has_final else without_finals(rows))
+
+
+def test_a_pointer_of_git_lfs_is_named(tmp_path):
+    (tmp_path / "x.csv").write_text("version https://git-lfs.github.com/spec/v1\nsize 12345\n")
+    with pytest.raises(errors.FormatError, match="git lfs pull"):
+        Read(tmp_path / "x.csv")

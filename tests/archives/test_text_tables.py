@@ -276,3 +276,9 @@ def test_a_line_must_fit_the_budget(tmp_path, name):
     (tmp_path / name).write_bytes(b'{"obs": [' + b"0, " * 200_000)
     with pytest.raises(errors.ArgumentError, match=r"line 1: a record has more than 541,666"):
         open_source(tmp_path / name, Budget(32_000_000))
+
+
+def test_an_action_with_words_in_it_stays_text(tmp_path):
+    lines = ["state,action,reward,next_state", """1,"(1, 'left')",0,2""", """2,"(3, 'up')",1,3"""]
+    (tmp_path / "x.csv").write_text("\n".join(lines))
+    assert Read(tmp_path / "x.csv").rows["action"].tolist() == ["(1, 'left')", "(3, 'up')"]

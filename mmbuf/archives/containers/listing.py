@@ -1,6 +1,7 @@
 """What a container is given, and what it gives: named arrays that stay on disk, with no meaning."""
 
 import importlib
+import json
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import FormatError
+from ...errors import FormatError, damaged
 from ..selection import ReadOptions
 from ..source import MemoryPlan
 from .columns import InMemory, Tree
@@ -69,3 +70,11 @@ def library(module: str, extra: str, what: object) -> Any:
             f"reading {what} needs {module.partition('.')[0]}; install mmbuf's {extra} extra, "
             f'as with pip install ".[{extra}]" in a clone'
         ) from error
+
+
+def parsed_json(data: bytes, path: Path) -> Any:
+    """Its error names the one file, and not the archive around it."""
+    try:
+        return json.loads(data)
+    except ValueError as error:
+        raise damaged(path, f"it is not JSON: {error}") from None

@@ -1,6 +1,5 @@
 """The folder of `TensorDict.memmap`: a `.memmap` file for each key, and a `meta.json`."""
 
-import json
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -8,7 +7,7 @@ from urllib.parse import unquote
 from ...fields import dtypes
 from ...fields.schema import MAX_DEPTH
 from .columns import Column, Tree
-from .listing import Listing, Workspace
+from .listing import Listing, Workspace, parsed_json
 from .raw import RawArray, in_file
 
 
@@ -48,4 +47,4 @@ def _entry(entries: dict[str, Path], file_name: str, name: str) -> Path:
 def json_in(path: Path) -> Any:
     if not path.is_file():
         raise ValueError(f"{path} is missing")
-    return json.loads(path.read_bytes())
+    return parsed_json(path.read_bytes(), path)

@@ -25,6 +25,7 @@ BLOCK_CHARACTERS = 1 << 17  # that are parsed at a time
 _COST = 48  # bytes of memory for each character: JSON's lists of short lists took 37
 _LONGEST_TEXT = 1000
 _LIST = re.compile(r"[\w.]*[\[(][^a-zA-Z]")
+_QUOTED = re.compile(r"""[\[(, ](['"])[a-zA-Z ]+\1""")
 _SUCCESSORS = [form.format(stem) for form in NEXT_FORMS for stem in STEMS]
 _MAY_BE_WORDS = {*STEMS, *_SUCCESSORS, *SPELLINGS["action"]}
 _STANDARD = _MAY_BE_WORDS.union(*SPELLINGS.values())
@@ -102,6 +103,8 @@ class TextSpool:
         if not all(isinstance(value, str) for value in values):
             return False
         filled = list(filter(None, values))
+        if filled and all(_QUOTED.search(value) and self._fault([value]) for value in filled):
+            return True  # such as (1, 'clockwise')
         words = [value for value in filled if self._fault([value]) and not _LIST.match(value)]
         if not self.is_essential(keys):
             return 2 * len(words) > len(filled)

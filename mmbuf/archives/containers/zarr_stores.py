@@ -19,7 +19,7 @@ from ...fields import trees
 from ...fields.schema import MAX_DEPTH
 from .columns import Column, InMemory
 from .hdf5_reader import ChunkReader, Pieces
-from .listing import Listing, Workspace, counts_among, head, library
+from .listing import Listing, Workspace, counts_among, head, library, parsed_json
 
 _NODES = (".zarray", ".zgroup", "zarr.json")
 _CODEC_KEYS = ("compressor", "filters", "codecs")
@@ -129,7 +129,7 @@ def _described(
             raise ArgumentError(
                 f"the store's arrays and attributes, as far as {name}, fill the memory; allow more"
             )
-        found[name] = json.loads(text)
+        found[name] = parsed_json(text, Path(name))
     return found
 
 

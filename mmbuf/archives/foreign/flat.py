@@ -9,7 +9,7 @@ from ...errors import FormatError
 from ..containers.columns import Column, Tree, each
 from ..containers.datasets import decoded
 from .common import axes, edges, evidence, naming, rings, tuples
-from .common.end_flags import with_standard_flags
+from .common.end_flags import remark_on_step_limit, with_standard_flags
 from .common.reading import Archive, Reading, Trajectory
 
 _D4RL = ("observations", "actions", "rewards", "terminals")
@@ -39,8 +39,10 @@ def trajectories(
         trajectory.stream, trajectory.is_part_filled = stream, extent.filled < extent.slots
         trajectory.is_wrapped = extent.oldest > 0 and meaning != "episodes,steps"
         described.append(trajectory)
-    if described[0].ends is None and not is_episode:
+    if not (described[0].ends or described[0].skipped or is_episode):
         _require_known_ends(described[0].fields, reading)
+    if not is_episode:
+        remark_on_step_limit(described[0].fields, described[0].ends, reading)
     return described
 
 
@@ -78,11 +80,12 @@ def _trajectory(fields: Tree, reading: Reading) -> Trajectory:
     fields = edges.by_steps(fields, rows, ends, reading)
     fields = naming.per_step(fields, rows, reading, ["obs"], counting.name)
     reading.renamed |= reading.options.rename.keys() & reading.left_out.keys()
-    fields, flags_timeouts = with_standard_flags(fields, reading)
-    has_ends = ends is not None
-    return Trajectory(
-        fields, rows, ends=ends, knows_episodes=has_ends, flags_timeouts=flags_timeouts
-    )
+    if ends is not None:
+        fields = edges.with_flags_at_ends(fields, ends, reading)
+    fields, flags_timeouts = with_standard_flags(fields, ends, reading)
+    trajectory = Trajectory(fields, rows, ends=ends, flags_timeouts=flags_timeouts)
+    trajectory.knows_episodes = ends is not None
+    return edges.without_placeholders(trajectory, reading)
 
 
 def _require_known_ends(fields: Tree, reading: Reading) -> None:

@@ -16,7 +16,7 @@ from ...fields.values import Array
 from ..containers import arrow
 from ..containers.columns import Column, Derived, SparseFlags, Tree, but_not, flags, scan
 from ..containers.images import decoded
-from ..containers.listing import Workspace, files_in
+from ..containers.listing import Workspace, files_in, parsed_json
 from ..containers.video import Clip, VideoFrames
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
@@ -40,7 +40,7 @@ def read(reading: Reading) -> Archive | None:
     root = next((folder for folder in (path, *in_data) if (folder / _INFO).is_file()), None)
     if root is None:
         return _lone_file(reading)
-    if "codebase_version" not in (info := json.loads((root / _INFO).read_bytes())):
+    if "codebase_version" not in (info := parsed_json((root / _INFO).read_bytes(), root / _INFO)):
         return None
     version = info["codebase_version"]
     if not version.startswith(("v2.", "v3.")):

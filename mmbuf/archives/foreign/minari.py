@@ -14,7 +14,7 @@ from ...arguments import counted
 from ..containers import arrow, datasets
 from ..containers.columns import Derived, Tree, cut
 from ..containers.datasets import decoded
-from ..containers.listing import Workspace, files_in
+from ..containers.listing import Workspace, files_in, parsed_json
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 
@@ -56,7 +56,7 @@ def main_file(path: Path) -> Path | None:
 def _metadata(folder: Path) -> dict[str, Any]:
     """Version 0.4 has no such file."""
     path = folder / METADATA_FILE
-    found = json.loads(path.read_bytes()) if path.is_file() else {}
+    found = parsed_json(path.read_bytes(), path) if path.is_file() else {}
     return found if type(found) is dict else {}
 
 

@@ -1,11 +1,12 @@
 """What the first two axes count: steps and then features, or episodes, or environments."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ....errors import ArgumentError, FormatError
-from ....fields.roles import END_FLAGS
+from ....fields.roles import END_FLAGS, STEP_FIELDS
 from ....fields.values import Int64s
 from ...containers.columns import (
     BOOL,
@@ -18,6 +19,7 @@ from ...containers.columns import (
     as_flag,
     each,
     episode_ends,
+    inverted,
     scan,
 )
 from ...containers.listing import EPISODE_LENGTHS
@@ -26,8 +28,16 @@ from .reading import Reading
 
 MOST_ENVIRONMENTS = 4096  # Each takes a pass through the rows.
 
-_ENVIRONMENTS = ("env", "envid", "envids", "envidx", "envindex", "environment", "environmentid")
+_ENVIRONMENTS = [
+    *(
+        stem + end
+        for stem in ("env", "environment", "worker", "agent")
+        for end in ("id", "ids", "idx", "index")
+    ),
+    *("env", "environment"),
+]
 _VALID = ("filled", "valid", "valids", "mask", "masks", "attentionmask")
+_PADDING = ("ispad", "ispadding", "pad", "padding", "padded")
 
 
 def meaning(fields: Tree, reading: Reading) -> str:
@@ -38,12 +48,12 @@ def meaning(fields: Tree, reading: Reading) -> str:
         raise ArgumentError(f"axes is {given!r}, but these do not share two axes: {shapes}")
     if given is not None or width is None:
         return given or "steps"
-    count, obs = naming.counting_column(fields).rows, evidence.leaves(fields["obs"])[0]
+    count, obs = _leading(fields).rows, evidence.leaves(fields["obs"])[0]
     if why := _shows_episodes(fields, count, width, reading):
         reading.infer(f"the first axis counts episodes and the second steps, since {why}")
         return "episodes,steps"
-    if any(len(c.squeezed().shape) == 1 for c in evidence.leaves(_flags(fields))):
-        reading.infer("the second axis counts agents, which share their end flags")
+    if _shows_agents(fields, count, width, reading):
+        reading.infer("the second axis counts agents, which share a reward or an end flag")
         return "steps"
     raise FormatError(
         f"{reading.path}: {obs} and the other arrays share a second axis of {width:,}. Say what "
@@ -55,7 +65,10 @@ def meaning(fields: Tree, reading: Reading) -> str:
 
 def joined_episodes(fields: Tree, reading: Reading) -> Tree:
     """Arrays of `(episodes, steps, ...)`, as a container lists episodes that it has joined."""
-    count, width = naming.counting_column(fields).shape[:2]
+    count, width = _leading(fields).shape[:2]
+    if "reward" in fields and _is_single(fields["reward"]) and width > 1:
+        reading.leave_out(*(column.name for column in evidence.leaves(fields["reward"])))
+        fields = {name: node for name, node in fields.items() if name != "reward"}
     if count > edges.MOST_EPISODES:
         raise ArgumentError(f"{reading.path} has more than {edges.MOST_EPISODES:,} episodes")
     stated = naming.find(fields, edges.LENGTHS, reading, lambda column: column.rows == count)
@@ -85,7 +98,7 @@ def environments(fields: Tree, axes: str, reading: Reading) -> list[Tree]:
     """The rows of each: by the second axis, or by an array that numbers them."""
     counting = naming.counting_column(fields)
     if axes == "steps,environments":
-        rows, width = counting.shape[:2]
+        rows, width = _leading(fields).shape[:2]
 
         def own(number: int, column: Column) -> Column:
             has_both = column.shape[1:2] == (width,) and column.has_rows(rows, rows + 1)
@@ -94,12 +107,12 @@ def environments(fields: Tree, axes: str, reading: Reading) -> list[Tree]:
         _require_few(width, reading)
         return [each(fields, partial(own, number)) for number in range(width)]
     numbers = naming.find(fields, _ENVIRONMENTS, reading, lambda c: c.shape == (counting.rows,))
-    if numbers is None or numbers.dtype.kind not in "iu":
+    if numbers is None or numbers.dtype.kind not in "iuSU":
         return [fields]
-    counts: dict[int, int] = {}
+    counts: dict[Any, int] = {}
     for [piece] in scan([numbers], reading.plan):
         for number, count in zip(*np.unique(piece, return_counts=True), strict=True):
-            counts[int(number)] = counts.get(int(number), 0) + int(count)
+            counts[number] = counts.get(number, 0) + int(count)
         _require_few(len(counts), reading)
     if len(counts) < 2:
         return [fields]
@@ -107,7 +120,7 @@ def environments(fields: Tree, axes: str, reading: Reading) -> list[Tree]:
     return [_rows_of(fields, numbers, number, counts[number]) for number in sorted(counts)]
 
 
-def _rows_of(fields: Tree, numbers: Column, number: int, count: int) -> Tree:
+def _rows_of(fields: Tree, numbers: Column, number: Any, count: int) -> Tree:
     is_own = Derived(lambda rows: rows == number, [numbers], (), BOOL)
     own: Tree = each(fields, lambda c: Filtered(c, is_own, count) if c.has_rows(is_own.rows) else c)
     return own
@@ -129,31 +142,55 @@ def _flags(fields: Tree) -> Tree:
     return {name: fields[name] for name in END_FLAGS if name in fields}
 
 
+def _is_single(node: Any) -> bool:
+    return all(len(column.squeezed().shape) == 1 for column in evidence.leaves(node))
+
+
+def _leading(fields: Tree) -> Column:
+    """One that has both axes, if any has. A reward or a flag may be a whole episode's."""
+    counting = naming.counting_column(fields)
+    return evidence.leaves(fields.get("action", counting))[0] if _is_single(counting) else counting
+
+
 def _second_axis(fields: Tree, is_told: bool) -> int | None:
     """Its length, if the fields share it, and that is hardly by chance."""
-    counting = naming.counting_column(fields)
-    if len(counting.shape) < 2 or (counting.shape[1] < 2 and not is_told):
+    leading = _leading(fields)
+    if len(leading.shape) < 2:
         return None
-    width, shared = counting.shape[1], _standard(fields)
-    for name, node in shared.items():
-        for column in evidence.leaves(node):
-            is_single = name in END_FLAGS and len(column.squeezed().shape) == 1
-            fits = column.shape[1:2] == (width,) or (
-                name == "obs" and column.shape[1:2] == (width + 1,)
-            )
-            if not (column.has_rows(column.rows) and (fits or is_single)):
-                return None
+    width, obs = leading.shape[1], evidence.leaves(fields["obs"])
+    for name, node in _standard(fields).items():
+        widths = [(width,), (width + 1,)] if name == "obs" else [(width,)]
+        fits = all(c.has_rows(c.rows) and c.shape[1:2] in widths for c in evidence.leaves(node))
+        if not (fits or (name in STEP_FIELDS and _is_single(node))):
+            return None
+    if is_told:
+        return width
+    if width == 1:
+        return width if len(leading.shape) > 2 and obs[0].shape[1] == 2 else None
+
     # As many joints may be observed as are driven, and a frame may have as many channels.
-    is_vector = [
-        all(len(c.shape) == 2 and c.dtype.kind == "f" for c in evidence.leaves(shared[name]))
-        for name in ("obs", "action")
-        if name in shared
-    ]
-    has_outcome = "reward" in shared or any(
-        len(c.shape) > 1 for c in evidence.leaves(_flags(fields))
+    def is_vector(node: Any) -> bool:
+        return all(len(c.shape) == 2 and c.dtype.kind == "f" for c in evidence.leaves(node))
+
+    vectors = [is_vector(fields[name]) for name in ("obs", "action") if name in fields]
+    if any(not _is_single(fields[name]) for name in STEP_FIELDS if name in fields):
+        return None if all(vectors) else width
+    return None if any(vectors) or any(len(column.shape) < 3 for column in obs) else width
+
+
+def _shows_agents(fields: Tree, count: int, width: int, reading: Reading) -> bool:
+    """Environments would each have a reward and end flags of their own. Episodes would not
+    follow from each other, and most would have ended."""
+    shared = {n: fields[n] for n in STEP_FIELDS if n in fields and _is_single(fields[n])}
+    if not shared or evidence.leaves(fields["obs"])[0].rows > count:
+        return bool(shared)
+    if "next_obs" in fields:
+        return evidence.follows(fields["obs"], fields["next_obs"], reading.plan)
+    if not shared.keys() & set(END_FLAGS):
+        return False
+    return (
+        count > width and 4 * evidence.count_set(episode_ends(shared, count), reading.plan) <= count
     )
-    is_chance = (all if has_outcome else any)(is_vector)
-    return None if is_chance and not is_told else width
 
 
 def _shows_episodes(fields: Tree, count: int, width: int, reading: Reading) -> str | None:
@@ -222,6 +259,12 @@ def _unpadded_lengths(fields: Tree, count: int, width: int, reading: Reading) ->
             (lengths == width).all() and (valid < width - 1).any()
         ):
             lengths = valid
+    padding = naming.find(fields, _PADDING, reading, lambda c: c.shape[:2] == (count, width))
+    if padding is not None and evidence.is_flag(padding.flattened(), reading.plan):
+        lengths = up_to_last(inverted(padding.flattened()))
+    if any(not _is_single(flag) for flag in _flags(fields).values()):
+        # An end flag that stays set marks the padding after the first.
+        lengths = np.minimum(lengths, up_to_last(inverted(_flat_ends(fields, count * width))) + 1)
     if (lengths < width).any():
         reading.infer(f"{int((width - lengths).sum()):,} steps are padding, and are left out")
     return lengths

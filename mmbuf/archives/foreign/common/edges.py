@@ -1,5 +1,6 @@
 """Where the episodes of joined arrays end, and the arrays that go by episodes and not by steps."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,30 +21,36 @@ from ...containers.columns import (
     cut,
     each,
     episode_ends,
+    flags,
     inverted,
     scan,
     values,
 )
 from . import evidence, naming
-from .reading import Reading
+from .reading import Reading, Trajectory
 
 MOST_EPISODES = 1_000_000  # in an index, which is held in memory
 
+_EPISODE = "episode episodes ep eps trajectory traj path rollout demo trial game"
+
 
 def _of_episodes(*words: str) -> list[str]:
-    stems = ("episode", "episodes", "ep", "trajectory", "traj", "path", "rollout", "demo")
-    return [stem + word for word in words for stem in stems]
+    return [stem + word for word in words for stem in _EPISODE.split()]
 
 
 LENGTHS = [*_of_episodes("lengths", "length", "lens", "len"), "lengths", "lens", "seqlens"]
-_ENDS = [*_of_episodes("ends", "end", "terminals", "endidx", "endindices"), "ends", "endindices"]
+_ENDS = [
+    *_of_episodes("ends", "end", "terminals", "endidx", "endindices", "boundaries"),
+    "ends",
+    "endindices",
+]
 _STARTS = [
     *_of_episodes("starts", "start", "startidx", "startindices", "offsets", "begins"),
-    *("starts", "startindices", "isfirst", "first", "firsts", "newepisode"),
+    *("starts", "startindices", "isfirst", "first", "firsts", "newepisode", "isinit"),
 ]
 NUMBERS = _of_episodes("index", "id", "ids", "idx", "indices", "number", "num", "no", "")
 STEPS = [*_of_episodes("step", "steps", "timestep"), "frameindex", "stepindex", "stepidx"]
-STEPS += ["step", "steps", "timestep", "timesteps", "t"]
+STEPS += ["step", "steps", "timestep", "timesteps", "stepid", "time", "t"]
 
 
 def take_ends(fields: Tree, rows: int, reading: Reading) -> tuple[Tree, Column | None]:
@@ -59,13 +66,64 @@ def take_ends(fields: Tree, rows: int, reading: Reading) -> tuple[Tree, Column |
         if column is not None and (ends := read(column, fields, rows, reading)) is not None:
             reading.infer(f"the episodes are those of {column.name}")
             return naming.used_up(fields, column, reading), ends
+    counted = []
     for spellings, count in (NUMBERS, _by_numbers), (STEPS, _by_steps):
-        column = naming.find(fields, spellings, reading)
-        is_counter = column is not None and column.has_rows(rows) and column.dtype.kind in "iufSU"
-        if column and is_counter and (ends := count(column.squeezed(), reading)) is not None:
+        column = naming.find(fields, spellings, reading, lambda c: c.has_rows(rows))
+        if column and column.dtype.kind in "iufSU" and (ends := count(column.squeezed(), reading)):
             reading.infer(f"the episodes are those of {column.name}")
-            return fields, ends
-    return fields, None
+            counted.append(ends)
+    return fields, flags(np.logical_or, counted[0], counted[-1]) if counted else None
+
+
+def with_flags_at_ends(fields: Tree, ends: Column, reading: Reading) -> Tree:
+    """Rollouts for PPO set `dones` in the first row of the following episode."""
+    fields = dict(fields)
+    for name in END_FLAGS:
+        flag = fields.get(name)
+        if not isinstance(flag, Column) or flag.squeezed().shape != ends.shape or flag.rows < 2:
+            continue
+        moved = _moved_up(as_flag(flag), InMemory(flag.name, np.zeros(1, bool)))
+        counts = np.zeros(4, int)
+        for own, later, is_end in scan([as_flag(flag), moved, ends], reading.plan):
+            counts += own.sum(), (own & is_end).sum(), later.sum(), (later & is_end).sum()
+        if counts[1] < counts[0] and 0 < counts[2] == counts[3]:
+            reading.infer(f"{flag.name} is set in the row after an episode's last")
+            fields[name] = flags(np.asarray, moved)
+    return fields
+
+
+def without_placeholders(trajectory: Trajectory, reading: Reading) -> Trajectory:
+    """A row whose action is NaN holds only an observation: an episode's last, or else its first."""
+    fields, rows, action = dict(trajectory.fields), trajectory.rows, trajectory.fields.get("action")
+    if not isinstance(action, Column) or action.dtype.kind != "f" or not action.row_bytes:
+        return trajectory
+    if "next_obs" in fields or not 1 < rows == evidence.leaves(fields["obs"])[0].rows:
+        return trajectory
+    is_empty = Derived(lambda a: np.isnan(a.reshape(len(a), -1)).all(axis=1), [action], (), BOOL)
+    is_first = evidence.is_set(is_empty, 0, reading.plan)
+    if is_first == evidence.is_set(is_empty, rows - 1, reading.plan):
+        return trajectory
+    reading.infer(f"a row whose {action.name} is NaN holds only an observation")
+    own, following = cut(is_empty, 0, rows - 1), cut(is_empty, 1, rows)
+    for name in fields.keys() & {"action", "reward", *END_FLAGS}:
+        steps = cut(fields[name], int(is_first), rows - 1 + is_first)
+        if name in END_FLAGS and isinstance(steps, Column):
+            inputs = [steps.squeezed(), cut(fields[name], 1, rows).squeezed(), following]
+            steps = Derived(
+                _at_last_step if not is_first else lambda a, *_: a == 1, inputs, (), BOOL
+            )
+        fields[name] = steps
+    for name in fields.keys() - {"obs", "action", "reward", *END_FLAGS}:
+        fields[name] = cut(fields[name], 0, rows - 1)
+    skipped = following if is_first else own
+    return replace(
+        trajectory, fields=fields, rows=rows - 1, ends=None, skipped=skipped, keeps_finals=True
+    )
+
+
+def _at_last_step(own: Array, following: Array, is_final: Array) -> Array:
+    """An episode's end flag may be in its last step's row, or in that of its final observation."""
+    return np.asarray((own == 1) | ((following == 1) & is_final))
 
 
 def by_steps(fields: Tree, rows: int, ends: Column | None, reading: Reading) -> Tree:
@@ -114,7 +172,10 @@ def misfit(column: Column, why: str, reading: Reading, remedy: str = "") -> Form
 
 
 def _by_lengths(column: Column, _: Tree, rows: int, reading: Reading) -> Column | None:
-    if column.rows >= rows > 1 or (lengths := index_in(column, reading)) is None:
+    if column.rows >= rows > 1:  # It tells of each step's episode, unless each step is one.
+        is_ones = evidence.is_flag(column, reading.plan) and column.rows == rows
+        return as_flag(column) if is_ones else None
+    if (lengths := index_in(column, reading)) is None:
         return None
     return _at(column, np.cumsum(lengths), rows, reading)
 
@@ -122,7 +183,9 @@ def _by_lengths(column: Column, _: Tree, rows: int, reading: Reading) -> Column 
 def _by_ends(column: Column, _: Tree, rows: int, reading: Reading) -> Column | None:
     if column.rows == rows and evidence.is_flag(column, reading.plan):
         return as_flag(column)
-    if column.rows >= rows or (stops := index_in(column, reading)) is None:
+    if column.rows >= max(rows, MOST_EPISODES) or (stops := index_in(column, reading)) is None:
+        return None
+    if column.rows >= rows and not (np.diff(stops) == 1).all():  # Each step's episode ends there.
         return None
     is_inclusive = len(stops) > 0 and stops[-1] == rows - 1
     return _at(column, stops + is_inclusive, rows, reading)
@@ -216,7 +279,11 @@ def _spread(end_flags: Tree, stops: Int64s, reading: Reading) -> Tree:
         if isinstance(flag, Column) and flag.rows == len(stops) < rows:
             is_set = values(as_flag(flag), reading.plan, flag.rows)
             spread[name] = at_last_steps(flag.name, is_set)
-            if len(end_flags) == 1 and name != "truncated":
+            if (
+                len(end_flags) == 1
+                and name != "truncated"
+                and not reading.options.max_episode_steps
+            ):
                 spread["truncated"] = at_last_steps(flag.name, ~is_set)
             reading.infer(f"{flag.name} tells how each episode ended")
     return spread

@@ -8,14 +8,29 @@ from . import evidence, naming
 from .reading import Reading
 
 _NO_TIMEOUTS = ("notdonesnomax", "notdonenomax", "donesnomax", "donenomax")  # as in RAD and DrQ
-_MASKS = ("masks", "mask", "nonterminal", "nonterminals", "notterminal")
+_LEAST_LIMIT = 20  # Shorter episodes are often alike by chance.
+_MASKS = ("masks", "mask", "nonterminal", "nonterminals", "notterminal", "discount", "discounts")
 
 
-def with_standard_flags(fields: Tree, reading: Reading) -> tuple[Tree, bool]:
+def with_standard_flags(fields: Tree, ends: Column | None, reading: Reading) -> tuple[Tree, bool]:
     """The fields, and whether `terminated` is also set at the user's step limit."""
     fields = _with_timeouts(_with_mask_as_done(fields, reading), reading)
-    flags_timeouts = _is_done_at_the_limit(fields, reading)
-    return naming.done_as_terminated(_without_timeouts_in_done(fields, reading)), flags_timeouts
+    fields = naming.done_as_terminated(_without_timeouts_in_done(fields, reading))
+    limit = reading.options.max_episode_steps
+    flags_timeouts = limit is not None and _longest(fields, ends, reading)[0] == limit
+    if flags_timeouts:
+        _note_timeouts(fields["terminated"], reading)
+    return fields, flags_timeouts
+
+
+def remark_on_step_limit(fields: Tree, ends: Column | None, reading: Reading) -> None:
+    """Many files set one flag at either kind of end. But a task may truly end at a fixed step."""
+    steps, count = _longest(fields, ends, reading)
+    if reading.options.max_episode_steps is None and steps >= _LEAST_LIMIT and count > 1:
+        reading.note(
+            f"{fields['terminated'].name} ends {count:,} episodes at step {steps:,}, and none "
+            f"later. If that is a step limit, give --max-episode-steps {steps} for timeouts"
+        )
 
 
 def _with_mask_as_done(fields: Tree, reading: Reading) -> Tree:
@@ -78,21 +93,28 @@ def _without_timeouts_in_done(fields: Tree, reading: Reading) -> Tree:
     return fields
 
 
-def _is_done_at_the_limit(fields: Tree, reading: Reading) -> bool:
-    """Whether "done" is set at every timeout, where only `max_episode_steps` tells of those."""
-    done, limit = fields.get("done"), reading.options.max_episode_steps
-    if not (limit and isinstance(done, Column)) or fields.keys() & {"terminated", "truncated"}:
-        return False
-    if len(done.squeezed().shape) > 1:
-        return False
-    longest = open_steps = 0
-    for [is_done] in scan([as_flag(done)], reading.plan):
-        stops = np.append(-open_steps, np.flatnonzero(is_done) + 1)
-        longest, open_steps = int(np.diff(stops).max(initial=longest)), len(is_done) - stops[-1]
-    if not open_steps < limit == longest:
-        return False
-    _note_timeouts(done, reading)
-    return True
+def _longest(fields: Tree, ends: Column | None, reading: Reading) -> tuple[int, int]:
+    """The length of the longest episodes and their number, if `terminated` may hide timeouts.
+
+    It may if it ends all of those, nothing else tells of timeouts, and the user has not named it.
+    """
+    flag, truncated, options = fields.get("terminated"), fields.get("truncated"), reading.options
+    if not isinstance(flag, Column) or len(flag.squeezed().shape) > 1 or not flag.rows:
+        return 0, 0
+    if "terminated" in (*options.rename.values(), *options.roles):
+        return 0, 0
+    if truncated is not None and getattr(truncated, "name", None) != flag.name:
+        return 0, 0
+    longest = count = longest_unflagged = open_steps = 0
+    for is_flagged, is_edge in scan([as_flag(flag), ends or as_flag(flag)], reading.plan):
+        last_rows = np.flatnonzero(is_flagged | is_edge)
+        stops = np.append(-open_steps, last_rows + 1)
+        lengths, open_steps = np.diff(stops), len(is_flagged) - int(stops[-1])
+        longest_unflagged = int(lengths[~is_flagged[last_rows]].max(initial=longest_unflagged))
+        if lengths.max(initial=0) > longest:
+            longest, count = int(lengths.max()), 0
+        count += int((lengths == longest).sum())
+    return (longest, count) if max(open_steps, longest_unflagged) < longest else (0, 0)
 
 
 def _note_timeouts(done: Column, reading: Reading) -> None:

@@ -17,16 +17,26 @@ def leaves(tree: Any) -> list[Column]:
 
 
 def follows(own: Any, following: Any, plan: MemoryPlan) -> bool:
-    """Whether, at the start, most rows of `following` differ from `own` and equal its next row."""
+    """Whether, at the start, most changes of `own` are to the previous row of `following`."""
     rows = min(_ROWS_TRIED, *(column.rows for column in leaves((own, following))))
     if rows < 2 or not _are_alike(own, following):
         return False
-    continuity, count, moves, matches = Continuity(), len(leaves(own)), False, 0
+    predicted, repeated, count = Continuity(), Continuity(), len(leaves(own))
+    moves = matches = 0
     for arrays in scan(leaves(cut(own, 0, rows)) + leaves(cut(following, 0, rows)), plan):
         before, after = arrays[:count], _cast(arrays[count:], arrays[:count])
-        matches += int(continuity.continues(before, after).sum())
-        moves = moves or not all(map(np.array_equal, before, after))
-    return moves and 2 * matches >= rows
+        has_moved = ~repeated.continues(before, before)
+        matches += int((predicted.continues(before, after) & has_moved).sum())
+        moves += int(has_moved.sum())
+    return 2 * matches >= max(2, moves)
+
+
+def leads_to(own: Any, following: Any, plan: MemoryPlan) -> bool:
+    """As `follows`; but a history of the previous observation starts blank, or with a repeat."""
+    if not (follows(own, following, plan) and can_be_blank(own)):
+        return False
+    [start], [after] = (scan(leaves(cut(tree, 0, 1)), plan) for tree in (own, following))
+    return bool(are_used(*start)[0]) and not all(map(np.array_equal, start, after))
 
 
 def continues(fields: Tree, row: int, following_row: int, plan: MemoryPlan) -> bool:

@@ -23,6 +23,12 @@ from .reading import Reading
 STANDARD = ("obs", "next_obs", "action", "reward", *END_FLAGS)
 
 _LISTED = 30
+# `add` asks about these, but a converter's user is seldom the one who chose them.
+_IN_ARCHIVES = {
+    "terminated": ("dw",),  # for "dead or win"
+    "truncated": ("timelimit", "timelimits", "timedout"),
+    "done": ("episodedone", "episodeover"),
+}
 
 
 def translated(found: Tree, names: Mapping[str, str]) -> Tree:
@@ -45,7 +51,7 @@ def standard_fields(found: Tree, reading: Reading) -> Tree:
         claim("next_obs", _next_spellings(stems))
     claim("obs", stems)
     for field in ("action", "reward", *END_FLAGS):
-        claim(field, SPELLINGS[field])
+        claim(field, [*SPELLINGS[field], *_IN_ARCHIVES.get(field, ())])
     if "done" not in fields and (name := _spelled(rest, SPELLINGS["not_done"], reading)):
         fields["done"] = inverted(rest.pop(name))
     if "action" in fields and not fields.keys() >= {"obs", "next_obs"}:
@@ -57,22 +63,24 @@ def standard_fields(found: Tree, reading: Reading) -> Tree:
     return ordered | {name: node for name, node in (fields | rest).items() if name not in STANDARD}
 
 
+def others(fields: Tree, reading: Reading) -> list[tuple[str, Column]]:
+    """The arrays outside the standard fields, the least deep first, each with its plain name.
+
+    That is the one which `rename` makes of it.
+    """
+    tree = {name: node for name, node in fields.items() if name not in STANDARD}
+    found = sorted(trees.walk(tree), key=lambda pair: len(pair[0]))
+    return [(plain(reading.options.rename.get(c.name, str(keys[-1]))), c) for keys, c in found]
+
+
 def find(
     fields: Tree,
     spellings: Iterable[str],
     reading: Reading,
     suits: Callable[[Column], bool] = lambda _: True,
 ) -> Column | None:
-    """The array outside the standard fields, at any depth, that has the likeliest of these names.
-
-    It goes by what `rename` makes of a name.
-    """
-    columns: dict[str, Column] = {}
-    others = {name: node for name, node in fields.items() if name not in STANDARD}
-    for keys, column in sorted(trees.walk(others), key=lambda pair: len(pair[0])):
-        name = reading.options.rename.get(column.name, str(keys[-1]))
-        if suits(column):
-            columns.setdefault(plain(name), column)
+    """Of the `others`, the one that has the likeliest of these names."""
+    columns = {name: c for name, c in reversed(others(fields, reading)) if suits(c)}
     return next((columns[spelling] for spelling in spellings if spelling in columns), None)
 
 
@@ -180,6 +188,11 @@ def _claim_by_data(fields: Tree, rest: Tree, reading: Reading) -> None:
             if name:
                 fields[field] = rest.pop(name)
                 reading.infer(f"{name} is {field}, since each next_obs is the following obs")
+    elif not pairs and "obs" in fields and "obs" not in reading.options.rename.values():
+        earlier = [n for n in free if evidence.leads_to(free[n], fields["obs"], reading.plan)]
+        if len(earlier) == 1:
+            fields["obs"], fields["next_obs"] = rest.pop(earlier[0]), fields["obs"]
+            reading.infer(f"{earlier[0]} is obs, since the other observation is its successor")
 
 
 def _named_by_user(found: Tree, reading: Reading) -> tuple[Tree, Tree]:

@@ -1,5 +1,6 @@
 """Which rows of a home-made ring were filled, and which of them is the oldest."""
 
+import re
 from typing import Any, NamedTuple
 
 from ....arguments import counted
@@ -8,15 +9,24 @@ from ...containers.columns import Column, Tree, cut, each, episode_ends, ring, s
 from . import evidence, naming
 from .reading import Reading
 
-_CURSORS = ("cursor", "ptr", "pointer", "memcntr", "nextidx", "writeidx", "writeindex", "insertidx")
-_MAYBE_CURSORS = (
-    *("pos", "position", "idx", "index", "top", "head", "counter", "count", "cntr"),
-    *("write", "datapointer"),
+_CURSOR = re.compile(
+    r"(.*(cursor|ptr|pointer|cntr))|write|(insert|write|next|buffer|mem|memory|storage|cur|curr|current)"
+    r"(idx|index|pos|position|counter)"
 )
-_SIZES = ("size", "currentsize", "cursize", "realsize", "filled", "len", "length", "nentries")
-_SIZES_TOO = ("numentries", "nstored", "numinbuffer", "numstored", "nsamples", "numsamples")
+_MAYBE_CURSOR = re.compile(r"pos|position|idx|index|top|head|counter|current|count")
+_SIZE = re.compile(
+    r"(cur|curr|current|real)?(size|len|length)|filled|count|"
+    r"(n|num)(entries|stored|inbuffer|samples|transitions|experiences)"
+)
+_FULL = re.compile(r"(is)?full|wrapped")
+_MOST_COUNTERS = 200
+_MANY_BLANKS = 16  # Fewer may be data, where an observation is one whole number.
 _BLANK_BYTES = 1 << 22  # After so many, the rest is taken for blank: a file may declare terabytes.
-_FULL = ("full", "isfull", "wrapped")
+
+
+class _Counter(NamedTuple):
+    name: str = ""
+    value: int = 0
 
 
 class Extent(NamedTuple):
@@ -31,79 +41,106 @@ def in_order(fields: Tree, reading: Reading) -> tuple[Tree, Extent]:
     """The filled rows, oldest first."""
     slots = naming.counting_column(fields).rows
     if (rows := reading.options.rows) is None:
-        fields, extent = _by_counters(fields, slots, reading)
+        extent = _by_counters(fields, slots, reading)
     elif rows > slots:
         raise ArgumentError(f"rows is {rows:,}, but {reading.path} has only {slots:,}")
     else:
         extent = Extent(slots, rows)
     if extent == (slots, slots, 0):
         return fields, extent
+    for name, column in naming.others(fields, reading):
+        is_counter = any(each.fullmatch(name) for each in (_CURSOR, _MAYBE_CURSOR, _SIZE, _FULL))
+        if is_counter and column.shape in ((), (1,)):
+            fields = naming.used_up(fields, column, reading)
 
     def ordered(column: Column) -> Any:
         if column.has_rows(slots):
             return ring(column, slots, extent.oldest, extent.filled)
         is_longer = column.has_rows(slots + 1) and not extent.oldest
-        return cut(column, 0, extent.filled + 1) if is_longer else column
+        return cut(column, 0, extent.filled + has_final) if is_longer else column
 
+    has_final = False
+    if evidence.leaves(fields["obs"])[0].has_rows(slots + 1):
+        [final] = scan(
+            evidence.leaves(cut(fields["obs"], extent.filled, extent.filled + 1)), reading.plan
+        )
+        has_final = not evidence.can_be_blank(fields["obs"]) or bool(evidence.are_used(*final)[0])
     return each(fields, ordered), extent
 
 
-def _by_counters(fields: Tree, slots: int, reading: Reading) -> tuple[Tree, Extent]:
-    found: dict[str, tuple[str, int]] = {}
-    kinds = {
-        "cursor": _CURSORS,
-        "maybe": _MAYBE_CURSORS,
-        "size": _SIZES + _SIZES_TOO,
-        "full": _FULL,
-    }
-    rest = fields
-    for kind, spellings in kinds.items():
-        if (column := naming.find(fields, spellings, reading, _is_count)) is not None:
-            found[kind] = column.name, int(column.item(reading.plan))
-            rest = naming.used_up(rest, column, reading)
-    used = _used_rows(fields, slots, reading)
-    cursor_name, cursor = found.get("cursor") or found.get("maybe") or ("", 0)
-    size_name, size = found.get("size", ("", slots))
-    is_full = found["full"][1] != 0 if "full" in found else None
+def _by_counters(fields: Tree, slots: int, reading: Reading) -> Extent:
+    counters = _counters(fields, reading)
 
-    def extent(filled: int, oldest: int, why: str) -> tuple[Tree, Extent]:
+    def named(pattern: re.Pattern[str]) -> list[_Counter]:
+        return [counter for name, counter in counters if pattern.fullmatch(name)]
+
+    def extent(filled: int, oldest: int, why: str) -> Extent:
         reading.infer(why)
-        return rest, Extent(slots, filled, oldest)
+        return Extent(slots, filled, oldest)
 
-    if 0 < size < slots and (used <= size or size == cursor):
-        return extent(size, 0, f"only {size_name} rows were filled: {size:,} of {slots:,}")
-    if 0 < cursor < slots and not is_full and (used <= cursor or is_full is False):
-        return extent(cursor, 0, f"only {cursor_name} rows were filled: {cursor:,} of {slots:,}")
-    if 0 < used < slots:
-        why = f"its last {counted(slots - used, 'row')} are all zeros, and may be unfilled slots"
+    cursors = named(_CURSOR) + named(_MAYBE_CURSOR)
+    cursor = next(iter(cursors), _Counter())
+    sizes = [each for each in named(_SIZE) if 0 < each.value <= slots and each != cursor]
+    size = min(sizes, key=lambda counter: counter.value, default=_Counter("", slots))
+    is_full = next((each.value != 0 for each in named(_FULL)), None)
+    used = _used_rows(fields, slots, reading)
+
+    if size.value < slots and (used <= size.value or size.value == cursor.value):
+        return extent(size.value, 0, f"only {size.value:,} rows were filled, as {size.name} says")
+    if 0 < cursor.value < slots and not is_full and (used <= cursor.value or is_full is False):
+        why = f"only {cursor.value:,} rows were filled, as {cursor.name} says"
+        return extent(cursor.value, 0, why)
+    if 0 < used <= slots - (1 if evidence.can_be_blank(fields["obs"]) else _MANY_BLANKS):
+        why = f"it ends with {counted(slots - used, 'row')} of zeros or NaN, as unfilled slots are"
         raise _undecided(why, used, slots, reading)
-    if 0 < size < slots:
-        why = f"{size_name} is {size:,}, so the later rows may be unfilled slots, or left over"
-        raise _undecided(why, size, slots, reading)
-    if cursor <= 0 or not slots or not (oldest := cursor % slots):
-        return fields, Extent(slots, slots)
-    has_wrapped = _has_wrapped(fields, oldest, slots, reading)
-    is_named = "cursor" in found or is_full or "size" in found
-    if has_wrapped or (is_named and has_wrapped is None):
-        return extent(slots, oldest, f"it is a ring, whose oldest row is {cursor_name}: {oldest:,}")
-    if has_wrapped is False and not is_named:
-        return fields, Extent(slots, slots)
-    remedy = f" If the oldest row is there, give rename (--rename {cursor_name}=cursor)."
-    why = f"{cursor_name} is {cursor:,}, and may be a ring's cursor"
-    raise _undecided(why, oldest, slots, reading, remedy * (has_wrapped is None))
+    if size.value < slots and not is_full:
+        why = f"{size.name} is {size.value:,}, so the later rows may be unfilled, or left over"
+        raise _undecided(why, size.value, slots, reading)
+
+    # The data may confirm a cursor of any name.
+    turned = [
+        c for c in cursors or (c for _, c in counters) if c.value > 0 and c.value % max(1, slots)
+    ]
+    turned = [each for each in turned[: 1 if cursors else None] if each not in named(_FULL)]
+    verdicts = {each: _has_wrapped(fields, each.value % slots, slots, reading) for each in turned}
+    is_ring = bool(named(_CURSOR) or is_full or (cursors and sizes))
+    fitting = [each for each in turned if verdicts[each]]
+    if not fitting and cursors and is_ring:
+        fitting = [each for each in turned if verdicts[each] is None]
+    if len(fitting) == 1:
+        [(name, value)] = fitting
+        return extent(slots, value % slots, f"it is a ring, whose oldest row is at {name}")
+    doubtful = [each for each in turned if is_ring or (cursors and verdicts[each] is None)]
+    if doubtful := fitting or [each for each in doubtful if cursors or verdicts[each] is None]:
+        name, value = doubtful[0]
+        remedy = f" If the oldest row is there, give rename (--rename {name}=cursor)."
+        why = f"{name} is {value:,}, and may be a ring's cursor"
+        is_possible = verdicts[doubtful[0]] is not False
+        raise _undecided(why, value % slots, slots, reading, remedy * is_possible)
+    return Extent(slots, slots)
 
 
-def _is_count(column: Column) -> bool:
-    return column.shape in ((), (1,)) and column.dtype.kind in "biu"
+def _counters(fields: Tree, reading: Reading) -> list[tuple[str, _Counter]]:
+    """The single whole numbers, by their plain names."""
+    singles = [
+        (name, column.name, column.item(reading.plan))
+        for name, column in naming.others(fields, reading)[:_MOST_COUNTERS]
+        if column.shape in ((), (1,)) and column.dtype.kind in "biuf"
+    ]
+    return [
+        (n, _Counter(own, int(value))) for n, own, value in singles if float(value).is_integer()
+    ]
 
 
 def _used_rows(fields: Tree, slots: int, reading: Reading) -> int:
     """Up to the last that is not blank. The observations are read only if the rest is blank."""
     names = [name for name in ("reward", "action", "next_obs", "obs") if name in fields]
+    if evidence.leaves(fields["obs"])[0].has_rows(slots + 1):  # Each step's own is the later one.
+        fields = fields | {"obs": cut(fields["obs"], 1, slots + 1)}
     columns = evidence.leaves({name: fields[name] for name in names})
     if not slots or not all(c.has_rows(slots, slots + 1) for c in columns):
         return slots
-    if not (evidence.can_be_blank(fields["obs"]) and all(c.dtype.kind in "biuf" for c in columns)):
+    if not all(column.dtype.kind in "biuf" and column.row_bytes for column in columns):
         return slots
     for name in names:
         [last] = scan(evidence.leaves(cut(fields[name], slots - 1, slots)), reading.plan)
@@ -128,13 +165,15 @@ def _has_wrapped(fields: Tree, oldest: int, slots: int, reading: Reading) -> boo
     columns = evidence.leaves({n: fields[n] for n in naming.STANDARD if n in fields})
     if "next_obs" not in fields or not all(column.has_rows(slots) for column in columns):
         return None
-    if evidence.continues(fields, slots - 1, 0, reading.plan):
-        return True
     if evidence.continues(fields, oldest - 1, oldest, reading.plan):
-        return False
+        return False if evidence.can_be_blank(fields["obs"]) else None
     ends = episode_ends(fields, slots)
     is_seam = not evidence.is_set(ends, oldest - 1, reading.plan)
-    return True if is_seam and evidence.is_set(ends, slots - 1, reading.plan) else None
+    if evidence.continues(fields, slots - 1, 0, reading.plan):
+        return True if evidence.can_be_blank(fields["obs"]) else None
+    if evidence.is_set(ends, slots - 1, reading.plan):
+        return is_seam or None
+    return False if evidence.count_set(ends, reading.plan) else None
 
 
 def _undecided(why: str, rows: int, slots: int, reading: Reading, more: str = "") -> FormatError:

@@ -153,10 +153,9 @@ class _EpisodeEdges:
 
     def __init__(self, schema: Schema, limit: int | None) -> None:
         self._schema, self._limit = schema, limit
-        self._own, self._following = (
-            [schema.leaves[number].path for number in schema.under(name)]
-            for name in ("obs", "next_obs")
-        )
+        own = (schema.leaves[number] for number in schema.under("obs"))
+        shapes = {leaf.path: leaf.shape for leaf in schema.leaves}
+        self._own = [leaf.path for leaf in own if shapes.get(f"next_{leaf.path}") == leaf.shape]
         self._last: list[tuple[Array, Array]] | None = None  # obs and next_obs of the newest row
         self.rows = 0
         self.breaks = 0  # that no flag explains
@@ -189,8 +188,7 @@ class _EpisodeEdges:
 
     def _jumps(self, arrays: dict[str, Array]) -> Bools:
         """The rows whose `obs` is not the `next_obs` of the row before."""
-        paths = zip(self._own, self._following, strict=True)
-        pairs = [(arrays[own], arrays[following]) for own, following in paths]
+        pairs = [(arrays[path], arrays[f"next_{path}"]) for path in self._own]
         jumps = np.zeros(len(pairs[0][0]), bool)
         for number, (own, following) in enumerate(pairs):
             jumps[1:] |= _differs(own[1:], following[:-1], own[:-1])
