@@ -348,3 +348,76 @@ def test_a_pointer_of_git_lfs_is_named(tmp_path):
     (tmp_path / "x.csv").write_text("version https://git-lfs.github.com/spec/v1\nsize 12345\n")
     with pytest.raises(errors.FormatError, match="git lfs pull"):
         Read(tmp_path / "x.csv")
+
+
+def test_a_successor_whose_keys_are_in_another_order(save):
+    own = {"arm": ROWS["obs"], "eye": -ROWS["obs"]}
+    rows = ROWS | {"obs": own, "next_obs": {"eye": -ROWS["next_obs"], "arm": ROWS["next_obs"]}}
+    assert_same(Read(save(rows)).rows["_first"], marked(ROWS)["_first"])
+
+
+@pytest.mark.parametrize("outcome", [{"reward": np.ones(4)}, {"done": np.arange(4) % 2 == 0}])
+def test_one_outcome_for_each_episode_does_not_make_it_a_step(save, outcome):
+    path = save(without(stacked(episodes(EVEN)), "next_obs", "reward", *FLAGS) | outcome)
+    assert_same(following(path, "--axes episodes,steps").rows["obs"], EVEN["obs"])
+
+
+def test_padding_that_repeats_the_last_step(save):
+    places = np.minimum(np.arange(8), LENGTHS[:, None] - 1) + (STOPS - LENGTHS)[:, None]
+    assert_same(Read(save({name: rows[places] for name, rows in ROWS.items()})).rows, marked(ROWS))
+
+
+def test_a_part_filled_ring_of_whole_numbers(save):
+    rows = ROWS | {name: ROWS[name][:, 0].astype(int) for name in ("obs", "next_obs")}
+    assert_same(Read(save(in_slots(rows, 20) | {"ptr": np.array(COUNT)})).rows, marked(rows))
+
+
+@pytest.mark.parametrize("name", ["_insert_index", "buffer_counter", "where"])
+def test_the_data_confirms_a_cursor_of_any_name(save, name):
+    read = Read(save(in_slots(ROWS, 11) | {name: np.array(5.0), "seed": np.array(3)}))
+    assert_same(read.rows, wrapped(cut(marked(ROWS), 5)))
+
+
+def test_slots_of_junk_are_no_older_rows(save):
+    junk = {
+        name: np.random.default_rng(0).permutation(rows) for name, rows in rollout([30]).items()
+    }
+    junk["next_obs"], junk["truncated"][-1] = junk["next_obs"] * 7, True
+    path = save(join([ROWS, junk]) | {"ptr": np.array(COUNT)})
+    assert_same(following(path, "--rows 16").rows, marked(ROWS))
+
+
+def test_a_previous_observation_is_the_observation_unless_it_is_a_history(save):
+    stored = without(ROWS, "next_obs") | {"prev_obs": ROWS["obs"], "obs": ROWS["next_obs"]}
+    assert_same(Read(save(stored)).rows, marked(ROWS))
+    history = np.roll(ROWS["obs"], 1, axis=0) * (STEPS > 0)[:, None].astype("f4")
+    rows = Read(save(without(ROWS, "next_obs") | {"prev_obs": history})).rows
+    assert_same(without(rows, "prev_obs"), without_finals(ROWS))
+
+
+def test_a_sparse_reward_is_no_successor_of_a_cell(save):
+    stored = {"obs": np.arange(40) % 4 // 3, "action": np.ones(40, int), "bonus": np.zeros(40, int)}
+    assert "bonus" in Read(save(stored)).rows
+
+
+def test_flags_in_the_first_row_of_the_following_episode(save):
+    rows = Read(save(BARE | {"step": STEPS, "dones": np.append(False, ends(ROWS)[:-1])})).rows
+    assert_same(rows["_first"], marked(ROWS)["_first"])
+    assert_same(rows["terminated"][:-1], ends(ROWS)[:-1])
+
+
+def test_steps_start_again_within_one_number(save):
+    rows = Read(save(BARE | {"step": STEPS, "episode": NUMBERS * 0})).rows
+    assert_same(rows["_first"], marked(ROWS)["_first"])
+
+
+@pytest.mark.parametrize("place", ["first", "last", "last, with the flags"])
+def test_a_row_that_holds_only_an_observation(save, place):
+    rows, parts = ROWS | {"action": ROWS["action"] * 1.0}, []
+    for episode in with_finals(rows):
+        for name in ("action", "reward", *FLAGS):
+            is_first = place == "first" or (name in FLAGS and "flags" in place)
+            filler = False if name in FLAGS else np.nan
+            episode[name] = np.insert(episode[name], 0 if is_first else len(episode[name]), filler)
+        parts.append(episode)
+    assert_same(Read(save(join(parts))).rows, marked(rows))

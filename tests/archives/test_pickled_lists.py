@@ -205,6 +205,12 @@ def test_what_comes_before_the_observation_or_may_be_the_reward(read):
     assert_same(read(items, rename=rename).rows["reward"], ones["reward"])
 
 
+def test_an_action_before_the_observation(read):
+    items = steps(DONE, ("action", "obs", *FIVE[2:]))
+    rename, _ = advice(read, items, "before the observation, is the action")
+    assert_same(read(items, rename=rename).rows, without(marked(DONE), "truncated"))
+
+
 def test_states_that_are_whole_numbers(read):
     rows = DONE | {name: DONE[name][:, 0].astype(int) for name in ("obs", "next_obs")}
     assert_same(read(steps(rows, FIVE)).rows, without(marked(rows), "truncated"))

@@ -113,9 +113,14 @@ def test_protocol_2_spells_bytes_as_text(tmp_path, monkeypatch):
     assert_same(Read(tmp_path / "x.pkl").rows, marked(rows))
 
 
-def test_a_dict_that_holds_itself_many_times(tmp_path):
+def test_dicts_that_hold_each_other_many_times(tmp_path):
+    config = {}
+    config.update(dict.fromkeys("abcdefgh", config))
+    (tmp_path / "x.pkl").write_bytes(pickle.dumps(rollout() | {"config": config}))
+    assert len(Read(tmp_path / "x.pkl").rows["obs"]) == 15
     loop = {}
-    loop.update(dict.fromkeys("abcdefgh", loop))
+    for _ in range(8):
+        loop = dict.fromkeys("abcdefgh", loop)
     (tmp_path / "x.pkl").write_bytes(pickle.dumps(loop))
     with pytest.raises(errors.FormatError, match="too many members"):
         Read(tmp_path / "x.pkl")

@@ -49,7 +49,10 @@ def columns_in(pickle: ParsedPickle, node: Any, name: str, workspace: Workspace)
     lists = ListReader(shelf, Spool(workspace), options)
     visits = itertools.count()
 
-    def visit(node: Any, path: str, depth: int) -> Any:
+    def visit(node: Any, path: str, above: tuple[Any, ...]) -> Any:
+        if any(node is each for each in above):  # such as a configuration's link to its parent
+            return {}
+        above = (*above, node)
         if next(visits) > 16 * MAX_LEAVES:
             raise ValueError("its pickle has too many members")
         node = plain(node, shelf)
@@ -63,16 +66,16 @@ def columns_in(pickle: ParsedPickle, node: Any, name: str, workspace: Workspace)
             node = [node[key] for key in sorted(node, key=lambda key: natural(str(key)))]
         if type(node) in SEQUENCES:
             return lists.columns(node, path)
-        if not isinstance(node, dict) or len(node) > MAX_LEAVES or depth >= MAX_DEPTH // 2:
+        if not isinstance(node, dict) or len(node) > MAX_LEAVES or len(above) > MAX_DEPTH // 2:
             return Column(path)
         tree = {
-            str(key): visit(child, f"{path}/{key}".lstrip("/"), depth + 1)
+            str(key): visit(child, f"{path}/{key}".lstrip("/"), above)
             for key, child in node.items()
             if type(key) in (str, int)
         }
         return _table(tree, node, shelf) if type(node) is PickledTable else tree
 
-    return visit(node, name, 0)
+    return visit(node, name, ())
 
 
 def _table(columns: Tree, nodes: PickledTable, shelf: Shelf) -> Tree:

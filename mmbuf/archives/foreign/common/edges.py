@@ -84,7 +84,9 @@ def with_flags_at_ends(fields: Tree, ends: Column, reading: Reading) -> Tree:
             continue
         moved = _moved_up(as_flag(flag), InMemory(flag.name, np.zeros(1, bool)))
         counts = np.zeros(4, int)
-        for own, later, is_end in scan([as_flag(flag), moved, ends], reading.plan):
+        for own, later, is_end in scan(
+            [cut(one, 0, flag.rows - 1) for one in (as_flag(flag), moved, ends)], reading.plan
+        ):
             counts += own.sum(), (own & is_end).sum(), later.sum(), (later & is_end).sum()
         if counts[1] < counts[0] and 0 < counts[2] == counts[3]:
             reading.infer(f"{flag.name} is set in the row after an episode's last")

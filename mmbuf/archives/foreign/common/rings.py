@@ -167,6 +167,9 @@ def _has_wrapped(fields: Tree, oldest: int, slots: int, reading: Reading) -> boo
         return None
     if evidence.continues(fields, oldest - 1, oldest, reading.plan):
         return False if evidence.can_be_blank(fields["obs"]) else None
+    is_testable = slots - oldest >= _MANY_BLANKS and _is_chain(fields, 0, oldest, reading)
+    if is_testable and not _is_chain(fields, oldest, slots, reading):
+        return False  # The later rows are whatever `np.empty` left.
     ends = episode_ends(fields, slots)
     is_seam = not evidence.is_set(ends, oldest - 1, reading.plan)
     if evidence.continues(fields, slots - 1, 0, reading.plan):
@@ -174,6 +177,11 @@ def _has_wrapped(fields: Tree, oldest: int, slots: int, reading: Reading) -> boo
     if evidence.is_set(ends, slots - 1, reading.plan):
         return is_seam or None
     return False if evidence.count_set(ends, reading.plan) else None
+
+
+def _is_chain(fields: Tree, start: int, stop: int, reading: Reading) -> bool:
+    own, following = (cut(fields[name], start, stop) for name in ("obs", "next_obs"))
+    return evidence.follows(own, following, reading.plan)
 
 
 def _undecided(why: str, rows: int, slots: int, reading: Reading, more: str = "") -> FormatError:

@@ -131,7 +131,7 @@ class _Members:
         successors = [second for first, second in pairs if first == obs]
         if "obs" not in roles:
             self._take("obs", obs)
-            if _is_number(members[obs]) and (not successors or members[obs].dtype.kind == "f"):
+            if _is_number(members[obs]) and not successors:
                 raise self._undecided("which is the observation", f"{obs}=obs")
         if "next_obs" in roles:
             return
@@ -149,7 +149,15 @@ class _Members:
             raise self._undecided(why, f"{other}=next_obs", f"{other}=other")
 
     def _take_action(self) -> None:
-        if not (later := self._after_the_observation()):
+        later = self._after_the_observation()
+        earlier = [number for number in self._free if number not in later]
+        values = [
+            number for number in later if evidence.leaves(self._members[number])[0].dtype != bool
+        ]
+        if earlier and len(values) == 1 and _is_number(self._members[values[0]]):  # the reward?
+            why = f"whether {earlier[-1]}, before the observation, is the action"
+            raise self._undecided(why, f"{earlier[-1]}=action", f"{earlier[-1]}=other")
+        if not later:
             return
         first, *others = later
         node = self._members[first]
