@@ -411,3 +411,15 @@ def test_members_of_tuples_are_no_episodes(tmp_path, axes):
     pairs = {name: (FEW[name], -FEW[name]) for name in ("obs", "action", "next_obs")}
     read = Read(write_hdf5(tmp_path / "x.h5", FEW | pairs), axes=axes)
     assert_same(read.rows["reward"], FEW["reward"])
+
+
+@pytest.mark.parametrize("has_room_for_finals", [False, True])
+def test_blank_rows_after_each_episode_are_padding(tmp_path, has_room_for_finals):
+    def padded(name, array):
+        size = 6 + (has_room_for_finals and name == "states")
+        return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
+
+    parts = enumerate(map(stored, episodes(FEW)))
+    groups = {f"ep{n}": {name: padded(name, own[name]) for name in own} for n, own in parts}
+    rows = Read(write_hdf5(tmp_path / "x.h5", groups)).rows
+    assert_same(rows, marked(FEW, None if has_room_for_finals else ends(FEW)))

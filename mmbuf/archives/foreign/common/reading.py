@@ -29,6 +29,7 @@ class Reading:
     def __init__(self, path: Path, options: ReadOptions, plan: MemoryPlan) -> None:
         self.path, self.options, self.head = path, options, head(path)
         self.plan = plan  # for a format that must look at the data to describe it
+        self.is_part = False  # whether it is of one file or group among many
         self.renamed: set[str] = set()  # the part of `rename` that the format has done
         self.left_out: dict[str, None] = {}  # These three are sets that keep their order.
         self.notes: dict[str, None] = {}
@@ -50,7 +51,7 @@ class Reading:
     def trial(self, path: Path) -> Iterator["Reading"]:
         """The reading of one file or group among many, for one block. The user hears nothing."""
         other = Reading(path, self.options, self.plan)
-        other.members = self.members
+        other.members, other.is_part = self.members, True
         with read_errors(path), other.resources, other._first_look:
             yield other
 

@@ -91,6 +91,9 @@ def _by_counters(fields: Tree, slots: int, reading: Reading) -> Extent:
         why = f"only {cursor.value:,} rows were filled, as {cursor.name} says"
         return extent(cursor.value, 0, why)
     if 0 < used <= slots - (1 if evidence.can_be_blank(fields["obs"]) else _MANY_BLANKS):
+        if reading.is_part:
+            why = "the blank rows at the end of a file or group are padding"
+            return extent(used - _has_only_an_observation(fields, used - 1, reading), 0, why)
         why = f"it ends with {counted(slots - used, 'row')} of zeros or NaN, as unfilled slots are"
         raise _undecided(why, used, slots, reading)
     if size.value < slots and not is_full:
@@ -155,6 +158,15 @@ def _used_rows(fields: Tree, slots: int, reading: Reading) -> int:
         if (start - used) * sum(column.row_bytes for column in columns) > _BLANK_BYTES:
             break
     return used
+
+
+def _has_only_an_observation(fields: Tree, row: int, reading: Reading) -> bool:
+    """As the row after an episode's end has, if its final observation was put there."""
+    if not row or "action" not in fields or "next_obs" in fields:
+        return False
+    [action] = scan(evidence.leaves(cut(fields["action"], row, row + 1)), reading.plan)
+    ends = episode_ends(fields, naming.counting_column(fields).rows)
+    return not evidence.are_used(*action)[0] and evidence.is_set(ends, row - 1, reading.plan)
 
 
 def _has_wrapped(fields: Tree, oldest: int, slots: int, reading: Reading) -> bool | None:
