@@ -266,6 +266,7 @@ def mutated(node, random):
 
 
 @pytest.mark.parametrize("name", ["replay/mmbuf.json", "saved/checkpoint.json"])
+@pytest.mark.long
 def test_fuzzed_descriptions_are_refused_or_right(folder, tmp_path, saved, name):
     with mmbuf.ReplayBuffer(folder, 20, streams=2, **OPTIONS["everything"]) as buffer:
         buffer.extend(numbered(0, 15, 1, True), stream=1)

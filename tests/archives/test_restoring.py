@@ -152,6 +152,7 @@ def test_only_a_closed_buffer_is_replaced_and_only_if_asked(buffer, folder, tmp_
 @pytest.mark.parametrize(
     ("can_swap", "reopen"), [(True, mmbuf.open), (False, mmbuf.open), (False, mmbuf.ReplayBuffer)]
 )
+@pytest.mark.long
 def test_a_killed_restore_leaves_the_old_rows_or_the_new(
     buffer, folder, tmp_path, monkeypatch, can_swap, reopen
 ):

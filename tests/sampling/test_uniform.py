@@ -142,6 +142,7 @@ def test_another_seed_starts_afresh_and_no_seed_is_random(closed):
 @pytest.mark.parametrize(
     "fields", [None, ["obs"], ["next_obs"], ["obs/b", "next_obs/b"], ["next_obs/a", "obs", "plan"]]
 )
+@pytest.mark.long
 def test_large_fields_that_are_not_mapped_come_to_their_places(folder, fields, store_as):
     random = np.random.default_rng(0)
     frames = {

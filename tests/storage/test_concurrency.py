@@ -45,6 +45,7 @@ ACTOR = """
 """
 
 
+@pytest.mark.long
 def test_four_actors_lap_a_learner_that_checks_every_row(folder, tmp_path, options):
     with ExitStack() as stack:
         actors = [
@@ -227,6 +228,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=needs_fork)])
+@pytest.mark.long
 def test_workers_add_and_draw_on_their_own(folder, tmp_path, method):
     (tmp_path / "workers.py").write_text(WORKERS)
     paths = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
@@ -236,6 +238,7 @@ def test_workers_add_and_draw_on_their_own(folder, tmp_path, method):
 
 
 @needs_fork
+@pytest.mark.long
 def test_a_forked_child_does_not_keep_its_dead_parents_claim(folder):
     code = """
         import os

@@ -151,6 +151,7 @@ def test_damaged_metadata_never_misleads(closed, tmp_path, name):
     "key",
     ["record_bytes", "frame_bytes", "depth", "block_records", "ring_blocks", "paired", "fields"],
 )
+@pytest.mark.long
 def test_a_layout_with_a_valid_checksum_is_still_checked(closed, key, value):
     edit_manifest(closed, lambda content: content["logs"][1].update({key: value}))
     assert assert_right_or_refused(closed) == (key == "paired" and value is True)

@@ -132,6 +132,7 @@ def test_gather_every_size_of_column_mapped_or_not(folder, memory):
             assert_same(buffer.take(ids, fields="next_obs")["next_obs"], expected["next_obs"])
 
 
+@pytest.mark.long
 def test_cached_kernels_join_frames_of_every_size(tmp_path):
     """A kernel from the cache is other machine code than the one that was just compiled."""
     code = """

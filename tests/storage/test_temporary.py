@@ -30,6 +30,7 @@ def next_run(place):
 
 
 @pytest.mark.parametrize("end", ["terminate", "kill"])
+@pytest.mark.long
 def test_the_next_run_removes_a_dead_owners_folder_unless_it_is_open(tmp_path, end):
     (tmp_path / "mmbuf-mine").mkdir()
     with start_python(OWNER, tmp_path, "alone", stdin=subprocess.PIPE) as owner:
@@ -68,6 +69,7 @@ def test_a_folder_that_is_removed_before_it_has_its_lock_is_made_again(tmp_path,
 
 
 @pytest.mark.skipif(not IS_LINUX, reason="needs fork")
+@pytest.mark.long
 def test_a_forked_child_keeps_its_dead_parents_folder(tmp_path):
     with start_python(OWNER, tmp_path, "fork", stdin=subprocess.PIPE) as parent:
         folder = parent.stdout.readline().strip()
