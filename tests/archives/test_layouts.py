@@ -421,3 +421,9 @@ def test_a_row_that_holds_only_an_observation(save, place):
             episode[name] = np.insert(episode[name], 0 if is_first else len(episode[name]), filler)
         parts.append(episode)
     assert_same(Read(save(join(parts))).rows, marked(rows))
+
+
+def test_a_step_limit_beside_the_rows_is_no_cursor(save):
+    rows = rollout([5, 2])
+    stored = without(rows, *FLAGS) | {"done": np.arange(7) == 6, "horizon": np.array(5)}
+    assert_same(Read(save(stored)).rows["obs"], rows["obs"])

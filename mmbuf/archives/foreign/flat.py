@@ -10,6 +10,7 @@ from ..containers.columns import Column, Tree, each
 from ..containers.datasets import decoded
 from .common import axes, edges, evidence, naming, rings, tuples
 from .common.end_flags import remark_on_step_limit, with_standard_flags
+from .common.placeholders import without_placeholders
 from .common.reading import Archive, Reading, Trajectory
 
 _D4RL = ("observations", "actions", "rewards", "terminals")
@@ -85,7 +86,7 @@ def _trajectory(fields: Tree, reading: Reading) -> Trajectory:
     fields, flags_timeouts = with_standard_flags(fields, ends, reading)
     trajectory = Trajectory(fields, rows, ends=ends, flags_timeouts=flags_timeouts)
     trajectory.knows_episodes = ends is not None
-    return edges.without_placeholders(trajectory, reading)
+    return without_placeholders(trajectory, reading)
 
 
 def _require_known_ends(fields: Tree, reading: Reading) -> None:

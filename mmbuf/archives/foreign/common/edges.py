@@ -1,6 +1,5 @@
 """Where the episodes of joined arrays end, and the arrays that go by episodes and not by steps."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from ...containers.columns import (
     SparseFlags,
     Tree,
     as_flag,
+    but_not,
     cut,
     each,
     episode_ends,
@@ -27,7 +27,7 @@ from ...containers.columns import (
     values,
 )
 from . import evidence, naming
-from .reading import Reading, Trajectory
+from .reading import Reading
 
 MOST_EPISODES = 1_000_000  # in an index, which is held in memory
 
@@ -83,49 +83,12 @@ def with_flags_at_ends(fields: Tree, ends: Column, reading: Reading) -> Tree:
         if not isinstance(flag, Column) or flag.squeezed().shape != ends.shape or flag.rows < 2:
             continue
         moved = _moved_up(as_flag(flag), InMemory(flag.name, np.zeros(1, bool)))
-        counts = np.zeros(4, int)
-        for own, later, is_end in scan(
-            [cut(one, 0, flag.rows - 1) for one in (as_flag(flag), moved, ends)], reading.plan
-        ):
-            counts += own.sum(), (own & is_end).sum(), later.sum(), (later & is_end).sum()
-        if counts[1] < counts[0] and 0 < counts[2] == counts[3]:
+        own, later, is_end = cut((as_flag(flag), moved, ends), 0, flag.rows - 1)
+        is_within = evidence.count_set(but_not(own, is_end), reading.plan) > 0
+        if is_within and not evidence.count_set(but_not(later, is_end), reading.plan):
             reading.infer(f"{flag.name} is set in the row after an episode's last")
             fields[name] = flags(np.asarray, moved)
     return fields
-
-
-def without_placeholders(trajectory: Trajectory, reading: Reading) -> Trajectory:
-    """A row whose action is NaN holds only an observation: an episode's last, or else its first."""
-    fields, rows, action = dict(trajectory.fields), trajectory.rows, trajectory.fields.get("action")
-    if not isinstance(action, Column) or action.dtype.kind != "f" or not action.row_bytes:
-        return trajectory
-    if "next_obs" in fields or not 1 < rows == evidence.leaves(fields["obs"])[0].rows:
-        return trajectory
-    is_empty = Derived(lambda a: np.isnan(a.reshape(len(a), -1)).all(axis=1), [action], (), BOOL)
-    is_first = evidence.is_set(is_empty, 0, reading.plan)
-    if is_first == evidence.is_set(is_empty, rows - 1, reading.plan):
-        return trajectory
-    reading.infer(f"a row whose {action.name} is NaN holds only an observation")
-    own, following = cut(is_empty, 0, rows - 1), cut(is_empty, 1, rows)
-    for name in fields.keys() & {"action", "reward", *END_FLAGS}:
-        steps = cut(fields[name], int(is_first), rows - 1 + is_first)
-        if name in END_FLAGS and isinstance(steps, Column):
-            inputs = [steps.squeezed(), cut(fields[name], 1, rows).squeezed(), following]
-            steps = Derived(
-                _at_last_step if not is_first else lambda a, *_: a == 1, inputs, (), BOOL
-            )
-        fields[name] = steps
-    for name in fields.keys() - {"obs", "action", "reward", *END_FLAGS}:
-        fields[name] = cut(fields[name], 0, rows - 1)
-    skipped = following if is_first else own
-    return replace(
-        trajectory, fields=fields, rows=rows - 1, ends=None, skipped=skipped, keeps_finals=True
-    )
-
-
-def _at_last_step(own: Array, following: Array, is_final: Array) -> Array:
-    """An episode's end flag may be in its last step's row, or in that of its final observation."""
-    return np.asarray((own == 1) | ((following == 1) & is_final))
 
 
 def by_steps(fields: Tree, rows: int, ends: Column | None, reading: Reading) -> Tree:

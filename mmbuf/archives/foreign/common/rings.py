@@ -10,8 +10,8 @@ from . import evidence, naming
 from .reading import Reading
 
 _CURSOR = re.compile(
-    r"(.*(cursor|ptr|pointer|cntr))|write|(insert|write|next|buffer|mem|memory|storage|cur|curr|current)"
-    r"(idx|index|pos|position|counter)"
+    r".*(cursor|ptr|pointer|cntr)|write|"
+    r"(insert|write|next|buffer|mem|memory|storage|cur|curr|current)(idx|index|pos|position|counter)"
 )
 _MAYBE_CURSOR = re.compile(r"pos|position|idx|index|top|head|counter|current|count")
 _SIZE = re.compile(
@@ -29,6 +29,28 @@ class _Counter(NamedTuple):
     value: int = 0
 
 
+class _Counters:
+    """The single whole numbers beside the arrays, by what their names suggest."""
+
+    def __init__(self, fields: Tree, slots: int, reading: Reading) -> None:
+        self._named: list[tuple[str, _Counter]] = []
+        for name, column in naming.others(fields, reading)[:_MOST_COUNTERS]:
+            is_number = column.shape in ((), (1,)) and column.dtype.kind in "biuf"
+            if is_number and float(value := column.item(reading.plan)).is_integer():
+                self._named.append((name, _Counter(column.name, int(value))))
+        self.cursor = next(iter(self._like(_CURSOR) + self._like(_MAYBE_CURSOR)), _Counter())
+        sizes = [
+            each for each in self._like(_SIZE) if 0 < each.value <= slots and each != self.cursor
+        ]
+        self.size = min(sizes, key=lambda counter: counter.value, default=_Counter("", slots))
+        self.is_full = next((each.value != 0 for each in self._like(_FULL)), None)
+        self.name_a_ring = bool(self._like(_CURSOR) or self.is_full or (self.cursor.name and sizes))
+        self.others = [each for name, each in self._named if not _FULL.fullmatch(name)]
+
+    def _like(self, pattern: re.Pattern[str]) -> list[_Counter]:
+        return [counter for name, counter in self._named if pattern.fullmatch(name)]
+
+
 class Extent(NamedTuple):
     """The `filled` slots of `slots`, from the `oldest` on."""
 
@@ -41,7 +63,11 @@ def in_order(fields: Tree, reading: Reading) -> tuple[Tree, Extent]:
     """The filled rows, oldest first."""
     slots = naming.counting_column(fields).rows
     if (rows := reading.options.rows) is None:
-        extent = _by_counters(fields, slots, reading)
+        counters = _Counters(fields, slots, reading)
+        filled = _filled(fields, slots, counters, reading)
+        extent = Extent(
+            slots, filled, _oldest(fields, slots, counters, reading) if 0 < filled == slots else 0
+        )
     elif rows > slots:
         raise ArgumentError(f"rows is {rows:,}, but {reading.path} has only {slots:,}")
     else:
@@ -68,71 +94,66 @@ def in_order(fields: Tree, reading: Reading) -> tuple[Tree, Extent]:
     return each(fields, ordered), extent
 
 
-def _by_counters(fields: Tree, slots: int, reading: Reading) -> Extent:
-    counters = _counters(fields, reading)
-
-    def named(pattern: re.Pattern[str]) -> list[_Counter]:
-        return [counter for name, counter in counters if pattern.fullmatch(name)]
-
-    def extent(filled: int, oldest: int, why: str) -> Extent:
-        reading.infer(why)
-        return Extent(slots, filled, oldest)
-
-    cursors = named(_CURSOR) + named(_MAYBE_CURSOR)
-    cursor = next(iter(cursors), _Counter())
-    sizes = [each for each in named(_SIZE) if 0 < each.value <= slots and each != cursor]
-    size = min(sizes, key=lambda counter: counter.value, default=_Counter("", slots))
-    is_full = next((each.value != 0 for each in named(_FULL)), None)
+def _filled(fields: Tree, slots: int, counters: _Counters, reading: Reading) -> int:
+    """A counter tells it only if blank rows or another counter agree."""
+    cursor, size, is_full = counters.cursor, counters.size, counters.is_full
     used = _used_rows(fields, slots, reading)
-
-    if size.value < slots and (used <= size.value or size.value == cursor.value):
-        return extent(size.value, 0, f"only {size.value:,} rows were filled, as {size.name} says")
-    if 0 < cursor.value < slots and not is_full and (used <= cursor.value or is_full is False):
-        why = f"only {cursor.value:,} rows were filled, as {cursor.name} says"
-        return extent(cursor.value, 0, why)
+    is_size_right = used <= size.value or size.value == cursor.value
+    is_cursor_right = not is_full and (used <= cursor.value or is_full is False)
+    for counter, is_right in (size, is_size_right), (cursor, is_cursor_right):
+        if is_right and 0 < counter.value < slots:
+            reading.infer(f"only {counter.value:,} rows were filled, as {counter.name} says")
+            return counter.value
     if 0 < used <= slots - (1 if evidence.can_be_blank(fields["obs"]) else _MANY_BLANKS):
         if reading.is_part:
-            why = "the blank rows at the end of a file or group are padding"
-            return extent(used - _has_only_an_observation(fields, used - 1, reading), 0, why)
+            reading.infer("the blank rows at the end of a file or group are padding")
+            return used - _has_only_an_observation(fields, used - 1, reading)
         why = f"it ends with {counted(slots - used, 'row')} of zeros or NaN, as unfilled slots are"
         raise _undecided(why, used, slots, reading)
     if size.value < slots and not is_full:
         why = f"{size.name} is {size.value:,}, so the later rows may be unfilled, or left over"
         raise _undecided(why, size.value, slots, reading)
-
-    # The data may confirm a cursor of any name.
-    turned = [
-        c for c in cursors or (c for _, c in counters) if c.value > 0 and c.value % max(1, slots)
-    ]
-    turned = [each for each in turned[: 1 if cursors else None] if each not in named(_FULL)]
-    verdicts = {each: _has_wrapped(fields, each.value % slots, slots, reading) for each in turned}
-    is_ring = bool(named(_CURSOR) or is_full or (cursors and sizes))
-    fitting = [each for each in turned if verdicts[each]]
-    if not fitting and cursors and is_ring:
-        fitting = [each for each in turned if verdicts[each] is None]
-    if len(fitting) == 1:
-        [(name, value)] = fitting
-        return extent(slots, value % slots, f"it is a ring, whose oldest row is at {name}")
-    doubtful = [each for each in turned if is_ring or (cursors and verdicts[each] is None)]
-    if doubtful := fitting or [each for each in doubtful if cursors or verdicts[each] is None]:
-        name, value = doubtful[0]
-        remedy = f" If the oldest row is there, give rename (--rename {name}=cursor)."
-        why = f"{name} is {value:,}, and may be a ring's cursor"
-        is_possible = verdicts[doubtful[0]] is not False
-        raise _undecided(why, value % slots, slots, reading, remedy * is_possible)
-    return Extent(slots, slots)
+    return slots
 
 
-def _counters(fields: Tree, reading: Reading) -> list[tuple[str, _Counter]]:
-    """The single whole numbers, by their plain names."""
-    singles = [
-        (name, column.name, column.item(reading.plan))
-        for name, column in naming.others(fields, reading)[:_MOST_COUNTERS]
-        if column.shape in ((), (1,)) and column.dtype.kind in "biuf"
-    ]
-    return [
-        (n, _Counter(own, int(value))) for n, own, value in singles if float(value).is_integer()
-    ]
+def _oldest(fields: Tree, slots: int, counters: _Counters, reading: Reading) -> int:
+    """A cursor may have any name, if a flag or the rows show that there is one."""
+    is_named = bool(counters.cursor.name)
+    if not counters.others or not (
+        is_named or counters.is_full or _goes_round(fields, slots, reading)
+    ):
+        return 0
+    candidates = [counters.cursor] if is_named else counters.others
+    verdicts = {
+        each: _has_wrapped(fields, each.value % slots, slots, reading)
+        for each in candidates
+        if each.value > 0 and each.value % slots
+    }
+    confirmed, possible = ([c for c in verdicts if verdicts[c] is each] for each in (True, None))
+    is_trusted = is_named and counters.name_a_ring
+    if len(fitting := confirmed or possible * is_trusted) == 1:
+        reading.infer(f"it is a ring, whose oldest row is at {fitting[0].name}")
+        return fitting[0].value % slots
+    if not (doubtful := confirmed or possible or list(verdicts) * is_trusted):
+        return 0
+    name, value = doubtful[0]
+    why = f"{name} is {value:,}, and may be a ring's cursor"
+    remedy = f" If the oldest row is there, give rename (--rename {name}=cursor)."
+    raise _undecided(why, value % slots, slots, reading, remedy if confirmed or possible else "")
+
+
+def _goes_round(fields: Tree, slots: int, reading: Reading) -> bool:
+    """Whether the first slot's row follows from the last one's. Whole numbers may by chance."""
+    return (
+        _has_successors(fields, slots)
+        and evidence.can_be_blank(fields["obs"])
+        and evidence.continues(fields, slots - 1, 0, reading.plan)
+    )
+
+
+def _has_successors(fields: Tree, slots: int) -> bool:
+    columns = evidence.leaves({name: fields[name] for name in naming.STANDARD if name in fields})
+    return "next_obs" in fields and all(column.has_rows(slots) for column in columns)
 
 
 def _used_rows(fields: Tree, slots: int, reading: Reading) -> int:
@@ -174,8 +195,7 @@ def _has_wrapped(fields: Tree, oldest: int, slots: int, reading: Reading) -> boo
 
     None if they cannot tell.
     """
-    columns = evidence.leaves({n: fields[n] for n in naming.STANDARD if n in fields})
-    if "next_obs" not in fields or not all(column.has_rows(slots) for column in columns):
+    if not _has_successors(fields, slots):
         return None
     if evidence.continues(fields, oldest - 1, oldest, reading.plan):
         return False if evidence.can_be_blank(fields["obs"]) else None
