@@ -15,6 +15,8 @@ from mmbuf.storage.system import host
 
 STAGES = """
     import json, shutil, warnings
+    from mmbuf.archives import verify
+    from mmbuf.archives.native.buffers import path_and_budget
     from mmbuf.cli.meter import PeakMemory
     home, memory = Path(sys.argv[1]), "32MB"
 
@@ -49,7 +51,7 @@ STAGES = """
             mmbuf.checkpoint(buffer, folder / "saved")
             yield "checkpoint"
         mmbuf.import_archive(folder / "saved", folder / "restored", memory=memory).close()
-        assert not list(verify.faults(*locate(folder / "restored", memory), lambda *_: None))
+        assert not list(verify.faults(*path_and_budget(folder / "restored", memory), lambda *_: None))
         yield "restore"
         mmbuf.convert(folder / "flat.h5", folder / "again.h5", layout="compact", memory=memory)
         yield "convert"
