@@ -61,6 +61,14 @@ def drawn(shared, batches=60):
     return set(np.concatenate([checked(shared.sample()) for _ in range(batches)]).tolist())
 
 
+@pytest.fixture(autouse=True)
+def _forked_manager(monkeypatch):
+    """Importing TorchRL makes spawning the default, and each manager would import torch anew."""
+    if IS_LINUX:
+        fork = multiprocessing.get_context("fork")
+        monkeypatch.setattr("multiprocessing.managers.get_context", lambda: fork)
+
+
 @pytest.fixture
 def shared(folder):
     with SharedData(settings(), path=folder, obs_shape=SHAPE) as opened:
