@@ -51,7 +51,8 @@ STAGES = """
             mmbuf.checkpoint(buffer, folder / "saved")
             yield "checkpoint"
         mmbuf.import_archive(folder / "saved", folder / "restored", memory=memory).close()
-        assert not list(verify.faults(*path_and_budget(folder / "restored", memory), lambda *_: None))
+        restored = path_and_budget(folder / "restored", memory)
+        assert not list(verify.faults(*restored, lambda *_: None))
         yield "restore"
         mmbuf.convert(folder / "flat.h5", folder / "again.h5", layout="compact", memory=memory)
         yield "convert"

@@ -26,6 +26,7 @@ from .naming import STANDARD
 from .reading import Archive, Reading, Trajectory
 from .remarks import Remarks
 
+_NUMBERS_TRIED = 16
 _ATTRIBUTE_BYTES = 2_000_000  # which leaves half of a buffer's room for them to the user
 
 
@@ -204,14 +205,22 @@ def _differs(found: Array, expected: Array, before: Array) -> Bools:
     moves them."""
     differs: Bools = (row_bytes(found) != row_bytes(expected)).any(axis=1)
     if found.dtype.kind == expected.dtype.kind == "f" and differs.any():
-        with np.errstate(all="ignore"):
-            found, expected, before = found[differs], expected[differs], before[differs]
-            gap, move, size = (
-                np.abs(each).reshape(len(each), -1).sum(axis=1, dtype=np.float64)
-                for each in (found - expected, expected - before, expected)
-            )
-            differs[differs] = ~(gap <= move / 10 + size * np.finfo(np.float32).eps)
+        arrays = [each.reshape(len(each), -1) for each in (found, expected, before)]
+        # A few numbers settle most rows, which matters where nearly all differ.
+        stride = max(1, arrays[0].shape[1] // _NUMBERS_TRIED)
+        doubtful = differs & _is_near([each[:, ::stride] for each in arrays], 1 / 2)
+        differs[doubtful] = ~_is_near([each[doubtful] for each in arrays], 1 / 10)
     return differs
+
+
+def _is_near(arrays: list[Array], share: float) -> Bools:
+    found, expected, before = arrays
+    with np.errstate(all="ignore"):
+        gap, move, size = (
+            np.abs(each).sum(axis=1, dtype=np.float64)
+            for each in (found - expected, expected - before, expected)
+        )
+        return np.asarray(gap <= move * share + size * np.finfo(np.float32).eps)
 
 
 class SchemaScan:
