@@ -19,13 +19,13 @@ _EPISODE = 1000
 
 
 def pieces(
-    shapes: dict[str, tuple[int, ...]], rows: int, slab_rows: int
+    shapes: dict[str, tuple[int, ...]], rows: int, piece_rows: int
 ) -> Iterator[dict[str, Any]]:
     """Consecutive transitions, with each leaf under its path."""
     random = np.random.default_rng(0)
     last = {key: random.standard_normal((1, *shape), np.float32) for key, shape in shapes.items()}
-    for start in range(0, rows, slab_rows):
-        steps = np.arange(start, min(rows, start + slab_rows))
+    for start in range(0, rows, piece_rows):
+        steps = np.arange(start, min(rows, start + piece_rows))
         piece: dict[str, Any] = {}
         for key, shape in shapes.items():
             following = random.standard_normal((len(steps), *shape), np.float32)

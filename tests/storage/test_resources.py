@@ -176,3 +176,21 @@ def test_container_limits(tmp_path):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
     assert list(host.cgroup_headroom(tmp_path)) == [700, 400]
+
+
+@pytest.mark.slow
+def test_exporting_what_compresses_well_does_not_fragment_the_heap(tmp_path):
+    obs = np.random.default_rng(0).standard_normal((66_001, 376), np.float32).astype(np.float64)
+    for name, rows in ("small", 9), ("large", 66_000):
+        others = {"action": obs[:rows, :6], "reward": np.arange(rows) * 1.0}
+        others |= dict.fromkeys(["terminated", "truncated"], np.zeros(rows, bool))
+        np.savez(tmp_path / name, obs=obs[:rows], next_obs=obs[1 : rows + 1], **others)
+    code = """
+        from mmbuf.cli.meter import PeakMemory
+        home = Path(sys.argv[1])
+        mmbuf.convert(home / "small.npz", home / "small.h5")
+        meter = PeakMemory()
+        mmbuf.convert(home / "large.npz", home / "large.h5", memory="40MB")
+        print(meter.growth())
+    """
+    assert int(run_python(code, tmp_path)) < parse_size("memory", "40MB")

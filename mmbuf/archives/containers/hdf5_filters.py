@@ -29,7 +29,9 @@ def encode(chunk: Bytes, shuffle_bytes: int) -> bytes:
         chunk.flags.writeable = False
         _shuffle(chunk, planes, shuffle_bytes, False)
         chunk = planes
-    compressed: bytes = zlib.compress(chunk.data, LEVEL)
+    # ISA-L's `compress` left the heap in pieces: an export of 400 MB took 100 MB, and this 15 MB.
+    compressor = zlib.compressobj(LEVEL)
+    compressed: bytes = compressor.compress(chunk.data) + compressor.flush()
     return compressed + _checksum(compressed)
 
 
