@@ -2,8 +2,7 @@
 
 import array
 import itertools
-import tempfile
-from typing import IO
+import math
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ...fields.values import Array
 from .columns import Column, Tree
 from .hdf5_reader import ChunkReader, Pieces
 from .listing import Workspace
+from .raw import ScratchFile
 
 _WAITING_BYTES = 1 << 21
 _ARRAY_BYTES = 160  # that NumPy takes beside an array's items
@@ -22,8 +22,7 @@ class Spool:
     """Each column grows at its own pace, and has the least dtype that holds all its rows."""
 
     def __init__(self, workspace: Workspace) -> None:
-        file = tempfile.TemporaryFile(dir=workspace.plan.spill_folder)  # noqa: SIM115
-        self._file = workspace.resources.enter_context(file)
+        self._file = ScratchFile("the spool", workspace.plan.spill_folder, workspace.resources)
         self._columns: dict[trees.Keys, _Spooled] = {}
         self._waiting_bytes = 0
 
@@ -53,7 +52,7 @@ class Spool:
 
 
 class _Spooled(Column):
-    def __init__(self, name: str, rows: Array, file: IO[bytes]) -> None:
+    def __init__(self, name: str, rows: Array, file: ScratchFile) -> None:
         super().__init__(name, (0, *rows.shape[1:]), rows.dtype)
         self.is_regular = not rows.dtype.hasobject
         self._file = file
@@ -75,18 +74,17 @@ class _Spooled(Column):
     def write(self) -> None:
         if self._waiting and self.is_regular:
             rows = np.concatenate(self._waiting, dtype=self.dtype)
-            self._offsets.append(self._file.seek(0, 2))
+            self._offsets.append(self._file.append(rows.tobytes()))
             self._counts.append(len(rows))
             self._dtypes.append(self.dtype)
-            self._file.write(rows.tobytes())
         self._waiting = []
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         firsts = itertools.accumulate(self._counts, initial=0)
         runs = zip(firsts, self._offsets, self._counts, self._dtypes, strict=False)
-        for first, offset, count, dtype in runs:
-            for rows in self.steps(reader, max(start, first), min(stop, first + count)):
-                piece = np.empty((rows.stop - rows.start, *self.shape[1:]), dtype)
-                self._file.seek(offset + (rows.start - first) * piece[:1].nbytes)
-                self._file.readinto(piece.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+        for first, offset, length, dtype in runs:
+            for rows in self.steps(reader, max(start, first), min(stop, first + length)):
+                count, size = rows.stop - rows.start, math.prod(self.shape[1:]) * dtype.itemsize
+                data = self._file.read_at(offset + (rows.start - first) * size, count * size)
+                piece = np.ndarray((count, *self.shape[1:]), dtype, data)
                 yield piece.astype(self.dtype, copy=False)

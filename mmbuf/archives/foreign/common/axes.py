@@ -212,11 +212,9 @@ def _shows_episodes(fields: Tree, count: int, width: int, reading: Reading) -> s
         and all(len(flag.shape) == 2 or flag.shape[2:] == (1,) for flag in flags)
     ):
         ends = _flat_ends(fields, count * width)
-        at_last = Filtered(ends, Prefixes(np.full(count, width - 1), width), count * (width - 1))
-        if (evidence.count_set(ends, reading.plan), evidence.count_set(at_last, reading.plan)) == (
-            count,
-            0,
-        ):
+        earlier = Filtered(ends, Prefixes(np.full(count, width - 1), width), count * (width - 1))
+        has_one_each = evidence.count_set(ends, reading.plan) == count
+        if has_one_each and not evidence.count_set(earlier, reading.plan):
             return "only its last step ends each"
     return None
 

@@ -16,6 +16,12 @@ def leaves(tree: Any) -> list[Column]:
     return [column for _, column in sorted(trees.walk(tree), key=lambda pair: str(pair[0]))]
 
 
+def row_of(tree: Any, row: int, plan: MemoryPlan) -> list[Array]:
+    """One row of each of the `leaves`, with a first axis of one."""
+    [arrays] = scan(leaves(cut(tree, row, row + 1)), plan)
+    return arrays
+
+
 def follows(own: Any, following: Any, plan: MemoryPlan) -> bool:
     """Whether, at the start, most changes of `own` are to the previous row of `following`."""
     rows = min(_ROWS_TRIED, *(column.rows for column in leaves((own, following))))
@@ -35,14 +41,16 @@ def leads_to(own: Any, following: Any, plan: MemoryPlan) -> bool:
     """As `follows`; but a history of the previous observation starts blank, or with a repeat."""
     if not (follows(own, following, plan) and can_be_blank(own)):
         return False
-    [start], [after] = (scan(leaves(cut(tree, 0, 1)), plan) for tree in (own, following))
+    start, after = row_of(own, 0, plan), row_of(following, 0, plan)
     return bool(are_used(*start)[0]) and not all(map(np.array_equal, start, after))
 
 
 def continues(fields: Tree, row: int, following_row: int, plan: MemoryPlan) -> bool:
     """Whether one row's `next_obs` is another's `obs`."""
-    [after] = scan(leaves(cut(fields["next_obs"], row, row + 1)), plan)
-    [before] = scan(leaves(cut(fields["obs"], following_row, following_row + 1)), plan)
+    after, before = (
+        row_of(fields["next_obs"], row, plan),
+        row_of(fields["obs"], following_row, plan),
+    )
     return all(map(np.array_equal, before, _cast(after, before)))
 
 
@@ -67,6 +75,10 @@ def are_used(*arrays: Array) -> Bools:
     """The rows that are not *blank*: all zero or NaN, as slots are that were never filled."""
     flat = [array.reshape(len(array), -1) for array in arrays]
     return np.asarray(np.any([((rows != 0) & (rows == rows)).any(axis=1) for rows in flat], axis=0))
+
+
+def is_blank(tree: Any, row: int, plan: MemoryPlan) -> bool:
+    return not are_used(*row_of(tree, row, plan))[0]
 
 
 def can_be_blank(tree: Any) -> bool:

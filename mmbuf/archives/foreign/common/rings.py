@@ -85,12 +85,10 @@ def in_order(fields: Tree, reading: Reading) -> tuple[Tree, Extent]:
         is_longer = column.has_rows(slots + 1) and not extent.oldest
         return cut(column, 0, extent.filled + has_final) if is_longer else column
 
-    has_final = False
-    if evidence.leaves(fields["obs"])[0].has_rows(slots + 1):
-        [final] = scan(
-            evidence.leaves(cut(fields["obs"], extent.filled, extent.filled + 1)), reading.plan
-        )
-        has_final = not evidence.can_be_blank(fields["obs"]) or bool(evidence.are_used(*final)[0])
+    obs = fields["obs"]
+    has_final = evidence.leaves(obs)[0].has_rows(slots + 1) and not (
+        evidence.can_be_blank(obs) and evidence.is_blank(obs, extent.filled, reading.plan)
+    )
     return each(fields, ordered), extent
 
 
@@ -166,10 +164,8 @@ def _used_rows(fields: Tree, slots: int, reading: Reading) -> int:
         return slots
     if not all(column.dtype.kind in "biuf" and column.row_bytes for column in columns):
         return slots
-    for name in names:
-        [last] = scan(evidence.leaves(cut(fields[name], slots - 1, slots)), reading.plan)
-        if evidence.are_used(*last).any():
-            return slots
+    if not all(evidence.is_blank(fields[name], slots - 1, reading.plan) for name in names):
+        return slots
     used = start = 0
     for arrays in scan([cut(column, 0, slots) for column in columns], reading.plan):
         is_used = evidence.are_used(*arrays)
@@ -185,9 +181,9 @@ def _has_only_an_observation(fields: Tree, row: int, reading: Reading) -> bool:
     """As the row after an episode's end has, if its final observation was put there."""
     if not row or "action" not in fields or "next_obs" in fields:
         return False
-    [action] = scan(evidence.leaves(cut(fields["action"], row, row + 1)), reading.plan)
     ends = episode_ends(fields, naming.counting_column(fields).rows)
-    return not evidence.are_used(*action)[0] and evidence.is_set(ends, row - 1, reading.plan)
+    is_idle = evidence.is_blank(fields["action"], row, reading.plan)
+    return is_idle and evidence.is_set(ends, row - 1, reading.plan)
 
 
 def _has_wrapped(fields: Tree, oldest: int, slots: int, reading: Reading) -> bool | None:
