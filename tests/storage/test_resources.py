@@ -185,12 +185,26 @@ def test_exporting_what_compresses_well_does_not_fragment_the_heap(tmp_path):
         others = {"action": obs[:rows, :6], "reward": np.arange(rows) * 1.0}
         others |= dict.fromkeys(["terminated", "truncated"], np.zeros(rows, bool))
         np.savez(tmp_path / name, obs=obs[:rows], next_obs=obs[1 : rows + 1], **others)
+    assert growth_in_converting(tmp_path, "40MB") < parse_size("memory", "40MB")
+
+
+@pytest.mark.slow
+def test_the_longest_index_of_episodes_fits_the_least_budget(tmp_path):
+    for name, count in ("small", 5), ("large", 990_000):
+        steps = {"action": np.ones(2 * count, "i1"), "reward": np.ones(2 * count, "f4")}
+        obs, lengths = np.ones((3 * count, 2), "f4"), np.full(count, 2)
+        np.savez(tmp_path / name, obs=obs, episode_lengths=lengths, **steps)
+    assert growth_in_converting(tmp_path, "32MB") < parse_size("memory", "32MB")
+
+
+def growth_in_converting(folder, memory):
+    """Of `large.npz`, once `small.npz` has had the kernels compiled."""
     code = """
         from mmbuf.cli.meter import PeakMemory
         home = Path(sys.argv[1])
         mmbuf.convert(home / "small.npz", home / "small.h5")
         meter = PeakMemory()
-        mmbuf.convert(home / "large.npz", home / "large.h5", memory="40MB")
+        mmbuf.convert(home / "large.npz", home / "large.h5", memory=sys.argv[2])
         print(meter.growth())
     """
-    assert int(run_python(code, tmp_path)) < parse_size("memory", "40MB")
+    return int(run_python(code, folder, memory))

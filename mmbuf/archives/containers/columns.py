@@ -104,12 +104,13 @@ class SparseFlags(Column):
 
     def __init__(self, name: str, rows: int, marked: Sequence[int] | Array) -> None:
         super().__init__(name, (rows,), BOOL)
-        self._marked = np.asarray(marked, np.int64)
+        self._marked = np.asarray(marked, np.int32 if rows < 1 << 31 else np.int64)
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         for rows in self.steps(reader, start, stop):
             piece = np.zeros(rows.stop - rows.start, bool)
-            low, high = np.searchsorted(self._marked, [rows.start, rows.stop])
+            bounds = np.array([rows.start, rows.stop], self._marked.dtype)  # or all would be cast
+            low, high = np.searchsorted(self._marked, bounds)
             piece[self._marked[low:high] - rows.start] = True
             yield piece
 

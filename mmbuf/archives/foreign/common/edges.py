@@ -103,9 +103,9 @@ def by_steps(fields: Tree, rows: int, ends: Column | None, reading: Reading) -> 
     stops = _stops(ends or episode_ends(fields, rows), reading)
     fields = fields | _spread({n: fields[n] for n in END_FLAGS if n in fields}, stops, reading)
     total = rows + len(stops)
-    finals = stops + np.arange(len(stops))
-    is_final = SparseFlags("the final rows", total, finals)
-    is_first = SparseFlags("the first rows", total, np.append(0, finals[:-1] + 1))
+    stops += np.arange(len(stops))  # in place, as each copy of an index may take 8 MB
+    is_final = SparseFlags("the final rows", total, stops)
+    is_first = Joined([InMemory("the first rows", np.ones(1, bool)), cut(is_final, 0, total - 1)])
     for name in [name for name in counts if counts[name] == {total}]:
         if f"next_{name}" not in fields and (name == "obs" or name not in naming.STANDARD):
             node = fields[name]
@@ -179,7 +179,7 @@ def _at(column: Column, stops: Int64s, rows: int, reading: Reading) -> Column:
     if (last := int(stops[-1]) if len(stops) else 0) != rows:
         remedy = f"To leave out the other rows, give rows (--rows {last}). " * (0 < last < rows)
         raise misfit(column, f"it counts {last:,} steps, and there are {rows:,}", reading, remedy)
-    return SparseFlags(column.name, rows, stops[np.diff(stops, prepend=0) > 0] - 1)
+    return SparseFlags(column.name, rows, stops - 1)
 
 
 def _by_numbers(numbers: Column, reading: Reading) -> Column | None:
