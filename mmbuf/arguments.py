@@ -69,14 +69,14 @@ def absolute(path: PathArgument) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def field_names(fields: Iterable[str]) -> tuple[str, ...]:
+def field_names(fields: Iterable[str], option: str = "fields") -> tuple[str, ...]:
     try:
         names = (fields,) if isinstance(fields, str) else tuple(fields)
         if not isinstance(fields, Mapping) and all(isinstance(name, str) for name in names):
             return names
     except TypeError:
         pass
-    raise ArgumentError(f"fields must be a list of names, not {fields!r}")
+    raise ArgumentError(f"{option} must be a list of names, not {fields!r}")
 
 
 def checked_json(name: str, value: Any) -> Any:

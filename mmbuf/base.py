@@ -13,7 +13,9 @@ from .errors import ArgumentError, SchemaError
 from .fields import dtypes
 from .fields.values import Array, Batch, Floats, Int64s, integers, stream_list, to_array
 from .sampling.request import Names, Request, Window
+from .storage.files import episode_attributes
 from .storage.format.ids import ALL_STREAMS, Ids, serials_and_streams
+from .storage.format.manifest import checked_capacity, shown_capacity
 from .storage.write.rows import row_count
 
 MOST_ROWS = 1 << 31  # in one batch; with the largest rows, its size still fits an int64
@@ -22,16 +24,16 @@ Self = TypeVar("Self", bound="BaseBuffer")
 
 
 class BaseBuffer(ABC):
-    """A subclass sets the four attributes, and carries out the checked calls at the end."""
+    """A subclass sets the three attributes, and carries out the checked calls at the end."""
 
     _capacity: int
     _streams: int
     _alpha: float | None
-    _ids: Ids
 
     @property
-    def capacity(self) -> int:
-        return self._capacity
+    def capacity(self) -> Any:
+        """A number, or "unlimited"."""
+        return shown_capacity(self._capacity)
 
     @property
     def streams(self) -> int:
@@ -164,6 +166,27 @@ class BaseBuffer(ABC):
         stored = self._ids.resolve(ids)
         self._update_priorities(stored.ravel(), _one_for_each(stored, priorities))
 
+    def update(self, ids: Any, values: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
+        """Overwrite mutable fields. The shape of `ids` leads that of each value.
+
+        Evicted rows, and ids of -1, are ignored. Of a row's updates, the last wins.
+        """
+        self._update(self._ids.resolve(ids), _merged(values, fields))
+
+    def episodes(self, stream: int | None = None) -> dict[str, Array]:
+        """A table of the episodes that have a row held, with their attributes, oldest first."""
+        return self._episodes(ALL_STREAMS if stream is None else self._stream(stream))
+
+    def resize(self, *, capacity: int | str | None = None, streams: int | None = None) -> None:
+        """Change the capacity or add streams, in place. A smaller capacity evicts the oldest rows.
+
+        No other handle may be open.
+        """
+        self._resize(
+            None if capacity is None else checked_capacity(capacity),
+            None if streams is None else whole_number("streams", streams, 1),
+        )
+
     def read(
         self,
         start: int = 0,
@@ -206,11 +229,21 @@ class BaseBuffer(ABC):
         """The serial number and the stream of each id, held or not. Both are -1 for padding."""
         return serials_and_streams(self._ids.resolve(ids))
 
-    def clear(self, stream: int | None = None, *, before: int | None = None) -> None:
+    def clear(
+        self, stream: int | None = None, *, before: int | None = None, since: int | None = None
+    ) -> None:
         """Drop the transitions of one stream or of all, and give their disk space back.
 
-        With `before`, only a stream's rows of lower serial numbers go. It waits for a sync.
+        With `before`, only a stream's rows of lower serial numbers go; with `since`, only those
+        from that one on. It waits for a sync.
         """
+        if before is not None and since is not None:
+            raise ArgumentError("clear takes before or since, but not both")
+        if since is not None:
+            self._clear_since(
+                self._stream(self._or_only_stream(stream)), whole_number("since", since)
+            )
+            return
         if before is not None:
             stream, before = self._or_only_stream(stream), whole_number("before", before)
         self._clear(ALL_STREAMS if stream is None else self._stream(stream), before)
@@ -258,6 +291,10 @@ class BaseBuffer(ABC):
             raise ArgumentError(f"the buffer has {self._streams} streams; say which with stream=")
         return 0 if stream is None else stream
 
+    @property
+    @abstractmethod
+    def _ids(self) -> Ids: ...
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -298,6 +335,19 @@ class BaseBuffer(ABC):
     @abstractmethod
     def _clear(self, stream: int, before: int | None) -> None: ...
 
+    @abstractmethod
+    def _clear_since(self, stream: int, since: int) -> None: ...
+
+    @abstractmethod
+    def _update(self, ids: Int64s, fields: dict[str, Any]) -> None:
+        """The values are still to be checked, against the schema and the shape of `ids`."""
+
+    @abstractmethod
+    def _episodes(self, stream: int) -> dict[str, Array]: ...
+
+    @abstractmethod
+    def _resize(self, capacity: int | None, streams: int | None) -> None: ...
+
 
 def _merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a call that takes them as `dict()` does."""
@@ -307,6 +357,21 @@ def _merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
         raise SchemaError(
             f"a transition is a dict of fields, or keywords, not a {type(step).__name__}"
         ) from None
+
+
+def taken_attributes(fields: dict[str, Any], rows: int, streams: int | Int64s) -> dict[int, Any]:
+    """Remove `_attributes` from the fields of a call, and return them checked, by stream."""
+    given = fields.pop("_attributes", None)
+    if given is None:
+        return {}
+    if isinstance(streams, int):
+        if not rows:
+            raise ArgumentError("_attributes needs a row, whose episode it describes")
+        return {streams: episode_attributes.checked(given)}
+    if not isinstance(given, list | tuple) or len(given) != rows:
+        raise ArgumentError("in add_batch, _attributes is a list with a dict or None for each row")
+    pairs = zip(streams.tolist(), given, strict=True)
+    return {stream: episode_attributes.checked(each) for stream, each in pairs if each is not None}
 
 
 def _names(fields: Iterable[str] | None) -> Names | None:

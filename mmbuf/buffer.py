@@ -2,35 +2,37 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .arguments import PathArgument, absolute, checked_seed
-from .base import BaseBuffer
+from .arguments import PathArgument, absolute, checked_seed, whole_number
+from .base import BaseBuffer, taken_attributes
 from .batching import lookup
 from .batching.assembly import Assembler, BatchPlan
 from .batching.batcher import Batcher
 from .batching.prefetch import Job, PrefetchedBatch, ahead
 from .batching.tensors import Device
-from .errors import ArgumentError, FormatError, NotEnoughDataError
+from .errors import ArgumentError, FormatError, NotEnoughDataError, disk_errors
 from .fields.packing import Packing
 from .fields.roles import checked_roles
-from .fields.values import Batch, Floats, Int64s
+from .fields.values import Array, Batch, Floats, Int64s
 from .handle import Handle
 from .sampling.choice import Choice
 from .sampling.request import Names, Request
 from .storage import system
 from .storage.budget import Budget
-from .storage.files.state import IGNORED_UPDATES, LAST_CLEARING
-from .storage.format.ids import ALL_STREAMS
+from .storage.files import episode_attributes
+from .storage.files.state import IGNORED_UPDATES, LAST_CLEARING, LAST_DROP
+from .storage.format.ids import ALL_STREAMS, Ids
 from .storage.read.reader import Reader
-from .storage.read.statistics import episode_stats
+from .storage.read.statistics import episode_stats, episode_table
 from .storage.settings import create_or_resume
 from .storage.store import Store
+from .storage.write.updates import checked_values
 
 
 class ReplayBuffer(BaseBuffer):
@@ -40,14 +42,15 @@ class ReplayBuffer(BaseBuffer):
     memory grows by at most `memory`, plus the batches in flight. On resuming, an omitted setting
     means the stored one. With `alpha`, a row is drawn in proportion to `priority ** alpha`.
     `roles` names the reward, the end flags and so on, where their spellings are unusual.
-    `frame_stack`, `store_as` and `compress` store less, and only `store_as` loses anything.
+    `frame_stack`, `store_as` and `compress` store less; only `store_as` and JPEG lose anything.
+    `mutable` names the fields that `update` may overwrite. A capacity of "unlimited" never evicts.
     Threads may share a handle; their calls run in turn. Other processes open or unpickle their own.
     """
 
     def __init__(
         self,
         path: PathArgument,
-        capacity: int | None = None,
+        capacity: int | str | None = None,
         *,
         streams: int | None = None,
         memory: int | str | None = "auto",
@@ -57,10 +60,11 @@ class ReplayBuffer(BaseBuffer):
         alpha: float | None = None,
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> None:
         budget, seed = Budget.parse(memory), checked_seed(seed)
-        packing = Packing.parse(frame_stack, store_as, compress)
+        packing = Packing.parse(frame_stack, store_as, compress, mutable)
         store = create_or_resume(
             absolute(path), budget, capacity, streams, alpha, packing, schema, checked_roles(roles)
         )
@@ -69,7 +73,11 @@ class ReplayBuffer(BaseBuffer):
     def _adopt(self, store: Store, seed: int | None, is_copy: bool = False) -> None:
         self._handle = Handle(store, seed, is_copy)
         self._capacity, self._streams = store.manifest.capacity, store.manifest.streams
-        self._alpha, self._ids = store.manifest.alpha, store.manifest.ids
+        self._alpha = store.manifest.alpha
+
+    @property
+    def _ids(self) -> Ids:
+        return self._handle.ids
 
     @property
     def path(self) -> Path:
@@ -89,10 +97,17 @@ class ReplayBuffer(BaseBuffer):
         with self._handle.lock():
             return self._handle.store.attributes()
 
-    def set_attributes(self, values: Mapping[str, Any]) -> None:
-        """Add these JSON values, or replace those of the same names, in one durable step."""
+    def set_attributes(self, values: Mapping[str, Any], *, episode: int | None = None) -> None:
+        """Add these JSON values, or replace those of the same names, in one durable step.
+
+        They are the buffer's, or those of an `episode`, as `episodes()` numbers it.
+        """
         with self._handle.lock():
-            self._handle.store.set_attributes(values)
+            if episode is None:
+                self._handle.store.set_attributes(values)
+            else:
+                number = whole_number("episode", episode, -1, 1 << 62)
+                self._handle.store.label(number, episode_attributes.checked(values))
 
     def __len__(self) -> int:
         oldest, ends = self.bounds()
@@ -110,13 +125,13 @@ class ReplayBuffer(BaseBuffer):
             layout, (oldest, ends) = store.layout, store.state.bounds()
             return {
                 "transitions": int((ends - oldest).sum()),
-                "capacity": self._capacity,
+                "capacity": self.capacity,
                 "streams": self._streams,
                 "stream_lengths": (ends - oldest).tolist(),
                 "added": int(ends.sum()),
                 "evicted": int(oldest.sum()),
                 "transition_bytes": layout.schema.row_bytes if layout else 0,
-                **episode_stats(store.reader),
+                **self._handle.undisturbed(episode_stats, store.reader),
                 "ignored_updates": store.state.header.item(IGNORED_UPDATES),
                 "disk_bytes": system.disk_usage(store.folder),
                 "memory_bytes": store.budget.total,
@@ -144,25 +159,33 @@ class ReplayBuffer(BaseBuffer):
         self._adopt(store, None, is_copy=True)
 
     def __repr__(self) -> str:
-        return f"ReplayBuffer({str(self.path)!r}, {self._capacity}, streams={self._streams})"
+        return f"ReplayBuffer({str(self.path)!r}, {self.capacity!r}, streams={self._streams})"
 
     def _add(self, fields: dict[str, Any], stream: int) -> int:
+        labels = taken_attributes(fields, 1, stream) if "_attributes" in fields else None
         with self._handle.lock():
             store = self._handle.store
             writer = store.writer or store.writer_for(fields, ())
-            return self._ids.issue_one(writer.add(fields, stream))
+            stored = writer.add(fields, stream)
+            if labels:
+                store.label_newest(labels)
+            return store.state.ids.issue_one(stored)
 
     def _add_rows(self, fields: dict[str, Any], rows: int, streams: int | Int64s) -> Int64s:
+        labels = taken_attributes(fields, rows, streams)
         with self._handle.lock():
             store = self._handle.store
             if store.require_writable() is None and rows == 0:
                 return np.empty(0, np.int64)
             writer = store.writer or store.writer_for(fields, (rows,))
-            return self._ids.issue_in_place(writer.add_rows(fields, rows, streams))
+            stored = writer.add_rows(fields, rows, streams)
+            if labels:
+                store.label_newest(labels)
+            return store.state.ids.issue_in_place(stored)
 
     def _sample(self, request: Request) -> Batch:
-        with self._handle.lock():
-            return self._handle.drawing(request).sample(request)
+        with (handle := self._handle).lock():
+            return handle.undisturbed(handle.drawing(request).sample, request)
 
     def _batches(
         self,
@@ -183,19 +206,55 @@ class ReplayBuffer(BaseBuffer):
             else:  # It has no schema, and so no rows.
                 lookup.require_held(store.state, ids)
 
-    def _read(self, stream: int, rows: slice, fields: Names | None) -> Batch:
+    def _update(self, ids: Int64s, fields: dict[str, Any]) -> None:
         with self._handle.lock():
-            return lookup.read_slice(self._assembler(), stream, rows, fields)
+            store = self._handle.store
+            writer = store.require_writable()
+            if writer is None or store.layout is None:  # It has no schema, and so no rows.
+                lookup.require_held(store.state, ids)
+                return
+            arrays = checked_values(store.layout, fields, ids.shape)
+            assert writer.updater is not None
+            with disk_errors(store.folder):
+                writer.updater.update(ids.ravel(), arrays)
+
+    def _read(self, stream: int, rows: slice, fields: Names | None) -> Batch:
+        with (handle := self._handle).lock():
+            return handle.undisturbed(lookup.read_slice, self._assembler(), stream, rows, fields)
 
     def _get(self, ids: Int64s, fields: Names | None) -> Batch:
-        with self._handle.lock():
+        def get() -> Batch:
             lookup.require_held(self._handle.store.state, ids)
             return lookup.get(self._assembler(), ids, fields)
 
-    def _take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch:
         with self._handle.lock():
+            return self._handle.undisturbed(get)
+
+    def _take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch:
+        def take() -> Batch:
             ids = lookup.held_ids(self._handle.store.state, serials, streams)
             return lookup.take(self._assembler(), ids, fields)
+
+        with self._handle.lock():
+            return self._handle.undisturbed(take)
+
+    def _episodes(self, stream: int) -> dict[str, Array]:
+        with (handle := self._handle).lock():
+            reader = handle.store.layout and handle.store.reader
+            while (table := handle.undisturbed(episode_table, reader, stream)) is None:
+                pass
+            return table
+
+    def _resize(self, capacity: int | None, streams: int | None) -> None:
+        try:
+            self._handle.resize(capacity, streams)
+        finally:
+            manifest = self._handle.store.manifest
+            self._capacity, self._streams = manifest.capacity, manifest.streams
+
+    def _clear_since(self, stream: int, since: int) -> None:
+        with self._handle.lock():
+            self._handle.store.clear_since(stream, since)
 
     def _clear(self, stream: int, before: int | None) -> None:
         with self._handle.lock():
@@ -243,39 +302,56 @@ def _batch_jobs(
     """A job for each batch. The handle's lock is held to choose rows, but not to read them, so
     `add` and `update_priorities` do not wait for the disk on a job's behalf."""
     with handle.lock():
-        first = handle.drawing(request)
-        assembler = Assembler(Reader(first.assembler.reader.files))
+        handle.drawing(request)
+    assemblers: dict[Reader, Assembler] = {}  # by the handle's own reader, which `resize` replaces
 
-    def read(make_plan: Callable[[Batcher], BatchPlan]) -> PrefetchedBatch:
-        batch = None
-        while batch is None:
-            with handle.lock():
-                clearing = handle.store.state.header.item(LAST_CLEARING)
-                plan = make_plan(handle.drawing(request))
-            with handle.reading():
-                _ = handle.store  # which raises if the buffer has been closed
-                batch = assembler.assemble(plan)
+    def attempt(make_plan: Callable[[Batcher], BatchPlan]) -> PrefetchedBatch | None:
+        with handle.lock():
+            before, batcher = handle.store.state.header.copy(), handle.drawing(request)
+            plan, reader = make_plan(batcher), batcher.assembler.reader
 
         def is_stale() -> bool:
             with handle.reading():
-                state = handle.store.state
-                return state.header[LAST_CLEARING] != clearing and not state.holds(plan.ids).all()
+                state = (store := handle.store).state
+                if state.words[LAST_DROP] != before[LAST_DROP] or store.reader is not reader:
+                    return True
+                is_cleared = state.words[LAST_CLEARING] != before[LAST_CLEARING]
+                return is_cleared and not state.holds(plan.ids).all()
 
-        return PrefetchedBatch(batch if plan.ids.size else None, is_stale)
+        with handle.reading():
+            if handle.store.reader is not reader:
+                return None
+            if reader not in assemblers:
+                assemblers.clear()
+                assemblers[reader] = Assembler(Reader(reader.files))
+            batch = assemblers[reader].assemble(plan)
+        return (
+            None if batch is None else PrefetchedBatch(batch if plan.ids.size else None, is_stale)
+        )
+
+    def read(make_plan: Callable[[Batcher], BatchPlan]) -> PrefetchedBatch:
+        while (found := handle.undisturbed(attempt, make_plan)) is None:
+            pass
+        return found
 
     def drawn(beta: float, batcher: Batcher) -> BatchPlan:
         return batcher.draw(request._replace(beta=beta))
 
     def chosen(choice: Choice, batcher: Batcher) -> BatchPlan:
-        return batcher.plan(request, choice.only(batcher.index.holds(choice.starts)))
+        return batcher.plan(request, batcher.chooser.still_fitting(choice, request))
 
     if epochs is None:
         yield from (partial(read, partial(drawn, beta(number))) for number in itertools.count())
     for _epoch in range(epochs or 0):
-        choices = first.chooser.shuffled_pass(request)
+        with handle.lock():
+            choices, reader = (
+                handle.drawing(request).chooser.shuffled_pass(request),
+                handle.store.reader,
+            )
         while True:
             with handle.lock():
-                _ = handle.store
+                if handle.store.reader is not reader:
+                    raise ArgumentError("the buffer was resized within an epoch; start a new one")
                 if (choice := next(choices, None)) is None:
                     break
             yield partial(read, partial(chosen, choice))

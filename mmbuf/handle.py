@@ -7,21 +7,24 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .batching.batcher import Batcher
-from .errors import BusyError, ClosedError, NotFoundError
+from .errors import BusyError, ClosedError, Error, NotFoundError
 from .sampling.request import Request
 from .storage.files.locks import HEARTBEAT_THREAD, LEASE, RANDOM_STATE, lessees
-from .storage.files.state import JUST_RESTORED, RANDOM, SEED, SEEDED
+from .storage.files.state import JUST_RESTORED, LAST_DROP, RANDOM, SEED, SEEDED
+from .storage.format.ids import Ids
 from .storage.index import Index
 from .storage.kernels.random import initial_state
 from .storage.store import Store
 from .storage.write.flusher import FLUSHER_THREAD
 
 _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+
+Result = TypeVar("Result")
 
 
 class Handle:
@@ -31,7 +34,7 @@ class Handle:
         self._lock: Any = threading.RLock()
         self._reading: Any = threading.RLock()
         self._batcher: Batcher | None = None
-        self.folder = store.folder
+        self.folder, self._last_ids = store.folder, store.state.ids
         self._store: Store | None = store
         self._unclosed: Store | None = store
         header, start = store.state.header, initial_state(seed)
@@ -51,11 +54,39 @@ class Handle:
 
     @property
     def store(self) -> Store:
-        if self._store is None:
+        if (store := self._store) is None:
             raise ClosedError(f"the buffer in {self.folder} is closed")
-        if self._store.state.watch is not None:
-            self._store.state.watch.follow()
-        return self._store
+        state = store.state
+        if state.watch is not None:
+            state.watch.follow()
+        if state.words[LAST_DROP] != store.known_drop:
+            store.follow_drops()
+        return store
+
+    @property
+    def ids(self) -> Ids:
+        """It needs no lock, and outlasts `close`."""
+        if self._store is not None:
+            self._last_ids = self.store.state.ids
+        return self._last_ids
+
+    def undisturbed(self, read: Callable[..., Result], *arguments: Any) -> Result:
+        """Call again if another handle dropped its newest rows meanwhile, since other rows may
+        then have taken their place."""
+        while True:
+            words, drop = (store := self.store).state.words, store.known_drop
+            try:
+                result = read(*arguments)
+                if words[LAST_DROP] == drop:
+                    return result
+            except Error:
+                if words[LAST_DROP] == drop:
+                    raise
+
+    def resize(self, capacity: int | None, streams: int | None) -> None:
+        with self.lock(), self._reading:
+            self._batcher = None
+            self.store.resize(capacity, streams)
 
     def batcher(self) -> Batcher | None:
         """None while the buffer has no schema, and so no rows."""

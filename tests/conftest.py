@@ -59,7 +59,7 @@ def _share_the_compiling(tmp_path_factory, worker_id):
     folder = tmp_path_factory.mktemp("warm")
     if worker_id == "gw0":
         manifest = Manifest(1, 1).with_schema(Schema.declare({"x": int}))
-        State.create(folder, manifest)
+        State.create(folder / "state.npy", 1)
         LogFiles.create(folder, manifest.layout)
         manifest.write(folder)
         mmbuf.open(folder).close()

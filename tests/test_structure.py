@@ -12,8 +12,8 @@ from helpers import ROOT
 LAYERS = {
     "mmbuf": "cli adapters distributed archives buffer base handle batching sampling storage "
     "fields arguments errors",
-    "mmbuf.storage": "settings store index write recovery priorities blocks read files budget "
-    "format kernels system",
+    "mmbuf.storage": "settings store resizing index write recovery priorities blocks read files "
+    "budget format kernels system",
 }
 # The frameworks fix these names.
 SHARED_CLASS_NAMES = {"Buffer", "ReplayBuffer", "PrioritizedReplayBuffer"}

@@ -41,7 +41,11 @@ class Indexed:
 
 
 class RowBatch(NamedTuple):
-    """Consecutive transitions of one stream."""
+    """Consecutive transitions of one stream.
+
+    A leaf that the source's packing stores as variable is a column of objects: each a `str`, an
+    array, or the `bytes` of a JPEG or PNG file.
+    """
 
     stream: int
     arrays: list[Any]  # one for each leaf of the schema
@@ -49,6 +53,7 @@ class RowBatch(NamedTuple):
     has_next: Bools
     priorities: Array | None = None  # float32, if the source has an alpha
     recovery_counts: Array | None = None  # uint8, of the ids, for a checkpoint
+    attributes: Array | None = None  # objects: for each row, the dict of its episode, or None
 
     def slice(self, start: int, stop: int) -> "RowBatch":
         arrays = [array[start:stop] for array in self.arrays]

@@ -5,16 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import SchemaError
-from ..fields import trees
+from ..fields import trees, variable
 from ..fields.values import Array, Batch, Bools, Int64s
 from ..sampling.request import Names
-from ..storage.format.ids import Ids
+from ..storage import system
+from ..storage.files.state import State
 from ..storage.format.layout import Layout
 from ..storage.kernels.gather import DRAWABLE_ONLY
 from ..storage.kernels.tables import FIRST, NO_NEXT, OK
 from ..storage.read.reader import Projection, Reader
 
-_OWN_KEYS = {"_id", "_first", "_has_next", "_priority", "_weight", "_discount", "_mask"}
+_OWN_KEYS = {"_id", "_first", "_has_next", "_priority", "_weight", "_discount", "_mask", "_length"}
 _MOST_SELECTIONS = 64
 _SUM_BYTES = 1 << 19
 
@@ -37,8 +38,8 @@ class BatchPlan(NamedTuple):
 class BatchFields:
     """The fields that a call asks for, or all of them, and some `row_keys`. Not thread-safe."""
 
-    def __init__(self, layout: Layout, ids: Ids, fields: Names | None, row_keys: Names) -> None:
-        self._issue, schema = ids.issue_in_place, layout.schema
+    def __init__(self, layout: Layout, state: State, fields: Names | None, row_keys: Names) -> None:
+        self._state, schema = state, layout.schema
         template, asked = schema.template, (*row_keys, *(fields or ()))
         if fields is not None:
             template = schema.select(name for name in fields if name not in _OWN_KEYS)
@@ -70,11 +71,14 @@ class BatchFields:
 
     def batch(self, ids: Int64s, arrays: list[Array]) -> Batch:
         """It takes over the stored `ids`, and turns them into those that callers see."""
+        lengths = self._unpack(arrays) if self.projection.variable else None
         if self._flat_names:
             batch: Batch = dict(zip(self._flat_names, arrays))  # noqa: B905 (a keyword is slower)
         else:
             batch = trees.fill(self._template, arrays)
-        batch["_id"] = self._issue(ids)
+        batch["_id"] = self._state.ids.issue_in_place(ids)
+        if lengths:
+            batch["_length"] = lengths
         if len(arrays) > self._count:
             if self._first:
                 batch["_first"] = arrays[-1] & FIRST != 0
@@ -83,6 +87,18 @@ class BatchFields:
             if self._priority:
                 batch["_priority"] = abs(arrays[self._count]["priority"])
         return batch
+
+    def _unpack(self, arrays: list[Array]) -> Batch | None:
+        """Put an array in the place of each column of objects. Returns the tree of lengths."""
+        lengths, paths = arrays.copy(), []
+        for at, encoding in self.projection.variable.items():
+            arrays[at], own = variable.to_array_and_lengths(
+                encoding, arrays[at], system.core_count()
+            )
+            if own is not None:
+                lengths[at] = own
+                paths.append(encoding.leaf.path)
+        return trees.fill(trees.prune(self._template, paths), lengths) if paths else None
 
 
 class _OvertakenError(Exception):
@@ -101,9 +117,7 @@ class Assembler:
         if selection is None:
             if len(self._selections) >= _MOST_SELECTIONS:
                 self._selections.clear()
-            selection = BatchFields(
-                self.reader.layout, self.reader.files.state.ids, fields, row_keys
-            )
+            selection = BatchFields(self.reader.layout, self.reader.files.state, fields, row_keys)
             self._selections[fields, row_keys] = selection
         return selection
 

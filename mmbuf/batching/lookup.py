@@ -10,14 +10,19 @@ from ..sampling.request import Names
 from ..storage.files.locks import leased
 from ..storage.files.state import State
 from ..storage.format.ids import ids_at, ids_of, serials_and_streams
+from ..storage.kernels.tables import RECOVERY_COUNT
 from .assembly import Assembler, BatchFields, blank, reshaped
+
+_LOST = "was never stored, or was dropped, or lost in a crash"
 
 
 def require_held(state: State, ids: Int64s) -> None:
     """`ids` are stored ones, or -1 for a row of padding."""
     ids, (oldest, ends) = ids[ids >= 0], state.bounds()
     serials, streams = serials_and_streams(ids)
-    _require(state, ids, serials < ends[streams], "was never stored in this buffer")
+    is_intact = state.view[streams, RECOVERY_COUNT] == 0
+    _require(state, ids, (serials < ends[streams]) | ~is_intact, "was never stored in this buffer")
+    _require(state, ids, serials < ends[streams], _LOST)
     _require(state, ids, serials >= oldest[streams], "has been evicted")
 
 
@@ -51,13 +56,13 @@ def get(assembler: Assembler, ids: Int64s, fields: Names | None) -> Batch:
     selection, flat = _with_row_keys(assembler, fields), ids.ravel()
     is_padding = flat < 0
     if is_padding.all():
-        found, arrays = flat, selection.projection.allocate(len(flat))[2]
+        found, arrays = flat, selection.projection.padding(len(flat))
     else:  # Padding is read as some row, and then blanked.
         wanted = np.where(is_padding, flat.max(), flat)
         found = wanted.copy()
         arrays = assembler.reader.read(found, selection.projection)
         state = assembler.reader.files.state
-        _require(state, wanted, found == wanted, "was never stored, or was lost in a crash")
+        _require(state, wanted, found == wanted, _LOST)
     batch = selection.batch(found, arrays)
     if is_padding.any():
         blank(batch, np.flatnonzero(is_padding))

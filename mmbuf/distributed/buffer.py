@@ -90,7 +90,7 @@ class ShardedBuffer(BaseBuffer):
         self._client, self._sharding, self._owner = client, client.sharding, owner
         self._sampler = ShardedSampler(client, seed)
         self._capacity, self._streams = self._sharding.capacity, self._sharding.streams
-        self._alpha, self._ids = self._sharding.alpha, self._sharding.ids
+        self._alpha = self._sharding.alpha
 
     @classmethod
     def restore(
@@ -260,6 +260,22 @@ class ShardedBuffer(BaseBuffer):
     def _take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch:
         serials, streams = np.broadcast_arrays(serials, streams)
         return self._gather("take", streams, [serials, streams], fields)
+
+    @property
+    def _ids(self) -> Any:
+        return self._sharding.ids
+
+    def _clear_since(self, stream: int, since: int) -> None:
+        raise NotImplementedError
+
+    def _update(self, ids: Int64s, fields: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _episodes(self, stream: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _resize(self, capacity: int | None, streams: int | None) -> None:
+        raise NotImplementedError
 
     def _clear(self, stream: int, before: int | None) -> None:
         if stream == ALL_STREAMS:

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 DType = np.dtype[Any]
+TEXT: DType = np.dtype(str)  # of any length
 
 
 def is_small_float(name: str) -> bool:
@@ -56,6 +57,8 @@ def widened(array: Any) -> Any:
 
 def name(dtype: DType) -> str:
     """A short name for messages."""
+    if dtype == TEXT:
+        return "str"
     encoded = encode(dtype)
     return encoded if isinstance(encoded, str) and is_small_float(encoded) else str(dtype)
 

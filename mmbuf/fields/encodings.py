@@ -1,4 +1,4 @@
-"""How a leaf is stored: cut into frames or whole, and exact or quantized by `store_as`."""
+"""How a leaf is stored: cut into frames or whole, compressed or not, and exact or quantized."""
 
 import functools
 import math
@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import SchemaError
-from . import dtypes
+from . import dtypes, images
 from .dtypes import DType
 from .schema import Leaf
 from .values import Array, fit
+
+# What a step record has of a value that takes only its own bytes: where those are, in the byte log.
+REFERENCE: DType = np.dtype([("start", "<i8"), ("size", "<u4"), ("checksum", "<u4")])
 
 _PIECE = 1 << 15  # elements at a time, so that the float64 copies stay small
 
@@ -86,6 +89,8 @@ class FieldEncoding(NamedTuple):
     depth: int = 1
     axis: int = 0
     quantizer: Quantizer | None = None
+    codec: str | None = None
+    is_mutable: bool = False
 
     @classmethod
     def plain(cls, shape: tuple[int, ...], dtype: DType) -> "FieldEncoding":
@@ -93,8 +98,15 @@ class FieldEncoding(NamedTuple):
         return cls(Leaf((), "", shape, dtype))
 
     @property
+    def is_variable(self) -> bool:
+        """Whether each value takes only its own bytes, and rows come as a column of objects."""
+        return self.leaf.variable is not None or self.codec in images.CODECS
+
+    @property
     def dtype(self) -> DType:
         """As stored."""
+        if self.is_variable:
+            return REFERENCE
         return self.leaf.dtype if self.quantizer is None else self.quantizer.code
 
     @property
@@ -102,7 +114,7 @@ class FieldEncoding(NamedTuple):
         """It lacks the axis where a frame is one element deep."""
         shape, axis = self.leaf.shape, self.axis
         if self.depth == 1:
-            return shape
+            return () if self.is_variable else shape
         size = shape[axis] // self.depth
         return shape[:axis] + (size,) * (size > 1) + shape[axis + 1 :]
 

@@ -1,4 +1,4 @@
-"""The options that store less: `frame_stack`, `store_as` and `compress`."""
+"""The options that say how fields are stored: `frame_stack`, `store_as`, `compress`, `mutable`."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arguments import whole_number
+from ..arguments import field_names, whole_number
 from ..errors import ArgumentError
-from . import dtypes, trees
+from . import dtypes, images, trees
 from .encodings import FieldEncoding, Quantizer
 from .schema import Leaf, Schema
 
@@ -19,25 +19,36 @@ MAX_STACK = 256
 class Packing(NamedTuple):
     """Checked options, in JSON values. None means that one was left out; False, that it is off.
 
-    Once *resolved* against a schema, the first two are dicts by the path of each leaf.
+    Once *resolved* against a schema, the dicts and the list have the path of each leaf.
     """
 
     frame_stack: Any = None  # a depth, or {path: [depth, axis]}
     store_as: Any = None  # ["float16"] or [code, low, high], or a dict of those by path
-    compress: Any = None
+    compress: Any = None  # one of `CODECS` for all, or {path: codec}
+    mutable: Any = None  # a list of paths
 
     @classmethod
     def parse(
-        cls, frame_stack: Any = None, store_as: Any = None, compress: Any = None
+        cls,
+        frame_stack: Any = None,
+        store_as: Any = None,
+        compress: Any = None,
+        mutable: Any = None,
     ) -> "Packing":
-        is_named = isinstance(compress, str) and compress in CODECS
-        if not (is_named or compress is None or compress is False):
-            raise ArgumentError(f'compress must be "lz4" or "zstd", not {compress!r}')
+        is_unset = mutable is None or mutable is False
         return cls(
             _parse("frame_stack", frame_stack, _depth, _stack),
             _parse("store_as", store_as, _code, _code),
-            compress,
+            _parse("compress", compress, _codec_for_all, _codec),
+            mutable if is_unset else list(field_names(mutable, "mutable")),
         )
+
+    @property
+    def codecs(self) -> set[str]:
+        """All that `compress` names."""
+        if isinstance(self.compress, dict):
+            return set(self.compress.values())
+        return {self.compress} if self.compress else set()
 
     def over(self, stored: "Packing") -> "Packing":
         """These options, with those of `stored` for any that were left out."""
@@ -50,6 +61,11 @@ class Packing(NamedTuple):
             stacks = {leaf.path: [stacks, 0] for leaf in _stacked_leaves(schema, stacks)}
         if isinstance(codes, list):
             codes = {leaf.path: codes for leaf in _quantized_leaves(schema, codes)}
+        compress = self.compress
+        if isinstance(compress, dict):
+            compress = {leaf.path: codec for leaf, codec in _by_leaf("compress", compress, schema)}
+        named = _by_leaf("mutable", dict.fromkeys(self.mutable or ()), schema)
+        mutable = {leaf.path for leaf, _ in named if leaf.nbytes}
         return Packing(
             {
                 leaf.path: [depth, _axis(leaf, depth, axis)]
@@ -57,12 +73,13 @@ class Packing(NamedTuple):
                 if depth > 1
             },
             {leaf.path: code for leaf, code in _by_leaf("store_as", codes, schema)},
-            self.compress or False,
+            compress or False,
+            [leaf.path for leaf in schema.leaves if leaf.path in mutable] or False,
         )
 
     def encodings(self, schema: Schema) -> list[FieldEncoding]:
         """One for each leaf."""
-        stacks, codes, _ = self.resolved(schema)
+        stacks, codes, compress, mutable = self.resolved(schema)
         shared: dict[Quantizer, Quantizer] = {}  # so that leaves that are alike have one table
         encodings = []
         for leaf in schema.leaves:
@@ -71,8 +88,36 @@ class Packing(NamedTuple):
                 quantizer = _quantizer(leaf, *codes[path])
                 quantizer = shared.setdefault(quantizer, quantizer)
             depth, axis = stacks.get(path, (1, 0))
-            encodings.append(FieldEncoding(leaf, depth, axis, quantizer))
+            is_mutable = path in (mutable or ())
+            if isinstance(compress, dict):
+                codec = compress.get(path)
+            else:
+                codec = compress if compress and not (is_mutable or leaf.variable) else None
+            encodings.append(FieldEncoding(leaf, depth, axis, quantizer, codec, is_mutable))
+            _require_compatible(encodings[-1], schema)
         return encodings
+
+
+def _require_compatible(encoding: FieldEncoding, schema: Schema) -> None:
+    leaf, codec, is_stacked = encoding.leaf, encoding.codec, encoding.depth > 1
+    if codec in images.CODECS and not images.suits(str(codec), leaf.shape, leaf.dtype):
+        raise ArgumentError(
+            f"compress cannot keep {leaf.path!r} as {codec}: it is {leaf.field}, and must be uint8 "
+            "of shape (height, width), with 1 or 3 channels last or first. A PNG may also have 4 "
+            "channels, or one of uint16"
+        )
+    if codec in images.CODECS and is_stacked:
+        raise ArgumentError(f"{leaf.path!r} cannot be both {codec} and in frame_stack")
+    if not encoding.is_mutable:
+        return
+    if codec or is_stacked:
+        option = "compress" if codec else "frame_stack"
+        raise ArgumentError(f"{leaf.path!r} cannot be both mutable and in {option}")
+    if twin := schema.pairs.get(leaf.name):
+        raise ArgumentError(
+            f"{leaf.path!r} cannot be mutable, as it shares its storage with {twin!r}; "
+            f"roles={{'next_{leaf.name}': None}} keeps the two apart"
+        )
 
 
 def _parse(name: str, given: Any, whole: Callable[[Any], Any], each: Callable[[Any], Any]) -> Any:
@@ -83,6 +128,20 @@ def _parse(name: str, given: Any, whole: Callable[[Any], Any], each: Callable[[A
     if not all(isinstance(path, str) for path in given):
         raise ArgumentError(f'the keys of {name} are paths such as "obs/pixels", not {given!r}')
     return {path: each(value) for path, value in given.items()}
+
+
+def _codec_for_all(given: Any) -> str:
+    if not (isinstance(given, str) and given in CODECS):
+        raise ArgumentError(
+            f'compress must be "lz4", "zstd" or a dict such as {{"obs/cam": "jpeg"}}, not {given!r}'
+        )
+    return given
+
+
+def _codec(given: Any) -> str:
+    if not (isinstance(given, str) and given in (*CODECS, *images.CODECS)):
+        raise ArgumentError(f'compress takes "jpeg", "png", "lz4" or "zstd", not {given!r}')
+    return given
 
 
 def _depth(given: Any) -> int:
@@ -148,6 +207,8 @@ def _by_leaf(option: str, by_path: dict[str, Any], schema: Schema) -> Iterator[t
         for leaf in (schema.own(schema.leaves[number]) for number in numbers):
             if leaf.name in (schema.step_fields if option == "frame_stack" else schema.flags):
                 raise ArgumentError(f"{option} cannot apply to {leaf.path!r}")
+            if leaf.variable:
+                raise ArgumentError(f"{option} cannot apply to {leaf.path!r}, whose size varies")
             if found.setdefault(leaf.path, value) != value:
                 raise ArgumentError(f"{option} has two settings for {leaf.path!r}")
             yield leaf, value

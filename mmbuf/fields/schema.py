@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import SchemaError
-from . import dtypes, trees
+from . import dtypes, images, trees
 from .roles import FLAGS, Roles, assigned, checked_roles, is_late, successors
 from .trees import Key, Keys, path_of
-from .values import Array, to_array
+from .values import VARYING_HINT, Array, to_array
 
 MAX_LEAVES = 1024
 MAX_PAIRS = 16
@@ -20,22 +20,44 @@ MAX_ROW_BYTES = 1 << 30
 
 
 class Field(NamedTuple):
-    """The shape and dtype of one array in a transition."""
+    """The shape and dtype of one array in a transition. The first axis may be None."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: dtypes.DType
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == dtypes.TEXT
+
+    @property
+    def varies(self) -> bool:
+        return self.is_text or None in self.shape
 
     def __repr__(self) -> str:
         return f"({self.shape}, {dtypes.name(self.dtype)!r})"
 
 
 class Leaf(NamedTuple):
-    """A `Field` and its place in the transition."""
+    """A `Field` and its place in the transition.
+
+    If its size varies, the field is `variable`, and each row is one object; see `variable.py`.
+    """
 
     keys: Keys
     path: str
     shape: tuple[int, ...]
     dtype: dtypes.DType
+    variable: Field | None = None
+
+    @classmethod
+    def of(cls, keys: Keys, field: Field) -> "Leaf":
+        if field.varies:
+            return cls(keys, path_of(keys), (), np.dtype(object), field)
+        return cls(keys, path_of(keys), *field)
+
+    @property
+    def field(self) -> Field:
+        return self.variable or Field(self.shape, self.dtype)
 
     @property
     def name(self) -> str:
@@ -53,11 +75,18 @@ class Leaf(NamedTuple):
     def array(self, value: Any, lead: tuple[int, ...] = ()) -> Array:
         """View `value` as an array, which must have this leaf's shape after the `lead` axes."""
         array = to_array(value, self.path)
-        if array.shape != lead + self.shape:
-            raise SchemaError(
-                f"field {self.path!r} must have shape {lead + self.shape}, not {array.shape}"
-            )
-        return array
+        if array.shape == lead + self.shape:
+            return array
+        hint, rest = "", array.shape[len(lead) :]
+        if array.dtype.kind == "S" and array.size and images.file_in(array.flat[0]):
+            hint = f"; to keep files of images, give compress={{{self.path!r}: 'jpeg'}} or 'png'"
+        elif (
+            array.shape[: len(lead)] == lead and rest and self.shape and rest[1:] == self.shape[1:]
+        ):
+            hint = f"; {VARYING_HINT}"
+        raise SchemaError(
+            f"field {self.path!r} must have shape {lead + self.shape}, not {array.shape}{hint}"
+        )
 
 
 class Schema:
@@ -68,7 +97,7 @@ class Schema:
 
     def __init__(self, tree: dict[str, Any], roles: Roles, predates_roles: bool = False) -> None:
         self.tree, self.roles, self.predates_roles = tree, roles, predates_roles
-        self.leaves = [Leaf(keys, path_of(keys), *field) for keys, field in trees.walk(tree)]
+        self.leaves = [Leaf.of(keys, field) for keys, field in trees.walk(tree)]
         self.numbers = {leaf.path: number for number, leaf in enumerate(self.leaves)}
         self.template = trees.transform(tree, lambda keys, _: self.numbers[path_of(keys)])
         self.row_bytes = sum(leaf.nbytes for leaf in self.leaves)
@@ -87,14 +116,24 @@ class Schema:
         self._check()
 
     @classmethod
-    def infer(cls, values: Mapping[str, Any], lead_axes: int, asked: Roles | None) -> "Schema":
-        """The schema of example values, less their first `lead_axes` axes."""
+    def infer(
+        cls,
+        values: Mapping[str, Any],
+        lead_axes: int,
+        asked: Roles | None,
+        known: Mapping[Keys, Field] | None = None,
+    ) -> "Schema":
+        """The schema of example values, less their first `lead_axes` axes. Some may be `known`."""
         loose: set[Keys] = set()  # The first reward is often a Python number, or the integer 0.
         unlike_flags: set[Key] = set()
 
         def field(keys: Keys, value: Any) -> Field | None:
             if isinstance(value, Mapping | tuple):
                 return None
+            if known and keys in known:
+                return known[keys]
+            if _is_text(value, lead_axes):
+                return Field((), dtypes.TEXT)
             array = to_array(value, path_of(keys))
             if array.dtype.kind in "biu" or _is_python_float(value):
                 loose.add(keys)
@@ -187,10 +226,13 @@ class Schema:
             if len(leaf.shape) > MAX_AXES:
                 raise SchemaError(f"field {leaf.path!r} has more than {MAX_AXES} axes")
             is_flag, is_reward = leaf.name in self.flags, leaf.name == self.roles.get("reward")
+            if (is_flag or is_reward) and leaf.variable and not leaf.variable.is_text:
+                raise SchemaError(f"field {leaf.path!r} is the reward or a flag, and cannot vary")
+            kind = dtypes.name(leaf.field.dtype)
             if is_flag and not leaf.is_number:
-                raise SchemaError(f"field {leaf.path!r} is an end flag, and cannot be {leaf.dtype}")
+                raise SchemaError(f"field {leaf.path!r} is an end flag, and cannot be {kind}")
             if is_reward and not (leaf.is_number or dtypes.is_float(leaf.dtype)):
-                raise SchemaError(f"field {leaf.path!r} is the reward, and cannot be {leaf.dtype}")
+                raise SchemaError(f"field {leaf.path!r} is the reward, and cannot be {kind}")
         for twin, name in successors(self.roles).items():
             is_apart = name in self.tree and name not in {*self.pairs, *self.step_fields}
             if twin == f"next_{name}" and is_apart:
@@ -203,7 +245,10 @@ def _roles(tree: dict[str, Any], asked: Roles, unlike_flags: Collection[Key] = (
     def suits(role: str, name: str) -> bool:
         if role.startswith("next_"):
             return bool(_shapes(tree[role[5:]]) == _shapes(tree[name]))
-        is_numbers = all(_is_number(field.dtype) for _, field in trees.walk({name: tree[name]}))
+        is_numbers = all(
+            _is_number(field.dtype) and not field.varies
+            for _, field in trees.walk({name: tree[name]})
+        )
         if role in FLAGS:
             return is_numbers and name not in unlike_flags
         return is_numbers or role != "reward"
@@ -237,6 +282,13 @@ def _grow(node: Any, field: Callable[[Keys, Any], Field | None], keys: Keys = ()
         members = [(_checked_key(key, keys), child) for key, child in trees.children(node)]
         grown = {key: _grow(child, field, (*keys, key)) for key, child in members}
         return grown if isinstance(node, Mapping) else tuple(grown.values())
+    if None in leaf.shape[1:] or (None in leaf.shape and 0 in leaf.shape):
+        raise SchemaError(
+            f"field {path_of(keys)!r} has the shape {leaf.shape}, but only the first axis may be "
+            "None, and then no other may be empty"
+        )
+    if leaf == ((), dtypes.TEXT):
+        return leaf
     if not dtypes.is_storable(leaf.dtype):
         raise SchemaError(f"field {path_of(keys)!r} needs a fixed-size dtype, not {leaf.dtype}")
     return Field(leaf.shape, dtypes.decode(dtypes.encode(leaf.dtype)))
@@ -253,6 +305,16 @@ def _checked_key(key: Any, keys: Keys) -> Key:
         return int(key)
     allowed = "strings or integers" if keys else "strings"
     raise SchemaError(f"field {path_of((*keys, key))!r}: keys must be {allowed}")
+
+
+def _is_text(value: Any, lead_axes: int) -> bool:
+    """Whether each row is one string."""
+    if isinstance(value, np.ndarray) and value.ndim != lead_axes:
+        return False
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "U" or (value.size > 0 and isinstance(value.flat[0], str))
+    first = value[0] if lead_axes and isinstance(value, list) and value else value
+    return isinstance(first, str)
 
 
 def _is_python_float(value: Any) -> bool:
@@ -276,6 +338,10 @@ def _declared_field(keys: Keys, node: Any) -> Field | None:
         shape, dtype = node
     elif isinstance(node, str | type | np.dtype):
         shape, dtype = (), node
+    elif hasattr(node, "character_set"):  # Gymnasium's Text
+        shape, dtype = (), str
+    elif getattr(getattr(node, "feature_space", None), "shape", None) is not None:  # its Sequence
+        shape, dtype = (None, *node.feature_space.shape), node.feature_space.dtype
     else:
         shape, dtype = getattr(node, "shape", None), getattr(node, "dtype", None)
     try:
@@ -287,11 +353,14 @@ def _declared_field(keys: Keys, node: Any) -> Field | None:
             f"field {path_of(keys)!r} must be declared as (shape, dtype), as a dtype, or as a "
             f"Gymnasium space of fixed shape, not {node!r}"
         ) from None
-    return Field(tuple(map(int, np.atleast_1d(shape))) + dtype.shape, dtype.base)
+    sizes = [None if size is None else int(size) for size in np.atleast_1d(shape)]
+    return Field((*sizes, *dtype.shape), dtype.base)
 
 
 def _is_shape(shape: Any) -> bool:
-    sizes = shape if isinstance(shape, tuple | list) else [shape]
+    sizes = (
+        [size for size in shape if size is not None] if isinstance(shape, tuple | list) else [shape]
+    )
     return all(isinstance(size, int | np.integer) and size >= 0 for size in sizes)
 
 

@@ -17,17 +17,20 @@ Bools = NDArray[np.bool_]
 Bytes = NDArray[np.uint8]
 Batch = dict[str, Any]
 
+VARYING_HINT = "if its length varies, give a new buffer a schema with None as the first axis"
+
 
 def to_array(value: Any, path: str) -> Array:
     """View `value` as an array in main memory, copying only if it lives elsewhere."""
     try:
         array = np.asarray(_on_host(value))
     except (TypeError, ValueError, RuntimeError) as error:
-        raise SchemaError(f"field {path!r} cannot be read as an array: {error}") from error
+        hint = f"; {VARYING_HINT}" if "inhomogeneous" in str(error) else ""
+        raise SchemaError(f"field {path!r} cannot be read as an array: {error}{hint}") from error
     if array.dtype.hasobject:
         raise SchemaError(
             f"field {path!r} holds Python objects ({type(value).__name__}); "
-            "only numbers, fixed-width text and arrays of them can be stored"
+            "only numbers, text and arrays of them can be stored"
         )
     return array
 

@@ -95,6 +95,11 @@ class Chooser:
                 yield waiting.only(slice(request.n))
                 waiting = waiting.only(slice(request.n, None))
 
+    def still_fitting(self, choice: Choice, request: Request) -> Choice:
+        """Those of some earlier windows whose rows have been neither evicted nor dropped."""
+        starts = choice.starts[self._index.holds(choice.starts)]
+        return self._fitting(starts, request.window or TRANSITION)
+
     def _choose_episodes(self, request: Request, clock: np.random.Generator | None) -> Choice:
         """Uniformly among the episodes whose first and last rows are both held."""
         while total := self._index.episode_count(request.stream, complete=True):

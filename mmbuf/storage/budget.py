@@ -5,9 +5,12 @@ is not mapped goes through positional reads and writes, which leave nothing resi
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..arguments import format_size, parse_size
 from ..errors import ArgumentError
+from ..fields import images
+from ..fields.packing import Packing
 from ..fields.schema import Schema
 from . import system
 from .format.layout import TREE_NODE_BYTES, Layout
@@ -22,7 +25,20 @@ _WORK_ROWS = 16
 _ZSTD_BYTES = 1_000_000  # for its contexts
 # Of the memory still free, a log's map may take one part in so many. The episode log could come to
 # have a record for each row, but seldom does.
-_PARTS = {"episodes": 16, "priorities": 2, "steps": 1}
+_PARTS = {"episodes": 16, "priorities": 2, "versions": 2, "steps": 1}
+# So may a block table that can grow, which may also take a little of the working share.
+_GROWTH_PARTS, _GROWTH_BYTES = 16, 3_000_000
+_ENTRY_BYTES = 16  # three times in the block table, and once in an export's own map of it
+_REWRITES_BYTES, _MOST_TREE_ROWS = 300_000, 1 << 30
+_UNBOUNDED = 1 << 50
+
+
+class Shares(NamedTuple):
+    """How a handle spends its budget."""
+
+    mapped_records: list[int]  # of each log
+    maps_tails: bool
+    table_entries: int  # the most that its block table may come to have
 
 
 def dataset_bytes(schema: Schema) -> int:
@@ -71,31 +87,63 @@ class Budget:
             )
         return self.work + beside
 
-    def mapped_records(self, layout: Layout) -> list[int]:
-        """How many records of each log to map: the narrow logs first, then the frames evenly."""
-        streams, entries = layout.table_shape
-        # Beside the block table are the blocks' owners, and an export's own map of it.
-        index_bytes = streams * (3 * 4 * entries + 2 * 8 * COUNTERS + 64 * len(layout.logs) + 32)
-        if layout.priority_log is not None:
-            index_bytes += 2 * layout.tree_shape()[2] * TREE_NODE_BYTES + 8 * JOURNAL_IDS
-        quantizers = {
-            encoding.quantizer for encoding in layout.encodings if encoding.quantizer is not None
-        }
-        index_bytes += 2 * sum(quantizer.table_bytes for quantizer in quantizers)
-        if layout.packing.compress == "zstd":
-            zstd()  # which raises if it is not installed
-            index_bytes += _ZSTD_BYTES
-        set_aside = self.require(layout.schema, index_bytes)
-        blocks = layout.most_blocks if self.total is None else layout.usual_blocks
-        shares = [blocks(log) * log.block_bytes for log in layout.logs]
-        if self.total is not None or not self.maps:
-            free = self.total - set_aside if self.maps and self.total else 0
-            free -= free // 256  # Page tables take a 512th of what is mapped.
-            frames = layout.frame_logs
-            for number in (*range(layout.episode_log, len(shares)), STEP_LOG):
-                shares[number] = min(shares[number], free // _PARTS[layout.logs[number].kind])
-                free -= shares[number]
-            wanted = sum(shares[number] for number in frames)
-            for number in frames:
-                shares[number] = min(shares[number], free * shares[number] // wanted)
-        return [share // log.record_bytes for share, log in zip(shares, layout.logs, strict=True)]
+    def shares(self, layout: Layout, rings: list[int] | None = None, held: int = 0) -> Shares:
+        """Refuse a layout that needs more, and share out the rest.
+
+        `rings` are the sizes in the block table, and `held` is the rows of the longest stream.
+        """
+        logs, streams = layout.logs, layout.streams
+        entries = streams * sum(rings or [log.ring_blocks for log in logs])
+        set_aside = self.require(layout.schema, _ENTRY_BYTES * entries + _index_bytes(layout))
+        free = _UNBOUNDED if self.total is None else self.total - set_aside
+        free -= free // 256  # Page tables take a 512th of what is mapped.
+        growth = sum(map(layout.most_blocks, logs)) - entries if layout.byte_log is None else free
+        growth = min(max(0, 4 * _ENTRY_BYTES * growth), free // _GROWTH_PARTS)
+        entries += (growth + _GROWTH_BYTES) // _ENTRY_BYTES
+        free = (free - growth) * self.maps
+        tail_bytes = streams * sum(log.tail_records * log.record_bytes for log in logs)
+        maps_tails = tail_bytes <= free
+        free -= tail_bytes * maps_tails
+        rows = layout.stream_rows
+        if layout.is_unlimited:  # Expect it to fill the maps, or to double.
+            rows = max(free // layout.row_bytes // streams, 2 * held)
+        elif self.total is None:
+            rows = layout.most_rows
+        return Shares(_mapped_records(layout, rows, free), maps_tails, entries)
+
+
+def _index_bytes(layout: Layout) -> int:
+    """All that a handle keeps of a layout, beside its block table."""
+    size = layout.streams * (2 * 8 * COUNTERS + 96 * len(layout.logs) + 32)
+    if layout.priority_log is not None:
+        rows = _MOST_TREE_ROWS // layout.streams if layout.is_unlimited else layout.stream_rows
+        size += 2 * layout.tree_shape(rows)[2] * TREE_NODE_BYTES + 8 * JOURNAL_IDS
+    if layout.values_log is not None:
+        size += _REWRITES_BYTES
+    quantizers = {each.quantizer for each in layout.encodings if each.quantizer is not None}
+    size += 2 * sum(quantizer.table_bytes for quantizer in quantizers)
+    require_libraries(layout.packing)
+    return size + _ZSTD_BYTES * ("zstd" in layout.packing.codecs)
+
+
+def _mapped_records(layout: Layout, stream_rows: int, free: int) -> list[int]:
+    """The narrow logs first, and then the wide ones evenly. The byte log is never mapped."""
+    logs = layout.logs
+    wanted = [layout.usual_blocks(log, stream_rows) * log.block_bytes for log in logs]
+    shares = [0] * len(logs)
+    for number in (*range(layout.episode_log, len(logs)), STEP_LOG):
+        if parts := _PARTS.get(logs[number].kind):
+            shares[number] = min(wanted[number], free // parts)
+            free -= shares[number]
+    wide = [number for number, log in enumerate(logs) if log.kind in ("frames", "values")]
+    for number in wide:
+        shares[number] = min(wanted[number], free * wanted[number] // sum(wanted[n] for n in wide))
+    return [share // log.record_bytes for share, log in zip(shares, logs, strict=True)]
+
+
+def require_libraries(packing: Packing) -> None:
+    """Raise if one that a codec needs is not installed."""
+    if "zstd" in packing.codecs:
+        zstd()
+    if not packing.codecs.isdisjoint(images.CODECS):
+        images.libraries()

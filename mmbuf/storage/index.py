@@ -103,8 +103,8 @@ class Index:
     def episodes(self, stream: int) -> Iterator[Ranges]:
         """The held ids of every episode, complete or not, some episodes at a time."""
         held = episodes.held_episodes(self._files, stream)
-        for span in episodes.spans(self._files, held, complete=False):
-            yield Ranges(ids_at(span.stream, span.starts), span.stops - span.starts)
+        for span in episodes.spans(self._files, held):
+            yield Ranges(ids_at(span.streams, span.starts), span.lengths)
 
     def complete_episodes(self, stream: int, ranks: Int64s) -> Ranges | None:
         """The ids of the complete episodes of these ranks. None if a writer got in the way."""

@@ -9,16 +9,18 @@ from numpy.typing import NDArray
 
 from ..errors import ArgumentError
 from ..fields.values import Floats, Int64s
-from .files.locks import PRIORITIES, Locks
-from .files.state import IGNORED_UPDATES
-from .format.ids import ALL_STREAMS, serials_and_streams
+from .files.locks import UPDATES, Locks
+from .files.state import IGNORED_UPDATES, LAST_DROP
+from .format.ids import ALL_STREAMS
 from .kernels import priorities as priority_kernels
 from .kernels import sum_tree as kernels
 from .kernels.jit import bound, read_only
 from .kernels.random import empty_set
-from .kernels.sum_tree import BAD_PRIORITY, NO_MASS, UNKNOWN_ID
+from .kernels.sum_tree import BAD_PRIORITY, NO_MASS, OUTGROWN, UNKNOWN_ID
 from .kernels.tables import GONE, OK, RECOVERY_COUNT, UNKNOWN_BLOCK
 from .read.reader import Projection, Reader
+
+_LEAST_ROWS = 1 << 16
 
 
 def encode(priorities: Floats, alpha: float) -> Int64s:
@@ -44,7 +46,19 @@ class Priorities:
     def __init__(self, reader: Reader, alpha: float) -> None:
         self._reader, self._files, self.alpha = reader, reader.files, float(alpha)
         self._header = reader.files.state.header
-        bucket, ring, leaves = reader.layout.tree_shape()
+        self._words, self._drop = reader.files.state.words, reader.files.state.words[LAST_DROP]
+        self._default = (0.0, 0)
+        self._known = -1  # the blocks that there were when a kernel last found one lacking
+        self._has_crashed = bool(reader.files.state.view[:, RECOVERY_COUNT].any())
+        self._plant()
+
+    def _plant(self) -> None:
+        """Make an empty tree. An unlimited buffer's has room for twice the rows that it holds."""
+        reader, rows = self._reader, self._reader.layout.stream_rows
+        if reader.layout.is_unlimited:
+            oldest, ends = reader.files.state.bounds()
+            rows = max(_LEAST_ROWS // len(ends), 2 * int((ends - oldest).max()), 1)
+        bucket, ring, leaves = reader.layout.tree_shape(rows)
         self._tree = kernels.Tree(
             np.empty(2 * leaves),
             np.empty((2 * leaves, 2), np.int32),
@@ -53,14 +67,11 @@ class Priorities:
             np.array([-1]),
             bucket.bit_length() - 1,
             ring.bit_length() - 1,
+            rows,
         )
         self._extremes = self._tree.extremes.view(np.float32)
         self._first_root = leaves // ring
-        self._default = (0.0, 0)
         self._kernels: dict[Any, Callable[..., Any]] = {}
-        self._known = -1  # the blocks that there were when a kernel last found one lacking
-        self._no_columns = Projection(reader.layout, [])
-        self._has_crashed = bool(reader.files.state.view[:, RECOVERY_COUNT].any())
 
     def default(self, streams: Int64s) -> int:
         """The record for a new row of `streams`: the greatest priority that stays live, or 1."""
@@ -79,8 +90,8 @@ class Priorities:
         Without replacement there may be fewer than `n`.
         """
         ids, masses = np.empty(n, np.int64), np.empty(n)
-        root = 1 if stream == ALL_STREAMS else self._first_root + stream
         while True:
+            root = 1 if stream == ALL_STREAMS else self._first_root + stream
             if replace:
                 status = self._call(kernels.descend, random, root, ids, masses)
             else:
@@ -114,12 +125,13 @@ class Priorities:
         return weights
 
     def update(self, ids: Int64s, priorities: Floats, locks: Locks) -> None:
-        lost = 0
-        if self._has_crashed:
-            ids, lost = self._without_lost(ids)
-        locks.run(PRIORITIES, self._store, ids, priorities, lost)
+        locks.run(UPDATES, self._store, ids, priorities)
 
-    def _store(self, ids: Int64s, priorities: Floats, lost: int) -> None:
+    def _store(self, ids: Int64s, priorities: Floats) -> None:
+        lost = 0
+        if self._has_crashed or self._words[LAST_DROP]:
+            given, ids = ids, self._reader.held_ids(ids)
+            lost = int(np.count_nonzero(ids != given))
         work = np.empty((2, len(ids)), np.int64)
         while True:
             status, count = self._call(priority_kernels.update, self.alpha, ids, priorities, work)
@@ -132,22 +144,9 @@ class Priorities:
         if count + lost:
             self._header[IGNORED_UPDATES] += count + lost
 
-    def _without_lost(self, ids: Int64s) -> tuple[Int64s, int]:
-        """Put -1 for each id whose row a crash lost, and whose serial another row now has."""
-        serials, streams = serials_and_streams(ids)
-        while True:
-            oldest, ends = self._files.state.bounds()
-            held = np.flatnonzero(
-                (ids >= 0) & (oldest[streams] <= serials) & (serials < ends[streams])
-            )
-            found, kept = ids[held], ids.copy()
-            if self._reader.read_if_held(found, self._no_columns) is not None:
-                break
-        lost = held[found != ids[held]]
-        kept[lost] = -1
-        return kept, len(lost)
-
     def _call(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        if self._drop != (drop := self._words[LAST_DROP]):  # Other rows may have the same serials.
+            self._drop, self._tree.applied[0] = drop, -1
         if kernel not in self._kernels:
             fixed = self._files.view, self._tree
             self._kernels[kernel] = partial(bound(kernel, *fixed, *arguments), *fixed)
@@ -159,6 +158,11 @@ class Priorities:
             self._known = -1
             return True
         self._tree.applied[0] = -1
+        if status == OUTGROWN:
+            self._plant()
+            return False
+        if self._drop != self._words[LAST_DROP]:
+            return False
         if status == GONE or (status == UNKNOWN_BLOCK and self._files.refresh(self._known)):
             self._known = self._files.known_blocks if status == UNKNOWN_BLOCK else -1
             return False

@@ -8,18 +8,19 @@ from ..errors import ArgumentError, CopyCall, disk_errors, stated
 from ..fields.packing import Packing
 from ..fields.roles import Roles
 from ..fields.schema import Schema
-from .budget import Budget
+from .budget import Budget, require_libraries
 from .files import drafts
 from .files.folder import holds_buffer, require_lasting
-from .format.manifest import Manifest
-from .kernels.frames import zstd
+from .format.manifest import Manifest, checked_capacity, shown_capacity
 from .store import Store
+
+_REMEDIES = {"schema": "", **dict.fromkeys(("capacity", "streams"), "; resize changes it in place")}
 
 
 def create_or_resume(
     folder: Path,
     budget: Budget,
-    capacity: int | None,
+    capacity: Any,
     streams: int | None,
     alpha: float | None,
     packing: Packing,
@@ -27,7 +28,7 @@ def create_or_resume(
     roles: Roles | None,
 ) -> Store:
     """Open a folder for writing. A setting that is None means the stored one."""
-    capacity = None if capacity is None else whole_number("capacity", capacity, 1)
+    capacity = None if capacity is None else checked_capacity(capacity)
     streams = None if streams is None else whole_number("streams", streams, 1)
     alpha = None if alpha is None else real_number("alpha", alpha)
     new = None
@@ -39,16 +40,20 @@ def create_or_resume(
         if capacity is None:
             raise ArgumentError(f"there is no buffer in {folder}; give a capacity to create one")
         new = Manifest(capacity, streams or 1, alpha, packing)
-        if packing.compress == "zstd":
-            zstd()  # which raises if it is not installed
+        require_libraries(packing)
         if declared is not None:  # Refuse before anything is created.
             layout = new.with_schema(Schema.declare(declared, roles)).layout
             assert layout is not None
-            budget.mapped_records(layout)
+            budget.shares(layout)
     store = Store(folder, budget, writable=True, new=new)
     try:
         stored = store.manifest
-        _agree(folder, "capacity", stored.capacity, capacity)
+        _agree(
+            folder,
+            "capacity",
+            shown_capacity(stored.capacity),
+            capacity and shown_capacity(capacity),
+        )
         _agree(folder, "streams", stored.streams, streams)
         _agree(folder, "alpha", stored.alpha, alpha)
         known = stored.roles if stored.layout is None else _ruled_out(stored.layout.schema.roles)
@@ -101,5 +106,5 @@ def _agree(folder: Path, name: str, stored: Any, given: Any) -> None:
             name=name,
             stored=str(stored),
             given=str(given),
-            or_convert="" if name == "schema" else ", or make a copy with mmbuf.convert",
+            or_convert=_REMEDIES.get(name, ", or make a copy with mmbuf.convert"),
         )

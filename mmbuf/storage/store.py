@@ -1,30 +1,49 @@
 """One handle's hold on a buffer's folder: opening it for reading or writing, and closing it."""
 
 import errno
+import gc
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import FormatError, NotFoundError, ReadOnlyError, damaged, disk_errors
+import numpy as np
+
+from ..errors import (
+    BusyError,
+    FormatError,
+    MissingRowError,
+    NotFoundError,
+    ReadOnlyError,
+    damaged,
+    disk_errors,
+    stated,
+)
 from ..fields.packing import Packing
 from ..fields.roles import Roles
 from ..fields.schema import Schema
-from . import system
+from ..fields.values import Int64s
+from . import resizing, system
 from .blocks import Blocks
 from .budget import Budget
 from .files import attributes, drafts, locks
 from .files import folder as folders
+from .files.episode_attributes import EpisodeAttributes, Values, key_of, streams_and_numbers
 from .files.folder import holds_buffer
 from .files.locks import GATE, Locks
 from .files.logs import LogFiles
 from .files.overlay import CopyWatch
-from .files.state import WRITING, State
+from .files.state import LAST_DROP, WRITING, State
+from .files.state import NAME as STATE_NAME
+from .files.table import resized
+from .format.ids import jumps_after_drop
 from .format.layout import Layout
 from .format.manifest import Manifest
-from .kernels.tables import COMMITTED
+from .kernels.tables import COMMITTED, EPISODES, EPISODES_RECLAIMED, RECOVERY_COUNT
 from .priorities import Priorities
+from .read import episodes
 from .read.reader import Reader
 from .recovery import repair
 from .system import overlayfs
@@ -38,6 +57,9 @@ class Store:
     `reader` and `writer` are None until the schema is known. A reader that is not `checks_extents`
     opens in spite of damaged rows and segments.
     """
+
+    manifest: Manifest
+    state: State
 
     def __init__(
         self,
@@ -54,7 +76,9 @@ class Store:
         self.writer: Writer | None = None
         self._priorities: Priorities | None = None
         self.has_joined = False  # as one of the folder's writers
+        self.episode_attributes = EpisodeAttributes(folder)
         self._resources = ExitStack()
+        self._files = ExitStack()  # all but the locks
         try:
             with disk_errors(folder):
                 self._open(new, checks_extents)
@@ -83,6 +107,8 @@ class Store:
             latest = Manifest.read(self.folder)
         if latest.lineage != self.manifest.lineage:
             raise FormatError(f"{self.folder} now holds another buffer; open it again")
+        if (latest.capacity, latest.streams) != (self.manifest.capacity, self.manifest.streams):
+            raise resized(self.folder)
         return latest
 
     def require_writable(self) -> Writer | None:
@@ -136,18 +162,65 @@ class Store:
         with disk_errors(self.folder):
             self.locks.run(GATE, attributes.update, self.folder, values)
 
+    def label_newest(self, changes: dict[int, Values]) -> None:
+        """Set checked attributes of some streams' newest episodes."""
+        streams = np.array(list(changes))
+        self._label(key_of(streams, self.state.view[streams, EPISODES] - 1), list(changes.values()))
+
+    def label(self, episode: int, values: Values) -> None:
+        """The same for the episode of a public number."""
+        self.require_writable()
+        keys = self.episode_attributes.keys(np.array([episode]))
+        stream, number = streams_and_numbers(keys.item())
+        if self.reader is None or not episodes.is_held(self.reader.files, stream, number):
+            template = "episode {episode} is not held; episodes() lists those that are"
+            raise stated(MissingRowError, template, episode=episode)
+        self._label(keys, [values])
+
+    def _label(self, keys: Int64s, values: list[Values]) -> None:
+        self.require_in_place()
+        streams = streams_and_numbers(keys)[0]
+        evicted = key_of(streams, self.state.view[streams, EPISODES_RECLAIMED] - 1)
+        self.episode_attributes.update(zip(keys.tolist(), values, strict=True), evicted)
+
+    def clear_since(self, stream: int, serial: int) -> None:
+        if (writer := self.require_writable()) and (dropped := writer.clear_since(stream, serial)):
+            with disk_errors(self.folder):
+                self.locks.run(GATE, self._jump, stream, dropped)
+
+    def follow_drops(self) -> None:
+        """Learn what another handle's `clear_since` has done to the ids."""
+        drop = self.state.words[LAST_DROP]
+        with suppress(NotFoundError):  # A folder that has been moved or deleted is still readable.
+            self.manifest = replace(self.manifest, id_jumps=self.require_in_place().id_jumps)
+        self.state.ids, self.known_drop = self.manifest.ids, drop
+
+    def resize(self, capacity: int | None, streams: int | None) -> None:
+        """Afterwards the state, the reader and the writer are new ones."""
+        self.require_writable()
+        resize = partial(self._resize, capacity, streams)
+        with disk_errors(self.folder):
+            # A handle that nothing refers to any more may not have been collected yet.
+            if not (
+                self.locks.run_alone(resize) or (gc.collect() and self.locks.run_alone(resize))
+            ):
+                why = "resize needs the buffer to itself; close its other handles, in any process"
+                raise BusyError(errno.EBUSY, why, str(self.folder))
+
     def flush(self) -> None:
         with disk_errors(self.folder):
             if (writer := self.require_writable()) is None:
                 self.state.file.sync()
             else:
-                writer.flusher.flush(everything=True)
+                writer.flush()
 
     def sync(self) -> None:
         """Make the committed rows survive a power loss, and nothing else. Safe inside any call."""
         with disk_errors(self.folder):
             if self.reader is not None:
                 self.reader.files.require_undeleted()
+                if self.writer is not None:
+                    self.writer.drain()
                 self.reader.files.sync()
             self.state.file.sync()
 
@@ -179,12 +252,10 @@ class Store:
         if new is not None and not holds_buffer(self.folder):
             folders.warn_of_medium(self.folder)
             system.sync_path(self.folder)  # The lock file marks what follows as ours.
-            State.create(self.folder, new)
+            State.create(self.folder / STATE_NAME, new.streams)
             new.write(self.folder)
             system.sync_path(self.folder.parent)
-        self.manifest = Manifest.read(self.folder)
-        self.state = state = State(self.folder, self.manifest, self.writable)
-        self._resources.callback(state.file.close)
+        state = self._open_state()
         is_alone = not self.writable and not self.locks.has_writers()
         if is_alone and overlayfs.is_on_overlay(state.file.view[0]):
             state.watch = CopyWatch(state.file.view, self.locks.path)
@@ -195,6 +266,48 @@ class Store:
             self._join()
         elif self.reader is not None and is_alone:
             repair.inspect(self.reader, checks_extents)
+
+    def _open_state(self) -> State:
+        self.manifest = Manifest.read(self.folder)
+        self.state = State(self.folder, self.manifest, self.writable)
+        self._files.callback(self.state.file.close)
+        self.known_drop = 0
+        return self.state
+
+    def _resize(self, capacity: int | None, streams: int | None) -> None:
+        before = self.require_in_place()
+        files = self.reader.files if self.reader else None
+        after = resizing.planned(before, capacity, streams, self.state, files, self.budget)
+        if after is None:
+            return
+        try:
+            if self.reader is not None:
+                self._free_evicted()  # or a larger capacity would bring them back
+                repair.take_over(self.reader, Blocks(self.reader.files, self.locks), False)
+            resizing.carry_out(self.folder, before, after, self.state, files, self._detach)
+        finally:
+            self._detach()
+            self._open_state()
+            self._attach(self.manifest)
+        if self.reader is not None:
+            self.reader.files.remove_unused()
+        if after.stream_rows < before.stream_rows:
+            self._free_evicted()
+
+    def _free_evicted(self) -> None:
+        """Of all streams, which are left unclaimed."""
+        if (writer := self.require_writable()) is not None:
+            writer.claim(np.arange(self.manifest.streams))
+            writer.flusher.flush(least=np.zeros(self.manifest.streams, np.int64))
+            writer.finish()
+            self.writer = None
+
+    def _jump(self, stream: int, dropped: int) -> None:
+        stored, counters = self.require_in_place(), self.state.view[stream].tolist()
+        drop = stream, counters[COMMITTED], dropped, counters[RECOVERY_COUNT]
+        if (jumps := jumps_after_drop(stored.id_jumps, *drop)) != stored.id_jumps:
+            replace(stored, id_jumps=jumps).write(self.folder)
+            self.state.note_drop()
 
     def _set_schema(
         self, schema: Schema | None, packing: Packing | None, roles: Roles | None
@@ -207,7 +320,7 @@ class Store:
         if stored.layout is None and schema is not None:
             planned = planned.with_schema(schema)
             assert planned.layout is not None
-            self.budget.mapped_records(planned.layout)
+            self.budget.shares(planned.layout)
             folders.warn_of_size(self.folder, planned.layout)
             LogFiles.create(self.folder, planned.layout)
         if planned != stored:
@@ -228,7 +341,7 @@ class Store:
     def _attach(self, manifest: Manifest) -> None:
         if manifest.layout is not None:
             files = LogFiles(self.folder, manifest.layout, self.state, self.budget, self.writable)
-            self._resources.callback(files.close)
+            self._files.callback(files.close)
             files.refresh()
             self.manifest, self.reader = manifest, Reader(files)
 
@@ -251,6 +364,7 @@ class Store:
                 _ = self.layout
             if self.reader is not None:
                 self.reader.files.refresh()
+                Blocks(self.reader.files, self.locks).drain_all()
             self.sync()
         self.locks.run(GATE, self._depart)
 
@@ -262,10 +376,15 @@ class Store:
             self.state.header[WRITING] = 0
             self.state.file.sync()
 
-    def _let_go(self) -> None:
+    def _detach(self) -> None:
         if self.writer is not None:
             self.writer.flusher.stop()
-        self.writable = self.has_joined = False
+            self.writer.disclaim_all()
         self.reader = self.writer = self._priorities = None
+        self._files.close()
+
+    def _let_go(self) -> None:
+        self.writable = self.has_joined = False
+        self._detach()
         self._resources.close()
         vars(self).pop("state", None)

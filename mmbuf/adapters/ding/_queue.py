@@ -95,7 +95,7 @@ class Queue:
             cuts += self._extra_cuts
         if self._number - self.first_number < lifetime:
             cuts += self._earlier_extra_cuts
-        return self.buffer.capacity // cuts // _LOST_WINDOWS
+        return int(self.buffer.capacity) // cuts // _LOST_WINDOWS
 
     def serials_at(self, rank: int) -> Any:
         """For each stream, the serial number just past its share of the oldest `rank` rows."""

@@ -80,7 +80,7 @@ class MinariLayout:
         role = next((role for role, name in self._schema.roles.items() if name == leaf.path), "")
         if role == "reward" and leaf.dtype.kind == "f" and leaf.dtype.isbuiltin != 2:
             return "rewards"
-        if role in _FLAGS and leaf[2:] == _BOOL:
+        if role in _FLAGS and leaf.field == _BOOL:
             return _FLAGS[role]
         return dataset_name(f"infos/{escape(leaf.name)}", leaf)
 

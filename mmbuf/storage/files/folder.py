@@ -74,10 +74,10 @@ def warn_of_size(folder: Path, layout: Layout) -> None:
     row_bytes = sum(
         log.frame_bytes // (_HOPEFUL_RATIO if log.is_compressed else 1)
         for log in layout.logs
-        if log.kind != "episodes"
+        if log.kind not in ("episodes", "bytes")
     )
     needed, free = row_bytes * layout.stream_rows * layout.streams, shutil.disk_usage(folder).free
-    if needed > free:
+    if needed > free and not layout.is_unlimited:
         warn(
             f"when full, the buffer in {folder} will take at least {format_size(needed)}, "
             f"but the disk has {format_size(free)} free"

@@ -21,7 +21,7 @@ from .. import system
 NAME, HEARTBEAT_THREAD = "writer.lock", "mmbuf-heartbeat"
 
 # In the order in which they may be taken. `docs/format.md` says what each guards.
-GATE, LEASE_QUEUE, BLOCKS, LEASE, PRIORITIES = range(5)
+GATE, LEASE_QUEUE, BLOCKS, LEASE, UPDATES = range(5)
 OPEN, RANDOM_STATE = 5, 6
 _SPARES = 8  # and on: for each of the first five, what writers take if they overtake a reader
 STREAMS = 1 << 16  # and on: a byte for each
@@ -90,7 +90,7 @@ class Locks:
             except OSError:
                 pass
         self._taken.pop(byte, None)
-        if byte <= PRIORITIES and _SPARES + byte in self._taken:
+        if byte <= UPDATES and _SPARES + byte in self._taken:
             self.drop(_SPARES + byte)
         if byte in self._heartbeats:
             self._end_heartbeat(byte)
@@ -144,7 +144,7 @@ class Locks:
 
         A finalizer or a signal handler must then wait for nothing that may wait for that lock.
         """
-        me, passing = threading.get_ident(), which or range(PRIORITIES + 1)
+        me, passing = threading.get_ident(), which or range(UPDATES + 1)
         same = [each for each in _all_open() if each._identity == self._identity]
         return any(each._taken.get(byte, (0, 0))[1] == me for each in same for byte in passing)
 
@@ -160,6 +160,14 @@ class Locks:
 
     def depart(self) -> None:
         self.drop(self._seat)
+
+    def run_alone(self, call: Callable[[], object]) -> bool:
+        """Call if no other handle is open, while none can open. Returns whether that was done."""
+        try:
+            self.drop(OPEN)
+            return self._if_free(OPEN, 1, False, call)
+        finally:
+            self.wait(OPEN, shared=True)
 
     def lease(self) -> None:
         """Keep writers from reusing any space, until this closes. A waiting writer goes first."""
@@ -222,7 +230,7 @@ class Locks:
     def _overtake(self, byte: int) -> bool:
         """Join readers who are all suspended. Their lock keeps out other writers but those who do
         the same, and the spare lock keeps those apart."""
-        if byte > PRIORITIES or not self.take(_SPARES + byte):
+        if byte > UPDATES or not self.take(_SPARES + byte):
             return False
         if not (has_joined := self._is_deserted(byte) and self.take(byte, shared=True)):
             self.drop(_SPARES + byte)
@@ -262,7 +270,7 @@ class Locks:
             os.close(self._descriptor)
         self._descriptor, self._seat = None, _WRITERS
         self._taken: dict[int, tuple[int, int]] = {}  # by byte: how many, and by which thread
-        self._threads = [threading.Lock() for _ in range(PRIORITIES + 1)]
+        self._threads = [threading.Lock() for _ in range(UPDATES + 1)]
         self._heartbeats: dict[int, int] = {}  # by the byte that is shared: that of its heartbeat
         self._beating, self._has_lapsed = threading.RLock(), False
         self._stop = SimpleQueue()

@@ -11,13 +11,16 @@ from typing import Any
 import numpy as np
 
 from ...errors import DiskError, Error, FormatError, NotFoundError, damaged, disk_errors, stated
+from ...fields.values import Int64s
 from .. import system
 from ..budget import Budget
 from ..format import manifest
-from ..format.layout import Layout
+from ..format.layout import MOST_SEGMENTS, Layout
+from ..kernels import tails as tail_kernels
 from ..kernels.frames import zstd
-from ..kernels.jit import read_only
 from ..kernels.tables import (
+    CHUNK_IDS_AT,
+    COMMITTED,
     FRAMES,
     GONE,
     JOURNAL_IDS,
@@ -30,6 +33,7 @@ from ..kernels.tables import (
     NO_LOG,
     OK,
     RANGES,
+    RECLAIMED_BEFORE,
     SEGMENT,
     SLACK_BYTES,
     UNKNOWN_BLOCK,
@@ -43,9 +47,12 @@ from ..kernels.tables import (
 )
 from . import segments
 from .npy import MappedArray
-from .state import State
+from .state import TABLES, State
+from .table import BlockTable
+from .tails import Tails
 
-TABLE_NAME, OWNERS_NAME, JOURNAL_NAME = "blocks.npy", "owners.npy", "updates.npy"
+JOURNAL_NAME, REWRITES_NAME = "updates.npy", "rewrites.npy"
+_CHUNK_BYTES, _CHUNK_ROWS = 256 * 1024, 4096  # of the mutable values that are rewritten at a time
 _SCRATCH_BYTES = 256 * 1024  # small enough to stay in the processor's cache
 _CODECS = {"lz4": LZ4, "zstd": ZSTD}
 
@@ -54,7 +61,7 @@ class LogFiles:
     def __init__(
         self, folder: Path, layout: Layout, state: State, budget: Budget, writable: bool
     ) -> None:
-        self.folder, self.layout, self.state = folder, layout, state
+        self.folder, self.layout, self.state, self._writable = folder, layout, state, writable
         self.refreshing = threading.RLock()
         self._failure: OSError | None = None
         with ExitStack() as self._resources:
@@ -63,73 +70,106 @@ class LogFiles:
 
     def _open(self, budget: Budget, writable: bool) -> None:
         folder, layout, state = self.folder, self.layout, self.state
-        mapped_records = budget.mapped_records(layout)
-        counts = [-(-layout.most_blocks(log) // log.segment_blocks) for log in layout.logs]
-        entries, rows = np.zeros(len(layout.logs), LOG), np.zeros(sum(counts), SEGMENT)
         if not (folder / segments.FOLDER).is_dir():
             raise damaged(folder, f"{segments.FOLDER}/ is missing")
-        self.table, owners, *journal = (
-            self._resources.enter_context(closing(MappedArray(folder / name, *kind, writable)))
-            for name, kind in _tables(layout).items()
+        self._entries = entries = np.zeros(len(layout.logs), LOG)
+        rows = np.zeros((len(layout.logs), MOST_SEGMENTS), SEGMENT)
+        self._mapped: list[MappedArray] = []
+        self._tables: list[BlockTable] = []
+        self._open_table()
+        held = int((state.view[:, COMMITTED] - state.view[:, RECLAIMED_BEFORE]).max())
+        self.shares = budget.shares(layout, self.table.ring_blocks, held)
+        journals = {
+            name: self._keep(MappedArray(folder / name, "<i8", (size,), writable))
+            for name, size in _journals(layout).items()
+        }
+        self.journal = (
+            journals[JOURNAL_NAME].array if JOURNAL_NAME in journals else np.empty(0, int)
         )
-        # For each log and slot: the stream that has it, plus one.
-        self.owners = np.split(
-            owners.array, np.cumsum([layout.most_blocks(log) for log in layout.logs])
-        )
-        self.journal = journal[0].array if journal else np.empty(0, np.int64)
+        self.rewrites = journals.get(REWRITES_NAME)
+        self.tails = Tails(folder, layout, writable, self._keep)
+        self.tails.describe(entries, self.shares.maps_tails)
         self._inner = inner = self._resources.enter_context(
             closing(system.OpenFolder(folder / segments.FOLDER))
         )
         self.segments: list[segments.Segments] = []
-        self.rings = []  # each log's columns of the block table
-        ring_start = first_segment = 0
-        for number, log in enumerate(layout.logs):
-            entry = entries[number]
+        for number, (log, entry) in enumerate(zip(layout.logs, entries, strict=True)):
             _describe(entry, layout, number)
-            entry["ring_start"], entry["ring_mask"] = ring_start, log.ring_blocks - 1
-            entry["first_segment"], entry["mapped_records"] = first_segment, mapped_records[number]
-            own_rows = rows[first_segment : first_segment + counts[number]]
-            self.segments.append(segments.Segments(inner, number, log, entry, own_rows, writable))
+            entry["first_segment"] = number * MOST_SEGMENTS
+            entry["mapped_records"] = self.shares.mapped_records[number]
+            self.segments.append(
+                segments.Segments(inner, number, log, entry, rows[number], writable)
+            )
             self._resources.callback(self.segments[-1].close)
-            self.rings.append(self.table.array[:, ring_start : ring_start + log.ring_blocks])
-            ring_start += log.ring_blocks
-            first_segment += counts[number]
         if state.watch is not None:
-            maps = [each.view for each in (self.table, owners, *journal)]
-            state.watch.views += [maps.copy, *(log.views for log in self.segments)]
-        table = read_only(self.table.array)
+            state.watch.views.append(lambda: [each.view for each in self._mapped])
+            state.watch.views += [log.views for log in self.segments]
         shared = StoreView(
             state.view,
             state.hidden,
             state.stream_rows,
-            table,
             entries,
             layout.episode_log,
             NO_LOG if layout.priority_log is None else layout.priority_log,
-            rows,
+            NO_LOG if layout.values_log is None else layout.values_log,
+            layout.byte_log or len(layout.logs),
+            rows.ravel(),
             np.empty(0, np.uint8),
             np.empty(0, np.int64),
         )
         self._scratch = Scratch(layout, shared)
         self.view = self._scratch.view
 
+    def _keep(self, file: MappedArray) -> MappedArray:
+        self._mapped.append(self._resources.enter_context(closing(file)))
+        return file
+
+    def _open_table(self) -> None:
+        """An earlier one stays mapped, for a kernel that is using it."""
+        table = BlockTable.newest(self.folder, self.layout, self.state, self._writable, self._keep)
+        self._tables.append(table)
+        if self._writable and table.generation:  # Its maker may have died before this sync.
+            self.sync_state()
+        self._entries["rings"], self.table = table.descriptions, table
+
     @staticmethod
     def create(folder: Path, layout: Layout) -> None:
         (folder / segments.FOLDER).mkdir(exist_ok=True)
-        for name, kind in _tables(layout).items():
-            MappedArray.create(folder / name, *kind)
+        BlockTable.create(folder, 0, layout.streams, [log.ring_blocks for log in layout.logs])
+        Tails.create(folder, layout)
+        for name, size in _journals(layout).items():
+            MappedArray.create(folder / name, "<i8", (size,))
 
     @property
     def known_blocks(self) -> int:
-        return sum(self.view.logs["blocks"].tolist())
+        """A number that rises with each block and each block table that this handle learns of."""
+        return sum(self.view.logs["blocks"].tolist()) + self.table.generation
 
     def refresh(self, known: int = 0) -> bool:
         """Take note of blocks that a writer has added. Returns whether there are now more than
         `known`, which may also be another thread's doing."""
         with self.refreshing, disk_errors(self.folder):
+            self.follow_table()
             for log in self.segments:
                 log.refresh()
         return self.known_blocks > known
+
+    def follow_table(self) -> BlockTable:
+        """The newest block table. It stays so while `BLOCKS` is held."""
+        if self.state.words[TABLES] != self.table.generation:
+            with self.refreshing:
+                self._open_table()
+        return self.table
+
+    def remove_unused(self) -> None:
+        """The tables and tails that `resize` has replaced."""
+        self.table.remove_others()
+        Tails.remove_others(self.folder, self.layout)
+
+    def drain(self, streams: Int64s) -> None:
+        """Write out what waits in these streams' tails. Hold `BLOCKS`, or else their claims."""
+        if size := max(log.tail_records * log.record_bytes for log in self.layout.logs):
+            self.run(tail_kernels.drain, streams, np.empty(size, np.uint8))
 
     def run(
         self, kernel: Callable[..., int], *arguments: Any, view: StoreView | None = None
@@ -138,19 +178,26 @@ class LogFiles:
         known = -1
         while (status := kernel(view or self.view, *arguments)) != OK:
             if status != GONE and not (status == UNKNOWN_BLOCK and self.refresh(known)):
-                raise self.fault(status, "an episode or a priority")
+                raise self.fault(status, "a record")
             known = self.known_blocks if status == UNKNOWN_BLOCK else -1
 
     def sync(self, logs: "list[segments.Segments] | None" = None) -> None:
-        """Some logs or all, and then the block table."""
+        """Some logs or all, and then the block table. Only what was drained becomes durable."""
         with self._syncing():
             for log in self.segments if logs is None else logs:
                 log.sync()
-            self.table.sync()
+            if logs is None:
+                self.tails.sync()
+            self.table.file.sync()
 
     def sync_state(self) -> None:
         with self._syncing():
             self.state.file.sync()
+
+    def sync_rewrites(self) -> None:
+        with self._syncing():
+            if self.rewrites is not None:
+                self.rewrites.sync()
 
     def require_undeleted(self) -> None:
         """Open files take writes and syncs long after they have lost their names.
@@ -198,7 +245,7 @@ class Scratch:
     """One thread's working memory. `view` has addresses that last only as long as this object."""
 
     def __init__(self, layout: Layout, shared: StoreView) -> None:
-        widest = max(log.row_records * log.record_bytes for log in layout.logs)
+        widest = max(log.row_records * log.record_bytes for log in layout.logs) + 8
         scratch = np.empty(max(_SCRATCH_BYTES, widest), np.uint8)
         addresses = np.zeros(WAS_COLD + len(layout.logs), np.int64)
         self._memory: list[Any] = [np.zeros((1 + MOST_RANGES, 2), np.int64)]
@@ -207,7 +254,7 @@ class Scratch:
             for name, size in ((FRAMES, max(compressed) + SLACK_BYTES), (MATCHES, MATCHES_BYTES)):
                 self._memory.append(np.empty(size, np.uint8))
                 addresses[name] = self._memory[-1].ctypes.data
-        if layout.packing.compress == "zstd":
+        if "zstd" in layout.packing.codecs:
             ffi, lib = zstd()
             pointers = {
                 ZSTD_PACK: ffi.addressof(lib, "ZSTD_compressCCtx"),
@@ -236,19 +283,26 @@ def _describe(entry: Any, layout: Layout, number: int) -> None:
     for name in ("record_bytes", "frame_bytes", "depth", "parts", "overlap"):
         entry[name] = getattr(log, name)
     entry["link_at"] = layout.links_at[number]
-    if log.is_compressed:
-        entry["codec"] = _CODECS[layout.packing.compress]
+    if log.codec is not None:
+        entry["codec"] = _CODECS[log.codec]
     if log.paired:
         entry["is_observation"] = schema.numbers[log.fields[0]] in schema.under(schema.observation)
     entry["block_shift"] = log.block_records.bit_length() - 1
     entry["segment_shift"] = (log.segment_blocks * log.block_records).bit_length() - 1
 
 
-def _tables(layout: Layout) -> dict[str, tuple[str, tuple[int, ...]]]:
-    tables: dict[str, tuple[str, tuple[int, ...]]] = {
-        TABLE_NAME: ("<i4", layout.table_shape),
-        OWNERS_NAME: ("<i4", (sum(map(layout.most_blocks, layout.logs)),)),
-    }
+def chunk_rows(layout: Layout) -> int:
+    """How many rows' mutable values their journal holds."""
+    assert layout.values_log is not None
+    return min(max(1, _CHUNK_BYTES // layout.logs[layout.values_log].record_bytes), _CHUNK_ROWS)
+
+
+def _journals(layout: Layout) -> dict[str, int]:
+    """Their names, and their sizes in int64."""
+    sizes = {}
     if layout.priority_log is not None:
-        tables[JOURNAL_NAME] = "<i8", (JOURNAL_IDS_AT + JOURNAL_IDS,)
-    return tables
+        sizes[JOURNAL_NAME] = JOURNAL_IDS_AT + JOURNAL_IDS
+    if layout.values_log is not None:
+        words = 1 + -(-layout.logs[layout.values_log].record_bytes // 8)
+        sizes[REWRITES_NAME] = CHUNK_IDS_AT + chunk_rows(layout) * words
+    return sizes

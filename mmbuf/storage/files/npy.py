@@ -22,16 +22,29 @@ def header(descr: str, shape: tuple[int, ...]) -> bytes:
 
 
 class MappedArray:
-    """A file of fixed size that every handle maps whole, and so shares."""
+    """A file of fixed size that every handle maps whole, and so shares.
 
-    def __init__(self, path: Path, descr: str, shape: tuple[int, ...], writable: bool) -> None:
-        size = _file_size(descr, shape)
+    If it `may_be_longer`, its first axis is as long as the file says.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        descr: str,
+        shape: tuple[int, ...],
+        writable: bool,
+        may_be_longer: bool = False,
+    ) -> None:
         try:
             self._descriptor = descriptor = system.open_file(path, writable)
         except FileNotFoundError:
             raise damaged(path.parent, f"{path.name} is missing") from None
         try:
-            if os.fstat(descriptor).st_size != size:
+            if may_be_longer:
+                row_bytes = math.prod(shape[1:]) * np.dtype(descr).itemsize
+                rows = (os.fstat(descriptor).st_size - HEADER_BYTES) // row_bytes
+                shape = (max(rows, shape[0]), *shape[1:])
+            if os.fstat(descriptor).st_size != (size := _file_size(descr, shape)):
                 raise damaged(path, f"it should have {size:,} bytes")
             if os.read(descriptor, HEADER_BYTES) != header(descr, shape):
                 raise damaged(path, "its header does not match the buffer's settings")

@@ -1,5 +1,6 @@
 """The segment files of one log: arrays of equal blocks, which grow a block at a time."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -11,6 +12,7 @@ from ..kernels.tables import HEADER_BYTES, Records
 from . import npy
 
 FOLDER = "segments"
+_NUMBERED_KINDS = ("frames", "values")
 _WIPE_BYTES = 1 << 18
 
 
@@ -29,7 +31,7 @@ class Segments:
         rows: Records,
         writable: bool,
     ) -> None:
-        self._folder, self._prefix = folder, f"frames{number}" if log.kind == "frames" else log.kind
+        self._folder, self._prefix = folder, log.kind + str(number) * (log.kind in _NUMBERED_KINDS)
         self._log, self._entry, self._rows, self._writable = log, entry, rows, writable
         self._share, entry["mapped_records"] = int(entry["mapped_records"]), 0
         # Priorities are updated through the map, so their files must have no hole to fault on.
@@ -57,25 +59,34 @@ class Segments:
             if held < log.segment_blocks:
                 break
 
-    def grow(self) -> None:
-        """Add a block, for `refresh` to find. Hold `BLOCKS`."""
-        segment, index = divmod(self.blocks, self._log.segment_blocks)
-        if index == 0:
-            self._create(segment)
-        descriptor = self._descriptors[segment]
-        start = HEADER_BYTES + index * self._log.block_bytes
-        if self._writes_through_map:
-            system.fill(descriptor, start, self._log.block_bytes)
-        else:
-            system.extend(descriptor, start + self._log.block_bytes)
-        system.write(descriptor, self._header(index + 1), 0)
+    def grow(self, count: int) -> None:
+        """Add blocks, and take note of them. Hold `BLOCKS`."""
+        log, wanted = self._log, self.blocks + count
+        while self.blocks < wanted:
+            segment, index = divmod(self.blocks, log.segment_blocks)
+            if segment == len(self._rows):
+                raise OSError(errno.EFBIG, f"a log may have {segment:,} segment files")
+            if index == 0:
+                self._create(segment)
+            descriptor, held = self._descriptors[segment], index + wanted - self.blocks
+            held, start = min(held, log.segment_blocks), HEADER_BYTES + index * log.block_bytes
+            if self._writes_through_map:
+                system.fill(descriptor, start, (held - index) * log.block_bytes)
+            else:
+                system.extend(descriptor, HEADER_BYTES + held * log.block_bytes)
+            system.write(descriptor, self._header(held), 0)
+            self.refresh()
 
     def drop_strays(self) -> None:
-        """Remove files that follow a short one, as a power loss can leave them."""
-        for segment in range(self.blocks // self._log.segment_blocks + 1, len(self._rows)):
-            with suppress(FileNotFoundError):
-                self._folder.remove(self.name(segment))
-                self._folder.sync()
+        """Remove files that follow a short one, as a power loss can leave them, last first."""
+        first = stop = self.blocks // self._log.segment_blocks + 1
+        with suppress(FileNotFoundError):
+            while True:
+                os.close(self._folder.open(self.name(stop), False))
+                stop += 1
+        for segment in reversed(range(first, stop)):
+            self._folder.remove(self.name(segment))
+            self._folder.sync()
 
     def reserve(self, start: int, stop: int) -> None:
         """Take the disk space for a range of places."""
@@ -111,8 +122,10 @@ class Segments:
 
     def views(self) -> list[tuple[int, int, int]]:
         """Each map's descriptor, address and size."""
-        rows = zip(self._descriptors, self._rows[["address", "view_bytes"]].tolist(), strict=False)
-        return [(descriptor, address, size) for descriptor, (address, size) in rows if address]
+        rows = zip(self._descriptors, self._rows[["address", "view_bytes"]], strict=False)
+        return [
+            (descriptor, int(address), int(size)) for descriptor, (address, size) in rows if address
+        ]
 
     def close(self) -> None:
         self._entry["blocks"] = 0  # From here on no kernel finds a record.

@@ -29,7 +29,8 @@ from .overlay import CopyWatch
 NAME = "state.npy"
 
 # The first row of the file belongs to the whole buffer.
-WRITING, SEEDED, SEED, RANDOM, IGNORED_UPDATES, LAST_CLEARING = range(6)
+WRITING, SEEDED, SEED, RANDOM, IGNORED_UPDATES, LAST_CLEARING, TABLES, LAST_DROP = range(8)
+SUPERSEDED = -1  # for TABLES, in a file that `resize` has replaced
 # For SEEDED, in a buffer that has no seed: its first writable handle continues the random state.
 JUST_RESTORED = 2
 
@@ -45,9 +46,11 @@ class State:
     """
 
     def __init__(self, folder: Path, manifest: Manifest, writable: bool) -> None:
-        self.file = MappedArray(folder / NAME, "<i8", (1 + manifest.streams, COUNTERS), writable)
+        shape = 1 + manifest.streams, COUNTERS  # An unfinished `resize` may have added streams.
+        self.file = MappedArray(folder / NAME, "<i8", shape, writable, may_be_longer=True)
         self.header: Int64s = self.file.array[0]
-        self.counters: Int64s = self.file.array[1:]
+        self.counters: Int64s = self.file.array[1 : 1 + manifest.streams]
+        self.words = self.header.data  # An element of it takes a third of the time.
         self.view: Int64s = read_only(self.counters)
         self.stream_rows, self.ids = manifest.stream_rows, manifest.ids
         self.hidden = np.full((manifest.streams, 3), -1, np.int64)  # See `StoreView`.
@@ -59,10 +62,13 @@ class State:
             raise
 
     @staticmethod
-    def create(folder: Path, manifest: Manifest) -> None:
-        rows = np.zeros((1 + manifest.streams, COUNTERS), "<i8")
-        rows[1:, CHECKSUM] = _checksums(np.arange(manifest.streams), rows[1:])
-        MappedArray.create(folder / NAME, "<i8", rows.shape, rows.tobytes())
+    def create(path: Path, streams: int, earlier: Int64s | None = None) -> None:
+        """Write the file, with empty streams after any `earlier` rows."""
+        rows = np.zeros((1 + streams, COUNTERS), "<i8")
+        rows[1:, CHECKSUM] = _checksums(np.arange(streams), rows[1:])
+        if earlier is not None:
+            rows[: len(earlier)] = earlier
+        MappedArray.create(path, "<i8", rows.shape, rows.tobytes())
 
     def mark_closed(self, streams: Int64s) -> None:
         """Put a checksum of each stream's counters in the place of `CLAIMED`."""
@@ -80,6 +86,10 @@ class State:
         oldest: Int64s = self.bounds()[0][ids >> STREAM_SHIFT]
         return ids & SERIAL_MASK >= oldest
 
+    def reclaimed_past(self, streams: Int64s, serials: Int64s) -> bool:
+        """Whether any of these rows has stopped being readable."""
+        return bool((self.view[streams, RECLAIMED_BEFORE] > serials).any())
+
     def reclaim_before(self, streams: Int64s, serials: Int64s, episodes: Int64s) -> None:
         """Tell readers that the space of earlier rows and episodes may be reused."""
         self.counters[streams, RECLAIMED_BEFORE] = serials
@@ -88,6 +98,10 @@ class State:
     def note_clearing(self) -> None:
         """Tell those who read ahead. Two writers that counted at once could hide one count."""
         self.header[LAST_CLEARING] = secrets.randbits(63)
+
+    def note_drop(self) -> None:
+        """Tell readers that serial numbers which they have seen may now be other rows'."""
+        self.header[[LAST_DROP, LAST_CLEARING]] = secrets.randbits(62) + 1
 
     def _check(self, path: Path) -> None:
         # In this order, because each only grows under a live writer.

@@ -14,10 +14,11 @@ from ...errors import ArgumentError, MissingRowError, stated
 from ...fields.values import Int64s, integers
 from ..kernels.jit import kernel
 from ..kernels.machine import add
-from ..kernels.tables import ID_MASK, RECOVERY_SHIFT, SERIAL_MASK, STREAM_SHIFT
+from ..kernels.tables import ID_MASK, RECOVERY_MASK, RECOVERY_SHIFT, SERIAL_MASK, STREAM_SHIFT
 
 ALL_STREAMS = -1  # in the place of a stream's number
 
+_DROPS_IN_A_JUMP, _LEAST_JUMP = 100, 1 << 20
 _INT64 = np.dtype(np.int64)
 _KEEP_WHOLE = 'keep batch["_id"] as it came, in a NumPy int64 array or a torch int64 tensor'
 
@@ -64,11 +65,38 @@ class Ranges(NamedTuple):
             yield self.at(np.arange(start, min(start + size, total)))[1]
 
 
+class Jump(NamedTuple):
+    """From `serial` on, callers see a stream's serial numbers raised by `shift`.
+
+    An id has seven bits of the recovery count. A jump comes before those can repeat.
+    """
+
+    stream: int
+    serial: int
+    shift: int
+    recovery_count: int  # of the stream, when it was made
+
+
+def jumps_after_drop(
+    jumps: tuple[Jump, ...], stream: int, serial: int, dropped: int, recovery_count: int
+) -> tuple[Jump, ...]:
+    """Once a stream has dropped its rows from `serial` on."""
+    own = [jump for jump in jumps if jump.stream == stream]
+    last = own[-1] if own else Jump(stream, 0, 0, 0)
+    if recovery_count - last.recovery_count >= _DROPS_IN_A_JUMP:
+        last = Jump(stream, serial, last.shift + max(_LEAST_JUMP, dropped), recovery_count)
+    elif last.serial <= serial:
+        return jumps
+    kept = [jump for jump in jumps if jump.stream != stream or jump.serial < serial]
+    return tuple(sorted([*kept, last._replace(serial=serial)]))
+
+
 class Ids(NamedTuple):
     """With an offset of zero, as format 1 has, callers see the stored ids."""
 
     offset: int
     streams: int
+    jumps: tuple[Jump, ...] = ()
 
     @property
     def serials(self) -> int:
@@ -80,10 +108,14 @@ class Ids(NamedTuple):
         return self.issue_in_place(stored.copy())
 
     def issue_in_place(self, ids: Int64s) -> Int64s:
+        if self.jumps:
+            ids += self._shifts(ids, is_shifted=False)
         _issue(self.offset, ids)
         return ids
 
     def issue_one(self, stored: int) -> int:
+        if self.jumps:
+            return int(self.issue_in_place(np.array([stored]))[0])
         offset = self.offset
         return (offset + stored + (stored & SERIAL_MASK)) & ID_MASK if offset else stored
 
@@ -94,11 +126,22 @@ class Ids(NamedTuple):
         stored: Int64s = given.copy()
         if (row := _resolve(self.offset, self.streams, stored.ravel())) >= 0:
             raise _unknown(given.item(row))
+        if self.jumps:
+            shifts = self._shifts(stored, is_shifted=True)
+            stored = np.asarray(stored - shifts)
+            # What a jump passed over was dropped. No row ever has the last serial number.
+            stored[self._shifts(stored, is_shifted=False) != shifts] |= SERIAL_MASK
         return stored
 
     def missing(self, stored: int, fault: str) -> MissingRowError:
         template = "the transition with id {id} " + fault
         return stated(MissingRowError, template, id=self.issue_one(int(stored)))
+
+    def _shifts(self, ids: Int64s, is_shifted: bool) -> Int64s:
+        streams, serials, shifts, _ = np.array([(-2, 0, 0, 0), *self.jumps]).T
+        edges = ids_at(streams, serials + shifts * is_shifted)
+        at = np.searchsorted(edges, ids & ~(RECOVERY_MASK << RECOVERY_SHIFT), "right") - 1
+        return np.where(streams[at] == ids >> STREAM_SHIFT, shifts[at], 0)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """`mmbuf.json`: the format version, the settings, the schema and the layout."""
 
+import math
 import uuid
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,10 +11,10 @@ from ...errors import ArgumentError
 from ...fields.packing import Packing
 from ...fields.roles import Roles, checked_roles
 from ...fields.schema import Schema
-from ..kernels.tables import ID_MASK, MAX_STREAMS, SERIAL_MASK
+from ..kernels.tables import ID_MASK, MAX_STREAMS
 from .documents import Document, parsing
-from .ids import Ids, new_offset
-from .layout import Layout
+from .ids import Ids, Jump, new_offset
+from .layout import UNLIMITED, Layout
 
 NAME, DRAFT_NAME = "mmbuf.json", "mmbuf.json.draft"
 FORMAT = Document("mmbuf", version=2)
@@ -33,10 +34,11 @@ class Manifest:
     id_offset: int = field(default_factory=new_offset)
     ancestors: tuple[str, ...] = ()  # the lineages that it was restored from, oldest first
     roles: Roles | None = None  # as they were given, until the schema has them
+    id_jumps: tuple[Jump, ...] = ()
 
     def __post_init__(self) -> None:
         whole_number("streams", self.streams, 1, MAX_STREAMS)
-        whole_number("capacity", self.capacity, 1, SERIAL_MASK // 2)
+        whole_number("capacity", self.capacity, 1, UNLIMITED)
         whole_number("id_offset", self.id_offset, 0, ID_MASK)
         if self.alpha is not None:
             real_number("alpha", self.alpha)
@@ -47,11 +49,11 @@ class Manifest:
 
     @property
     def stream_rows(self) -> int:
-        return self.capacity // self.streams
+        return UNLIMITED if self.capacity == UNLIMITED else self.capacity // self.streams
 
     @property
     def ids(self) -> Ids:
-        return Ids(self.id_offset, self.streams)
+        return Ids(self.id_offset, self.streams, self.id_jumps)
 
     @property
     def ancestry(self) -> tuple[str, ...]:
@@ -63,6 +65,7 @@ class Manifest:
             "lineage": self.lineage,
             "ancestors": self.ancestors,
             "id_offset": self.id_offset,
+            "id_jumps": self.id_jumps,
             "capacity": self.capacity,
             "alpha": self.alpha,
             **self.packing._asdict(),
@@ -92,7 +95,10 @@ class Manifest:
         settings = content["capacity"], streams, content["alpha"], read_packing(content)
         identity = str(content["lineage"]), content.get("id_offset", 0)
         ancestors = tuple(map(str, content.get("ancestors", ())))
-        return cls(*settings, None, *identity, ancestors, checked_roles(content.get("roles")))
+        jumps = tuple(Jump._make(map(int, jump)) for jump in content.get("id_jumps", ()))
+        return cls(
+            *settings, None, *identity, ancestors, checked_roles(content.get("roles")), jumps
+        )
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -112,4 +118,18 @@ class Manifest:
 
 
 def read_packing(content: dict[str, Any]) -> Packing:
-    return Packing.parse(*(content[name] for name in Packing._fields))
+    return Packing.parse(*(content.get(name, False) for name in Packing._fields))
+
+
+def checked_capacity(capacity: Any) -> int:
+    """A caller's, as a number."""
+    if isinstance(capacity, str) and capacity == "unlimited":
+        return UNLIMITED
+    if isinstance(capacity, str) or (isinstance(capacity, float) and capacity == math.inf):
+        raise ArgumentError(f'capacity must be a whole number or "unlimited", not {capacity!r}')
+    return whole_number("capacity", capacity, 1)
+
+
+def shown_capacity(capacity: int) -> int | str:
+    """The reverse."""
+    return "unlimited" if capacity == UNLIMITED else capacity

@@ -18,7 +18,8 @@ from .machine import (
     store_float,
     store_release,
 )
-from .records import frame_logs, peek, what_follows, write
+from .mutable import checksum_of
+from .records import frame_logs, peek, what_follows
 from .tables import (
     APART,
     COMMITTED,
@@ -52,6 +53,7 @@ from .tables import (
     Records,
     StoreView,
 )
+from .tails import note_head, put
 
 TERMINATED, TRUNCATED, DONE, NOT_DONE, IS_FIRST = range(5)  # as in `roles.FLAGS`
 
@@ -105,9 +107,8 @@ def append(
         cursors = writer.cursors[stream]
         serial = view.counters[stream, COMMITTED]
         cursors[STEP_LOG, HEAD], cursors[STEP_LOG, WANTED] = serial, serial + rows
-        if view.priority_log != NO_LOG:
-            cursors[view.priority_log, HEAD] = serial
-            cursors[view.priority_log, WANTED] = serial + rows
+        for number in range(view.episode_log + 1, view.appended_logs):
+            cursors[number, HEAD], cursors[number, WANTED] = serial, serial + rows
         for number in frame_logs(view):
             if resumes and run == first_run:
                 break
@@ -115,32 +116,44 @@ def append(
             if status != OK:
                 return status, run
         follows, episode_return = _find_episodes(view, writer, stream, first_row, rows)
-        for number in range(len(view.logs)):
+        for number in range(view.appended_logs):
             if cursors[number, WANTED] > cursors[number, RESERVED]:
                 return NO_ROOM, run
 
         _add_checksums(view, writer, first_row, rows)
-        for number in range(len(view.logs)):
+        for number in range(view.appended_logs):
             source = _staged(view.logs, writer, number, first_row)
             if STEP_LOG < number < view.episode_log:
                 source = _outgoing(writer, number)
             head = cursors[number, HEAD]
             count = cursors[number, WANTED] - head
-            status = write(view, view.logs[number], stream, head, count, source)
-            if status != OK:
-                return status, run
+            if view.values_log == NO_LOG or number != view.values_log + 1:  # which is for updates
+                status = put(view, view.logs[number], stream, head, count, source)
+                if status != OK:
+                    _keep_episodes(view, writer, first_row, rows)
+                    return status, run
 
+        for number in range(view.episode_log):
+            note_head(view, view.logs[number], stream, cursors[number, WANTED])
         line = start_of(view.counters) + stream * view.counters.strides[0]
         store_release(line + 8 * EPISODES, cursors[view.episode_log, WANTED])
         store_release(line + 8 * COMMITTED, serial + rows)
         writer.follows[stream], writer.returns[stream] = follows, episode_return
-        for number in range(len(view.logs)):
+        for number in range(view.appended_logs):
             cursors[number, HEAD] = cursors[number, WANTED]
         newest = _staged(view.logs, writer, STEP_LOG, first_row + rows - 1)
         for number in frame_logs(view):
             link, records = load_link(view.logs[number], newest)
             cursors[number, LAST_LINK], cursors[number, LAST_RECORDS] = link, records
     return OK, runs
+
+
+@helper
+def _keep_episodes(view: StoreView, writer: WriteState, first_row: int, rows: int) -> None:
+    """Have another try find the same starts, although their flags were made ready to store."""
+    for row in range(first_row, first_row + rows):
+        flags = _staged(view.logs, writer, STEP_LOG, row) + FLAGS_AT
+        store8(flags, load8(flags) | NOT_FIRST | NO_BREAK)
 
 
 @helper
@@ -256,7 +269,7 @@ def _find_episodes(
 
 @helper
 def _add_checksums(view: StoreView, writer: WriteState, first_row: int, rows: int) -> None:
-    """Give each step its checksum, and mark the priority of one that may not be drawn."""
+    """Give each row its checksums, and mark the priority of one that may not be drawn."""
     logs = view.logs
     for row in range(first_row, first_row + rows):
         step = _staged(logs, writer, STEP_LOG, row)
@@ -279,6 +292,11 @@ def _add_checksums(view: StoreView, writer: WriteState, first_row: int, rows: in
             for index in range(log.overlap):  # which the next row may share
                 digests[log.parts + index] = digests[count - log.overlap + index]
         store32(step, checksum.finish(total))
+        if view.values_log != NO_LOG:
+            record = _staged(logs, writer, view.values_log, row)
+            store64(
+                record, checksum_of(writer.ids[row], record, logs[view.values_log].record_bytes)
+            )
         if view.priority_log != NO_LOG and what_follows(flags) == UNDRAWABLE_ROW:
             record = _staged(logs, writer, view.priority_log, row)
             store64(record, load64(record) | MASS_SIGN)

@@ -134,20 +134,18 @@ def reaches(view: StoreView, ids: Int64s, most: int, counts: Int64s) -> int:
 
 @kernel
 def copy_episodes(view: StoreView, streams: Int64s, numbers: Int64s, records: Records) -> int:
-    """Fill each row of `records` from that number on. Released records come out as zeros."""
-    log = view.logs[view.episode_log]
-    for row in range(len(records)):
-        done, target = 0, start_of(records[row])
-        while done < records.shape[1]:
-            number = numbers[row] + done
-            run = run_length(log, number, records.shape[1] - done)
-            at = target + done * log.record_bytes
-            status = read(view.table, view.segments, log, streams[row], number, run, at)
-            fence()
-            if number < view.counters[streams[row], EPISODES_RECLAIMED]:
-                for index in range(done, done + run):
-                    records[row, index].start = 0
-            elif status != OK:
-                return status
-            done += run
+    """Fill `records` with those of these numbers. Released ones come out as zeros."""
+    log, row = view.logs[view.episode_log], 0
+    while row < len(records):
+        stream, number, run = streams[row], numbers[row], 1
+        most = run_length(log, number, len(records) - row)
+        while run < most and streams[row + run] == stream and numbers[row + run] == number + run:
+            run += 1
+        status = read(view.segments, log, stream, number, run, start_of(records[row:]))
+        fence()
+        if number < view.counters[stream, EPISODES_RECLAIMED]:
+            records[row].start, run = 0, 1
+        elif status != OK:
+            return status
+        row += run
     return OK

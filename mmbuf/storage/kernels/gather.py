@@ -13,17 +13,19 @@ from .records import (
     address_of,
     announce,
     announced,
+    first_gone,
     follows_on,
     geometry,
     is_cold,
     place_of,
+    read,
     scatter,
     transfer,
     was_cold,
+    written_count,
 )
 from .stacks import gather_stacks
 from .tables import (
-    COMMITTED,
     CORRUPT,
     FIRST_FRAME_LOG,
     FLAGS_AT,
@@ -33,7 +35,6 @@ from .tables import (
     NO_NEXT,
     OK,
     RANGES,
-    RECLAIMED_BEFORE,
     RECOVERY_AT,
     RECOVERY_MASK,
     RECOVERY_SHIFT,
@@ -59,6 +60,7 @@ PLACES, ADDRESSES, TOTALS, STORED, NUMBERS = range(5)
 _TILE_ROWS, _SMALL_BYTES = 256, 1024
 # The processor fetches a few rows while a small tile is copied. Asked for all, it drops some.
 _MAPPED_TILE_ROWS, _FETCHED_ROWS = 8, 16
+_IN_TAIL = 1  # in the place of an address
 
 
 @kernel
@@ -85,7 +87,7 @@ def gather(
         serials = work[NUMBERS]
         for index in range(len(some)):
             serials[index] = some[index] & SERIAL_MASK
-        for number in range(len(view.logs)):
+        for number in range(view.appended_logs):
             if status != OK or number == view.episode_log:
                 continue
             log, target = view.logs[number], start_of(narrow if number == STEP_LOG else wide)
@@ -103,24 +105,12 @@ def gather(
             status, row = _compare_checksums(work, len(some))
         # A writer raises RECLAIMED_BEFORE before it reuses a block, so rows above it were whole.
         fence()
-        gone_row = _first_gone(view.counters, some)
+        gone_row = first_gone(view.counters, some)
         if gone_row >= 0:
             return GONE, start + gone_row
         if status != OK:
             return status, start + row
     return OK, 0
-
-
-@helper
-def _first_gone(counters: Int64s, ids: Int64s) -> int:
-    """The first row that is not held, or -1."""
-    for row in range(len(ids)):
-        stream, serial = unsigned(ids[row] >> STREAM_SHIFT), ids[row] & SERIAL_MASK
-        if stream >= unsigned(len(counters)):
-            return row
-        if serial < counters[stream, RECLAIMED_BEFORE] or serial >= counters[stream, COMMITTED]:
-            return row
-    return -1
 
 
 @helper
@@ -152,7 +142,7 @@ def _gather_log(
     places, addresses = work[PLACES], work[ADDRESSES]
     numbers = work[NUMBERS + number * has_pointer]
     shift, mapped_records = LINK_SHIFT * has_pointer, log.mapped_records  # It may yet rise.
-    bad_row = _locate(view, log, ids, numbers, shift, low, parts, places, addresses)
+    bad_row, in_tails = _locate(view, log, ids, numbers, shift, low, parts, places, addresses)
     if bad_row >= 0:
         return UNKNOWN_BLOCK, bad_row
 
@@ -161,7 +151,8 @@ def _gather_log(
     if is_announced:
         _announce_all(view, log, places[:total])
     span, is_mapped = parts * log.record_bytes, log.blocks << log.block_shift <= mapped_records
-    most_rows = min(_MAPPED_TILE_ROWS if is_mapped else _TILE_ROWS, len(view.scratch) // span)
+    room = len(view.scratch) >> in_tails  # Rows from tails go in its second half.
+    most_rows = min(_MAPPED_TILE_ROWS if is_mapped else _TILE_ROWS, room // span)
     most_rows = 1 if pieces else most_rows
     row, fetched, tile_rows = 0, 0, 1
     clock, all_reads, copied = nanoseconds(), 0, 0  # as of the last look at the clock
@@ -172,6 +163,10 @@ def _gather_log(
             fetched += 1
         tile, own = addresses[row * parts : stop * parts], places[row * parts : stop * parts]
         reads, is_done = 0, False
+        if in_tails:
+            status = _read_tails(view, log, ids[row:stop], numbers[row:stop], shift, low, tile)
+            if status != OK:
+                return status, row
         if pieces and tile[0] == 0 and _run_end(log, own, 0) == parts:
             _list_pieces(view.workspace[RANGES], columns, number, target, batch_rows, start + row)
             reads, is_done = 1, scatter(view, log, own[0], parts, pieces)
@@ -257,28 +252,49 @@ def _locate(
     parts: int,
     places: Int64s,
     addresses: Int64s,
-) -> int:
-    """Find `parts` records for each row, from part `low`. Returns a row with none, or -1."""
-    log, table, segments = geometry(entry), view.table, view.segments
+) -> tuple[int, int]:
+    """Find `parts` records for each row, from part `low`.
+
+    Returns a row with none, or -1; and 1 if any row has records in its stream's tail.
+    """
+    log, segments, in_tails = geometry(entry), view.segments, 0
     for row in range(len(ids)):
         stream, number, index = ids[row] >> STREAM_SHIFT, (numbers[row] >> shift) + low, row * parts
-        if unsigned(stream) >= unsigned(len(table)):
-            return row
-        place = place_of(table, log, stream, number)
+        if unsigned(stream) >= unsigned(len(view.counters)):
+            return row, 0
+        place = place_of(log, stream, number)
         if place < 0:
-            return row
+            return row, 0
         address = address_of(segments, log, place)
         places[unsigned(index)], addresses[unsigned(index)] = place, address
         for part in range(1, parts):
             if follows_on(log, place):
                 place, address = place + 1, address + log.record_bytes
             else:
-                place = place_of(table, log, stream, number + part)
+                place = place_of(log, stream, number + part)
                 if place < 0:
-                    return row
+                    return row, 0
                 address = address_of(segments, log, place)
             places[unsigned(index + part)], addresses[unsigned(index + part)] = place, address
-    return -1
+        if number + parts > written_count(log, stream):
+            addresses[unsigned(index)], in_tails = _IN_TAIL, 1
+    return -1, in_tails
+
+
+@routine
+def _read_tails(
+    view: StoreView, log: Any, ids: Int64s, numbers: Int64s, shift: int, low: int, tile: Int64s
+) -> int:
+    parts, free = len(tile) // len(ids), start_of(view.scratch) + len(view.scratch) // 2
+    for row in range(len(ids)):
+        if tile[row * parts] == _IN_TAIL:
+            stream, number = ids[row] >> STREAM_SHIFT, (numbers[row] >> shift) + low
+            status = read(view.segments, log, stream, number, parts, free)
+            if status != OK:
+                return status
+            for part in range(parts):
+                tile[row * parts + part], free = free, free + log.record_bytes
+    return OK
 
 
 @helper
@@ -318,7 +334,8 @@ def _read_unmapped(view: StoreView, log: Any, places: Int64s, addresses: Int64s)
         if status != OK:
             return status, reads
         for index in range(begin, end):
-            addresses[index] = free + (places[index] - places[begin]) * log.record_bytes
+            if addresses[index] == 0:
+                addresses[index] = free + (places[index] - places[begin]) * log.record_bytes
         begin, reads, free = end, reads + 1, free + count * log.record_bytes
     return OK, reads
 

@@ -93,6 +93,10 @@ def _store_release(builder: Any, address: Any, value: Any) -> None:
     builder.store_atomic(value, _pointer(builder, address, 64), "release", 8)
 
 
+def _raise_to(builder: Any, address: Any, value: Any) -> None:
+    builder.atomic_rmw("max", _pointer(builder, address, 64), value, "seq_cst")
+
+
 def _fence(builder: Any) -> None:
     builder.fence("acquire")
 
@@ -153,6 +157,7 @@ store8, store16, store32, store48, store64 = (_storer(bits) for bits in (8, 16, 
 move1, move2, move4, move8, move16, move32, move64 = (_mover(1 << power) for power in range(7))
 
 store_release = _instruction(2, _store_release)
+raise_to = _instruction(2, _raise_to)  # (address, value), in one step, and in order with all else
 fence = _instruction(0, _fence)  # No load before it happens after a load that follows it.
 never_inline = _instruction(0, _never_inline)  # the routine that this is in
 prefetch = _instruction(1, _prefetch)  # Into the processor's cache. It never faults.

@@ -7,7 +7,7 @@ import numpy as np
 from ...fields.values import Floats, Int64s
 from .jit import helper, kernel
 from .machine import load64, prefetch, start_of, store64, store_release
-from .records import announced, peek, place_of, transfer
+from .records import announced, geometry, peek, place_of, transfer
 from .sum_tree import BAD_PRIORITY, UNKNOWN_ID, Tree, catch_up, join, leaf_of, request, sum_leaf
 from .tables import (
     BEGUN,
@@ -18,6 +18,7 @@ from .tables import (
     OK,
     SERIAL_MASK,
     STREAM_SHIFT,
+    UNKNOWN_BLOCK,
     WRITTEN,
     StoreView,
 )
@@ -92,8 +93,10 @@ def update(
         if status == OK:
             store64(address, records[row] | load64(address) & MASS_SIGN)
             if address == start_of(view.scratch):
-                place = place_of(view.table, log, stream, serial)
-                status = transfer(view.segments, log, place, 1, address, True)
+                place = place_of(geometry(log), stream, serial)
+                status = UNKNOWN_BLOCK
+                if place >= 0:
+                    status = transfer(view.segments, log, place, 1, address, True)
         if status == OK:
             status = sum_leaf(view, tree, nodes[row])
         if status != OK:

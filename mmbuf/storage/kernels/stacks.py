@@ -9,7 +9,16 @@ from .columns import join
 from .frames import after_packed, frame_count, next_at, unpack
 from .jit import helper, routine
 from .machine import copy, prefetch, unsigned
-from .records import address_of, announce, announced, is_cold, peek, place_of, run_length, was_cold
+from .records import (
+    address_of,
+    announce_records,
+    announced,
+    geometry,
+    is_cold,
+    peek,
+    place_of,
+    was_cold,
+)
 from .tables import (
     CORRUPT,
     FRAMES,
@@ -50,12 +59,12 @@ def gather_stacks(
         return OK, 0
     most = len(view.scratch) // log.record_bytes
     for row in range(len(ids)):
-        if unsigned(ids[row] >> STREAM_SHIFT) >= unsigned(len(view.table)):
+        if unsigned(ids[row] >> STREAM_SHIFT) >= unsigned(len(view.counters)):
             return UNKNOWN_BLOCK, row
         first, stop = _records_of(log, links, row, wanted)
         if not 0 < stop - first <= most:
             return CORRUPT, row
-        place = place_of(view.table, log, ids[row] >> STREAM_SHIFT, first)
+        place = place_of(geometry(log), ids[row] >> STREAM_SHIFT, first)
         if place >= 0:
             prefetch(address_of(view.segments, log, place))
 
@@ -138,14 +147,7 @@ def _announce_from(
     while row < len(ids):
         stream = ids[row] >> STREAM_SHIFT
         row, number, limit = _extent(log, ids, links, wanted, row, 1 << 40)
-        while number < limit:
-            place, run = (
-                place_of(view.table, log, stream, number),
-                run_length(log, number, limit - number),
-            )
-            if place >= 0:
-                announce(view, log, place, run)
-            number += run
+        announce_records(view, log, stream, number, limit)
     announced(view)
 
 

@@ -31,7 +31,7 @@ from .tables import (
 )
 
 # Statuses of these kernels alone.
-NO_MASS, BAD_PRIORITY, UNKNOWN_ID = 10, 11, 12
+NO_MASS, BAD_PRIORITY, UNKNOWN_ID, OUTGROWN = 10, 11, 12, 13
 
 # Positive floats are in the same order as their bits, and integers compare without a branch.
 NONE_BITS = 0x7F800000  # infinity
@@ -47,6 +47,7 @@ class Tree(NamedTuple):
     applied: Int64s  # (1,): how many of its updates the leaves have, or -1 if they are unsound
     bucket_shift: int  # log2 of the rows in a bucket
     ring_shift: int  # log2 of the leaves of a stream
+    stream_rows: int  # the most that those can stand for
 
 
 @helper
@@ -75,7 +76,7 @@ def _fault(view: StoreView, stream: int, serial: int, status: int) -> int:
 def request(view: StoreView, tree: Tree, leaf: int) -> None:
     """Start fetching a leaf's priorities: into the processor's cache, or from the disk."""
     log, (stream, start, stop) = geometry(view.logs[view.priority_log]), _rows_of(tree, leaf)
-    place = place_of(view.table, log, stream, start)
+    place = place_of(log, stream, start)
     if place < 0 or stop <= start:
         return
     if place + stop - start <= log.mapped_records:
@@ -173,6 +174,8 @@ def catch_up(view: StoreView, tree: Tree, adding: Int64s) -> int:
     for index in range(len(tree.seen) + len(adding)):
         stream = index if index < len(tree.seen) else adding[index - len(tree.seen)]
         oldest, end = bounds_of(view, stream)
+        if end - oldest > tree.stream_rows:
+            return OUTGROWN
         oldest += index >= len(tree.seen) and end - oldest == view.stream_rows
         seen = tree.seen[stream]
         was_oldest, was_end = seen[0], seen[1]

@@ -31,7 +31,8 @@ ID_MASK = (1 << 63) - 1
 ) = range(8)
 COUNTERS = 8
 
-# The logs are numbered: the step log, any frame logs, the episode log, and any priority log.
+# The logs are numbered: the step log, any frame logs, and the episode log. Then, where they are
+# needed: the priority log; two logs of mutable values, and one of their versions; the byte log.
 STEP_LOG, FIRST_FRAME_LOG, NO_LOG = 0, 1, -1
 
 # A step record starts with a checksum, flags, a recovery count, and a link into each frame log.
@@ -69,6 +70,18 @@ WRITTEN, MASS_SIGN = 1 << 31, -1 << 63
 # The journal of priority updates: how many have been begun and finished, and a ring of their ids.
 BEGUN, FINISHED, JOURNAL_IDS_AT, JOURNAL_IDS = 0, 1, 8, 1 << 15
 
+# A record of mutable values has a checksum, a version, and then the values. One of the version log
+# is twice the row's version, plus one if its values are in the second log.
+VERSION_AT, VALUES_AT = 8, 16
+# The journal of their updates counts: the newest version, the newest that was flushed, and the one
+# that the last crash was given; the chunks that have been written, and the rows of the next.
+NEWEST, SYNCED, CRASHED_AT, CHUNKS, PENDING = range(5)
+CHUNK_IDS_AT = 8
+
+# A log's part of a block table, which never changes: its address, the bytes from one stream's ring
+# to the next, a ring's size less one, the table's generation, and the address of the newest one's.
+RING_ADDRESS, RING_STRIDE, RING_MASK, GENERATION, NEWEST_GENERATION = range(5)
+
 # What a kernel returns. A negative status is an errno.
 OK = 0
 UNKNOWN_BLOCK = 1  # The block table points nowhere, or past the files as this handle knows them.
@@ -89,11 +102,15 @@ LOG = np.dtype(
         ("is_observation", "i8"),  # whether a difference from the previous row is a break
         ("block_shift", "i8"),  # log2 of the records in a block
         ("segment_shift", "i8"),  # log2 of the records in a segment
-        ("ring_start", "i8"),  # this log's first column in the block table
-        ("ring_mask", "i8"),
+        ("rings", "i8"),  # the address of the five numbers from RING_ADDRESS on
         ("first_segment", "i8"),  # this log's first row in the segment table
         ("blocks", "i8"),  # how many the open segments hold
         ("mapped_records", "i8"),  # these first ones are reached through a map
+        ("tail_records", "i8"),  # or zero, for a log with no tails
+        ("tails_at", "i8"),  # in their file
+        ("tail_address", "i8"),  # of that file's map, or zero if the budget does not cover it
+        ("tail_descriptor", "i8"),
+        ("written", "i8"),  # the address of each stream's written count, and then of its head
     ]
 )
 SEGMENT = np.dtype([("descriptor", "i8"), ("address", "i8"), ("view_bytes", "i8")])
@@ -126,10 +143,11 @@ class StoreView(NamedTuple):
     # (streams, 3): while the recovery count is [0], this handle sees only [1] rows and [2] episodes
     hidden: Int64s
     stream_rows: int
-    table: NDArray[np.int32]  # (streams, ring entries): a block's slot plus one, also mapped
     logs: Records  # LOG
     episode_log: int
     priority_log: int  # or NO_LOG
+    values_log: int  # the first of the three for mutable fields, or NO_LOG
+    appended_logs: int  # how many logs the append kernel writes: all but the byte log
     segments: Records  # SEGMENT
     scratch: Bytes  # room for the records of at least one transition from any one log
     workspace: Int64s  # Like the scratch, they belong to one thread at a time.

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...errors import FormatError
-from ...fields.values import Int64s
+from ...fields.values import Bools, Floats, Int64s
 from ..files.logs import LogFiles
 from ..format.ids import ALL_STREAMS, Ranges, ids_at
 from ..kernels import episodes as kernels
@@ -29,12 +28,21 @@ class HeldEpisodes(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Consecutive episodes of one stream. A return is NaN where the log does not have it."""
+    """The held rows of some episodes. A return is NaN where the log does not have it."""
 
-    stream: int
+    streams: Int64s
+    numbers: Int64s  # in the episode log
     starts: Int64s
     stops: Int64s
-    returns: NDArray[np.float64]
+    returns: Floats
+    is_complete: Bools  # whether its first row is held, and its last
+
+    @property
+    def lengths(self) -> Int64s:
+        return self.stops - self.starts
+
+    def only(self, which: Bools) -> "Spans":
+        return Spans._make(each[which] for each in self)
 
 
 def held_episodes(files: LogFiles, stream: int) -> HeldEpisodes:
@@ -42,6 +50,19 @@ def held_episodes(files: LogFiles, stream: int) -> HeldEpisodes:
     table = np.empty((len(streams), 5), np.int64)
     files.run(kernels.held_episodes, int(streams[0]), table)
     return HeldEpisodes(streams, *table.T)
+
+
+def is_held(files: LogFiles, stream: int, number: int) -> bool:
+    """Whether any row of an episode is."""
+    if not 0 <= stream < files.layout.streams:
+        return False
+    held = held_episodes(files, stream)
+    if number == held.low[0] - 1:  # It is cut off, or gone.
+        return (
+            number
+            in next(spans(files, held._replace(high=np.minimum(held.high, held.low + 1)))).numbers
+        )
+    return bool(held.low[0] <= number < held.high[0])
 
 
 def first_episodes(reader: Reader, streams: Int64s, serials: Int64s, heads: Int64s) -> Int64s:
@@ -63,14 +84,13 @@ def episode_records(
     files: LogFiles, stream: int, number: int, count: int, *, lenient: bool = False
 ) -> Records:
     """Consecutive records. If `lenient`, those from a missing block on start at -1."""
-    records = np.full((1, count), np.array((-1, np.nan), EPISODE))
+    records = np.full(count, np.array((-1, np.nan), EPISODE))
     try:
-        files.run(kernels.copy_episodes, np.array([stream]), np.array([number]), records)
+        files.run(kernels.copy_episodes, np.full(count, stream), number + np.arange(count), records)
     except FormatError:
         if not lenient:
             raise
-    row: Records = records[0]
-    return row
+    return records
 
 
 def complete_episodes(files: LogFiles, stream: int, ranks: Int64s) -> Ranges | None:
@@ -81,8 +101,8 @@ def complete_episodes(files: LogFiles, stream: int, ranks: Int64s) -> Ranges | N
         return None
     which, numbers = episodes.at(ranks)
     streams, is_newest = held.streams[which], numbers + 1 == held.high[which]
-    starts = _starts_of(files, streams, numbers)
-    stops = _starts_of(files, streams, numbers + ~is_newest)
+    starts = _serials(_records_of(files, streams, numbers))
+    stops = _serials(_records_of(files, streams, numbers + ~is_newest))
     stops[is_newest] = held.ends[which][is_newest]
     if ((held.oldest[which] <= starts) & (starts < stops) & (stops <= held.ends[which])).all():
         return Ranges(ids_at(streams, starts), stops - starts)
@@ -91,27 +111,31 @@ def complete_episodes(files: LogFiles, stream: int, ranks: Int64s) -> Ranges | N
     return None
 
 
-def _starts_of(files: LogFiles, streams: Int64s, numbers: Int64s) -> Int64s:
-    """The serial number of each episode's first row. Zero for one that was evicted meanwhile."""
-    records = np.empty((len(numbers), 1), EPISODE)
+def _records_of(files: LogFiles, streams: Int64s, numbers: Int64s) -> Records:
+    """One that was evicted meanwhile starts at zero."""
+    records = np.zeros(len(numbers), EPISODE)
     files.run(kernels.copy_episodes, streams, numbers, records)
-    return _serials(records[:, 0])
+    return records
 
 
-def spans(files: LogFiles, held: HeldEpisodes, *, complete: bool) -> Iterator[Spans]:
-    """The complete episodes; or else all the rows, with a cut-off or unfinished episode too."""
-    for stream, oldest, end, low, high, last in zip(*(each.tolist() for each in held), strict=True):
-        if not complete:
-            first = _serials(episode_records(files, stream, low, 1)) if low < high else [end]
-            yield Spans(stream, np.array([oldest]), np.maximum(first, oldest), np.array([np.nan]))
-        stop = last if complete else high
-        for number in range(low, stop, _EPISODES_AT_ONCE):
-            count = min(_EPISODES_AT_ONCE, stop - number)
-            records = episode_records(files, stream, number, min(count + 1, high - number))
-            edges = np.append(_serials(records), end)[: count + 1]
-            returns = np.append(records["previous_return"][1:], np.nan)[:count]
-            kept = (edges[:-1] >= oldest) & (edges[:-1] < edges[1:]) & (edges[1:] <= end)
-            yield Spans(stream, edges[:-1][kept], edges[1:][kept], returns[kept])
+def spans(files: LogFiles, held: HeldEpisodes) -> Iterator[Spans]:
+    """All the held rows, in order: those of a cut-off or an unfinished episode too."""
+    # An episode lies between two edges. A stream's first and last edge are in no record.
+    edges = Ranges(held.low - 1, held.high - held.low + 2)
+    for first in range(0, edges.total, _EPISODES_AT_ONCE):
+        which, numbers = edges.at(np.arange(first, min(first + _EPISODES_AT_ONCE + 1, edges.total)))
+        streams, oldest, ends, low, high, complete = (each[which] for each in held)
+        is_listed = (low <= numbers) & (numbers < high)
+        records = _records_of(files, streams[is_listed], numbers[is_listed])
+        serials, returns = np.where(numbers < low, oldest, ends), np.full(len(numbers), np.nan)
+        serials[is_listed], returns[is_listed] = _serials(records), records["previous_return"]
+        returns[numbers == low] = np.nan  # It counts rows that are not held.
+        is_complete = (low <= numbers) & (numbers < complete)
+        found = Spans(
+            streams[:-1], numbers[:-1], serials[:-1], serials[1:], returns[1:], is_complete[:-1]
+        )
+        is_held = (oldest[:-1] <= found.starts) & (found.lengths > 0) & (found.stops <= ends[:-1])
+        yield found.only(is_held & (which[1:] == which[:-1]))
 
 
 def _serials(records: Records) -> Int64s:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...errors import damaged
 from ...fields.values import Int64s
-from ..files.logs import TABLE_NAME, LogFiles
+from ..files.logs import LogFiles
 from ..kernels.tables import EPISODES_RECLAIMED, RECLAIMED_BEFORE, STREAM_SHIFT
 from .reader import Projection, Reader
 
@@ -25,21 +25,21 @@ class LiveExtents(NamedTuple):
         firsts = tails // per_block
         return firsts, np.where(heads == tails, 0, (heads - 1) // per_block + 1 - firsts)
 
-    def slots(self, files: LogFiles, number: int) -> tuple[Int64s, Int64s]:
-        """The slots of those blocks, and their streams. Each must exist, and have one owner."""
-        log, segments = files.layout.logs[number], files.segments[number]
-        firsts, counts = self.blocks(files, number)
-        if not ((counts >= 0) & (counts <= log.ring_blocks)).all():
+    def slots(self, files: LogFiles, number: int) -> tuple[Int64s, Int64s, Int64s]:
+        """Those blocks' slots, streams and numbers. Each must exist, and have one owner."""
+        log, segments, table = files.layout.logs[number], files.segments[number], files.table
+        (firsts, counts), ring = self.blocks(files, number), table.rings[number]
+        if not ((counts >= 0) & (counts <= ring.shape[1])).all():
             raise damaged(files.folder, "a stream's counters span more blocks than it can have")
         streams = np.repeat(self.streams, counts)
         blocks = np.arange(len(streams)) + np.repeat(firsts + counts - np.cumsum(counts), counts)
-        slots = files.rings[number][streams, blocks % log.ring_blocks].astype(np.int64) - 1
+        slots = ring[streams, blocks % ring.shape[1]].astype(np.int64) - 1
         if (slots < 0).any() or len(np.unique(slots)) < len(slots):
-            raise damaged(files.folder / TABLE_NAME, "a block is missing, or listed twice")
-        if (slots >= min(segments.blocks, len(files.owners[number]))).any():
+            raise damaged(table.path, "a block is missing, or listed twice")
+        if (slots >= min(segments.blocks, len(table.owners[number]))).any():
             name = segments.name(segments.blocks // log.segment_blocks)
             raise damaged(files.folder, f"segments/{name} is missing or cut off")
-        return slots, streams
+        return slots, streams, blocks
 
 
 def live_extents(reader: Reader, streams: Int64s, ends: Int64s, episodes: Int64s) -> LiveExtents:
@@ -67,4 +67,8 @@ def record_numbers(reader: Reader, streams: Int64s, serials: Int64s, past: bool 
     for number in layout.frame_logs:
         links = layout.links(number, steps)
         numbers[:, number] = links.firsts + past * links.records
+    if layout.byte_log is not None:
+        references = layout.references(steps)
+        stops = references["start"] + references["size"]
+        numbers[:, layout.byte_log] = stops.max(axis=1) if past else references["start"].min(axis=1)
     return numbers

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error, MissingRowError, stated
-from ...fields.encodings import FieldEncoding
+from ...fields import variable
+from ...fields.encodings import REFERENCE, FieldEncoding
 from ...fields.values import Array, Bytes, Int64s
 from .. import system
 from ..files.logs import LogFiles, Scratch
-from ..format.ids import ids_of
-from ..format.layout import FieldLocation, Layout
+from ..format.ids import ids_of, serials_and_streams
+from ..format.layout import SCATTERED_BYTES, FieldLocation, Layout
 from ..kernels.calls import CAN_SCATTER
 from ..kernels.gather import NUMBERS, VERIFY, gather
 from ..kernels.jit import bound
@@ -26,6 +27,7 @@ from ..kernels.tables import (
     MOST_RANGES,
     OK,
     PRIORITY,
+    RECOVERY_COUNT,
     SERIAL_MASK,
     STEP_LOG,
     STREAM_SHIFT,
@@ -33,9 +35,9 @@ from ..kernels.tables import (
     StoreView,
 )
 from ..kernels.threads import Pair, on_two_threads
+from .values import read_mutable, read_variable
 
 _ROWS_AT_ONCE = 4096  # The disk is told of this many at a time.
-_PIECE_BYTES = 2048  # Smaller columns are read together, and copied to their places.
 # From this size a batch gains more from a second thread than the 100 µs that starting one costs.
 _SPLIT_BYTES, _COMPRESSED_SPLIT_BYTES = 3_000_000, 1_000_000
 _SPLIT_ROW_BYTES = 500_000  # The budget has no room for a second scratch for larger rows.
@@ -44,7 +46,11 @@ _view: Callable[..., Array] = np.ndarray
 
 
 class Projection:
-    """What to read: some leaves and then, if asked, priorities, flags, checksums and steps."""
+    """What to read: some leaves, and then any of priorities, versions, flags, checksums, steps.
+
+    A variable leaf comes as a column of objects, or with `references` as those. A version is a
+    word of the version log.
+    """
 
     def __init__(
         self,
@@ -52,17 +58,27 @@ class Projection:
         leaves: Iterable[int],
         *,
         priorities: bool = False,
+        versions: bool = False,
         flags: bool = False,
         checksums: bool = False,
         steps: bool = False,
+        references: bool = False,
     ) -> None:
         wanted = [
             (layout.locations.get(n, FieldLocation(STEP_LOG)), layout.encodings[n]) for n in leaves
         ]
         # Only a read of whole transitions has all the bytes that the checksum covers.
         self.is_whole = len(wanted) == len(layout.encodings)
+        self.variable: dict[int, FieldEncoding] = {}  # by their places among the arrays
+        for index, (location, encoding) in enumerate(wanted):
+            if encoding.is_variable:
+                wanted[index] = location, FieldEncoding.plain((), REFERENCE)
+                self.variable |= {} if references else {index: encoding}
         if priorities and layout.priority_log is not None:
             wanted.append((FieldLocation(layout.priority_log), FieldEncoding.plain((), PRIORITY)))
+        if versions and layout.values_log is not None:
+            words = FieldEncoding.plain((), np.dtype(np.int64))
+            wanted.append((FieldLocation(layout.values_log + 2), words))
         if flags:
             wanted.append(
                 (FieldLocation(STEP_LOG, offset=FLAGS_AT), FieldEncoding.plain((), _BYTE))
@@ -95,7 +111,9 @@ class Projection:
                     _column(location, encoding, self._lookups[index], self._row_bytes[is_wide])
                 )
             self._row_bytes[is_wide] += leaf.nbytes
-        self.table = np.array(table, COLUMN)
+        columns = np.array(table, COLUMN)
+        is_mutable = columns["log"] == layout.values_log
+        self.table, self.mutable = columns[~is_mutable], columns[is_mutable]
         if CAN_SCATTER:  # Elsewhere the room for the pieces holds the queue of advice.
             _number_pieces(self.table, layout)
         self._views = [views[index] for index in range(len(wanted))]
@@ -116,6 +134,11 @@ class Projection:
         arrays = map(_view, shapes, self._dtypes, self._holders((narrow, wide)), offsets)
         return narrow, wide, list(arrays)
 
+    def padding(self, rows: int) -> list[Array]:
+        """Arrays as a read gives them, for `blank` to fill."""
+        arrays = self.allocate(rows)[2]
+        return [np.full(rows, None) if at in self.variable else a for at, a in enumerate(arrays)]
+
 
 def _column(
     location: FieldLocation, encoding: FieldEncoding, lookup: Array | None, start: int
@@ -131,12 +154,12 @@ def _number_pieces(table: Array, layout: Layout) -> None:
     """Find the logs whose columns are large, and are together whole records as stored."""
     for number in layout.frame_logs:
         log = layout.logs[number]
-        if log.frame_bytes < _PIECE_BYTES:
+        if log.frame_bytes < SCATTERED_BYTES:
             continue
         own = np.flatnonzero(table["log"] == number)
         if 0 < len(own) <= MOST_RANGES and not table["table"][own].any():
             size = len(set(table["part"][own])) * log.frame_bytes
-            if table["size"][own].sum() == size >= len(own) * _PIECE_BYTES:
+            if table["size"][own].sum() == size >= len(own) * SCATTERED_BYTES:
                 order = np.lexsort((table["offset"][own], table["part"][own]))
                 table["piece"][own] = np.argsort(order)
 
@@ -148,9 +171,9 @@ class Reader:
         self.files, self.layout = files, files.layout
         self._scratch = Scratch(self.layout, files.view)
         self.view = self._scratch.view
-        self._split_bytes = (
-            _COMPRESSED_SPLIT_BYTES if self.layout.packing.compress else _SPLIT_BYTES
-        )
+        self._has_values = self.layout.values_log is not None or self.layout.byte_log is not None
+        is_compressed = any(log.is_compressed for log in self.layout.logs)
+        self._split_bytes = _COMPRESSED_SPLIT_BYTES if is_compressed else _SPLIT_BYTES
         if self.layout.row_bytes > _SPLIT_ROW_BYTES:
             self._split_bytes = sys.maxsize
 
@@ -167,6 +190,14 @@ class Reader:
         """The second thread's memory, which most readers never need."""
         self._other_scratch = Scratch(self.layout, self.view)
         return self._other_scratch.view, self._work_table()
+
+    @cached_property
+    def _references(self) -> Projection:
+        return Projection(self.layout, self.layout.variable_leaves, references=True)
+
+    @cached_property
+    def _nothing(self) -> Projection:
+        return Projection(self.layout, [])
 
     def _work_table(self) -> Int64s:
         return np.empty((NUMBERS + self.layout.episode_log, 2 * _ROWS_AT_ONCE), np.int64)
@@ -188,18 +219,50 @@ class Reader:
         """
         narrow, wide, arrays = projection.allocate(rows := len(ids))
         known, kernel = -1, self._gather
-        if len(wide) >= self._split_bytes and system.core_count() > 1:
+        if (
+            len(wide) >= self._split_bytes
+            and not len(projection.mutable)
+            and system.core_count() > 1
+        ):
             kernel = self._gather_halves
         remaps = (watch := self.files.state.watch) and watch.remaps
         while True:
             status, row = kernel(ids, projection.table, narrow, wide, checks, 0, rows)
+            found = arrays
+            if status == OK and self._has_values:
+                status, row, found = self._with_values(
+                    ids, projection, wide, arrays, checks & VERIFY
+                )
             if watch and remaps != (remaps := watch.follow()):  # It may have read stale maps.
                 continue
             if status == OK:
-                return OK, 0, arrays
+                return OK, 0, found
             if status != UNKNOWN_BLOCK or not self.files.refresh(known):
                 return status, row, []
             known = self.files.known_blocks
+
+    def _with_values(
+        self, ids: Int64s, projection: Projection, wide: Bytes, arrays: list[Array], verifies: int
+    ) -> tuple[int, int, list[Array]]:
+        """Add the mutable and the variable leaves to gathered `arrays`. Both are always checked."""
+        status, row, found = OK, 0, arrays.copy()
+        if self.layout.values_log is not None and (verifies or len(projection.mutable)):
+            status, row = read_mutable(self.files, self.view, ids, projection.mutable, wide)
+        if (
+            status == OK
+            and verifies
+            and len(projection.variable) < len(self.layout.variable_leaves)
+        ):
+            status, row, others = self.attempt(ids, self._references, 0)
+            for references in others:
+                if status == OK:
+                    status, row, _ = read_variable(self.view, ids, references, keeps=False)
+        for index, encoding in projection.variable.items():
+            if status == OK:
+                status, row, joined = read_variable(self.view, ids, arrays[index], keeps=True)
+            if status == OK:
+                found[index] = variable.from_bytes(encoding, joined, arrays[index]["size"])
+        return status, row, found
 
     def read(self, ids: Int64s, projection: Projection, verify: bool | None = None) -> list[Array]:
         """Like `attempt`, but a fault is raised. By default it verifies only whole rows."""
@@ -215,6 +278,24 @@ class Reader:
         if status not in (OK, GONE):
             raise self.fault(status, int(ids[row]))
         return arrays if status == OK else None
+
+    def held_ids(self, ids: Int64s, lenient: bool = False) -> Int64s:
+        """The same ids, with -1 for each row that was evicted, dropped, or lost in a crash.
+
+        One that was never stored is an error, unless `lenient`.
+        """
+        state, (serials, streams) = self.files.state, serials_and_streams(ids)
+        while True:
+            oldest, ends = state.bounds()
+            is_future = (serials >= ends[streams]) & (state.view[streams, RECOVERY_COUNT] == 0)
+            if is_future.any() and not lenient:
+                raise state.ids.missing(ids[is_future.argmax()], "was never stored in this buffer")
+            is_held = (oldest[streams] <= serials) & (serials < ends[streams])
+            found = ids[is_held]
+            if self.read_if_held(found, self._nothing) is not None:
+                break
+        is_held[is_held] = found == ids[is_held]  # Or else another row has its serial number now.
+        return np.where(is_held, ids, -1)
 
     def fault(self, status: int, row_id: int) -> Error:
         subject = "transition {serial} of stream {stream}"

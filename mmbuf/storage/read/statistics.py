@@ -1,32 +1,82 @@
-"""The lengths and returns of a buffer's complete episodes."""
+"""The episodes that a buffer holds: as a table, and in summary."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
-from ...fields.values import summed
-from ..format.ids import ALL_STREAMS, ids_of
+from ...fields.values import Array, Floats, Int64s, summed
+from ..files.episode_attributes import EpisodeAttributes, key_of
+from ..format.ids import ALL_STREAMS, Ranges, ids_at
+from ..kernels.tables import TERMINAL
 from . import episodes
 from .reader import Projection, Reader
 
-_ROWS_AT_ONCE = 1 << 15
+_BYTES_AT_ONCE = 1 << 20
+_COLUMNS = {
+    **dict.fromkeys(("_episode", "_stream", "_start", "_length"), np.int64),
+    **{"_return": np.float64, "_complete": bool, "_terminated": bool},
+}
+_MISSING = {bool: False, str: "", int: np.nan, float: np.nan}
+
+
+def episode_table(reader: Reader | None, stream: int) -> dict[str, Array] | None:
+    """An entry for each episode that has a row held. None if a writer overtook it."""
+    parts = [[np.empty(0, dtype) for dtype in _COLUMNS.values()]]
+    if reader is None:
+        return dict(zip(_COLUMNS, parts[0], strict=True))
+    flags, held = (
+        Projection(reader.layout, [], flags=True),
+        episodes.held_episodes(reader.files, stream),
+    )
+    for span in episodes.spans(reader.files, held):
+        returns = _returns(reader, span)
+        last = reader.read_if_held(ids_at(span.streams, span.stops - 1), flags)
+        if last is None:
+            return None
+        where = key_of(span.streams, span.numbers), span.streams, span.starts
+        parts.append([*where, span.lengths, returns, span.is_complete, last[0] & TERMINAL != 0])
+    table = dict(zip(_COLUMNS, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+    stored = EpisodeAttributes(reader.files.folder)
+    table |= _attribute_columns(stored, table["_episode"])
+    is_whole = table["_length"].sum() == (held.ends - held.oldest).sum()
+    if not is_whole and reader.files.state.reclaimed_past(held.streams, held.oldest):
+        return None
+    return table | {"_episode": stored.public(table["_episode"])}
+
+
+def _attribute_columns(stored: EpisodeAttributes, keys: Int64s) -> dict[str, Array]:
+    columns: dict[str, dict[int, Any]] = {}
+    for key, values in stored.items(int(keys[0]), int(keys[-1]) + 1) if len(keys) else ():
+        if keys[row := int(keys.searchsorted(key))] == key:
+            for name, value in values.items():
+                columns.setdefault(name, {})[row] = value
+    return {name: _column(values, len(keys)) for name, values in columns.items()}
+
+
+def _column(values: dict[int, Any], rows: int) -> Array:
+    """Of a plain dtype if that changes no value, and otherwise of objects."""
+    kinds = set(map(type, values.values()))
+    if kinds in ({bool}, {str}, {int}, {float}, {int, float}):
+        missing = _MISSING[kinds.pop()]
+        array = np.array([values.get(row, missing) for row in range(rows)])
+        pairs = zip(array[list(values)].tolist(), values.values(), strict=True)
+        if not array.dtype.hasobject and all(a == b or b != b for a, b in pairs):
+            return array
+    return np.fromiter(map(values.get, range(rows)), object, rows)
 
 
 def episode_stats(reader: Reader | None) -> dict[str, Any]:
     """The number of complete episodes, and the least, mean and greatest length and return."""
     count, lengths, returns = 0, _Summary(), _Summary()
     if reader is not None:
-        rewards = reader.layout.schema.playing("reward")
         held = episodes.held_episodes(reader.files, ALL_STREAMS)
-        for span in episodes.spans(reader.files, held, complete=True):
-            count += len(span.starts)
-            lengths.take(span.stops - span.starts)
-            if rewards:
-                # The log lacks the return of a stream's last episode, and of one that was resumed.
-                for at in np.flatnonzero(np.isnan(span.returns)):
-                    rows = range(span.starts[at], span.stops[at])
-                    span.returns[at] = _return(reader, rewards, span.stream, rows)
-                returns.take(span.returns)
+        for span in episodes.spans(reader.files, held):
+            complete = span.only(span.is_complete)
+            count += len(complete.starts)
+            lengths.take(complete.lengths)
+            if reader.layout.schema.playing("reward"):
+                returns.take(_returns(reader, complete))
     return {
         "episodes": count,
         "episode_length": lengths.result(),
@@ -34,13 +84,21 @@ def episode_stats(reader: Reader | None) -> dict[str, Any]:
     }
 
 
-def _return(reader: Reader, rewards: list[int], stream: int, rows: range) -> float:
-    projection, total = Projection(reader.layout, rewards), 0.0
-    for start in rows[::_ROWS_AT_ONCE]:
-        ids = ids_of(stream, start, min(start + _ROWS_AT_ONCE, rows.stop))
+def _returns(reader: Reader, span: episodes.Spans) -> Floats:
+    """Of the held rows, or NaN if there is no reward. They are read where the log lacks the sum."""
+    schema, returns = reader.layout.schema, span.returns.copy()
+    if not (rewards := schema.playing("reward")):
+        return np.full(len(returns), np.nan)
+    lacking, projection = np.flatnonzero(np.isnan(returns)), Projection(reader.layout, rewards)
+    rows = Ranges(ids_at(span.streams, span.starts)[lacking], span.lengths[lacking])
+    size = max(1, _BYTES_AT_ONCE // (32 + sum(schema.leaves[n].nbytes for n in rewards)))
+    returns[lacking] = 0
+    for start, stop in itertools.pairwise([*range(0, rows.total, size), rows.total]):
+        which, ids = rows.at(np.arange(start, stop))
         arrays = reader.read_if_held(ids, projection)
-        total += np.nan if arrays is None else sum(summed(arrays).tolist())
-    return total
+        with np.errstate(all="ignore"):
+            np.add.at(returns, lacking[which], np.nan if arrays is None else summed(arrays))
+    return returns
 
 
 class _Summary:

@@ -81,6 +81,8 @@ class _StreamAudit:
         ids = ids[: max(1, run_bytes // (self._reader.layout.logs[STEP_LOG].record_bytes + 64))]
         try:
             ids, arrays, _ = read_run(self._reader, ids, self._columns, run_bytes)
+            if self._reader.layout.values_log or self._reader.layout.byte_log:
+                self._reader.read(ids, self._none, verify=True)
         except (FormatError, DiskError):
             return self._one_by_one(ids[: max(1, run_bytes // self._reader.layout.row_bytes)])
         flags = arrays[-1]

@@ -4,16 +4,19 @@ import numpy as np
 
 from ...fields.values import Int64s
 from ..blocks import Blocks
+from ..files.episode_attributes import EpisodeAttributes, key_of
 from ..files.state import CLAIMED
 from ..format.ids import ids_of
 from ..kernels.gather import VERIFY
 from ..kernels.tables import (
     CHECKSUM,
     COMMITTED,
+    CRASHED_AT,
     DURABLE,
     DURABLE_EPISODES,
     EPISODES,
     FIRST,
+    NEWEST,
     OK,
     RECOVERY_COUNT,
     RECOVERY_MASK,
@@ -26,6 +29,7 @@ from ..read.extents import LiveExtents, live_extents
 from ..read.reader import Projection, Reader
 
 _ROWS_AT_ONCE = 1 << 15
+_LOST_UPDATES = 1 << 32  # more than the count of versions can have lost
 
 
 def inspect(reader: Reader, checks_extents: bool) -> None:
@@ -47,6 +51,9 @@ def take_over(reader: Reader, blocks: Blocks, has_crashed: bool) -> None:
     blocks.recount(found, has_crashed=bool(is_lost.any()))
     if is_lost.any():
         _repair(reader, blocks, found)
+        if (rewrites := reader.files.rewrites) is not None:  # Any earlier version may be torn.
+            rewrites.array[[NEWEST, CRASHED_AT]] = rewrites.array[NEWEST] + _LOST_UPDATES
+            reader.files.sync_rewrites()
         state.mark_closed(streams)
 
 
@@ -72,6 +79,8 @@ def _repair(reader: Reader, blocks: Blocks, found: LiveExtents) -> None:
     files, streams = reader.files, found.streams
     counters = files.state.counters
     ends, episodes = found.heads[:, STEP_LOG], found.heads[:, reader.layout.episode_log]
+    EpisodeAttributes(files.folder).drop_from(key_of(streams, episodes))
+    blocks.drain(found)
     files.sync()
     counters[streams, CHECKSUM] = CLAIMED
     counters[streams, COMMITTED] = ends

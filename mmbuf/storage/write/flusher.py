@@ -102,6 +102,9 @@ class Flusher:
             # Each step reaches the disk before the next relies on it.
             if everything:
                 files.refresh()
+                self._blocks.drain_all()
+            elif is_dirty:
+                files.drain(streams)
             if everything or is_dirty:
                 files.sync()
             counters[streams, DURABLE_EPISODES] = first_episodes(reader, streams, ends, heads)
@@ -113,7 +116,7 @@ class Flusher:
             may_free = self._locks.unless_leased(reclaiming, patient)
             files.sync_state()
             if may_free:
-                self._blocks.release(streams, tails)
+                self._blocks.release(streams, tails, recycles=least is None)
             self._flushes += 1
 
     def _run(self) -> None:

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from ...errors import SchemaError
-from ...fields import trees
+from ...fields import trees, variable
 from ...fields.encodings import FieldEncoding
 from ...fields.packing import Packing
 from ...fields.roles import Roles
 from ...fields.schema import MAX_DEPTH, Leaf, Schema
 from ...fields.values import Array, Batch, fit, to_array
+from .. import system
 from ..priorities import encode
 
-ROW_KEYS = frozenset(("_id", "_first", "_has_next", "_priority"))
+ROW_KEYS = frozenset(("_id", "_first", "_has_next", "_priority", "_length"))
 _LEAVES = [
     Leaf((name,), name, (), np.dtype(kind))
     for name, kind in (("_first", bool), ("_has_next", bool), ("_priority", float))
@@ -25,7 +26,7 @@ _CAST_BYTES = 1 << 20  # at a time
 def row_count(fields: Mapping[Any, Any] | tuple[Any, ...], keys: trees.Keys = ()) -> int | None:
     """The length of the first axis of the first array, or None if there is no array."""
     for key, value in trees.children(fields):
-        if key in ROW_KEYS:
+        if not keys and (key in ROW_KEYS or key == "_attributes"):
             continue
         if isinstance(value, list) or (type(value) is np.ndarray and value.ndim):
             return len(value)
@@ -49,6 +50,8 @@ def split_row_keys(
     An `_id` shows that the rows are a copy of another buffer's, whose priorities may be dropped.
     """
     own = {name: value for name, value in fields.items() if name not in ROW_KEYS}
+    if "_length" in fields:
+        own = variable.trimmed(own, fields["_length"], lead)
     keys = {
         leaf.path: fit(leaf.array(fields[leaf.path], lead), leaf.dtype, leaf.path)
         for leaf in _LEAVES
@@ -69,7 +72,10 @@ def first_schema(
     alpha: float | None,
 ) -> Schema:
     """The schema of a buffer's first rows, provided that they can then be stored."""
-    schema = Schema.infer(split_row_keys(fields, lead, alpha)[0], len(lead), roles)
+    split_row_keys(fields, lead, alpha)
+    own = {name: value for name, value in fields.items() if name not in ROW_KEYS}
+    evident = variable.evident_fields(own, fields.get("_length"), len(lead))
+    schema = Schema.infer(own, len(lead), roles, evident)
     checked_rows(fields, lead, schema, packing.encodings(schema), alpha)
     return schema
 
@@ -89,8 +95,11 @@ def checked_rows(
     rows = lead[0] if lead else 1
     arrays = []
     for encoding, value in zip(encodings, schema.flatten(own), strict=True):
-        array = encoding.leaf.array(value, lead)
-        arrays.append(_checked(encoding, array if lead else array[np.newaxis]))
+        if encoding.is_variable:
+            arrays.append(variable.checked(encoding, value, lead, system.core_count()))
+        else:
+            array = encoding.leaf.array(value, lead)
+            arrays.append(checked_leaf(encoding, array if lead else array[np.newaxis]))
     if alpha is not None and "_priority" in keys:
         encode(keys["_priority"].ravel(), alpha)
     batch: Batch = trees.fill(schema.template, arrays)
@@ -102,7 +111,8 @@ def encoded(encoding: FieldEncoding, rows: Array) -> Array:
     return encoding.encode(fit(rows, encoding.leaf.dtype, encoding.leaf.path))
 
 
-def _checked(encoding: FieldEncoding, array: Array) -> Array:
+def checked_leaf(encoding: FieldEncoding, array: Array) -> Array:
+    """Rows of the right shape, all of which `encoded` will take."""
     leaf = encoding.leaf
     if array.dtype == leaf.dtype and encoding.quantizer is None:
         return array

@@ -40,7 +40,9 @@ class Stage:
 
     def __init__(self, layout: Layout, alpha: float | None) -> None:
         self._layout, self._schema, self._alpha = layout, layout.schema, alpha
-        self.rows = max(1, min(_STAGE_BYTES // layout.row_bytes, layout.waiting_rows, 1 << 14))
+        self.rows = max(
+            1, min(_STAGE_BYTES // layout.row_bytes, layout.streams * layout.waiting_rows, 1 << 14)
+        )
         self._strides = [log.parts * log.frame_bytes for log in layout.logs]
         outgoing = [
             log.row_records * log.record_bytes if log.kind == "frames" else 0 for log in layout.logs
@@ -58,12 +60,13 @@ class Stage:
             records = FieldEncoding.plain((), np.dtype(np.int64))
             self.priorities = self._column(FieldLocation(layout.priority_log), records)
         self.rewards = np.zeros(self.rows)  # summed over the agents
-        self._columns = [
+        self.columns = [
             self._column(layout.locations.get(number, steps), encoding)
             for number, encoding in enumerate(layout.encodings)
         ]
         self._reward_leaves = layout.schema.playing("reward")
-        self._table = _ObjectTable(layout, self._columns, self.rewards)
+        self._rewards_change = any(layout.encodings[n].is_mutable for n in self._reward_leaves)
+        self._table = _ObjectTable(layout, self.columns, self.rewards)
 
     def put(self, fields: dict[str, Any], rows: int = ONE) -> bool:
         """Check and stage `rows` transitions, or ONE without that axis.
@@ -83,7 +86,14 @@ class Stage:
             self._put_leaves(fields, rows, self._table.leaves_left(left))
         elif not self._table.sums_rewards:
             self._sum_rewards(abs(rows))
+        if self._rewards_change:  # The episode log cannot keep their sums.
+            self.rewards[: abs(rows)] = np.nan
         return has_priorities
+
+    def mark_break(self, row: int) -> None:
+        """Say that a row's observation is not the successor in the row before."""
+        if not self._flags[row] & NO_BREAK:
+            self._flags[row] |= FIRST
 
     def cancel_breaks(self, rows: int) -> None:
         self._flags[:rows] |= NO_BREAK
@@ -105,7 +115,9 @@ class Stage:
         values, lead = self._schema.flatten(fields), () if rows == ONE else (rows,)
         is_summed = self._table.sums_rewards
         for number in numbers:
-            encoding, place = self._layout.encodings[number], self._columns[number][: abs(rows)]
+            encoding, place = self._layout.encodings[number], self.columns[number][: abs(rows)]
+            if encoding.is_variable:  # `VariableStage` gives it its reference.
+                continue
             stored = encoded(encoding, encoding.leaf.array(values[number], lead))
             place[...] = stored.reshape(place.shape)
             is_summed &= number not in self._reward_leaves
@@ -113,13 +125,13 @@ class Stage:
             self._sum_rewards(abs(rows))
 
     def _sum_rewards(self, count: int) -> None:
-        encodings, columns = self._layout.encodings, self._columns
+        encodings, columns = self._layout.encodings, self.columns
         rewards = [encodings[n].decode(columns[n][:count]) for n in self._reward_leaves]
         self.rewards[:count] = summed(rewards)
 
     def _column(self, location: FieldLocation, encoding: FieldEncoding) -> Array:
         """A leaf's place in each row. That of a stack has the axes of `split_shape`."""
-        shape, frame_bytes = encoding.leaf.shape, self._layout.logs[location.log].frame_bytes
+        shape, frame_bytes = encoding.frame_shape, self._layout.logs[location.log].frame_bytes
         if not encoding.leaf.nbytes:
             return np.empty((self.rows, *shape), encoding.dtype)
         start = self.starts[location.log, 0] + location.offset
@@ -140,7 +152,7 @@ class _ObjectTable:
     """
 
     def __init__(self, layout: Layout, columns: Sequence[Array], rewards: Array) -> None:
-        self._layout, self._columns = layout, columns
+        self._layout, self.columns = layout, columns
         self._shapes = [np.array(encoding.leaf.shape, np.int64) for encoding in layout.encodings]
         self._leaf_rows: list[int] = []
         nodes: list[Any] = []
@@ -172,7 +184,7 @@ class _ObjectTable:
         node["parent"], node["key"] = parent, key
         if not trees.is_branch(template):
             self._leaf_rows.append(row)
-            encoding, column = self._layout.encodings[template], self._columns[template]
+            encoding, column = self._layout.encodings[template], self.columns[template]
             _describe_leaf(node, encoding, column, self._shapes[template])
             return
         is_tuple = type(template) is tuple
@@ -185,7 +197,7 @@ def _describe_leaf(node: Any, encoding: FieldEncoding, column: Array, shape: Arr
     dtype = encoding.leaf.dtype
     node["members"], node["least"], node["most"] = -1, 1, 0
     is_plain = dtype.kind in "biuf" and dtype.isnative and dtype.itemsize <= 8
-    is_in_order = encoding.quantizer is None and (encoding.depth == 1 or encoding.axis == 0)
+    is_in_order = encoding.dtype == dtype and (encoding.depth == 1 or encoding.axis == 0)
     if not (is_plain and is_in_order and encoding.leaf.nbytes) or dtypes.is_small_float(dtype.name):
         return
     node["type"], node["axes"], node["shape"] = id(dtype.type), len(shape), shape.ctypes.data

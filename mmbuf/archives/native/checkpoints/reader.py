@@ -120,7 +120,9 @@ class Checkpoint:
         new = replace(new, capacity=capacity or settings.capacity)
         with closing(Store(folder, replace(budget, maps=False), writable=True, new=new)) as store:
             counters, streams = store.state.counters, np.arange(settings.streams)
-            store.state.header[state.SEEDED :] = record.header[state.SEEDED :]
+            store.state.header[state.SEEDED : state.TABLES] = record.header[
+                state.SEEDED : state.TABLES
+            ]
             if record.attributes:
                 store.set_attributes(record.attributes)
             if (writer := store.set_schema(record.schema)) is None:

@@ -22,7 +22,7 @@ from ....storage.budget import Budget
 from ....storage.files import state
 from ....storage.files.drafts import require_own
 from ....storage.files.folder import make_folder, require_lasting
-from ....storage.files.locks import GATE, PRIORITIES, Locks
+from ....storage.files.locks import GATE, UPDATES, Locks
 from ....storage.format.ids import Ranges, ids_of
 from ....storage.kernels.tables import FINISHED, RECOVERY_COUNT, STREAM_SHIFT
 from ....storage.read.reader import Projection, Reader
@@ -86,14 +86,14 @@ def checkpoint(
         with store.locks.blaming_suspension():
             with handle.lock() if handle else nullcontext():
                 store.locks.lease()
-                store.locks.hold_shared(PRIORITIES)
+                store.locks.hold_shared(UPDATES)
                 record = _describe(store, handle.random if handle else None, generation, info)
             updates = _updates(store)
             job.plan(record, before)
             job.write_priorities()
             if _updates(store) != updates:  # A writer overtook it.
                 raise BusyError(errno.ESTALE, "priorities changed as they were copied; try again")
-            store.locks.drop(PRIORITIES)
+            store.locks.drop(UPDATES)
             job.write_rows()
         store.locks.close()
         record = job.commit()
