@@ -16,12 +16,15 @@ import numpy as np
 
 from ..arguments import format_size
 from ..errors import DiskError
+from ..fields.encodings import FieldEncoding
 from ..fields.packing import Packing
 from ..fields.schema import Schema
-from ..fields.values import Array, Bools
+from ..fields.values import Array, Bools, Int64s
+from ..fields.variable import column
 from ..storage.budget import Budget, dataset_bytes
 
 _LEAST_BYTES, _UNBOUNDED = 26_000_000, 1 << 60
+OBJECT_BYTES = 300  # for a variable value, beside its own bytes, while a column is being made
 
 Progress = Callable[[int, int], object]
 
@@ -96,8 +99,9 @@ class MemoryPlan:
         """Up to five batches' worth are alive at a time, counting the copies made to compare."""
         return min(self.total // 26, 4_000_000)
 
-    def batch_rows(self, schema: Schema) -> int:
-        return max(1, self.batch_bytes // (schema.row_bytes + 32))
+    def batch_rows(self, schema: Schema, encodings: Sequence[FieldEncoding] = ()) -> int:
+        """With `encodings`, the bytes of variable values are left for `fitting` to count."""
+        return max(1, self.batch_bytes // (fixed_bytes(schema, encodings) + 32))
 
     @property
     def writing(self) -> int:
@@ -161,6 +165,32 @@ def spans(length: int, most: int) -> Generator[int, None, None]:
         yield min(most, length - start)
 
 
+def fixed_bytes(schema: Schema, encodings: Sequence[FieldEncoding]) -> int:
+    """What a row takes in a batch, but for the bytes of its variable values."""
+    variable = [encoding.leaf for encoding in encodings if encoding.is_variable]
+    return schema.row_bytes + sum(OBJECT_BYTES - leaf.nbytes for leaf in variable)
+
+
+def value_sizes(values: Array) -> Int64s:
+    """The bytes of each value of a column, as it is stored."""
+
+    def size(value: Any) -> int:
+        if isinstance(value, str) and not value.isascii():
+            return len(value.encode(errors="surrogatepass"))
+        return value.nbytes if isinstance(value, np.ndarray) else len(value)
+
+    return np.fromiter(map(size, values), np.int64, len(values))
+
+
+def fitting(sizes: Array, plan: MemoryPlan) -> Iterator[slice]:
+    """Split rows of these sizes into batches. A row that is too large is a batch of its own."""
+    totals, start = np.cumsum(np.append(0, sizes), dtype=np.int64), 0
+    while start < len(sizes):
+        stop = int(totals.searchsorted(totals[start] + plan.batch_bytes, "right")) - 1
+        yield slice(start, stop := max(stop, start + 1))
+        start = stop
+
+
 def reported(
     batches: Iterable[RowBatch], total: int, progress: Progress | None
 ) -> Iterator[RowBatch]:
@@ -183,13 +213,20 @@ class Continuity:
         rows = len(own[0])
         same = np.ones(rows, bool)
         same[0] = self._last is not None
-        ahead = [row_bytes(array) for array in following]
-        for index, array in enumerate(map(row_bytes, own)):
+        ahead = [_comparable(array) for array in following]
+        for index, array in enumerate(map(_comparable, own)):
             same[1:] &= (array[1:] == ahead[index][:-1]).all(axis=1)
             if self._last is not None:
                 same[0] &= np.array_equal(array[0], self._last[index])
         self._last = [array[-1].copy() for array in ahead]
         return same
+
+
+def _comparable(array: Array) -> Array:
+    if not array.dtype.hasobject:
+        return row_bytes(array)
+    values = [value.tobytes() if isinstance(value, np.ndarray) else value for value in array]
+    return column(values)[:, np.newaxis]
 
 
 def row_bytes(array: Array) -> Array:

@@ -6,12 +6,12 @@ With the same filters, h5py wrote 26 MB of random floats for each second of CPU,
 import math
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ...fields.dtypes import DType
-from ...fields.values import Array
+from ...fields.values import Array, Int64s
 from ...storage import system
 from . import hdf5_filters
 from .hdf5 import NewFile, stored_dtype
@@ -23,6 +23,7 @@ _VIDEO_ROWS, _STRIP_BYTES = 1024, 256
 _COPIES = 3  # of a chunk that is being compressed: as it came, shuffled, and deflated
 
 Tiles = list[tuple[slice, ...]]
+Sizes = TypeVar("Sizes", int, Int64s)
 
 
 def is_video_frame(shape: tuple[int, ...], dtype: DType) -> bool:
@@ -156,6 +157,6 @@ class DatasetWriter:
             self.band, self._filled = np.empty_like(self.band), 0
 
 
-def expanded(size: int) -> int:
+def expanded(size: Sizes) -> Sizes:
     """The most that `size` bytes take in the file, should they not compress."""
     return size + size // 16

@@ -12,14 +12,17 @@ from ...buffer import ReplayBuffer
 from ...errors import NotEnoughDataError
 from ...fields.values import Array, Int64s
 from ...storage.budget import Budget
-from ...storage.format.ids import ids_of
+from ...storage.format.ids import ALL_STREAMS, ids_of
 from ...storage.format.manifest import Manifest
 from ...storage.kernels.tables import FIRST, NO_NEXT, RECOVERY_MASK, RECOVERY_SHIFT
+from ...storage.read.episodes import held_episodes
 from ...storage.read.reader import Projection, Reader
 from ...storage.read.runs import read_run
 from ...storage.store import Store
 from ...storage.write.writer import Writer
+from ..labels import labelled
 from ..source import (
+    OBJECT_BYTES,
     PLAIN,
     Accepts,
     Indexed,
@@ -27,8 +30,10 @@ from ..source import (
     RowBatch,
     RowBatches,
     Source,
+    fitting,
     working_bytes,
 )
+from .buffer_labels import LabelWriter, held_labels
 from .export_writer import Contents
 
 Origin = ReplayBuffer | PathArgument
@@ -62,19 +67,29 @@ class BufferSource(Source):
                 raise NotEnoughDataError(f"the buffer in {folder} is empty, and has no schema yet")
             self._reader, self.attributes = self._store.reader, self._store.attributes()
             self._store.locks.lease()
+            is_labelled = self._store.episode_attributes.exists()
+            self._held = held_episodes(self._reader.files, ALL_STREAMS) if is_labelled else None
         except BaseException:
             self.close()
             raise
         self._oldest, self._ends = self._store.state.bounds()
+        if self._held is not None:
+            self._oldest, self._ends = self._held.oldest, self._held.ends
         self.lengths = (self._ends - self._oldest).tolist()
         self.schema, self.packing = self._reader.layout.schema, self._reader.layout.packing
         self.capacity, self.alpha = self._store.manifest.capacity, self._store.manifest.alpha
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         read = indexed_batches if accepts.indexed else _plain_batches
+        batches = (
+            batch
+            for stream, end in enumerate(self._ends.tolist())
+            for batch in read(self._reader, stream, range(self._oldest[stream], end), plan)
+        )
+        if self._held is not None:
+            batches = labelled(batches, held_labels(self._store, self._held), plan)
         with self._store.locks.blaming_suspension():
-            for stream, end in enumerate(self._ends.tolist()):
-                yield from read(self._reader, stream, range(self._oldest[stream], end), plan)
+            yield from batches
 
     def close(self) -> None:
         self._store.close()
@@ -83,26 +98,29 @@ class BufferSource(Source):
 def _plain_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> RowBatches:
     schema = reader.layout.schema
     columns = Projection(reader.layout, range(len(schema.leaves)), priorities=True, flags=True)
-    for start in rows[:: plan.batch_rows(schema)]:
-        ids = ids_of(stream, start, min(start + plan.batch_rows(schema), rows.stop))
+    most_rows = plan.batch_rows(schema, reader.layout.encodings)
+    while rows:
+        ids = _first_ids(reader, stream, rows[:most_rows], plan)
         arrays = reader.read(ids, columns)
         yield _batch(stream, ids, arrays[: len(schema.leaves)], arrays[len(schema.leaves) :])
+        rows = rows[len(ids) :]
 
 
 def indexed_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> RowBatches:
     """Batches in which no stack is put together, which makes an export of them far faster."""
-    layout, start = reader.layout, rows.start
-    framed = {number: location for number, location in layout.locations.items() if location.log}
+    layout = reader.layout
+    framed = {n: place for n, place in layout.locations.items() if place.log in layout.frame_logs}
     others = [number for number in range(len(layout.encodings)) if number not in framed]
     columns = Projection(layout, others, priorities=True, flags=True, steps=True)
     row_bytes = sum(log.frame_bytes + 64 for log in layout.logs)
     row_bytes += sum(
         layout.encodings[number].leaf.nbytes
         for number, location in layout.locations.items()
-        if layout.logs[location.log].parts == 1
+        if layout.logs[location.log].parts == 1 and not layout.encodings[number].is_variable
     )
-    while start < rows.stop:
-        ids = ids_of(stream, start, min(start + max(1, plan.batch_bytes // row_bytes), rows.stop))
+    row_bytes += OBJECT_BYTES * len(layout.variable_leaves)
+    while rows:
+        ids = _first_ids(reader, stream, rows[: max(1, plan.batch_bytes // row_bytes)], plan)
         run = read_run(reader, ids, columns, plan.batch_bytes)
         arrays: dict[int, Any] = dict(zip(others, run.arrays, strict=False))
         for number, location in framed.items():
@@ -115,7 +133,17 @@ def indexed_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) 
             )
         ordered = [arrays[number] for number in sorted(arrays)]
         yield _batch(stream, run.ids, ordered, run.arrays[len(others) :])
-        start += len(run.ids)
+        rows = rows[len(run.ids) :]
+
+
+def _first_ids(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> Int64s:
+    """Of as many of these rows as have variable values that fit a batch."""
+    ids, layout = ids_of(stream, rows.start, rows.stop), reader.layout
+    if not layout.variable_leaves:
+        return ids
+    columns = Projection(layout, layout.variable_leaves, references=True)
+    sizes = [references["size"] for references in reader.read(ids, columns, verify=False)]
+    return ids[next(fitting(np.stack(sizes).sum(axis=0, dtype=np.int64), plan))]
 
 
 def _batch(stream: int, ids: Int64s, arrays: list[Any], others: list[Array]) -> RowBatch:
@@ -137,8 +165,11 @@ def write_buffer(
             store.set_attributes(contents.attributes)
         writer = store.set_schema(contents.schema)
         assert writer is not None
+        labels = LabelWriter(store)
         for batch in batches:
             add_batch(writer, batch)
+            labels.note(batch)
+        labels.flush()
 
 
 def add_batch(writer: Writer, batch: RowBatch) -> None:

@@ -11,17 +11,20 @@ import h5py
 import numpy as np
 
 from ...errors import FormatError, damaged
+from ...fields.dtypes import DType
 from ..containers import hdf5
-from ..containers.hdf5_reader import read_rows
+from ..containers.hdf5_reader import RowReader, read_rows
 from ..containers.pickles.nodes import PickledName, StandIn, entries
 from ..containers.pickles.opcodes import operations
 from ..containers.pickles.parser import parse
 from ..containers.pickles.shelf import Shelf
 from ..containers.raw import in_file
-from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, spans
+from ..labels import labelled
+from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, fitting, spans
 from .embedded import CLASSES, Unpacker
+from .export_labels import LABELS, read_labels
 from .export_writer import ATTRIBUTE, FORMAT, UNFINISHED, Contents, part_name
-from .layouts import FILE_LAYOUTS, own_datasets
+from .layouts import FILE_LAYOUTS, FileLayout, own_datasets
 
 
 def is_export(path: Path) -> bool:
@@ -59,10 +62,10 @@ class ExportSource(Source):
 
     def part_batches(self, number: int, plan: MemoryPlan, derived: bool = False) -> RowBatches:
         """With `derived`, the datasets that are only for other readers are read too."""
-        path, lengths = self.paths[number], self._describe_part(number)["stream_lengths"]
+        path, description = self.paths[number], self._describe_part(number)
         with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
             hdf5.check_links(file, path, allow_external=False)
-            yield from self._read_part(file, lengths, plan, derived)
+            yield from self._read_part(file, description, plan, derived)
 
     def _describe_part(self, number: int) -> dict[str, Any]:
         description = _describe(self.paths[number])
@@ -71,28 +74,67 @@ class ExportSource(Source):
         return description
 
     def _read_part(
-        self, file: Any, lengths: list[int], plan: MemoryPlan, derived: bool
+        self, file: Any, description: dict[str, Any], plan: MemoryPlan, derived: bool
     ) -> RowBatches:
         layout = FILE_LAYOUTS[self._first["layout"]](self.schema, self.packing)
-        own = own_datasets(self.alpha, self._first["eras"])
+        own, lengths = own_datasets(self.alpha, self._first["eras"]), description["stream_lengths"]
         expected = layout.datasets | {name: ((), dtype) for name, (_, dtype) in own.items()}
+        for leaf in layout.variable:
+            expected |= leaf.datasets
+        if description.get("episode_attributes"):
+            expected[LABELS] = (), np.dtype("u1")
+        of_any_length = {LABELS, *(leaf.values for leaf in layout.variable)}
         datasets = {name: file[name] for name in expected if derived or name not in layout.derived}
         for name, dataset in datasets.items():
-            shape, dtype = expected[name]
-            rows = dataset.shape[:1] if name.startswith("frames/") else (sum(lengths),)
-            if dataset.shape != rows + shape or dataset.dtype != hdf5.stored_dtype(dtype):
-                raise ValueError(f"{name} has not the shape and dtype that its description gives")
-            hdf5.check_storage(dataset, allow_external=False)
-            if hdf5.has_gaps(dataset):
-                raise ValueError(f"parts of {name} were never written")
+            is_free = name.startswith("frames/") or name in of_any_length
+            _require(dataset, len(dataset) if is_free else sum(lengths), *expected[name])
         with read_rows(list(datasets.values()), plan) as opened:
             readers = dict(zip(datasets, opened, strict=True))
-            for stream, length in enumerate(lengths):
-                for count in spans(length, plan.batch_rows(self.schema)):
-                    for name in layout.derived if derived else ():
-                        readers[name].take(count)
-                    taken = {member: readers[name].take(count) for name, (member, _) in own.items()}
-                    yield RowBatch(stream, layout.join(readers, count), **taken)
+            batches = self._joined(readers, layout, lengths, plan)
+            if LABELS in readers:
+                labels = read_labels(readers[LABELS], len(datasets[LABELS]), sum(lengths))
+                batches = labelled(batches, labels, plan)
+            yield from batches
+
+    def _joined(
+        self,
+        readers: dict[str, RowReader],
+        layout: FileLayout,
+        lengths: list[int],
+        plan: MemoryPlan,
+    ) -> RowBatches:
+        own = own_datasets(self.alpha, self._first["eras"])
+        most_rows = plan.batch_rows(self.schema, self.packing.encodings(self.schema))
+        for stream, length in enumerate(lengths):
+            for count in _counts(readers, layout, spans(length, most_rows), plan):
+                for name in readers.keys() & layout.derived:
+                    readers[name].take(count)
+                taken = {member: readers[name].take(count) for name, (member, _) in own.items()}
+                arrays = layout.join(readers, count)
+                for leaf in layout.variable:
+                    arrays |= leaf.join(readers, count)
+                yield RowBatch(stream, [arrays[number] for number in range(len(arrays))], **taken)
+
+
+def _counts(
+    readers: dict[str, RowReader], layout: FileLayout, counts: Iterator[int], plan: MemoryPlan
+) -> Iterator[int]:
+    """Split counts of rows further, by the sizes of their variable values."""
+    for count in counts:
+        if layout.variable:
+            sizes = np.sum([leaf.look_ahead(readers, count) for leaf in layout.variable], axis=0)
+            yield from (rows.stop - rows.start for rows in fitting(sizes, plan))
+        else:
+            yield count
+
+
+def _require(dataset: Any, rows: int, shape: tuple[int, ...], dtype: DType) -> None:
+    name = dataset.name.removeprefix("/")
+    if dataset.shape != (rows, *shape) or dataset.dtype != hdf5.stored_dtype(dtype):
+        raise ValueError(f"{name} has not the shape and dtype that its description gives")
+    hdf5.check_storage(dataset, allow_external=False)
+    if hdf5.has_gaps(dataset):
+        raise ValueError(f"parts of {name} were never written")
 
 
 def _describe(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,12 +15,14 @@ from ...arguments import format_size
 from ...errors import ArgumentError
 from ...fields.packing import Packing
 from ...fields.schema import Schema
+from ...fields.values import Int64s
 from ...storage import system
 from ...storage.format import manifest
 from ...storage.format.documents import Document
 from ..containers import hdf5
 from ..containers.hdf5_writer import ChunkWriter, expanded, is_video_frame
-from ..source import MemoryPlan, RowBatch, Source
+from ..source import MemoryPlan, RowBatch, Source, fixed_bytes, value_sizes
+from .export_labels import LabelLines
 from .layouts import FILE_LAYOUTS, own_datasets
 
 FORMAT = Document("mmbuf export", version=2, indent=None)
@@ -98,7 +101,7 @@ def write_export(
         ):
             while rest is not None:
                 batch, is_followed = rest
-                count = part.rows_that_fit(len(batch.first))
+                count = part.rows_that_fit(batch)
                 if count == 0:
                     break
                 if count == len(batch.first):
@@ -140,7 +143,11 @@ class _ExportFile:
         self._shapes = self._layout.datasets | {
             name: ((), dtype) for name, (_, dtype) in self._own.items()
         }
-        self._row_bytes = expanded(schema.row_bytes + 8 * len(schema.leaves) + 8)
+        for leaf in self._layout.variable:
+            self._shapes |= leaf.datasets
+        self._row_bytes = (
+            fixed_bytes(schema, packing.encodings(schema)) + 8 * len(schema.leaves) + 8
+        )
         described = json.dumps([contents.describe(), lengths, self._layout.names])
         self._description_bytes = 2 * len(described) + 8192
         # Unfinished chunks count at their full size, so a small part needs small ones.
@@ -152,17 +159,13 @@ class _ExportFile:
             if name.startswith("frames/") and is_video_frame(shape, dtype)
         ]
         self._writer = ChunkWriter(self._file, len(self._shapes), len(self._videos), allowance)
+        self._labels = LabelLines(self._writer)
 
     def __enter__(self) -> "_ExportFile":
         try:
             self._file.reserve(0)
             self._file.h5.attrs[ATTRIBUTE] = np.bytes_(UNFINISHED)
-            self._datasets = {
-                name: self._writer.dataset(
-                    name, shape, dtype, self._most_rows, name in self._videos
-                )
-                for name, (shape, dtype) in self._shapes.items()
-            }
+            self._create_datasets()
         except BaseException as error:
             self.__exit__(type(error))
             raise
@@ -172,33 +175,59 @@ class _ExportFile:
         self._writer.close()
         self._file.__exit__(failure)
 
-    def rows_that_fit(self, wanted: int) -> int:
-        """How many of `wanted` more rows are sure to keep the file within its size."""
+    def _create_datasets(self) -> None:
+        values = {leaf.values: leaf for leaf in self._layout.variable}
+        self._datasets = {}
+        for name, (shape, dtype) in self._shapes.items():
+            most_rows = sys.maxsize if name in values else self._most_rows
+            dataset = self._writer.dataset(name, shape, dtype, most_rows, name in self._videos)
+            self._datasets[name] = dataset
+        for name, leaf in values.items():
+            for link in leaf.links:
+                self._file.h5[link] = self._file.h5[name]
+
+    def rows_that_fit(self, batch: RowBatch) -> int:
+        """How many of these rows are sure to keep the file within its size."""
         if self._most_bytes is None:
-            return wanted
-        if self._spare_bytes(self._most_bytes) < wanted * self._row_bytes:
+            return len(batch.first)
+        totals = np.cumsum(self._sizes(batch))
+        if self._spare_bytes(self._most_bytes) < totals[-1]:
             self._writer.drain()
         spare = self._spare_bytes(self._most_bytes)
+        count = int(totals.searchsorted(spare, "right"))
         if any(self._lengths):
-            return 0 if spare < self._most_bytes // 100 else min(wanted, spare // self._row_bytes)
-        if spare < self._row_bytes:
+            return 0 if spare < self._most_bytes // 100 else count
+        if not count:
             raise ArgumentError(
                 f"part_size={format_size(self._most_bytes)} cannot hold one transition; allow at "
-                f"least {format_size(1.05 * (self._most_bytes - spare + self._row_bytes))}"
+                f"least {format_size(1.05 * (self._most_bytes - spare + totals[0]))}"
             )
-        return min(wanted, spare // self._row_bytes)
+        return count
+
+    def _sizes(self, batch: RowBatch) -> Int64s:
+        """The most that each row adds to the file."""
+        sizes = self._labels.sizes(batch) + self._row_bytes
+        for leaf in self._layout.variable:
+            sizes += sum(value_sizes(batch.arrays[number]) for number in leaf.numbers)
+        return expanded(sizes)
 
     def _spare_bytes(self, most_bytes: int) -> int:
-        return most_bytes - self._description_bytes - self._writer.size_bound()
+        to_come = self._description_bytes + expanded(self._labels.waiting_bytes)
+        return most_bytes - to_come - self._writer.size_bound()
 
     def append(self, batch: RowBatch, is_followed: bool) -> None:
         for name, array in self._layout.split(batch, is_followed):
             self._datasets[name].append(array)
+        for leaf in self._layout.variable:
+            for name, array in leaf.split(batch.arrays):
+                self._datasets[name].append(array)
+        self._labels.append(batch)
         for name, (member, _) in self._own.items():
             self._datasets[name].append(getattr(batch, member))
         self._lengths[batch.stream] += len(batch.first)
 
     def finish(self, description: dict[str, Any]) -> None:
+        description["episode_attributes"] = self._labels.finish()
         self._writer.finish()
         self._file.h5.flush()  # The description, written last, is what marks the file as whole.
         description |= {"stream_lengths": self._lengths, "datasets": self._layout.names}

@@ -14,6 +14,7 @@ from ...fields.schema import Leaf, Schema
 from ...fields.values import Array
 from ..containers.hdf5_reader import RowReader
 from ..source import Indexed, RowBatch
+from .variable_leaves import Shapes, VariableLeaf, variable_leaves
 
 _D4RL_NAMES = {
     "obs": "observations",
@@ -24,7 +25,6 @@ _D4RL_NAMES = {
 }
 
 _BOOL: DType = np.dtype(bool)
-Shapes = dict[str, tuple[tuple[int, ...], DType]]
 
 
 def own_datasets(
@@ -40,17 +40,21 @@ def own_datasets(
 
 
 class FileLayout(Protocol):
-    """The datasets of one file, beside `own_datasets`. Use a new one for each file."""
+    """The datasets of one file, beside `own_datasets`. Use a new one for each file.
 
-    names: dict[str, str]  # the dataset of each leaf, by its path
+    The `variable` leaves have their own datasets, and are split and joined by themselves.
+    """
+
+    names: dict[str, str]  # the dataset or group of each leaf, by its path
+    variable: list[VariableLeaf]
     datasets: Shapes  # the shape of a row, and the dtype
     derived: list[str]  # datasets that are only for other readers
 
     def split(self, batch: RowBatch, is_followed: bool) -> Iterator[tuple[str, Array]]:
         """The rows to append to each dataset. `is_followed`: whether the episode goes on after."""
 
-    def join(self, readers: dict[str, RowReader], count: int) -> list[Array]:
-        """The next `count` rows of each leaf."""
+    def join(self, readers: dict[str, RowReader], count: int) -> dict[int, Array]:
+        """The next `count` rows of each leaf, by its number."""
 
 
 class FlatLayout:
@@ -70,6 +74,9 @@ class FlatLayout:
             roots[name] = root
             taken.add(root)
         self.names = {leaf.path: dataset_name(roots[leaf.name], leaf) for leaf in schema.leaves}
+        encodings = packing.encodings(schema)
+        self.variable = variable_leaves(schema, encodings, self.names)
+        self._fixed = {n: each.leaf for n, each in enumerate(encodings) if not each.is_variable}
         self.derived = ["episode_terminals"]
         done = schema.playing("not_done") or schema.playing("done")
         flags = [schema.leaves[number] for number in done + schema.playing("truncated")]
@@ -77,21 +84,22 @@ class FlatLayout:
         if "terminals" not in taken and done and is_single:
             self.derived.append("terminals")
         self.datasets: Shapes = {
-            **{self.names[leaf.path]: (leaf.shape, leaf.dtype) for leaf in schema.leaves},
+            **{self.names[leaf.path]: (leaf.shape, leaf.dtype) for leaf in self._fixed.values()},
             **dict.fromkeys(self.derived, ((), _BOOL)),
         }
 
     def split(self, batch: RowBatch, is_followed: bool) -> Iterator[tuple[str, Array]]:
-        yield from zip(self.names.values(), batch.arrays, strict=True)
+        for number, leaf in self._fixed.items():
+            yield self.names[leaf.path], batch.arrays[number]
         yield "episode_terminals", np.append(batch.first[1:], not is_followed)
         if "terminals" in self.derived:
             yield "terminals", is_terminal(self._schema, batch.arrays)
 
-    def join(self, readers: dict[str, RowReader], count: int) -> list[Array]:
-        return [
-            readers[self.names[leaf.path]].take(count).view(leaf.dtype)
-            for leaf in self._schema.leaves
-        ]
+    def join(self, readers: dict[str, RowReader], count: int) -> dict[int, Array]:
+        return {
+            number: readers[self.names[leaf.path]].take(count).view(leaf.dtype)
+            for number, leaf in self._fixed.items()
+        }
 
 
 def dataset_name(root: str, leaf: Leaf) -> str:
@@ -113,7 +121,9 @@ class CompactLayout:
         self._encodings, self._framed = packing.encodings(schema), []
         self.names = {encoding.leaf.path: _name("steps", encoding) for encoding in self._encodings}
         self.derived: list[str] = []
-        for number, encoding in enumerate(self._encodings):
+        self.variable = variable_leaves(schema, self._encodings, self.names)
+        self._whole = {n: each for n, each in enumerate(self._encodings) if not each.is_variable}
+        for number, encoding in self._whole.items():
             leaf, is_paired = encoding.leaf, encoding.leaf.name in schema.pairs
             if leaf.nbytes and (is_paired or encoding.depth > 1) and schema.own(leaf) == leaf:
                 numbers = [number]
@@ -123,7 +133,6 @@ class CompactLayout:
                     _FramedLeaf(numbers, [self._encodings[each] for each in numbers])
                 )
         self.datasets: Shapes = {}
-        self._whole = dict(enumerate(self._encodings))
         for framed in self._framed:
             self.datasets[framed.name] = framed.encoding.frame_shape, framed.encoding.dtype
             self.datasets |= dict.fromkeys(framed.indices, ((), _INDEX))
@@ -139,7 +148,7 @@ class CompactLayout:
         for framed in self._framed:
             yield from framed.split([batch.arrays[number] for number in framed.numbers])
 
-    def join(self, readers: dict[str, RowReader], count: int) -> list[Array]:
+    def join(self, readers: dict[str, RowReader], count: int) -> dict[int, Array]:
         arrays = {
             number: encoding.decode(
                 readers[self.names[encoding.leaf.path]].take(count).view(encoding.dtype)
@@ -148,7 +157,7 @@ class CompactLayout:
         }
         for framed in self._framed:
             arrays.update(zip(framed.numbers, framed.join(readers, count), strict=True))
-        return [arrays[number] for number in range(len(arrays))]
+        return arrays
 
 
 class _FramedLeaf:

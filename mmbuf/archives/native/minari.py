@@ -22,7 +22,8 @@ from ..containers.hdf5_writer import ChunkWriter
 from ..foreign.minari import MAIN_FILE, METADATA_FILE, main_file
 from ..source import PLAIN, Accepts, Continuity, MemoryPlan, RowBatch, RowBatches, Source, spans
 from .export_writer import FORMAT, Contents, attribute_of
-from .layouts import Shapes, dataset_name, escape
+from .layouts import dataset_name, escape
+from .variable_leaves import Shapes
 
 PRIORITY = "mmbuf/priority"
 _BOOL = Field((), np.dtype(bool))
