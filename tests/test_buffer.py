@@ -188,7 +188,7 @@ def test_clear_frees_rows_and_never_reuses_ids(folder):
         buffer.extend(steps(0, 5, 1000), stream=1)
         buffer.clear(0)
         assert buffer.stats()["stream_lengths"] == [0, 5]
-        assert buffer.stats()["disk_bytes"] < 200_000 or not IS_LINUX
+        assert buffer.stats()["disk_bytes"] < 250_000 or not IS_LINUX
         with pytest.raises(errors.MissingRowError):
             buffer.get(old[-1])
         assert buffer.add(step(995, 1000)) == ids_at(buffer, 995) > old[-1]

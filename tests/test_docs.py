@@ -63,5 +63,9 @@ def test_the_reference_gives_each_signature_once():
 
 def test_the_reference_names_each_property_statistic_and_error(buffer):
     properties = inspect.getmembers(mmbuf.ReplayBuffer, lambda each: isinstance(each, property))
-    names = [*dict(properties), *buffer.stats(), *mmbuf.errors.__all__]
+    names = [
+        *(name for name, _ in properties if name[0] != "_"),
+        *buffer.stats(),
+        *mmbuf.errors.__all__,
+    ]
     assert [name for name in names if f"`{name}`" not in REFERENCE] == []

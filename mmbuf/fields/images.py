@@ -18,6 +18,8 @@ from .values import Array
 
 CODECS = ("jpeg", "png")
 JPEG_QUALITY = 95  # with colour at half the resolution, as OpenCV writes it
+# After a file's end, where decoders ignore it: OpenCV encoded it from RGB, so its blue is red.
+REVERSED = b"mmbuf:BGR"
 
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
 _PNG_START = b"\x89PNG\r\n\x1a\n"
@@ -124,11 +126,13 @@ def _decode_row(files: Sequence[bytes | None], frames: Array, row: int) -> None:
     file, target = files[row], _as_pixels(frames[row])
     if file is None:
         target[...] = 0
-    elif file.startswith(_PNG_START):
-        target[...] = _png_pixels(file).reshape(target.shape)
+        return
+    is_reversed = file.endswith(REVERSED) and target.shape[2] == 3
+    if file.startswith(_PNG_START):
+        target[..., :: -1 if is_reversed else 1] = _png_pixels(file).reshape(target.shape)
     else:
         # Webcams leave stray bytes in their frames, which only a strict decoder minds.
-        colours = "GRAY" if target.shape[2] == 1 else "RGB"
+        colours = "GRAY" if target.shape[2] == 1 else "BGR" if is_reversed else "RGB"
         buffer = target if target.flags.c_contiguous else None
         pixels = libraries()[0].decode_jpeg(file, colours, buffer=buffer, strict=False)
         if pixels.shape != target.shape:

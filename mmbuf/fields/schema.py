@@ -1,6 +1,7 @@
 """The fields of a transition: their nesting, shapes and dtypes, and what their names mean."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -121,7 +122,7 @@ class Schema:
         values: Mapping[str, Any],
         lead_axes: int,
         asked: Roles | None,
-        known: Mapping[Keys, Field] | None = None,
+        known: Callable[[Keys, Any], Field | None] = lambda *_: None,
     ) -> "Schema":
         """The schema of example values, less their first `lead_axes` axes. Some may be `known`."""
         loose: set[Keys] = set()  # The first reward is often a Python number, or the integer 0.
@@ -130,8 +131,8 @@ class Schema:
         def field(keys: Keys, value: Any) -> Field | None:
             if isinstance(value, Mapping | tuple):
                 return None
-            if known and keys in known:
-                return known[keys]
+            if found := known(keys, value):
+                return found
             if _is_text(value, lead_axes):
                 return Field((), dtypes.TEXT)
             array = to_array(value, path_of(keys))
@@ -308,11 +309,17 @@ def _checked_key(key: Any, keys: Keys) -> Key:
 
 
 def _is_text(value: Any, lead_axes: int) -> bool:
-    """Whether each row is one string."""
-    if isinstance(value, np.ndarray) and value.ndim != lead_axes:
+    """Whether each row is one string. An array whose width was chosen on purpose keeps it."""
+    if isinstance(value, np.ndarray) and (value.ndim != lead_axes or not value.size):
         return False
+    if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+        letters = np.ascontiguousarray(value).view(np.uint32).reshape(value.size, -1)
+        is_just_wide_enough = letters[:, -1].any() or letters.shape[1] == 1
+        return bool(
+            is_just_wide_enough and value.dtype.isnative and letters.max() <= sys.maxunicode
+        )
     if isinstance(value, np.ndarray):
-        return value.dtype.kind == "U" or (value.size > 0 and isinstance(value.flat[0], str))
+        return isinstance(value.flat[0], str)
     first = value[0] if lead_axes and isinstance(value, list) and value else value
     return isinstance(first, str)
 

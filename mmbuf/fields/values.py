@@ -97,7 +97,10 @@ def fit(array: Array, dtype: dtypes.DType, path: str) -> Array:
         kept = _kept(source, cast)
     if not kept.all():
         value = source[~np.broadcast_to(kept, source.shape)].flat[0]
-        raise SchemaError(f"field {path!r} is {dtypes.name(dtype)}, which cannot hold {value}")
+        hint = "; for text of any length, give a new buffer a schema with str" * (dtype.kind == "U")
+        raise SchemaError(
+            f"field {path!r} is {dtypes.name(dtype)}, which cannot hold {value}{hint}"
+        )
     return cast
 
 

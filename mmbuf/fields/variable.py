@@ -102,18 +102,14 @@ def trimmed(fields: dict[str, Any], lengths: Any, lead: tuple[int, ...]) -> dict
     return result
 
 
-def evident_fields(fields: dict[str, Any], lengths: Any, lead_axes: int) -> dict[trees.Keys, Field]:
-    """Those that are not what their values look like: files of images, and padded arrays."""
-    found, varying = {}, dict(trees.walk(dict(lengths or {})))
-    for keys, value in trees.walk(fields):
-        has_rows = lead_axes and isinstance(value, list | np.ndarray) and np.iterable(value)
-        first = next(iter(value), None) if has_rows else value
-        if keys in varying:
-            array = to_array(value, trees.path_of(keys))
-            found[keys] = Field((None, *array.shape[lead_axes + 1 :]), array.dtype)
-        elif (file := images.file_in(first)) is not None:
-            found[keys] = Field(*images.shown_by(file, trees.path_of(keys)))
-    return found
+def evident_field(lengths: Any, lead_axes: int, keys: trees.Keys, value: Any) -> Field | None:
+    """The field of a value that is not what it looks like: a padded array, or an image's file."""
+    if lengths is not None and keys in dict(trees.walk(dict(lengths))):
+        array = to_array(value, trees.path_of(keys))
+        return Field((None, *array.shape[lead_axes + 1 :]), array.dtype)
+    has_rows = lead_axes and isinstance(value, list | np.ndarray) and np.iterable(value)
+    file = images.file_in(next(iter(value), None) if has_rows else value)
+    return None if file is None else Field(*images.shown_by(file, trees.path_of(keys)))
 
 
 def _rows(value: Any, lead: tuple[int, ...], path: str) -> Any:

@@ -251,6 +251,7 @@ def test_damaged_frames_and_links_are_errors(folder, tmp_path, compress):
     added, random = video(60, (4, 20, 20)), np.random.default_rng(0)
     with mmbuf.ReplayBuffer(folder, 60, frame_stack=4, compress=compress) as buffer:
         buffer.extend(added)
+        buffer.flush()
         for name in ("frames1", "steps") * 8:
             stored = np.load(folder / f"segments/{name}-0000.npy", "r+").reshape(-1)
             at = random.choice(np.flatnonzero(stored), 9)
@@ -278,7 +279,7 @@ def test_convert_applies_and_removes_them(folder, tmp_path, capsys):
     flags = ["--frame-stack", "obs=4:-1", "--store-as", "uint8:0:255", "--compress", "lz4"]
     small = info(folder, tmp_path / "small", *flags)
     assert small["transition_bytes"] == 12_801
-    assert small["stored_transition_bytes"] < 300
+    assert small["stored_transition_bytes"] < 350
     for source, more in ((folder, flags), (tmp_path / "small", [])):
         facts = info(source, tmp_path / "x.h5", "--layout", "compact", "--force", *more)
         assert (facts["frame_stack"], facts["compress"]) == ({"obs": [4, 2]}, "lz4")

@@ -222,7 +222,7 @@ def test_a_schema_from_spaces(folder):
 
 
 @pytest.mark.parametrize(
-    "field", [(3, 4), ((-1,), "f4"), "nonsense", "M8", object, str, gymnasium.spaces.Text(5), None]
+    "field", [(3, 4), ((-1,), "f4"), "nonsense", "M8", object, ((2,), str), ((2, None), "f4"), None]
 )
 def test_a_bad_declaration_is_refused(folder, field):
     with pytest.raises(errors.SchemaError, match="'x"):

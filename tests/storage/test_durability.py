@@ -78,7 +78,7 @@ def test_rows_that_one_recovery_dropped_do_not_return_in_the_next(folder, tmp_pa
     with mmbuf.ReplayBuffer(folder, 100, alpha=1) as buffer:
         buffer.extend(action=np.arange(10))
         once = shutil.copytree(folder, tmp_path / "once")
-    np.load(once / "segments/steps-0000.npy", "r+")[0, 4] = 0
+    np.load(once / "tails-1.npy", "r+").reshape(-1, 14)[4] = 0
     with mmbuf.open(once, "r+") as buffer:
         buffer.extend(action=np.array([40]))
         buffer.update_priorities(ids_at(buffer, [3, 4]), 7)  # The second was a lost row's.
@@ -95,13 +95,13 @@ def test_calls_from_a_signal_handler_harm_nothing(folder, monkeypatch):
     buffer.extend(steps(0, 10, 1000))
     buffer.flush()
 
-    def interrupted(self):
+    def interrupted(self, count):
         monkeypatch.undo()
         with pytest.raises(errors.BusyError, match="signal"):
             buffer.add(step(0, 1000))
         buffer.flush()
         buffer.close()
-        grow(self)
+        grow(self, count)
 
     monkeypatch.setattr(Segments, "grow", interrupted)
     buffer.extend(steps(10, 900, 1000))

@@ -212,7 +212,8 @@ def test_the_power_fails_after_each_step(tmp_path, monkeypatch, name, story, str
 
 
 @pytest.mark.parametrize("log", range(4))
-def test_a_write_that_a_kernel_cannot_make_stores_nothing(folder, log):
+def test_a_write_that_a_kernel_cannot_make_stores_nothing(folder, log, monkeypatch):
+    monkeypatch.setattr("mmbuf.storage.format.layout._TAIL_BYTES", 128)
     with mmbuf.ReplayBuffer(folder, ROWS, **OPTIONS["everything"]) as buffer:
         buffer.extend(numbered(0, 10, 0, True))
         disk = buffer._handle.store.reader.view

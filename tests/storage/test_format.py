@@ -20,10 +20,10 @@ def read_record(folder, number, stream, record):
     logs = json.loads((folder / "mmbuf.json").read_text())["logs"]
     log = logs[number]
     block, index = divmod(record, log["block_records"])
-    column = sum(other["ring_blocks"] for other in logs[:number]) + block % log["ring_blocks"]
-    segment, slot = divmod(
-        np.load(folder / "blocks.npy")[stream, column] - 1, log["segment_blocks"]
-    )
+    table = np.load(folder / "blocks-0.npy")
+    (streams, *rings), entries = table[: 1 + len(logs)], table[1 + len(logs) :]
+    entry = streams * sum(rings[:number]) + stream * rings[number] + block % rings[number]
+    segment, slot = divmod(int(entries[entry]) - 1, log["segment_blocks"])
     name = f"frames{number}" if number else "steps"
     return np.load(folder / f"segments/{name}-{segment:04}.npy", "r")[slot, index].tobytes()
 
@@ -93,12 +93,12 @@ def test_a_newer_version_is_refused(closed):
     assert snapshot(closed) == before
 
 
-FILES = ["mmbuf.json", "state.npy", "blocks.npy", "segments/steps-0000.npy"]
+FILES = ["mmbuf.json", "state.npy", "blocks-0.npy", "segments/steps-0000.npy"]
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
 @pytest.mark.parametrize("kept", [None, 0, 0.5])
-@pytest.mark.parametrize("name", [*FILES, "segments/frames1-0000.npy"])
+@pytest.mark.parametrize("name", [*FILES, "segments/frames1-0000.npy", "written-1.npy"])
 def test_a_missing_or_cut_off_file_is_an_error(closed, name, kept, mode):
     content = (closed / name).read_bytes()
     (closed / name).unlink()
@@ -137,8 +137,10 @@ def test_damaged_metadata_never_misleads(closed, tmp_path, name):
     for _ in range(60):
         copy = shutil.copytree(closed, tmp_path / "copy", dirs_exist_ok=True)
         content = bytearray((copy / name).read_bytes())
-        start = {"mmbuf.json": 0, "state.npy": 4096 + 64, "blocks.npy": 4096}[name]
+        start = {"mmbuf.json": 0, "state.npy": 4096 + 64, "blocks-0.npy": 4096}[name]
         busy = np.flatnonzero(content[start:])
+        if name == "blocks-0.npy":  # Two thirds of it are rebuilt by the first writer.
+            busy = busy[busy < (len(content) - start) // 3]
         at = start + random.choice(busy) + random.integers(4)
         content[min(at, len(content) - 1)] ^= 1 << random.integers(8)
         (copy / name).write_bytes(content)

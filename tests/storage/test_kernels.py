@@ -157,7 +157,7 @@ def test_gather_survives_any_id_and_any_table(closed):
         columns = Projection(reader.layout, range(6))
         for wrong in (-1, 5000, 1 << 47, -(1 << 63), (1 << 63) - 1):
             assert reader.attempt(np.array([3, wrong]), columns, 0)[:2] == (GONE, 1)
-        table = np.load(closed / "blocks.npy", mmap_mode="r+")
+        table = np.load(closed / "blocks-0.npy", mmap_mode="r+")[4:]
         frames = np.load(closed / "segments/steps-0000.npy", mmap_mode="r+")
         frames[:] = random.integers(256, size=frames.shape)
         statuses = set()

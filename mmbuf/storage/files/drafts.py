@@ -15,8 +15,9 @@ from .folder import holds_buffer, make_folder
 
 _LOCK = "mmbuf-partial.lock"
 _BUFFER_NAMES = re.compile(
-    r"(mmbuf|attributes)\.json(\.draft)?|(state|blocks|owners|updates)\.npy|segments|writer\.lock"
-    r"|(steps|frames\d+|episodes|priorities)-\d+\.npy"
+    r"(mmbuf\.json|attributes\.json|state\.npy)(\.draft)?|episodes\.sqlite(-journal)?|writer\.lock"
+    r"|(blocks|owners|updates|rewrites|(blocks|tails|written)-\d+)\.npy|segments"
+    r"|(steps|frames\d+|episodes|priorities|values\d+|versions|bytes)-\d+\.npy"
 )
 _OUR_NAMES = re.compile(
     _BUFFER_NAMES.pattern + r"|part-\d+\.h5|data|main_data\.hdf5|metadata\.json"

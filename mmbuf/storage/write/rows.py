@@ -1,6 +1,7 @@
 """Checking the rows that a caller adds, and the keys that say more about them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ def first_schema(
     """The schema of a buffer's first rows, provided that they can then be stored."""
     split_row_keys(fields, lead, alpha)
     own = {name: value for name, value in fields.items() if name not in ROW_KEYS}
-    evident = variable.evident_fields(own, fields.get("_length"), len(lead))
+    evident = partial(variable.evident_field, fields.get("_length"), len(lead))
     schema = Schema.infer(own, len(lead), roles, evident)
     checked_rows(fields, lead, schema, packing.encodings(schema), alpha)
     return schema
