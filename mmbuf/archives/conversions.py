@@ -66,12 +66,14 @@ def import_archive(
     source: PathArgument | Sequence[PathArgument],
     path: PathArgument,
     *,
-    capacity: int | None = None,
+    capacity: int | str | None = None,
     streams: int | None = None,
     alpha: float | None = None,
     frame_stack: Any = None,
     store_as: Any = None,
     compress: Any = None,
+    mutable: Any = None,
+    resize: Mapping[str, tuple[int, int]] | None = None,
     fields: Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     roles: Mapping[str, str | None] | None = None,
@@ -85,20 +87,22 @@ def import_archive(
 ) -> ReplayBuffer:
     """Read an archive, or a list of them, into a new buffer, and return it open for writing.
 
-    By default it has the settings that an mmbuf export records, or else just fits. With
+    By default it has the settings that an mmbuf export records, or else no limit of capacity. With
     `overwrite` it replaces a closed buffer at `path`, in one step, once the new one is whole.
+    Images stay as they are encoded, unless `compress` names them or is False; `resize` gives some
+    another height and width.
     """
     target = Target(
         absolute(path),
         capacity=capacity,
         streams=streams,
         alpha=alpha,
-        packing=Packing.parse(frame_stack, store_as, compress),
+        packing=Packing.parse(frame_stack, store_as, compress, mutable),
         overwrite=overwrite,
         progress=progress,
     )
     options = ReadOptions.parse(
-        fields, rename, roles, max_episode_steps, allow_external, axes, rows
+        fields, rename, roles, max_episode_steps, allow_external, axes, rows, resize
     )
     budget = _copy(source, options, target, memory)
     return open(target.path, "r+", memory=budget.total)
@@ -110,12 +114,14 @@ def convert(
     *,
     layout: str | None = None,
     part_size: int | str | None = None,
-    capacity: int | None = None,
+    capacity: int | str | None = None,
     streams: int | None = None,
     alpha: float | None = None,
     frame_stack: Any = None,
     store_as: Any = None,
     compress: Any = None,
+    mutable: Any = None,
+    resize: Mapping[str, tuple[int, int]] | None = None,
     fields: Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     roles: Mapping[str, str | None] | None = None,
@@ -143,12 +149,12 @@ def convert(
         capacity=capacity,
         streams=streams,
         alpha=alpha,
-        packing=Packing.parse(frame_stack, store_as, compress),
+        packing=Packing.parse(frame_stack, store_as, compress, mutable),
         overwrite=overwrite,
         progress=progress,
     )
     options = ReadOptions.parse(
-        fields, rename, roles, max_episode_steps, allow_external, axes, rows
+        fields, rename, roles, max_episode_steps, allow_external, axes, rows, resize
     )
     _copy(source, options, goal, memory)
 
@@ -173,11 +179,12 @@ def _copy(
     if len(origins) == 1 and not options.changes_rows and target.restores(first):
         target.restore(first, budget, work_bytes)
         return budget
-    if len(origins) == 1 and options.fields is None:
+    if len(origins) == 1 and options.fields is None and not options.resize:
         with disk_errors(first):
             target.ancestry = ancestry_of(first)
     # The target's own folder may not exist yet.
-    options = options._replace(spill_folder=next(filter(Path.is_dir, target.path.parents)))
+    spill_folder = next(filter(Path.is_dir, target.path.parents))
+    options = options._replace(spill_folder=spill_folder, compress=target.packing.compress)
     with open_sources(origins, budget, options) as opened:
         target.write(opened, origins, budget, work_bytes)
     return budget

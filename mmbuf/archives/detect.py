@@ -19,6 +19,7 @@ from .native.checkpoints.record import is_checkpoint
 from .native.export_reader import ExportSource, SnapshotSource, is_export, is_snapshot
 from .native.minari import MinariExportSource, is_minari_export
 from .native.shards import ShardsSource, is_sharded
+from .recoding import recoded_alike
 from .selection import AS_STORED, ReadOptions, field_path, selected
 from .source import MemoryPlan, Source, working_bytes
 from .streams import Merged
@@ -39,7 +40,8 @@ def open_sources(paths: Sequence[Path], budget: Budget, options: ReadOptions) ->
     """One source, or several as one. Then each needs only some of the names in `rename`."""
     with ExitStack() as stack:
         if len(paths) == 1:
-            yield stack.enter_context(closing(open_source(paths[0], budget, options)))
+            source = stack.enter_context(closing(open_source(paths[0], budget, options)))
+            yield recoded_alike([source], options)[0]
             return
         unused, remarks = set(options.rename), Remarks()
         sources = [
@@ -49,7 +51,7 @@ def open_sources(paths: Sequence[Path], budget: Budget, options: ReadOptions) ->
         remarks.give()
         if unused:
             raise SchemaError(f"unknown field {min(unused)!r}; none of the sources has it")
-        yield Merged(sources, list(map(str, paths)))
+        yield Merged(recoded_alike(sources, options), list(map(str, paths)))
 
 
 def open_source(

@@ -17,16 +17,17 @@ from ..fields import trees
 from ..fields.ends import flag_of, has_ended
 from ..fields.packing import Packing
 from ..fields.roles import END_FLAGS, FLAGS, Roles, assigned, checked_roles
-from ..fields.schema import Field, Schema
+from ..fields.schema import Leaf, Schema
 from ..fields.values import Array, Bools
-from .source import PLAIN, Accepts, Continuity, MemoryPlan, RowBatches, Source
+from .scaling import Size, checked_sizes
+from .source import PLAIN, Accepts, Continuity, MemoryPlan, RowBatches, Source, image_codecs
 
 # What the leading axes of a home-made archive count.
 AXES = ("steps", "episodes,steps", "steps,environments")
 
 
 class ReadOptions(NamedTuple):
-    """`fields` and `roles` go by the names after `rename`."""
+    """`fields`, `roles`, `resize` and `compress` go by the names after `rename`."""
 
     fields: tuple[str, ...] | None = None
     rename: Mapping[str, str] = MappingProxyType({})
@@ -35,7 +36,9 @@ class ReadOptions(NamedTuple):
     allow_external: bool = False
     axes: str | None = None  # one of `AXES`
     rows: int | None = None  # how many were filled
+    resize: Mapping[str, Size] = MappingProxyType({})
     spill_folder: Path | None = None  # for rows that cannot be read in place
+    compress: Any = None  # as it was asked of the target
 
     @classmethod
     def parse(
@@ -47,6 +50,7 @@ class ReadOptions(NamedTuple):
         allow_external: Any = False,
         axes: Any = None,
         rows: Any = None,
+        resize: Any = None,
     ) -> "ReadOptions":
         rename = {} if rename is None else rename
         if not isinstance(rename, Mapping) or not all(
@@ -65,6 +69,7 @@ class ReadOptions(NamedTuple):
             switch("allow_external", allow_external),
             axes,
             None if rows is None else whole_number("rows", rows, 1),
+            checked_sizes(resize),
         )
 
     @property
@@ -75,7 +80,9 @@ class ReadOptions(NamedTuple):
 
     @property
     def changes_rows(self) -> bool:
-        return bool(self.fields is not None or self.rename or self.roles or self.layout_hints)
+        return self.fields is not None or any(
+            (self.rename, self.roles, self.resize, self.layout_hints)
+        )
 
 
 AS_STORED = ReadOptions()
@@ -177,7 +184,7 @@ class _Rearranged(Source):
         self._source, self._has_asked_roles, before = source, bool(asked), source.schema
         roles = _kept_roles(before, template, asked) | asked
         self._numbers = [number for _, number in trees.walk(template)]
-        fields = [Field(leaf.shape, leaf.dtype) for leaf in before.leaves]
+        fields = [leaf.field for leaf in before.leaves]
         self.schema = Schema.declare(trees.fill(template, fields), roles)
 
         # `not_done` is turned over where its new name makes it an end flag.
@@ -196,18 +203,7 @@ class _Rearranged(Source):
             for path, leaf in old_leaves.items()
             if leaf.path in source.stored_names
         }
-        stacks, codes = {}, {}
-        for leaf in self.schema.leaves:
-            old = before.own(old_leaves[leaf.path]).path  # The options of next_X go by X's path.
-            # A field may have come to be a flag or the reward, which these options do not suit.
-            if (
-                old in (source.packing.frame_stack or ())
-                and leaf.name not in self.schema.step_fields
-            ):
-                stacks[leaf.path] = source.packing.frame_stack[old]
-            if old in (source.packing.store_as or ()) and leaf.name not in self.schema.flags:
-                codes[leaf.path] = source.packing.store_as[old]
-        self.packing = Packing(stacks, codes, source.packing.compress).resolved(self.schema)
+        self.packing = _kept_packing(source, self.schema, old_leaves)
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         source, stream = self._source, -1
@@ -241,6 +237,32 @@ class _Rearranged(Source):
 
     def close(self) -> None:
         self._source.close()
+
+
+def _kept_packing(source: Source, schema: Schema, old_leaves: dict[str, Leaf]) -> Packing:
+    """The options follow their fields, but for one whose new role they do not suit."""
+    before, files = source.packing.resolved(source.schema), image_codecs(source)
+    by_path = before.compress if isinstance(before.compress, dict) else {}
+    stacks, codes, codecs, mutable = {}, {}, {}, []
+    for leaf in schema.leaves:
+        old = source.schema.own(old_leaves[leaf.path]).path  # The options of next_X go by X's path.
+        own = schema.own(leaf)
+        if (old in files) != (old_leaves[own.path].path in files):
+            raise SchemaError(
+                f"{leaf.path!r} cannot succeed {own.path!r} while only one of them is kept as "
+                "files; first convert with a compress that treats both alike"
+            )
+        if old in before.frame_stack and leaf.name not in schema.step_fields:
+            stacks[leaf.path] = before.frame_stack[old]
+        if leaf.name in schema.flags:
+            continue
+        if old in before.store_as:
+            codes[leaf.path] = before.store_as[old]
+        if old in by_path and own == leaf:
+            codecs[leaf.path] = by_path[old]
+        if old in (before.mutable or ()) and own == leaf and leaf.name not in schema.pairs:
+            mutable.append(leaf.path)
+    return Packing(stacks, codes, codecs if by_path else before.compress, mutable).resolved(schema)
 
 
 def _episode_roles(schema: Schema, names: list[str]) -> set[tuple[str, frozenset[str]]]:

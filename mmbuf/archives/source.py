@@ -16,9 +16,10 @@ import numpy as np
 
 from ..arguments import format_size
 from ..errors import DiskError
+from ..fields import images
 from ..fields.encodings import FieldEncoding
 from ..fields.packing import Packing
-from ..fields.schema import Schema
+from ..fields.schema import Leaf, Schema
 from ..fields.values import Array, Bools, Int64s
 from ..fields.variable import column
 from ..storage.budget import Budget, dataset_bytes
@@ -62,6 +63,9 @@ class RowBatch(NamedTuple):
         arrays = [array[start:stop] for array in self.arrays]
         others: list[Any] = [None if each is None else each[start:stop] for each in self[2:]]
         return RowBatch(self.stream, arrays, *others)
+
+    def pieces(self, most_rows: int) -> Iterator["RowBatch"]:
+        return (self.slice(at, at + most_rows) for at in range(0, len(self.first), most_rows))
 
     def starting_episode(self) -> "RowBatch":
         """For rows that are put after others which they did not follow."""
@@ -149,6 +153,18 @@ class Source(ABC):
         """For a source that is made of another: start from all that the other says of itself."""
         for name in inspect.get_annotations(Source):
             setattr(self, name, getattr(other, name))
+
+
+def image_codecs(source: Source) -> dict[str, str]:
+    """Of each leaf that comes as files, by its path."""
+    encodings = source.packing.encodings(source.schema)
+    return {each.leaf.path: str(each.codec) for each in encodings if each.codec in images.CODECS}
+
+
+def with_twin(schema: Schema, leaf: Leaf) -> list[int]:
+    """The number of a leaf, and that of the successor that shares its storage, if any does."""
+    twins = [schema.twin_path(leaf.path)] if leaf.name in schema.pairs else []
+    return [schema.numbers[path] for path in (leaf.path, *twins)]
 
 
 def require_disk(folder: Path, size: int, what: object, remedy: str = "") -> None:

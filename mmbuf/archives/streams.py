@@ -5,12 +5,10 @@ Whoever opened the inner sources closes them.
 
 import array
 import heapq
-import itertools
 import json
-import math
-import tempfile
+import sys
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -18,9 +16,12 @@ import numpy as np
 
 from ..errors import SchemaError, warn
 from ..fields import dtypes, trees
+from ..fields.packing import Packing
 from ..fields.roles import Roles
-from ..fields.schema import Field, Schema
+from ..fields.schema import Field, Leaf, Schema
 from ..fields.values import Array, fit
+from ..fields.variable import column
+from .reordering import Placed, sorted_on_disk
 from .source import (
     PLAIN,
     Accepts,
@@ -29,15 +30,12 @@ from .source import (
     RowBatch,
     RowBatches,
     Source,
+    image_codecs,
     reported,
-    require_disk,
-    spans,
 )
 
 # Where there may be more episodes than this, short ones that are adjacent are dealt together.
 _MOST_DEALT = 50_000
-
-Placed = Generator[tuple[RowBatch, int], None, None]  # each batch, and its offset in its stream
 
 
 class Merged(Source):
@@ -55,19 +53,23 @@ class Merged(Source):
         self._is_joined = len(self.lengths) == len(sources)
         if self._is_joined:
             self.lengths, self.merged_from = [sum(self.lengths)], [0]
-        # One source's `store_as` must not narrow another's values.
-        wanted = sources[0].packing, self.schema.tree
-        if all((each.packing, each.schema.tree) == wanted for each in sources):
-            self.packing = sources[0].packing
+        self.packing = _common_packing(sources, self.schema)
+        for source, name in zip(sources, names, strict=True):
+            if apart := image_codecs(source).keys() ^ image_codecs(self).keys():
+                raise SchemaError(
+                    f"{min(apart)!r} is a successor in only some of the sources, and is stored "
+                    f"otherwise in {name}; decode the images with compress=False"
+                )
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
-        streams_before, has_rows = 0, False
+        streams_before, has_rows, encodings = 0, False, self.packing.encodings(self.schema)
         for source in self._sources:
             is_seam = self._is_joined and has_rows
-            is_alike = (source.packing, source.schema.pairs) == (self.packing, self.schema.pairs)
+            is_alike = _storage(source) == _storage(self)
             passed = accepts._replace(indexed=accepts.indexed and is_alike)
+            most_rows = sys.maxsize if is_alike else plan.batch_rows(self.schema, encodings)
             with closing(source.batches(plan, passed)) as batches:
-                for batch in batches:
+                for batch in (piece for each in batches for piece in each.pieces(most_rows)):
                     batch = self._conformed(batch, source.schema, streams_before)
                     yield batch.starting_episode() if is_seam else batch
                     is_seam, has_rows = False, True
@@ -78,16 +80,40 @@ class Merged(Source):
         arrays = []
         for leaf in self.schema.leaves:
             number = schema.numbers[leaf.path]
-            rows, is_exact = batch.arrays[number], schema.leaves[number].dtype == leaf.dtype
-            arrays.append(rows if is_exact else fit(rows, leaf.dtype, leaf.path))
+            rows, is_exact = batch.arrays[number], schema.leaves[number].field == leaf.field
+            arrays.append(rows if is_exact else _widened(rows, leaf))
         if self.alpha is not None and batch.priorities is None:
             batch = batch._replace(priorities=np.ones(len(batch.first), np.float32))
         return batch._replace(stream=streams_before + batch.stream, arrays=arrays)
 
 
+def _storage(source: Source) -> Any:
+    return source.packing, source.schema.pairs, source.schema.tree
+
+
+def _widened(rows: Array, leaf: Leaf) -> Array:
+    if leaf.variable is None:
+        return fit(rows, leaf.dtype, leaf.path)
+    if leaf.variable.is_text:
+        return column(rows.tolist())
+    return column([fit(row, leaf.variable.dtype, leaf.path) for row in rows])
+
+
+def _common_packing(sources: Sequence[Source], schema: Schema) -> Packing:
+    """One source's `store_as` must not narrow another's values."""
+    first = sources[0]
+    if all((each.packing, each.schema.tree) == (first.packing, schema.tree) for each in sources):
+        return first.packing
+    mutable = {path for source in sources for path in source.packing.mutable or ()}
+    codecs, paired = image_codecs(first), {*schema.pairs, *schema.pairs.values()}
+    free = [leaf for leaf in schema.leaves if not (leaf.variable or leaf.name in paired)]
+    mutable &= {leaf.path for leaf in free} - codecs.keys()
+    return Packing(compress=codecs, mutable=mutable).resolved(schema)
+
+
 def _common_tree(sources: Sequence[Source], names: Sequence[str]) -> Any:
     first = sources[0].schema
-    fields = {leaf.path: Field(leaf.shape, leaf.dtype) for leaf in first.leaves}
+    fields = {leaf.path: leaf.field for leaf in first.leaves}
     for source, name in zip(sources, names, strict=True):
         if apart := sorted(set(fields) ^ set(source.schema.numbers)):
             raise SchemaError(
@@ -96,11 +122,13 @@ def _common_tree(sources: Sequence[Source], names: Sequence[str]) -> Any:
             )
         for leaf in source.schema.leaves:
             known = fields[leaf.path]
-            found = Field(leaf.shape, leaf.dtype)
+            found = leaf.field
             if (both := common_field(known, found)) is None:
+                is_images = known.dtype == found.dtype == np.uint8 and len(found.shape) > 1
+                scale = "; images can be given one size with resize (--resize)" * is_images
                 raise SchemaError(
                     f"field {leaf.path!r} is {known} in {names[0]}, and {found} in {name}"
-                    f"{remedy(known, found)}"
+                    f"{remedy(known, found)}{scale}"
                 )
             fields[leaf.path] = both
     return trees.transform(first.tree, lambda keys, _: fields[trees.path_of(keys)])
@@ -109,9 +137,12 @@ def _common_tree(sources: Sequence[Source], names: Sequence[str]) -> Any:
 def common_field(first: Field, second: Field) -> Field | None:
     """One that holds the rows of both, with their meaning."""
     dtype = dtypes.common(first.dtype, second.dtype)
-    if dtype is None or first.shape != second.shape or mixes_scales(first, second):
+    shapes = {first.shape, second.shape}
+    if any(None in shape for shape in shapes) and () not in shapes:
+        shapes = {(None, *shape[1:]) for shape in shapes}
+    if dtype is None or len(shapes) > 1 or mixes_scales(first, second):
         return None
-    return Field(first.shape, dtype)
+    return Field(shapes.pop(), dtypes.TEXT if first.is_text or second.is_text else dtype)
 
 
 def mixes_scales(*fields: Field | None) -> bool:
@@ -216,7 +247,7 @@ class Dealt(Source):
             if comes_in_order:
                 yield from (batch for batch, _ in placed)
             else:
-                yield from _sorted_on_disk(placed, self, plan)
+                yield from sorted_on_disk(placed, self, plan)
 
     def _placed(self, plan: MemoryPlan) -> Placed:
         row, piece = 0, 0
@@ -280,37 +311,4 @@ def by_stream(interleaved: RowBatches, source: Source, plan: MemoryPlan) -> RowB
             done[batch.stream] += len(batch.first)
 
     with closing(interleaved):
-        yield from _sorted_on_disk(placed(), source, plan)
-
-
-def _sorted_on_disk(placed: Placed, source: Source, plan: MemoryPlan) -> RowBatches:
-    """The batches of `source`, from pieces in any order, through a temporary file of columns.
-
-    It is not mapped, since mapped pages count against the budget.
-    """
-    fields = [Field(leaf.shape, leaf.dtype) for leaf in source.schema.leaves]
-    fields += [Field((), np.dtype(bool))] * 2
-    if source.alpha is not None:
-        fields.append(Field((), np.dtype(np.float32)))
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in fields]
-    starts = [0, *itertools.accumulate(source.lengths)]
-    bases = [0, *itertools.accumulate(size * starts[-1] for size in sizes)]
-    require_disk(plan.spill_folder, bases[-1], "the temporary file for reordering rows")
-    with tempfile.TemporaryFile(dir=plan.spill_folder) as file:
-        for batch, offset in placed:
-            row = starts[batch.stream] + offset
-            columns = [*batch.arrays, batch.first, batch.has_next, batch.priorities]
-            for column, base, size in zip(columns, bases, sizes, strict=False):
-                file.seek(base + row * size)
-                file.write(np.asarray(column).tobytes())
-        row, leaves = 0, len(source.schema.leaves)
-        for stream, length in enumerate(source.lengths):
-            for count in spans(length, plan.batch_rows(source.schema)):
-                arrays = []
-                for (shape, dtype), base, size in zip(fields, bases, sizes, strict=False):
-                    file.seek(base + row * size)
-                    data = bytearray(count * size)
-                    file.readinto(data)
-                    arrays.append(np.ndarray((count, *shape), dtype, data))
-                row += count
-                yield RowBatch(stream, arrays[:leaves], *arrays[leaves:])
+        yield from sorted_on_disk(placed(), source, plan)

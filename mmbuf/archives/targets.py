@@ -7,17 +7,20 @@ from pathlib import Path
 
 from ..arguments import counted, parse_size, real_number, switch, whole_number
 from ..errors import ArgumentError, disk_errors, warn
+from ..fields import images
 from ..fields.packing import Packing
 from ..storage.budget import Budget
 from ..storage.files.drafts import drafted
 from ..storage.files.folder import require_lasting
-from ..storage.format.manifest import Manifest
+from ..storage.format.layout import UNLIMITED
+from ..storage.format.manifest import Manifest, checked_capacity
 from .native.buffers import write_buffer
 from .native.checkpoints.reader import Checkpoint
 from .native.checkpoints.record import is_checkpoint
 from .native.export_writer import Contents, write_export
 from .native.layouts import FILE_LAYOUTS
 from .native.minari import write_minari
+from .recoding import packing_over
 from .source import Accepts, MemoryPlan, Progress, RowBatch, Source, reported, require_disk
 from .streams import Dealt, Newest
 
@@ -33,7 +36,7 @@ class Target:
     _: KW_ONLY
     layout: str | None = None
     part_size: int | str | None = None
-    capacity: int | None = None
+    capacity: int | str | None = None
     streams: int | None = None
     alpha: float | None = None  # False drops the priorities.
     packing: Packing = field(default_factory=Packing)
@@ -46,10 +49,11 @@ class Target:
         layout, self.overwrite = self.layout, switch("overwrite", self.overwrite)
         if layout is not None and layout not in LAYOUTS:
             raise ArgumentError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
-        if layout not in (None, "compact") and any(self.packing):
+        is_packed = any(self.packing[:2]) or not self.packing.codecs <= set(images.CODECS)
+        if layout not in (None, "compact") and is_packed:
             raise ArgumentError(
                 "frame_stack, store_as and compress need a buffer as the target, or the compact "
-                "layout"
+                "layout; the others take only jpeg and png"
             )
         self._drops_priorities = self.alpha is False
         self.alpha = None if self._drops_priorities else self.alpha
@@ -60,8 +64,7 @@ class Target:
         self._part_bytes = (
             None if self.part_size is None else parse_size("part_size", self.part_size)
         )
-        if self.capacity is not None:
-            self.capacity = whole_number("capacity", self.capacity, 1)
+        self._capacity = None if self.capacity is None else checked_capacity(self.capacity)
         if self.streams is not None:
             self.streams = whole_number("streams", self.streams, 1)
         if self.alpha is not None:
@@ -71,9 +74,9 @@ class Target:
         self, source: Source, origins: Sequence[Path], budget: Budget, work_bytes: int
     ) -> None:
         streams = self.streams or len(source.lengths)
-        packing = self.packing.over(source.packing).resolved(source.schema)
-        asked = Manifest(self.capacity or streams, streams)  # which checks the two
-        most_rows = asked.stream_rows if self.capacity else None
+        packing = packing_over(self.packing, source.packing, source.schema)
+        asked = Manifest(self._capacity or streams, streams)  # which checks the two
+        most_rows = asked.stream_rows if self._capacity else None
         with disk_errors(self.path):
             self._require_apart(origins)
             with drafted(self.path, self.overwrite) as path:
@@ -100,7 +103,10 @@ class Target:
             return False
         with disk_errors(origin), closing(Checkpoint(origin)) as saved:
             has_streams = self.streams in (None, saved.record.settings.streams)
-            return has_streams and saved.suits(self.capacity, self.alpha, self.packing)
+            packing, schema = self.packing, saved.record.schema
+            if schema is not None:
+                packing = packing_over(packing, saved.record.settings.packing, schema)
+            return has_streams and saved.suits(self._capacity, self.alpha, packing)
 
     def restore(self, checkpoint: Path, budget: Budget, work_bytes: int) -> None:
         with (
@@ -109,7 +115,7 @@ class Target:
             drafted(self.path, self.overwrite) as path,
         ):
             plan = MemoryPlan.within(work_bytes, saved.record.schema, path.parent)
-            saved.restore(path, budget, plan, self.progress, self.capacity)
+            saved.restore(path, budget, plan, self.progress, self._capacity)
 
     def _require_apart(self, origins: Sequence[Path]) -> None:
         if self.path.exists() and any(map(self.path.samefile, origins)):
@@ -153,9 +159,11 @@ class Target:
         return Newest(source, most_rows)
 
     def _contents(self, source: Source, packing: Packing, is_whole: bool) -> Contents:
-        capacity = self.capacity
-        if capacity is None and (source.capacity or self.layout is None):
-            capacity = max(source.capacity or 0, len(source.lengths) * max(1, *source.lengths))
+        capacity = self._capacity
+        if capacity is None and source.capacity:
+            capacity = max(source.capacity, len(source.lengths) * max(1, *source.lengths))
+        elif capacity is None and self.layout is None:
+            capacity = UNLIMITED
         alpha = source.alpha if self.alpha is None else self.alpha
         return Contents(
             source.schema,

@@ -103,3 +103,137 @@ def test_plain_h5py_reads_the_files_and_the_attributes(tmp_path, layout, group):
     assert len(lines) == 4
     labels = {"seed": 3, "tags": ["a", None]}
     assert json.loads(lines[2]) == {"start": 15, "stop": 20, "attributes": labels}
+
+
+def labels_by_action(path):
+    """Each row's seed, or None."""
+    found = {}
+    with mmbuf.open(path) as buffer:
+        episodes = buffer.episodes()
+        for stream, start, length, tags, seed in zip(
+            *(episodes[name] for name in ("_stream", "_start", "_length", "tags", "seed")),
+            strict=True,
+        ):
+            actions = buffer.take(np.arange(start, start + length), stream=stream)["action"]
+            found |= dict.fromkeys(actions.tolist(), seed if tags else None)
+    return found
+
+
+def expected_labels(rows):
+    return {row: None if row // 5 % 3 == 2 else row // 5 for row in rows}
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"), [({"streams": 3}, range(23)), ({"capacity": 7}, range(16, 23))]
+)
+def test_rows_keep_their_values_and_attributes_when_dealt_or_cut(tmp_path, options, rows):
+    mmbuf.convert(record(tmp_path / "a"), tmp_path / "a.h5", layout="compact", **options)
+    mmbuf.convert(tmp_path / "a.h5", tmp_path / "b")
+    assert labels_by_action(tmp_path / "b") == expected_labels(rows)
+    [whole], _ = contents(tmp_path / "a")
+    for dealt in contents(tmp_path / "b")[0]:
+        at = dealt["action"]
+        for name in ("cam", "words"):
+            assert np.array_equal(dealt["next_obs"][name], whole["next_obs"][name][at])
+        assert np.array_equal(dealt["points"], whole["points"][at])
+
+
+def test_options_follow_their_fields(tmp_path):
+    options = {"rename": {"obs/cam": "eye", "latent": "z"}, "fields": ["eye", "next_eye", "z"]}
+    mmbuf.convert(record(tmp_path / "a"), tmp_path / "b", **options)
+    assert settings(tmp_path / "b") == ({"eye": "jpeg"}, ["z"])
+    assert files_in(tmp_path / "b", "eye")[0] == observation(0)["cam"]
+
+
+def settings(folder):
+    manifest = json.loads((folder / "mmbuf.json").read_text())
+    return manifest["compress"], manifest["mutable"]
+
+
+def files_in(source, name):
+    mmbuf.convert(source, path := source.with_name("files.h5"), overwrite=True)
+    with h5py.File(path) as file:
+        return [file[name]["values"][slice(*span)].tobytes() for span in file[name]["spans"]]
+
+
+def test_compress_changes_only_what_it_names(tmp_path):
+    source, target = record(tmp_path / "a", rows=6), tmp_path / "b"
+
+    def converted(compress, **options):
+        mmbuf.convert(source, target, compress=compress, overwrite=True, **options)
+        np.testing.assert_equal(contents(target), contents(source))
+        return settings(target)
+
+    assert converted(False) == (False, ["latent"])
+    assert converted({"obs/cam": "png"}, mutable=["reward"]) == ({"obs/cam": "png"}, ["reward"])
+    assert files_in(target, "observations/cam")[0] == observation(0)["cam"]
+    assert converted({"obs/arm": "lz4"})[0] == {"obs/cam": "jpeg", "obs/arm": "lz4"}
+    assert converted("lz4")[0].items() >= {"obs/cam": "jpeg", "obs/arm": "lz4"}.items()
+
+
+def save_frames(path, shape, dtype="uint8", **others):
+    frames = np.stack([frame(number, shape) for number in range(4)]).astype(dtype)
+    np.savez(path, obs=frames[:-1], next_obs=frames[1:], action=[0, 1, 2], **others)
+    return frames
+
+
+def test_a_flat_export_encodes_arrays(tmp_path):
+    frames = save_frames(tmp_path / "a.npz", (3, 8, 10))
+    mmbuf.convert(tmp_path / "a.npz", tmp_path / "a.h5", compress={"obs": "png"})
+    assert files_in(tmp_path / "a.h5", "next_observations")[2].startswith(b"\x89PNG")
+    with mmbuf.import_archive(tmp_path / "a.h5", tmp_path / "b") as copy:
+        assert np.array_equal(copy.read()["next_obs"], frames[1:])
+        assert copy.capacity == "unlimited"
+    with pytest.raises(mmbuf.errors.ArgumentError, match="take only jpeg and png"):
+        mmbuf.convert(tmp_path / "a.npz", tmp_path / "b.h5", compress={"obs": "lz4"})
+
+
+def test_a_merge_loses_nothing_of_sources_that_are_stored_otherwise(tmp_path):
+    file, pixels = file_of(frame(0)), frame(1)
+    cam = {"cam": OBS["cam"], "z": "float32"}
+    schema = cam | {"task": str, "tokens": ((None,), "int16")}
+    with mmbuf.ReplayBuffer(tmp_path / "a", 5, schema=schema, compress={"cam": "jpeg"}) as first:
+        first.add(cam=file, z=0, task="a long task", tokens=[1], _attributes={"by": "a"})
+        decoded = first.read()["cam"][0]
+    schema = cam | {"task": "U2", "tokens": ((2,), "int32")}
+    with mmbuf.ReplayBuffer(tmp_path / "b", 5, schema=schema, mutable=["z"]) as second:
+        second.add(cam=pixels, z=1, task="go", tokens=[2, 10**6], _attributes={"by": "b"})
+    sources = [tmp_path / "a", tmp_path / "b"]
+    with mmbuf.import_archive(sources, tmp_path / "c") as merged:
+        rows = merged.read()
+        assert merged.episodes()["by"].tolist() == ["a", "b"]
+    assert np.array_equal(rows["cam"], [decoded, pixels])
+    assert rows["task"].tolist() == ["a long task", "go"]
+    assert rows["tokens"].tolist() == [[1, 0], [2, 10**6]]
+    assert settings(tmp_path / "c") == ({"cam": "png"}, ["z"])
+    mmbuf.convert(sources, tmp_path / "d", compress={"cam": "jpeg"})
+    kept, encoded = files_in(tmp_path / "d", "cam")
+    assert (kept, encoded[:2]) == (file, b"\xff\xd8")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "axis"),
+    [((8, 12), "uint16", 0), ((8, 12, 4), "uint8", 0), ((4, 8, 12), "float32", 1)],
+)
+def test_resize_scales_each_channel(tmp_path, shape, dtype, axis):
+    frames = save_frames(tmp_path / "a.npz", shape, dtype)
+    with mmbuf.import_archive(tmp_path / "a.npz", tmp_path / "b", resize={"obs": (4, 3)}) as copy:
+        found = np.moveaxis(copy.read()["next_obs"][2], (axis, axis + 1), (0, 1))
+    plane = np.moveaxis(frames[3], (axis, axis + 1), (0, 1)).reshape(8, 12, -1)[..., 0]
+    expected = Image.fromarray(plane.astype("float32")).resize((3, 4), Image.BILINEAR)
+    np.testing.assert_allclose(found.reshape(4, 3, -1)[..., 0], expected, atol=1)
+
+
+def test_resize_encodes_files_again_and_refuses_what_is_no_image(tmp_path):
+    source = record(tmp_path / "a", rows=6)
+    mmbuf.convert(source, tmp_path / "b", resize={"obs/cam": (12, 8)})
+    with Image.open(io.BytesIO(files_in(tmp_path / "b", "next_observations/cam")[5])) as image:
+        assert (image.format, image.height, image.width) == ("JPEG", 12, 8)
+    for resize, why in [
+        ({"obs": (2, 2)}, "cannot scale 'obs/words'"),
+        ({"eye": (2, 2)}, "unknown field 'eye'"),
+        ({"obs/cam": "2x2"}, "resize must be a dict"),
+        ({"obs/cam": (0, 2)}, "a height in resize"),
+    ]:
+        with pytest.raises(mmbuf.errors.Error, match=why):
+            mmbuf.convert(source, tmp_path / "c", resize=resize)

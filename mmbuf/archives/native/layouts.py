@@ -13,7 +13,7 @@ from ...fields.packing import Packing
 from ...fields.schema import Leaf, Schema
 from ...fields.values import Array
 from ..containers.hdf5_reader import RowReader
-from ..source import Indexed, RowBatch
+from ..source import Indexed, RowBatch, with_twin
 from .variable_leaves import Shapes, VariableLeaf, variable_leaves
 
 _D4RL_NAMES = {
@@ -123,12 +123,10 @@ class CompactLayout:
         self.derived: list[str] = []
         self.variable = variable_leaves(schema, self._encodings, self.names)
         self._whole = {n: each for n, each in enumerate(self._encodings) if not each.is_variable}
-        for number, encoding in self._whole.items():
+        for encoding in self._whole.values():
             leaf, is_paired = encoding.leaf, encoding.leaf.name in schema.pairs
             if leaf.nbytes and (is_paired or encoding.depth > 1) and schema.own(leaf) == leaf:
-                numbers = [number]
-                if is_paired:
-                    numbers.append(schema.numbers[schema.twin_path(leaf.path)])
+                numbers = with_twin(schema, leaf)
                 self._framed.append(
                     _FramedLeaf(numbers, [self._encodings[each] for each in numbers])
                 )

@@ -14,6 +14,7 @@ from ...fields.encodings import FieldEncoding
 from ...fields.schema import MAX_ROW_BYTES, Schema
 from ...fields.values import Array, Int64s
 from ..containers.hdf5_reader import RowReader
+from ..source import with_twin
 
 Shapes = dict[str, tuple[tuple[int, ...], DType]]
 _SPAN = (2,), np.dtype("<i8")
@@ -87,10 +88,7 @@ def variable_leaves(
     found = []
     for encoding in encodings:
         if encoding.is_variable and schema.own(leaf := encoding.leaf) == leaf:
-            paths = [
-                leaf.path,
-                *([schema.twin_path(leaf.path)] if leaf.name in schema.pairs else []),
-            ]
-            numbers = [schema.numbers[path] for path in paths]
-            found.append(VariableLeaf(numbers, encoding, [names[path] for path in paths]))
+            numbers = with_twin(schema, leaf)
+            groups = [names[schema.leaves[number].path] for number in numbers]
+            found.append(VariableLeaf(numbers, encoding, groups))
     return found
