@@ -54,6 +54,7 @@ from .tails import Tails
 JOURNAL_NAME, REWRITES_NAME = "updates.npy", "rewrites.npy"
 _CHUNK_BYTES, _CHUNK_ROWS = 256 * 1024, 4096  # of the mutable values that are rewritten at a time
 _SCRATCH_BYTES = 256 * 1024  # small enough to stay in the processor's cache
+_DRAINED_BYTES = 96 * 1024  # in one call
 _CODECS = {"lz4": LZ4, "zstd": ZSTD}
 
 
@@ -166,10 +167,11 @@ class LogFiles:
         self.table.remove_others()
         Tails.remove_others(self.folder, self.layout)
 
-    def drain(self, streams: Int64s) -> None:
+    def drain(self, streams: Int64s, only_full: bool = False) -> None:
         """Write out what waits in these streams' tails. Hold `BLOCKS`, or else their claims."""
         if size := max(log.tail_records * log.record_bytes for log in self.layout.logs):
-            self.run(tail_kernels.drain, streams, np.empty(size, np.uint8))
+            room = np.empty(max(size, _DRAINED_BYTES), np.uint8), np.empty_like(streams)
+            self.run(tail_kernels.drain, streams, only_full, *room)
 
     def run(
         self, kernel: Callable[..., int], *arguments: Any, view: StoreView | None = None

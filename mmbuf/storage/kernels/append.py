@@ -148,6 +148,20 @@ def append(
     return OK, runs
 
 
+@kernel
+def expect_rows(cursors: Int64s, streams: Int64s, row_records: Int64s, short: Int64s) -> int:
+    """List in `short` those streams that may lack room for one more row, with their WANTED."""
+    count = 0
+    for stream in streams:
+        own, is_short = cursors[stream], False
+        for number in range(len(row_records)):
+            own[number, WANTED] = own[number, HEAD] + row_records[number]
+            is_short |= own[number, WANTED] > own[number, RESERVED]
+        short[count] = stream
+        count += is_short
+    return count
+
+
 @helper
 def _keep_episodes(view: StoreView, writer: WriteState, first_row: int, rows: int) -> None:
     """Have another try find the same starts, although their flags were made ready to store."""

@@ -1,6 +1,7 @@
 """Making a writer's rows durable and freeing its evicted ones, on request and in the background."""
 
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -13,6 +14,7 @@ from ...fields.values import Int64s
 from ..blocks import Blocks
 from ..files.locks import Locks
 from ..files.logs import LogFiles
+from ..format.layout import MANY_STREAMS
 from ..kernels.tables import (
     COMMITTED,
     DURABLE,
@@ -42,6 +44,10 @@ class Flusher:
         self._reader = Reader(files)
         self.lock = threading.RLock()
         self._flushes = 0
+        layout, most = files.layout, max(log.tail_records for log in files.layout.logs)
+        self._tail_rows = (
+            most if layout.streams >= MANY_STREAMS and 8 * most <= layout.stream_rows else 0
+        )
         self._is_stopping = False
         # Not an `Event`, whose `set` keeps a lock if Ctrl-C lands in it.
         self._wanted: SimpleQueue[None] = SimpleQueue()
@@ -71,15 +77,20 @@ class Flusher:
         done = self._flushes
         with self.lock:
             if self._flushes == done:
-                self.flush()
+                self.flush(hurried=True)
 
     def flush(
-        self, everything: bool = False, patient: bool = False, least: Int64s | None = None
+        self,
+        everything: bool = False,
+        patient: bool = False,
+        least: Int64s | None = None,
+        hurried: bool = False,
     ) -> None:
         """With `everything`, other handles' rows and all priorities become durable too.
 
         Under a lease nothing is freed, unless `patient` says to wait for it to end. `least`
-        has a serial number for every stream, short of its end, before which all rows go.
+        has a serial number for every stream, short of its end, before which all rows go. One that
+        is `hurried` is only to make room, and leaves the rows in many streams' tails for later.
         """
         with self.lock:
             try:
@@ -96,6 +107,8 @@ class Flusher:
             if least is not None:
                 oldest = np.maximum(oldest, least[streams])
             moved = oldest > self._blocks.tails[streams, STEP_LOG]
+            lag = self._tail_rows * hurried
+            ends = np.maximum(ends - lag, counters[streams, DURABLE])
             is_dirty = (counters[streams, DURABLE] != ends).any()
             if not (everything or is_dirty or moved.any()):
                 return
@@ -103,7 +116,7 @@ class Flusher:
             if everything:
                 files.refresh()
                 self._blocks.drain_all()
-            elif is_dirty:
+            elif is_dirty and not lag:
                 files.drain(streams)
             if everything or is_dirty:
                 files.sync()
@@ -120,11 +133,14 @@ class Flusher:
             self._flushes += 1
 
     def _run(self) -> None:
+        due = time.monotonic() + PERIOD_SECONDS
         while True:
             with suppress(Empty):
-                self._wanted.get(timeout=PERIOD_SECONDS)
+                self._wanted.get(timeout=max(0, due - time.monotonic()))
+            if is_due := time.monotonic() >= due:
+                due = time.monotonic() + PERIOD_SECONDS
             # The writer meets the same fault when it must flush.
             with self.lock, suppress(Error, OSError):
                 if self._is_stopping:
                     return
-                self.flush()
+                self.flush(hurried=not is_due)

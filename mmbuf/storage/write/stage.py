@@ -31,6 +31,7 @@ from .rows import ROW_KEYS, encoded, split_row_keys
 
 # Each filling costs Python 100 µs, yet the stage should stay in the processor's cache.
 _STAGE_BYTES = 1 << 20
+_MOST_STAGE_BYTES = 1 << 21  # to hold a row of each stream, and so reserve for all at once
 _WATCHED_ROWS = 64, 1024  # the least to judge by, and the most to look at
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -40,9 +41,9 @@ class Stage:
 
     def __init__(self, layout: Layout, alpha: float | None) -> None:
         self._layout, self._schema, self._alpha = layout, layout.schema, alpha
-        self.rows = max(
-            1, min(_STAGE_BYTES // layout.row_bytes, layout.streams * layout.waiting_rows, 1 << 14)
-        )
+        fitting = _STAGE_BYTES // layout.row_bytes
+        in_step = min(layout.streams, _MOST_STAGE_BYTES // layout.row_bytes)
+        self.rows = max(1, min(max(min(fitting, layout.waiting_rows), in_step), 1 << 14))
         self._strides = [log.parts * log.frame_bytes for log in layout.logs]
         outgoing = [
             log.row_records * log.record_bytes if log.kind == "frames" else 0 for log in layout.logs

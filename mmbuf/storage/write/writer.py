@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..blocks import Blocks
 from ..files.episode_attributes import EpisodeAttributes, key_of
 from ..files.locks import GATE, STREAMS, UPDATES, Locks
 from ..files.state import CLAIMED
-from ..format.layout import waiting_allowance
+from ..format.layout import MANY_STREAMS, waiting_allowance
 from ..kernels.append import (
     CURSORS,
     HEAD,
@@ -25,6 +25,7 @@ from ..kernels.append import (
     WANTED,
     WriteState,
     append,
+    expect_rows,
 )
 from ..kernels.jit import bound
 from ..kernels.records import what_follows, write_from
@@ -325,6 +326,9 @@ class Writer:
             self._append(1, rows, stored)
         else:
             self._write_state.streams[:rows] = streams
+            if rows >= MANY_STREAMS:
+                with suppress(DiskError):  # The append meets the same fault.
+                    self._files.drain(self._write_state.streams[:rows], only_full=True)
             self._append(rows, 1, stored)
         return self._write_state.ids[:rows]
 
@@ -395,11 +399,8 @@ class Writer:
         streams, cursors = self._write_state.streams[run:runs], self._write_state.cursors
         if len(streams) == 1:
             return streams
-        later = cursors[streams[1:]]
-        wanted = later[..., HEAD] + self._row_records
-        is_short = (wanted > later[..., RESERVED]).any(axis=1)
-        cursors[streams[1:][is_short], :, WANTED] = wanted[is_short]
-        return np.append(streams[0], streams[1:][is_short])
+        short = streams.copy()
+        return short[: 1 + expect_rows(cursors, streams[1:], self._row_records, short[1:])]
 
     def _make_room(self, streams: Int64s) -> None:
         """Reserve up to the streams' WANTED cursors, once enough evicted rows have been freed."""
