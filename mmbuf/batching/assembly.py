@@ -38,7 +38,9 @@ class BatchPlan(NamedTuple):
 class BatchFields:
     """The fields that a call asks for, or all of them, and some `row_keys`. Not thread-safe."""
 
-    def __init__(self, layout: Layout, state: State, fields: Names | None, row_keys: Names) -> None:
+    def __init__(
+        self, layout: Layout, state: State, fields: Names | None, row_keys: Names, unpacks: bool
+    ) -> None:
         self._state, schema = state, layout.schema
         template, asked = schema.template, (*row_keys, *(fields or ()))
         if fields is not None:
@@ -52,6 +54,7 @@ class BatchFields:
         self._count = len(numbers)
         extras = {"priorities": self._priority, "flags": self._first or self._has_next}
         self.projection = Projection(layout, numbers, **extras)
+        self._unpacks = unpacks and bool(self.projection.variable)
 
         def source(number: int) -> int:
             name = schema.leaves[number].name
@@ -71,7 +74,7 @@ class BatchFields:
 
     def batch(self, ids: Int64s, arrays: list[Array]) -> Batch:
         """It takes over the stored `ids`, and turns them into those that callers see."""
-        lengths = self._unpack(arrays) if self.projection.variable else None
+        lengths = self._unpack(arrays) if self._unpacks else None
         if self._flat_names:
             batch: Batch = dict(zip(self._flat_names, arrays))  # noqa: B905 (a keyword is slower)
         else:
@@ -106,10 +109,13 @@ class _OvertakenError(Exception):
 
 
 class Assembler:
-    """Not thread-safe. Give each thread one, with a reader of its own."""
+    """Not thread-safe. Give each thread one, with a reader of its own.
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    Unless it `unpacks` them, variable leaves stay columns, with None for padding.
+    """
+
+    def __init__(self, reader: Reader, unpacks: bool = True) -> None:
+        self.reader, self._unpacks = reader, unpacks
         self._selections: dict[tuple[Names | None, Names], BatchFields] = {}
 
     def selection(self, fields: Names | None, row_keys: Names = ()) -> BatchFields:
@@ -117,7 +123,8 @@ class Assembler:
         if selection is None:
             if len(self._selections) >= _MOST_SELECTIONS:
                 self._selections.clear()
-            selection = BatchFields(self.reader.layout, self.reader.files.state, fields, row_keys)
+            layout, state = self.reader.layout, self.reader.files.state
+            selection = BatchFields(layout, state, fields, row_keys, self._unpacks)
             self._selections[fields, row_keys] = selection
         return selection
 
@@ -186,7 +193,9 @@ def blank(batch: Batch, rows: Int64s) -> None:
     if not len(rows):
         return
     for _, array in trees.walk(batch):
-        if array.size:
+        if array.dtype.hasobject:
+            array[rows] = None
+        elif array.size:
             array.reshape(len(array), -1).view(np.uint8)[rows] = 0
     batch["_id"][rows] = -1
 

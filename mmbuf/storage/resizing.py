@@ -18,6 +18,22 @@ from .files.tails import Tails
 from .format.manifest import Manifest
 
 
+def checked(before: Manifest, capacity: int | None, streams: int | None, longest: int) -> Manifest:
+    """The settings to come, for a buffer whose `longest` stream holds so many rows."""
+    after = replace(before, capacity=capacity or before.capacity, streams=streams or before.streams)
+    if after.streams < before.streams:
+        raise ArgumentError(
+            f"resize can add streams, but not remove any of the {before.streams}; clear a stream "
+            "instead, or make a copy with mmbuf.convert"
+        )
+    if capacity is None and longest > after.stream_rows:
+        raise ArgumentError(
+            f"with streams={after.streams}, each would keep only {after.stream_rows:,} rows; give "
+            f"capacity={before.stream_rows * after.streams} to keep all, or a smaller one to evict"
+        )
+    return after
+
+
 def planned(
     before: Manifest,
     capacity: int | None,
@@ -27,18 +43,8 @@ def planned(
     budget: Budget,
 ) -> Manifest | None:
     """The manifest to come, or None if nothing is to change. None as a setting keeps it."""
-    after = replace(before, capacity=capacity or before.capacity, streams=streams or before.streams)
-    if after.streams < before.streams:
-        raise ArgumentError(
-            f"resize can add streams, but not remove any of the {before.streams}; clear a stream "
-            "instead, or make a copy with mmbuf.convert"
-        )
     oldest, ends = state.bounds()
-    if capacity is None and (ends - oldest).max() > after.stream_rows:
-        raise ArgumentError(
-            f"with streams={after.streams}, each would keep only {after.stream_rows:,} rows; give "
-            f"capacity={before.stream_rows * after.streams} to keep all, or a smaller one to evict"
-        )
+    after = checked(before, capacity, streams, int((ends - oldest).max()))
     if after == before:
         return None
     if files is None:
@@ -77,6 +83,7 @@ def carry_out(
         close_files()  # Windows replaces no file that is mapped.
         system.sync_path(folder)
         system.replace(draft, folder / states.NAME)
+        system.sync_path(folder)
         state.header[TABLES] = SUPERSEDED  # for a forked child, which holds no lock
     after.write(folder)
 

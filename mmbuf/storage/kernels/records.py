@@ -221,6 +221,8 @@ def read(segments: Any, log: Any, stream: int, number: int, count: int, target: 
             fence()
             if written_count(log, stream) != written:  # Newer records may have taken their room.
                 continue
+            if number > written | (log.tail_records - 1):  # A power loss has left the count behind.
+                return CORRUPT
         else:
             run = min(run, written - number)
             if place + run <= log.mapped_records:

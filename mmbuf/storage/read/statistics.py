@@ -1,12 +1,13 @@
 """The episodes that a buffer holds: as a table, and in summary."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ...fields.values import Array, Floats, Int64s, summed
-from ..files.episode_attributes import EpisodeAttributes, key_of
+from ..files.episode_attributes import EpisodeAttributes, Values, key_of
 from ..format.ids import ALL_STREAMS, Ranges, ids_at
 from ..kernels.tables import TERMINAL
 from . import episodes
@@ -38,20 +39,26 @@ def episode_table(reader: Reader | None, stream: int) -> dict[str, Array] | None
         parts.append([*where, span.lengths, returns, span.is_complete, last[0] & TERMINAL != 0])
     table = dict(zip(_COLUMNS, map(np.concatenate, zip(*parts, strict=True)), strict=True))
     stored = EpisodeAttributes(reader.files.folder)
-    table |= _attribute_columns(stored, table["_episode"])
+    table |= attribute_columns(attributes_by_row(stored, table["_episode"]), len(table["_episode"]))
     is_whole = table["_length"].sum() == (held.ends - held.oldest).sum()
     if not is_whole and reader.files.state.reclaimed_past(held.streams, held.oldest):
         return None
     return table | {"_episode": stored.public(table["_episode"])}
 
 
-def _attribute_columns(stored: EpisodeAttributes, keys: Int64s) -> dict[str, Array]:
-    columns: dict[str, dict[int, Any]] = {}
+def attributes_by_row(stored: EpisodeAttributes, keys: Int64s) -> Iterator[tuple[int, Values]]:
+    """Those of the episodes with these ascending keys, each with its place among them."""
     for key, values in stored.items(int(keys[0]), int(keys[-1]) + 1) if len(keys) else ():
         if keys[row := int(keys.searchsorted(key))] == key:
-            for name, value in values.items():
-                columns.setdefault(name, {})[row] = value
-    return {name: _column(values, len(keys)) for name, values in columns.items()}
+            yield row, values
+
+
+def attribute_columns(by_row: Iterable[tuple[int, Values]], rows: int) -> dict[str, Array]:
+    columns: dict[str, dict[int, Any]] = {}
+    for row, values in by_row:
+        for name, value in values.items():
+            columns.setdefault(name, {})[row] = value
+    return {name: _column(values, rows) for name, values in columns.items()}
 
 
 def _column(values: dict[int, Any], rows: int) -> Array:
