@@ -207,6 +207,15 @@ def fitting(sizes: Array, plan: MemoryPlan) -> Iterator[slice]:
         start = stop
 
 
+def fitting_counts(
+    counts: Iterable[int], looks: Sequence[Callable[[int], Int64s]], plan: MemoryPlan
+) -> Iterator[int]:
+    """Split counts of rows further. Each of `looks` gives the sizes of a leaf's next values."""
+    for count in counts:
+        sizes = sum((look(count) for look in looks), np.zeros(count, np.int64))
+        yield from (rows.stop - rows.start for rows in fitting(sizes, plan))
+
+
 def reported(
     batches: Iterable[RowBatch], total: int, progress: Progress | None
 ) -> Iterator[RowBatch]:

@@ -20,7 +20,8 @@ from .native.checkpoints.record import is_checkpoint
 from .native.export_writer import Contents, write_export
 from .native.layouts import FILE_LAYOUTS
 from .native.minari import write_minari
-from .recoding import packing_over
+from .native.minari_layout import minari_codecs
+from .recoding import packing_over, recoded
 from .source import Accepts, MemoryPlan, Progress, RowBatch, Source, reported, require_disk
 from .streams import Dealt, Newest
 
@@ -74,6 +75,8 @@ class Target:
         self, source: Source, origins: Sequence[Path], budget: Budget, work_bytes: int
     ) -> None:
         streams = self.streams or len(source.lengths)
+        if self.layout == "minari":
+            source = self._for_minari(source)
         packing = packing_over(self.packing, source.packing, source.schema)
         asked = Manifest(self._capacity or streams, streams)  # which checks the two
         most_rows = asked.stream_rows if self._capacity else None
@@ -116,6 +119,17 @@ class Target:
         ):
             plan = MemoryPlan.within(work_bytes, saved.record.schema, path.parent)
             saved.restore(path, budget, plan, self.progress, self._capacity)
+
+    def _for_minari(self, source: Source) -> Source:
+        """Files that Minari would not decode are written as their pixels."""
+        codecs = minari_codecs(source)
+        asked = Packing(compress=self.packing.compress).resolved(source.schema).compress
+        if refused := sorted({*(asked or ())} - codecs.keys()):
+            raise ArgumentError(
+                "Minari decodes only uint8 images of shape (height, width) or (height, width, 3), "
+                f"and at least 32 by 32; leave {refused[0]!r} out of compress"
+            )
+        return recoded(source, codecs, {})
 
     def _require_apart(self, origins: Sequence[Path]) -> None:
         if self.path.exists() and any(map(self.path.samefile, origins)):

@@ -96,7 +96,7 @@ def write_hdf5(path, tree, attributes=None, **options):
 class _Cramped(MemoryPlan):
     """Batches so short that small archives cross many of their edges."""
 
-    def batch_rows(self, schema):
+    def batch_rows(self, schema, encodings=()):
         return 5
 
 

@@ -4,6 +4,7 @@ import itertools
 import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ..containers.pickles.parser import parse
 from ..containers.pickles.shelf import Shelf
 from ..containers.raw import in_file
 from ..labels import labelled
-from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, fitting, spans
+from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, fitting_counts, spans
 from .embedded import CLASSES, Unpacker
 from .export_labels import LABELS, read_labels
 from .export_writer import ATTRIBUTE, FORMAT, UNFINISHED, Contents, part_name
@@ -105,8 +106,9 @@ class ExportSource(Source):
     ) -> RowBatches:
         own = own_datasets(self.alpha, self._first["eras"])
         most_rows = plan.batch_rows(self.schema, self.packing.encodings(self.schema))
+        looks = [partial(leaf.look_ahead, readers) for leaf in layout.variable]
         for stream, length in enumerate(lengths):
-            for count in _counts(readers, layout, spans(length, most_rows), plan):
+            for count in fitting_counts(spans(length, most_rows), looks, plan):
                 for name in readers.keys() & layout.derived:
                     readers[name].take(count)
                 taken = {member: readers[name].take(count) for name, (member, _) in own.items()}
@@ -114,18 +116,6 @@ class ExportSource(Source):
                 for leaf in layout.variable:
                     arrays |= leaf.join(readers, count)
                 yield RowBatch(stream, [arrays[number] for number in range(len(arrays))], **taken)
-
-
-def _counts(
-    readers: dict[str, RowReader], layout: FileLayout, counts: Iterator[int], plan: MemoryPlan
-) -> Iterator[int]:
-    """Split counts of rows further, by the sizes of their variable values."""
-    for count in counts:
-        if layout.variable:
-            sizes = np.sum([leaf.look_ahead(readers, count) for leaf in layout.variable], axis=0)
-            yield from (rows.stop - rows.start for rows in fitting(sizes, plan))
-        else:
-            yield count
 
 
 def _require(dataset: Any, rows: int, shape: tuple[int, ...], dtype: DType) -> None:

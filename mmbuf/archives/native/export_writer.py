@@ -24,6 +24,7 @@ from ..containers.hdf5_writer import ChunkWriter, expanded, is_video_frame
 from ..source import MemoryPlan, RowBatch, Source, fixed_bytes, value_sizes
 from .export_labels import LabelLines
 from .layouts import FILE_LAYOUTS, own_datasets
+from .plain_attributes import plain_attributes, stored_bytes
 
 FORMAT = Document("mmbuf export", version=2, indent=None)
 ATTRIBUTE, UNFINISHED = "mmbuf", b"unfinished"
@@ -149,7 +150,8 @@ class _ExportFile:
             fixed_bytes(schema, packing.encodings(schema)) + 8 * len(schema.leaves) + 8
         )
         described = json.dumps([contents.describe(), lengths, self._layout.names])
-        self._description_bytes = 2 * len(described) + 8192
+        self._attributes = plain_attributes(contents.attributes)
+        self._description_bytes = 2 * len(described) + 8192 + stored_bytes(self._attributes)
         # Unfinished chunks count at their full size, so a small part needs small ones.
         allowance = plan.writing if most_bytes is None else min(plan.writing, most_bytes // 2)
         self._file = hdf5.NewFile(path, self._description_bytes + 16_384 * len(self._shapes))
@@ -229,6 +231,7 @@ class _ExportFile:
     def finish(self, description: dict[str, Any]) -> None:
         description["episode_attributes"] = self._labels.finish()
         self._writer.finish()
+        self._file.h5.attrs.update(self._attributes)
         self._file.h5.flush()  # The description, written last, is what marks the file as whole.
         description |= {"stream_lengths": self._lengths, "datasets": self._layout.names}
         self._file.h5.attrs[ATTRIBUTE] = attribute_of(description)
