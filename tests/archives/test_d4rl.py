@@ -28,7 +28,7 @@ def write(tmp_path):
 def load(folder):
     def load(path, **options):
         with mmbuf.import_archive(path, folder, memory="32MB", **options) as buffer:
-            assert buffer.capacity == len(buffer)
+            assert buffer.capacity == "unlimited"
             return buffer.read()
 
     return load

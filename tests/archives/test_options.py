@@ -161,8 +161,8 @@ def test_interleaved_streams_reach_a_buffer_through_wrappers(
                 buffer.extend(steps(start, start + 10), stream=stream)
             mmbuf.export_hdf5(buffer, sharded / part)
     write_shards(sharded, sharded / "draft", {"capacity": 40, "streams": 4, "parts": parts})
-    calls, sort = [], streams._sorted_on_disk
-    monkeypatch.setattr(streams, "_sorted_on_disk", lambda *given: calls.append(1) or sort(*given))
+    calls, sort = [], streams.sorted_on_disk
+    monkeypatch.setattr(streams, "sorted_on_disk", lambda *given: calls.append(1) or sort(*given))
     mmbuf.convert([sharded] * copies, tmp_path / "direct", **options)
     assert not calls
     mmbuf.convert([sharded] * copies, tmp_path / "sorted.h5", **options)
