@@ -33,6 +33,24 @@ def test_they_survive_an_export(saved, tmp_path, layout):
     assert attributes_of(tmp_path / "export", tmp_path) == VALUES
 
 
+def test_other_readers_find_them(saved, tmp_path):
+    odd = {"fps": 30, "gains": [[0.5, 1]], "nul": "a\0", "mmbuf": 1, "": 2, "env_spec": "Pong-v0"}
+    with mmbuf.open(saved, "r+") as buffer:
+        buffer.set_attributes(odd | {"author": "Ada"})
+    mmbuf.export_hdf5(saved, tmp_path / "x.h5")
+    with h5py.File(tmp_path / "x.h5") as file:
+        found = dict(file.attrs)
+    assert (found["task"], found["xml"], found["fps"]) == ("举起", VALUES["xml"], 30)
+    assert found["gains"].tolist() == [[0.5, 1]]
+    for name in ("seeds", "env", "nul"):
+        assert json.loads(found[name]) == (VALUES | odd)[name]
+    assert attributes_of(tmp_path / "x.h5", tmp_path).items() >= odd.items()
+    mmbuf.export_hdf5(saved, tmp_path / "minari", layout="minari")
+    metadata = json.loads((tmp_path / "minari/data/metadata.json").read_bytes())
+    assert metadata.items() >= (VALUES | {"author": ["Ada"]}).items()
+    assert "env_spec" not in metadata  # Minari could not parse it.
+
+
 def test_only_the_first_part_of_an_export_has_them(folder, tmp_path):
     with mmbuf.ReplayBuffer(folder, 300) as buffer:
         buffer.extend(noise=np.random.default_rng(0).integers(0, 256, (300, 5000), np.uint8))

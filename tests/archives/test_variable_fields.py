@@ -6,12 +6,13 @@ import json
 import h5py
 import numpy as np
 import pytest
+from helpers import faults_in, run_python
 from PIL import Image
 
 import mmbuf
 
 LAYOUTS = ["flat", "compact"]
-OBS = {"cam": ((24, 32, 3), "uint8"), "words": str, "arm": ((2,), "float32")}
+OBS = {"cam": ((32, 32, 3), "uint8"), "words": str, "arm": ((2,), "float32")}
 SCHEMA = {
     "obs": OBS,
     "next_obs": OBS,
@@ -24,7 +25,7 @@ SCHEMA = {
 }
 
 
-def frame(number, shape=(24, 32, 3)):
+def frame(number, shape=(32, 32, 3)):
     return np.random.default_rng(number).integers(0, 256, shape, np.uint8)
 
 
@@ -237,3 +238,58 @@ def test_resize_encodes_files_again_and_refuses_what_is_no_image(tmp_path):
     ]:
         with pytest.raises(mmbuf.errors.Error, match=why):
             mmbuf.convert(source, tmp_path / "c", resize=resize)
+
+
+def test_the_minari_layout_holds_all_but_varying_arrays(tmp_path):
+    source, target = record(tmp_path / "a", rows=12, capacity=11), tmp_path / "minari"
+    with pytest.raises(mmbuf.errors.ArgumentError, match="no place for 'points'"):
+        mmbuf.export_hdf5(source, target, layout="minari")
+    fields = SCHEMA.keys() - {"points"}
+    mmbuf.convert(source, target, layout="minari", fields=fields)
+    mmbuf.convert(target, tmp_path / "b")
+    [expected], episodes = contents(source)
+    del expected["points"], expected["_length"]
+    np.testing.assert_equal(contents(tmp_path / "b"), ([expected], episodes))
+    assert settings(tmp_path / "b") == ({"obs/cam": "jpeg"}, ["latent"])
+    main = target / "data/main_data.hdf5"
+    main.write_bytes(main.read_bytes().replace(b"task 1", b"task 7"))
+    assert "does not match its checksum" in faults_in(target)[0]
+
+
+def test_parts_keep_their_size_and_each_has_its_episodes_attributes(folder, tmp_path):
+    random = np.random.default_rng(0)
+    with mmbuf.ReplayBuffer(folder, 99, schema={"blob": ((None,), "uint8")}) as buffer:
+        for episode, sizes in enumerate([[9, 200_000, 0, 200_000, 250_000], [150_000, 1]]):
+            labels = {"noise": random.bytes(20_000).hex(), "number": episode}
+            blobs = [random.integers(0, 256, size, np.uint8) for size in sizes]
+            buffer.extend(blob=blobs, _first=np.arange(len(sizes)) == 0, _attributes=labels)
+    with pytest.raises(mmbuf.errors.ArgumentError, match="cannot hold one transition"):
+        mmbuf.export_hdf5(folder, tmp_path / "parts", part_size="300kB")
+    mmbuf.export_hdf5(folder, tmp_path / "parts", part_size="500kB")
+    parts = list((tmp_path / "parts").iterdir())
+    assert len(parts) > 2
+    for part in parts:
+        assert part.stat().st_size <= 500_000
+        with h5py.File(part) as file:
+            assert b'"start": 0' in file["mmbuf/episode_attributes"][:20].tobytes()
+    mmbuf.convert(tmp_path / "parts", tmp_path / "b")
+    np.testing.assert_equal(contents(tmp_path / "b"), contents(folder))
+
+
+@pytest.mark.long
+def test_large_values_and_attributes_stay_within_the_least_budget(tmp_path):
+    code = """
+        from mmbuf.cli.meter import PeakMemory
+        home = Path(sys.argv[1])
+        for name, episodes in (("small", 3), ("large", 60)):
+            with mmbuf.ReplayBuffer(home / name, 10**4, schema={"text": str}) as buffer:
+                for number in range(episodes):
+                    texts = [f"{number} {row}" * 75_000 for row in range(4)]
+                    labels = {"xml": str(number) * 400_000}
+                    buffer.extend(text=texts, _first=np.arange(4) == 0, _attributes=labels)
+            meter = PeakMemory()
+            mmbuf.convert(home / name, home / f"{name}.h5", memory="32MB", streams=2)
+            mmbuf.convert(home / f"{name}.h5", home / f"{name}-copy", memory="32MB")
+        print(meter.growth())
+    """
+    assert int(run_python(code, tmp_path)) < 32_000_000

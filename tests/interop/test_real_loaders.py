@@ -3,11 +3,13 @@
 import h5py
 import numpy as np
 import pytest
+from archives.test_variable_fields import file_of, frame
 from helpers import assert_same
 from helpers.rollouts import Read, cut, ends, episodes, join, rollout, with_final
 
 import mmbuf
 from mmbuf.cli.main import main
+from mmbuf.fields.images import REVERSED
 
 ENVS = [rollout((5, 9, 3, 13)), cut(rollout((11, 2, 10, 7), 100), 0, 27)]
 EPISODES = [*episodes(ENVS[0]), *episodes(ENVS[1]), cut(ENVS[1], 23)]  # The last is unfinished.
@@ -51,6 +53,41 @@ def test_minari_loads_the_minari_layout(folder, tmp_path, monkeypatch, change):
         assert_same(loaded.terminations, own["terminated"])
         is_last = np.arange(len(loaded)) == len(loaded) - 1
         assert_same(loaded.truncations, is_last & ~own["terminated"])
+
+
+def test_minari_loads_files_text_and_attributes(folder, tmp_path):
+    import minari
+
+    frames = [file_of(frame(number, (32, 40, 3))) for number in range(4)]
+    frames[2] += REVERSED
+    masks, tiny = frame(0, (4, 32, 32)), frame(1, (4, 3, 8, 8))
+    obs = {"cam": frames, "mask": masks, "tiny": tiny, "word": ["", "举起", "a", "bc"]}
+    space = '{"type": "Box", "dtype": "float32", "shape": [1], "low": [-2], "high": [2]}'
+    options = {"seed": 7, "options": {"goal": {"at": [1, 2]}}, "task": "lift"}
+    with mmbuf.ReplayBuffer(folder, 9, compress={"obs/cam": "jpeg", "obs/tiny": "png"}) as buffer:
+        buffer.extend(
+            obs={name: values[:-1] for name, values in obs.items()},
+            next_obs={name: values[1:] for name, values in obs.items()},
+            action=np.zeros((3, 1), np.float32),
+            reward=np.ones(3),
+            _attributes=options | {"id": "mine"},
+        )
+        buffer.set_attributes({"action_space": space, "observation_space": space, "author": "Ada"})
+        mmbuf.export_hdf5(buffer, tmp_path / "lift", layout="minari")
+        rows = buffer.read()
+    dataset = minari.MinariDataset(tmp_path / "lift/data")
+    found = dataset[0].observations
+    assert found.pop("word") == obs["word"]
+    np.testing.assert_allclose(found.pop("cam")[1:], rows["next_obs"]["cam"], atol=2)
+    assert_same(found, {"mask": masks, "tiny": tiny})
+    assert dataset.observation_space["word"].contains("举起")
+    assert (dataset.action_space.high, dataset.storage.metadata["author"]) == (2, {"Ada"})
+    [metadata] = dataset.storage.get_episode_metadata([0])
+    np.testing.assert_equal(
+        {name: metadata[name] for name in ("id", *options)}, options | {"id": 0}
+    )
+    with h5py.File(tmp_path / "lift/data/main_data.hdf5") as file:
+        assert file["episode_0/observations/cam"][3].tobytes() == frames[3]
 
 
 def test_episodes_that_minari_adds_to_an_export_are_read(folder, tmp_path):
