@@ -1,11 +1,13 @@
 """`ShardedBuffer`: a buffer in shards. `base.py` has the calls that add and draw."""
 
 import copy
+import functools
 import os
 import uuid
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import ray
@@ -22,25 +24,52 @@ from ..arguments import (
 from ..base import BaseBuffer
 from ..batching.assembly import reshaped
 from ..batching.tensors import Device
-from ..errors import ArgumentError, UnsupportedError
+from ..errors import ArgumentError, Error, MissingRowError, SchemaError, UnsupportedError
+from ..fields.packing import Packing
 from ..fields.roles import checked_roles
-from ..fields.schema import Schema
-from ..fields.values import Batch, Floats, Int64s
+from ..fields.values import Array, Batch, Floats, Int64s
 from ..sampling.request import Names, Request
+from ..storage.files import episode_attributes
 from ..storage.files.attributes import checked as checked_attributes
 from ..storage.files.folder import require_lasting
-from ..storage.format.ids import ALL_STREAMS, serials_and_streams
+from ..storage.format.ids import ALL_STREAMS, Ids, serials_and_streams
+from ..storage.format.manifest import checked_capacity
 from ..storage.kernels.tables import MAX_STREAMS
 from ..storage.priorities import encode
 from .client import ShardClient
 from .cluster import Cluster
-from .drawing import ShardedSampler, joined
+from .drawing import ShardedSampler
+from .episodes import whole_table
 from .folders import Sharding
+from .parts import joined
+from .resizing import resize
 from .saving import SaveRequest, save
-from .writing import write
+from .writing import update, write
 
 _SUMMED = ("transitions", "added", "evicted", "episodes", "ignored_updates", "disk_bytes")
 _OF_A_SHARD = ("node", "pid", "path", "transitions", "disk_bytes", "memory_bytes")
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _aware_of_new_streams(method: Method) -> Method:
+    """A handle checks streams and ids by the size that it knows, and another may have resized the
+    buffer since. So before it refuses a call, it asks."""
+
+    @functools.wraps(method)
+    def call(self: "ShardedBuffer", /, *arguments: Any, **options: Any) -> Any:
+        client = self._client
+        streams, writes = client.sharding.streams, client.caller.writes
+        try:
+            return method(self, *arguments, **options)
+        except (ArgumentError, MissingRowError, SchemaError):
+            with suppress(Error):
+                client.each({0: ("bounds",)}, skip=True)
+            if client.sharding.streams == streams or client.caller.writes != writes:
+                raise
+        return method(self, *arguments, **options)
+
+    return cast(Method, call)
 
 
 class ShardedBuffer(BaseBuffer):
@@ -55,7 +84,7 @@ class ShardedBuffer(BaseBuffer):
     def __init__(
         self,
         path: PathArgument,
-        capacity: int | None = None,
+        capacity: int | str | None = None,
         *,
         shards: int | None = None,
         streams: int | None = None,
@@ -66,13 +95,14 @@ class ShardedBuffer(BaseBuffer):
         alpha: float | None = None,
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
         resource: str = "CPU",
         timeout: float = 120,
         on_lost: Literal["raise", "skip"] = "raise",
     ) -> None:
         settings = {
-            "capacity": None if capacity is None else whole_number("capacity", capacity, 1),
+            "capacity": None if capacity is None else checked_capacity(capacity),
             "shards": None if shards is None else whole_number("shards", shards, 1, MAX_STREAMS),
             "streams": None
             if streams is None
@@ -80,17 +110,34 @@ class ShardedBuffer(BaseBuffer):
             "alpha": None if alpha is None else real_number("alpha", alpha),
         }
         given = {name: value for name, value in settings.items() if value is not None}
-        options = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
+        options = Packing.parse(frame_stack, store_as, compress, mutable)._asdict()
         options |= {"memory": memory, "schema": schema, "roles": checked_roles(roles)}
         seed, skips_lost = checked_seed(seed), _skips_lost(on_lost)
         cluster = Cluster(_lasting(path), resource, _checked_timeout(timeout))
         self._adopt(cluster.open(given, options, seed, skips_lost), seed, os.getpid())
 
     def _adopt(self, client: ShardClient, seed: int | None, owner: int | None) -> None:
-        self._client, self._sharding, self._owner = client, client.sharding, owner
+        self._client, self._owner, self._alpha = client, owner, client.sharding.alpha
         self._sampler = ShardedSampler(client, seed)
-        self._capacity, self._streams = self._sharding.capacity, self._sharding.streams
-        self._alpha = self._sharding.alpha
+
+    @property
+    def _sharding(self) -> Sharding:
+        return self._client.sharding
+
+    @property
+    def _capacity(self) -> int:  # type: ignore[override]
+        return self._sharding.capacity
+
+    @property
+    def _streams(self) -> int:  # type: ignore[override]
+        return self._sharding.streams
+
+    _stream = _aware_of_new_streams(BaseBuffer._stream)
+    add_batch = _aware_of_new_streams(BaseBuffer.add_batch)
+    update = _aware_of_new_streams(BaseBuffer.update)
+    update_priorities = _aware_of_new_streams(BaseBuffer.update_priorities)
+    get = _aware_of_new_streams(BaseBuffer.get)
+    take = _aware_of_new_streams(BaseBuffer.take)
 
     @classmethod
     def restore(
@@ -123,17 +170,37 @@ class ShardedBuffer(BaseBuffer):
     @property
     def schema(self) -> dict[str, Any] | None:
         """The fields as nested (shape, dtype) pairs, or None before the first transition."""
-        schema = self._stored_schema()
-        return None if schema is None else schema.tree
+        layout = self._client.stored_layout(self._client.skips_lost)
+        return None if layout is None else copy.deepcopy(layout.schema.tree)
 
     @property
     def attributes(self) -> dict[str, Any]:
         """A copy of the JSON values that are kept with the buffer, by shard 0."""
         return dict(self._client.one(0, "attributes"))
 
-    def set_attributes(self, values: Mapping[str, Any]) -> None:
-        """Add these JSON values, or replace those of the same names, in one durable step."""
-        self._client.one(0, "set_attributes", checked_attributes(values))
+    def set_attributes(self, values: Mapping[str, Any], *, episode: int | None = None) -> None:
+        """Add these JSON values, or replace those of the same names, in one durable step.
+
+        They are the buffer's, or those of an `episode`, as `episodes()` numbers it.
+        """
+        if episode is None:
+            self._client.one(0, "set_attributes", checked_attributes(values), None)
+            return
+        number = whole_number("episode", episode, -1, 1 << 62)
+        shard = episode_attributes.streams_and_numbers(number)[0] % self.shards
+        self._client.one(shard, "set_attributes", episode_attributes.checked(values), number)
+
+    @_aware_of_new_streams
+    def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
+        """The serial number and the stream of each id, held or not. Both are -1 for padding."""
+        resolved = self._ids.resolve(ids)
+        serials, streams = serials_and_streams(resolved)
+        rows = np.flatnonzero(resolved >= 0)
+        routes = {s: rows[at] for s, at in self._sharding.routes(streams.flat[rows]).items()}
+        calls = {shard: ("serials", resolved.flat[at]) for shard, at in routes.items()}
+        for shard, own in self._client.each(calls).items():
+            serials.flat[routes[shard]] = own
+        return serials, streams
 
     def options(
         self, *, timeout: float | None = None, on_lost: Literal["raise", "skip"] | None = None
@@ -152,23 +219,21 @@ class ShardedBuffer(BaseBuffer):
 
     def bounds(self) -> tuple[Int64s, Int64s]:
         """For each stream, the serial numbers of its oldest row and of the next to be added."""
-        both = np.empty((2, self.streams), np.int64)
-        for shard, answer in self._client.every("bounds").items():
-            both[:, shard :: self.shards] = answer
-        return both[0], both[1]
+        answers = self._client.every("bounds").items()
+        oldest, ends = (self._by_stream({s: both[at] for s, both in answers}) for at in (0, 1))
+        return oldest, ends
 
     def stats(self) -> dict[str, Any]:
         """Those of `ReplayBuffer` for the whole, and under `shards`, where each one is."""
         answers = self._ask_available("stats")
-        shards, lengths = list(answers.values()), [0] * self.streams
-        for shard, answer in answers.items():
-            lengths[shard :: self.shards] = answer["stream_lengths"]
+        shards = list(answers.values())
+        lengths = self._by_stream({s: each["stream_lengths"] for s, each in answers.items()})
         budgets = [each["memory_bytes"] for each in shards]
         return {
             **{name: sum(each[name] for each in shards) for name in _SUMMED},
             "capacity": self.capacity,
             "streams": self.streams,
-            "stream_lengths": lengths,
+            "stream_lengths": lengths.tolist(),
             "transition_bytes": max(each["transition_bytes"] for each in shards),
             **{name: _summary(shards, name) for name in ("episode_length", "episode_return")},
             "memory_bytes": None if None in budgets else sum(budgets),
@@ -218,14 +283,14 @@ class ShardedBuffer(BaseBuffer):
         self._adopt(ShardClient(**state), seed=None, owner=None)
 
     def __repr__(self) -> str:
-        counts = f"{self.capacity}, shards={self.shards}, streams={self.streams}"
+        counts = f"{self.capacity!r}, shards={self.shards}, streams={self.streams}"
         return f"ShardedBuffer({self.path!r}, {counts})"
 
     def _add(self, fields: dict[str, Any], stream: int) -> int:
-        return int(write(self._client, fields, (), np.array([stream]))[0])
+        return int(write(self._client, fields, (), stream)[0])
 
     def _add_rows(self, fields: dict[str, Any], rows: int, streams: int | Int64s) -> Int64s:
-        return write(self._client, fields, (rows,), np.full(rows, streams))
+        return write(self._client, fields, (rows,), streams)
 
     def _sample(self, request: Request) -> Batch:
         return self._sampler.sample(request)
@@ -249,7 +314,7 @@ class ShardedBuffer(BaseBuffer):
 
     def _read(self, stream: int, rows: slice, fields: Names | None) -> Batch:
         part = self._client.one(stream % self.shards, "read", stream, rows, fields)
-        return joined([part], [np.arange(len(part["_id"]))])
+        return joined(self._client, [part], [np.arange(len(part["_id"]))])
 
     def _get(self, ids: Int64s, fields: Names | None) -> Batch:
         _, streams = serials_and_streams(ids)
@@ -262,20 +327,22 @@ class ShardedBuffer(BaseBuffer):
         return self._gather("take", streams, [serials, streams], fields)
 
     @property
-    def _ids(self) -> Any:
+    def _ids(self) -> Ids:
         return self._sharding.ids
 
-    def _clear_since(self, stream: int, since: int) -> None:
-        raise NotImplementedError
-
     def _update(self, ids: Int64s, fields: dict[str, Any]) -> None:
-        raise NotImplementedError
+        update(self._client, ids, fields)
 
-    def _episodes(self, stream: int) -> dict[str, Any]:
-        raise NotImplementedError
+    def _episodes(self, stream: int) -> dict[str, Array]:
+        if stream != ALL_STREAMS:
+            return whole_table([self._client.one(stream % self.shards, "list_episodes", stream)])
+        return whole_table(self._client.every("list_episodes", stream).values())
 
     def _resize(self, capacity: int | None, streams: int | None) -> None:
-        raise NotImplementedError
+        resize(self._client, capacity, streams)
+
+    def _clear_since(self, stream: int, since: int) -> None:
+        self._client.one(stream % self.shards, "clear_since", stream, since)
 
     def _clear(self, stream: int, before: int | None) -> None:
         if stream == ALL_STREAMS:
@@ -292,20 +359,24 @@ class ShardedBuffer(BaseBuffer):
             s: (method, *(key.ravel()[at] for key in keys), fields) for s, at in routes.items()
         }
         parts = self._client.each(calls)
-        return reshaped(joined(list(parts.values()), list(routes.values())), streams.shape)
+        batch = joined(self._client, list(parts.values()), list(routes.values()))
+        return reshaped(batch, streams.shape)
 
     def _save(
         self, kind: str, folder: PathArgument, options: dict[str, Any], overwrite: bool
     ) -> None:
         token, overwrite = uuid.uuid4().hex[:8], switch("overwrite", overwrite)
-        request = SaveRequest(token, kind, _lasting(folder), options, overwrite)
-        if (schema := self._stored_schema()) is not None:
-            self._client.every("set_schema", schema)  # so that an empty shard has one too
-        save(self._client, request)
+        folder = _lasting(folder)
+        if (layout := self._client.stored_layout(self._client.skips_lost)) is not None:
+            self._client.every("set_schema", layout.schema)  # so that an empty shard has one too
+        save(self._client, SaveRequest(token, kind, folder, options, overwrite, self._sharding))
 
-    def _stored_schema(self) -> Schema | None:
-        manifests = self._ask_available("manifest").values()
-        return next((each.layout.schema for each in manifests if each.layout is not None), None)
+    def _by_stream(self, answers: dict[int, Any]) -> Int64s:
+        """With zeros for the streams of a shard that was skipped, or was yet to add them."""
+        whole = np.zeros(self.streams, np.int64)
+        for shard, own in answers.items():
+            whole[shard :: self.shards][: len(own)] = own
+        return whole
 
     def _ask_available(self, method: str) -> dict[int, Any]:
         """Every shard's answer, or with `on_lost="skip"`, those of the shards that are there."""

@@ -1,6 +1,5 @@
 """Calling shards: all at once, within a timeout, and without letting calls pile up."""
 
-import itertools
 import os
 import threading
 import uuid
@@ -13,8 +12,7 @@ import ray
 from ray import exceptions
 
 from ..errors import ClosedError, Error, UnsupportedError
-from ..fields.encodings import FieldEncoding
-from ..fields.schema import Schema
+from ..storage.format.layout import Layout
 from .folders import Sharding
 
 Calls = Mapping[int, tuple[Any, ...]]  # for each shard, a method of `Shard` and its arguments
@@ -40,10 +38,9 @@ class Caller:
     """
 
     def __init__(self) -> None:
-        self.name, self.write_numbers = uuid.uuid4().hex, itertools.count()
+        self.name, self.writes = uuid.uuid4().hex, 0
         self.write_lock = threading.Lock()
-        self.schema: Schema | None = None
-        self.encodings: list[FieldEncoding] = []
+        self.layout: Layout | None = None  # of any shard: only its fields matter
         self.shards_with_schema: set[int] = set()
         self.overdue: dict[Any, int] = {}  # the shard of each answer that was given up on
 
@@ -75,7 +72,7 @@ class ShardClient:
     """One handle's way to the actors. Threads may share it."""
 
     path: str
-    sharding: Sharding
+    sharding: Sharding  # as of the latest answer
     session: str  # random, for each opening
     actors: dict[int, Any] | None  # of the shards that were found; None once it is closed
     timeout: float
@@ -103,7 +100,18 @@ class ShardClient:
                 raise answer
         return {shard: each for shard, each in answers.items() if not isinstance(each, Error)}
 
-    def last_clearings(self, shards: Iterable[int]) -> dict[int, int | None]:
+    def stored_layout(self, skip: bool) -> Layout | None:
+        """That of any shard, or None before the first transition."""
+        manifests = self.every("manifest", skip=skip).values()
+        return next((each.layout for each in manifests if each.layout is not None), None)
+
+    def layout(self) -> Layout | None:
+        """The same, remembered. A call that needs only some shards must not fail for another."""
+        if self.caller.layout is None and (found := self.stored_layout(skip=True)) is not None:
+            self.caller.layout = found
+        return self.caller.layout
+
+    def last_clearings(self, shards: Iterable[int]) -> dict[int, Any]:
         """The one call that a shard answers even while it is busy."""
         return self.each(dict.fromkeys(shards, _LAST_CLEARING), self.skips_lost)
 
@@ -123,7 +131,7 @@ class ShardClient:
                 elif call is _LAST_CLEARING:
                     asked[actors[shard].last_clearing.remote()] = shard
                 else:
-                    asked[actors[shard].call.remote(call)] = shard
+                    asked[actors[shard].call.remote((self.sharding.size, *call))] = shard
             # Waiting fetches several answers at once, but for one it is only another call.
             for answer in list(asked) if len(asked) == 1 else ready(asked, self.timeout):
                 with suppress(exceptions.GetTimeoutError):
@@ -172,13 +180,16 @@ class ShardClient:
 
     def _fetch(self, shard: int, answer: Any) -> Any:
         try:
-            return ray.get(answer, timeout=self.timeout)
+            size, result = ray.get(answer, timeout=self.timeout)
         except _GONE as error:
             if "ray.kill" in str(error):  # which only closing does; Ray has no field for it
                 return self._closed()
             lost = self.lost(shard, "its node is gone, or the process that opened the buffer")
             lost.__cause__ = error
             return lost
+        if (learned := self.sharding.learning(size)).resizes > self.sharding.resizes:
+            self.sharding = learned
+        return result
 
     def _closed(self) -> ClosedError:
         return ClosedError(f"the buffer in {self.path} is closed")

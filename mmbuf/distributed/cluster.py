@@ -28,6 +28,7 @@ from ..errors import (
     warn,
 )
 from ..storage.format.ids import new_offset
+from ..storage.format.manifest import Manifest, shown_capacity
 from . import folders
 from .client import ShardClient, ShardLostError, ready, require_own_ray
 from .folders import ArchiveView, NodeView, Sharding, shard_folder
@@ -61,8 +62,11 @@ class Cluster:
             sharding = self._new_sharding(settings)
             nodes = self._create(sharding, options)
         else:
-            self._require_same(sharding, settings)
+            if "capacity" in settings:
+                self._require_undeleted(sharding)
             nodes = self._find(sharding, skips_lost)
+            sharding = self._stored_sharding() or sharding  # A late node may know of a resize.
+            self._require_same(sharding, settings)
         session = uuid.uuid4().hex
         actors = {
             shard: _pinned(ShardActor, node)(self._path, sharding, shard, session, seed, options)
@@ -113,6 +117,7 @@ class Cluster:
                 "each shard needs a stream, and each stream a row; not "
                 f"capacity={new.capacity}, shards={new.shards}, streams={new.streams}"
             )
+        Manifest(new.capacity, new.streams)  # which checks the two
         return new
 
     def _create(self, sharding: Sharding, options: dict[str, Any]) -> Placement:
@@ -153,33 +158,38 @@ class Cluster:
     def _establish(self, sharding: Sharding, nodes: Placement) -> None:
         """Only now is there a buffer. Every node learns of it, so that any one of them can keep a
         later cluster from starting it afresh while the shards' nodes are away."""
-        self._for_shards(nodes.items(), folders.write_label, sharding)
+        self._for_shards(nodes.items(), folders.label_draft, sharding)
         self._for_nodes(self._views, folders.publish, sharding)
 
     def _stored_sharding(self) -> Sharding | None:
         labels = {label for view in self._views.values() for label in view.labels}
-        if len(labels) > 1:
-            places = sorted(self._addresses_of(self._nodes_with(label)) for label in labels)
+        if len(names := {label.name for label in labels}) > 1:
+            places = sorted(self._addresses_of(self._nodes_with(name)) for name in names)
             raise FormatError(
                 f"the nodes have different buffers in {self._path}: one on "
                 f"{', and one on '.join(places)}; move all but one elsewhere"
             )
-        return next(iter(labels), None)
+        return max(labels, key=lambda label: label.resizes, default=None)
 
-    def _require_same(self, sharding: Sharding, settings: dict[str, Any]) -> None:
+    def _require_undeleted(self, sharding: Sharding) -> None:
         # Deleting a folder starts any other buffer afresh, so its user expects that here too.
-        if "capacity" in settings and self._was_deleted(sharding):
-            others = self._addresses_of(self._nodes_with(sharding))
+        if self._was_deleted(sharding):
+            others = self._addresses_of(self._nodes_with(sharding.name))
             why = (
                 f"this folder is gone from this node, but still has a buffer on {others}. To start "
                 "afresh, delete it there too; to resume that buffer, open it once with no capacity"
             )
             raise ExistsError(errno.EEXIST, why, self._path)
+
+    def _require_same(self, sharding: Sharding, settings: dict[str, Any]) -> None:
         for name, given in settings.items():
             if given != (stored := getattr(sharding, name)):
+                remedy = "; resize changes it in place" if name in ("capacity", "streams") else ""
+                if name == "capacity":
+                    stored, given = shown_capacity(stored), shown_capacity(given)
                 raise ArgumentError(
                     f"the buffer in {self._path} has {name}={stored}, not {given}; "
-                    f"leave {name} out to resume it, or use another folder"
+                    f"leave {name} out to resume it, or use another folder{remedy}"
                 )
 
     def _was_deleted(self, sharding: Sharding) -> bool:
@@ -259,8 +269,9 @@ class Cluster:
             node for node in sorted(self._views) if nodes[node]["Resources"].get(self._resource)
         ]
 
-    def _nodes_with(self, label: Sharding) -> list[str]:
-        return [node for node, view in self._views.items() if label in view.labels]
+    def _nodes_with(self, name: str) -> list[str]:
+        views = self._views.items()
+        return [node for node, view in views if any(label.name == name for label in view.labels)]
 
     def _addresses_of(self, nodes: Iterable[str]) -> str:
         return ", ".join(sorted({self._addresses[node] for node in nodes}))

@@ -7,30 +7,38 @@ among the `n` earliest of all. The shard's side comes first here, and needs no R
 import itertools
 import uuid
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..batching.prefetch import Job, PrefetchedBatch, ahead
 from ..batching.tensors import Device
 from ..buffer import ReplayBuffer
-from ..errors import Error, MissingRowError, NotEnoughDataError
+from ..errors import ArgumentError, Error, MissingRowError, NotEnoughDataError
 from ..fields import trees
-from ..fields.values import Batch, Bools, Floats, Int64s
+from ..fields.values import Batch, Floats, Int64s
 from ..sampling.choice import NOTHING, Choice
 from ..sampling.request import Request
-from ..storage.files.state import LAST_CLEARING
-from ..storage.format.ids import ALL_STREAMS, serials_and_streams
+from ..storage.files.state import LAST_CLEARING, LAST_DROP
+from ..storage.format.ids import ALL_STREAMS, ids_at, serials_and_streams
 from ..storage.kernels.sum_tree import weigh
+from .parts import joined
 
 if TYPE_CHECKING:
     from .client import ShardClient
 
 _MOST_COPIES = 2  # A batch is copied only shortly before it is due, so that memory is reused.
+
+
+class Clearing(NamedTuple):
+    """Two numbers: each `clear` changes the first, and one that drops the newest rows both."""
+
+    any: int
+    drop: int
 
 
 class Proposal(NamedTuple):
@@ -40,7 +48,7 @@ class Proposal(NamedTuple):
     choice: Choice  # by ascending time; fewer than were asked for if there is too little
     least_mass: float  # of the whole shard, above zero; or infinity
     greatest_priority: float  # of the whole shard, or zero
-    last_clearing: int
+    last_clearing: Clearing
 
 
 def propose(buffer: ReplayBuffer, request: Request) -> Proposal:
@@ -57,23 +65,44 @@ def propose(buffer: ReplayBuffer, request: Request) -> Proposal:
 def accept(buffer: ReplayBuffer, proposal: Proposal, count: int) -> Batch:
     """Read the first `count` of this buffer's proposal. The batch has no `_weight`."""
     with buffer._handle.lock():
+        if last_clearing(buffer).drop != proposal.last_clearing.drop:
+            raise MissingRowError("some of the proposed transitions may have been dropped")
         batcher = buffer._handle.drawing(proposal.request)
         plan = batcher.plan(proposal.request, proposal.choice.only(slice(count)))
-        if (batch := batcher.assembler.assemble(plan)) is None:
+        if (batch := buffer._assembler().assemble(plan)) is None:
             raise MissingRowError("some of the proposed transitions have been evicted")
         return batch
 
 
-def last_clearing(buffer: ReplayBuffer) -> int:
-    """A number that each `clear` changes. It does not wait for another thread's call."""
+def reread(buffer: ReplayBuffer, request: Request, firsts: Int64s) -> Batch | None:
+    """The windows that start at these rows, as far as they are held and still fit."""
+    with buffer._handle.lock():
+        batcher, assembler = buffer._handle.drawing(request), buffer._assembler()
+        held = assembler.reader.held_ids(firsts)
+        serials, streams = serials_and_streams(held[held >= 0])
+        choice = NOTHING._replace(starts=ids_at(streams, serials))
+        choice = batcher.chooser.still_fitting(choice, request)
+        return assembler.assemble(batcher.plan(request, choice)) if choice.size else None
+
+
+def is_intact(buffer: ReplayBuffer, firsts: Int64s, then: Clearing) -> bool:
+    """Whether windows are as they were. Unless there was a drop, their first rows go first."""
+    with buffer._handle.lock():
+        is_held = buffer._handle.store.state.holds(firsts).all()
+        return bool(is_held) and last_clearing(buffer).drop == then.drop
+
+
+def last_clearing(buffer: ReplayBuffer) -> Clearing:
+    """It does not wait for another thread's call."""
     with buffer._handle.reading():
-        return int(buffer._handle.store.state.header[LAST_CLEARING])
+        header = buffer._handle.store.state.header
+        return Clearing(header.item(LAST_CLEARING), header.item(LAST_DROP))
 
 
 class PriorityHint(NamedTuple):
     """The greatest priority on the other shards, which a shard may give to its new rows."""
 
-    last_clearing: int  # of the shard that is told; a later one puts the hint out of date
+    last_clearing: Clearing  # of the shard that is told; a later one puts the hint out of date
     greatest: float
 
     def exceeds_own(self, buffer: ReplayBuffer) -> bool:
@@ -86,7 +115,7 @@ class ShardPass:
     """One shard's shuffled pass over its `rows`, handed out in pieces of any size."""
 
     def __init__(self, buffer: ReplayBuffer, request: Request) -> None:
-        self._handle, self._request = buffer._handle, request
+        self._buffer, self._handle, self._request = buffer, buffer._handle, request
         with self._handle.lock():
             self._batcher = self._handle.drawing(request)
             self.rows = self._batcher.index.rows(request.stream).total
@@ -95,14 +124,16 @@ class ShardPass:
 
     def take(self, count: int) -> Batch | None:
         """None once it is over."""
-        batcher, waiting, batch = self._batcher, self._waiting, None
+        batcher, request, waiting, batch = self._batcher, self._request, self._waiting, None
         with self._handle.lock():
+            if self._handle.batcher() is not batcher:
+                raise ArgumentError("the buffer was resized within an epoch; start a new one")
+            assembler = self._buffer._assembler()
             while batch is None:  # A writer may overtake the rows that were chosen.
-                waiting = waiting.only(batcher.index.holds(waiting.starts))
+                waiting = batcher.chooser.still_fitting(waiting, request)
                 while waiting.size < count and (more := next(self._choices, None)) is not None:
-                    waiting = waiting.joined(more)
-                plan = batcher.plan(self._request, waiting.only(slice(count)))
-                batch = batcher.assembler.assemble(plan)
+                    waiting = waiting.joined(batcher.chooser.still_fitting(more, request))
+                batch = assembler.assemble(batcher.plan(request, waiting.only(slice(count))))
         self._waiting = waiting.only(slice(count, None))
         return batch if waiting.size else None
 
@@ -114,13 +145,13 @@ class _Draw(NamedTuple):
     places: list[Int64s]
     masses: Floats | None  # for each place; None without priorities
     least_mass: float
-    clearings: dict[int, int]  # the last of each shard that gave rows
+    clearings: dict[int, Clearing]  # the last of each shard that gave rows
 
-    def batch(self, start: int, stop: int, beta: float) -> Batch:
+    def batch(self, client: "ShardClient", start: int, stop: int, beta: float) -> Batch:
         cuts = [slice(*np.searchsorted(each, [start, stop])) for each in self.places]
         parts = [trees.rows_of(part, cut) for part, cut in zip(self.parts, cuts, strict=True)]
         places = [each[cut] - start for each, cut in zip(self.places, cuts, strict=True)]
-        batch = joined(parts, places)
+        batch = joined(client, parts, places)
         if self.masses is not None:
             batch["_weight"] = np.empty(stop - start, np.float32)
             weigh(self.masses[start:stop], self.least_mass, beta, batch["_weight"])
@@ -131,12 +162,12 @@ class ShardedSampler:
     """The caller's side. Threads may share it."""
 
     def __init__(self, client: "ShardClient", seed: int | None) -> None:
-        self._client, self._sharding = client, client.sharding
+        self._client, self._shards = client, client.sharding.shards
         self._random = np.random.default_rng(seed)
         self._hints: dict[int, PriorityHint] = {}  # as of the last draw
 
     def sample(self, request: Request) -> Batch:
-        return self._draw(request).batch(0, request.n, request.beta)
+        return self._draw(request).batch(self._client, 0, request.n, request.beta)
 
     def batches(
         self,
@@ -163,11 +194,11 @@ class ShardedSampler:
     def _try_draw(self, request: Request) -> _Draw | None:
         """None if a shard was lost, and skipped, between proposing and reading."""
         client, sources = self._client, self._sources(request)
-        is_weighted = self._sharding.alpha is not None and not request.whole_episodes
+        is_weighted = client.sharding.alpha is not None and not request.whole_episodes
         asked = request._replace(n=max(1, request.n))  # Even for none, there must be something.
         calls = {s: ("propose", asked, self._hints.get(s), len(sources) == 1) for s in sources}
         if is_weighted:  # The least mass may be on any shard.
-            for shard in set(range(self._sharding.shards)) - set(sources):
+            for shard in set(range(self._shards)) - set(sources):
                 calls[shard] = "propose", Request(0), self._hints.get(shard), False
         answers = client.each(calls, client.skips_lost)
         if answers.keys().isdisjoint(sources):
@@ -182,7 +213,7 @@ class ShardedSampler:
             raise request.too_few(len(times), is_weighted)
         earliest = np.argsort(times, kind="stable")[: asked.n]
         owners = np.repeat(list(proposals), [choice.size for choice in choices])[earliest]
-        places = self._sharding.routes(owners)
+        places = client.sharding.routes(owners)
         if len(sources) == 1:
             parts = {shard: answers[shard][1] for shard in sources}
         else:
@@ -211,7 +242,8 @@ class ShardedSampler:
             self._client.require_open()
             future, start = unused.pop() if unused else (None, 0)  # Run again, it draws afresh.
             draw = self._draw(request) if future is None else future.result()
-            return self._watched(draw.batch(start, start + n, beta), draw.clearings)
+            batch = draw.batch(self._client, start, start + n, beta)
+            return self._watched(batch, draw.clearings)
 
         if prefetch == 0:
             yield from (partial(read, [], beta(number)) for number in itertools.count())
@@ -235,15 +267,12 @@ class ShardedSampler:
 
         def read(name: str, left: Int64s, done: list[PrefetchedBatch]) -> PrefetchedBatch:
             if done and (batch := done[0].batch):  # Run again, it drops what was cleared.
-                is_held = self._are_held(batch)
-                return PrefetchedBatch(
-                    trees.rows_of(batch, is_held) if is_held.any() else None, lambda: False
-                )
+                return self._reread(request, batch["_id"])
             done.append(self._continue_pass(name, left, request.n))
             return done[0]
 
         for _ in range(epochs):
-            name, left = uuid.uuid4().hex, np.zeros(self._sharding.shards, np.int64)
+            name, left = uuid.uuid4().hex, np.zeros(self._shards, np.int64)
             try:
                 for shard in sources:
                     with suppress(NotEnoughDataError):
@@ -260,49 +289,57 @@ class ShardedSampler:
     def _continue_pass(self, name: str, left: Int64s, wanted: int) -> PrefetchedBatch:
         """The next batch. It counts down each shard's rows in `left`."""
         parts: list[Batch] = []
-        clearings: dict[int, int] = {}
+        clearings: dict[int, Clearing] = {}
         while count := min(wanted, left.sum()):
             ranks = self._random.choice(left.sum(), count, replace=False)
             shares = np.bincount(np.searchsorted(np.cumsum(left), ranks, "right")).tolist()
             calls = {s: ("continue_pass", name, share) for s, share in enumerate(shares) if share}
             answers = self._client.each(calls, self._client.skips_lost)
             for shard in calls:
-                part, clearing = answers.get(shard, (None, 0))
-                if part is None:
+                if shard not in answers or answers[shard][0] is None:
                     left[shard] = 0
                     continue
+                part, clearing = answers[shard]
                 parts.append(part)
                 clearings.setdefault(shard, clearing)
                 left[shard] -= len(part["_id"])
                 wanted -= len(part["_id"])
-        if not parts:
-            return PrefetchedBatch(None, lambda: False)
-        ends = np.cumsum([len(part["_id"]) for part in parts])
-        places = np.split(self._random.permutation(ends[-1]), ends[:-1])
-        return self._watched(joined(parts, places), clearings)
+        return self._watched(self._shuffled(parts), clearings)
 
-    def _watched(self, batch: Batch, clearings: dict[int, int]) -> PrefetchedBatch:
+    def _reread(self, request: Request, ids: Int64s) -> PrefetchedBatch:
+        """What is left of a batch's windows. One may have lost its end, and be shorter now."""
+        calls = {s: ("reread", request, own) for s, own in self._firsts(ids).items()}
+        parts = self._client.each(calls, self._client.skips_lost).values()
+        return PrefetchedBatch(self._shuffled([part for part in parts if part]), lambda: False)
+
+    def _shuffled(self, parts: list[Batch]) -> Batch | None:
+        if not parts:
+            return None
+        ends = np.cumsum([len(part["_id"]) for part in parts])
+        return joined(self._client, parts, np.split(self._random.permutation(ends[-1]), ends[:-1]))
+
+    def _watched(self, batch: Batch | None, clearings: dict[int, Clearing]) -> PrefetchedBatch:
         """Any client may clear rows before the batch is due, so only the shards can tell."""
+        client = self._client
 
         def is_stale() -> bool:
-            is_unchanged = self._client.last_clearings(clearings).items() <= clearings.items()
-            return not is_unchanged and not self._are_held(batch).all()
+            if batch is None or client.last_clearings(clearings).items() <= clearings.items():
+                return False
+            firsts = self._firsts(batch["_id"]).items()
+            calls = {s: ("is_intact", own, clearings[s]) for s, own in firsts}
+            return not all(client.each(calls, client.skips_lost).values())
 
         return PrefetchedBatch(batch, is_stale)
 
-    def _are_held(self, batch: Batch) -> Bools:
-        """Rows go oldest first, so a window is held while its first row is."""
-        sharding, ids = self._sharding, batch["_id"]
-        firsts = ids if ids.ndim == 1 else ids[:, 0]
-        serials, streams = serials_and_streams(sharding.ids.resolve(firsts))
-        calls = dict.fromkeys(sharding.routes(streams), ("bounds",))
-        oldest = np.zeros(sharding.streams, np.int64)
-        for shard, (own, _) in self._client.each(calls, self._client.skips_lost).items():
-            oldest[shard :: sharding.shards] = own
-        return serials >= oldest[streams]
+    def _firsts(self, ids: Int64s) -> dict[int, Int64s]:
+        """For each shard, the first rows of its windows in a batch."""
+        sharding = self._client.sharding
+        firsts = sharding.ids.resolve(ids if ids.ndim == 1 else ids[:, 0])
+        routes = sharding.routes(serials_and_streams(firsts)[1])
+        return {shard: firsts[places] for shard, places in routes.items()}
 
     def _sources(self, request: Request) -> list[int]:
-        shards = self._sharding.shards
+        shards = self._shards
         return list(range(shards)) if request.stream == ALL_STREAMS else [request.stream % shards]
 
 
@@ -312,28 +349,3 @@ def _priority_hints(proposals: dict[int, Proposal]) -> dict[int, PriorityHint]:
         shard: PriorityHint(own.last_clearing, second if own.greatest_priority == first else first)
         for shard, own in proposals.items()
     }
-
-
-def joined(parts: Sequence[Batch], places: Sequence[Int64s]) -> Batch:
-    """A batch with each part's rows at its `places`. Episodes are padded to the longest.
-
-    Its arrays are new, since those in Ray's object store are read-only.
-    """
-    size = sum(len(part["_id"]) for part in parts)
-    leaves = [dict(trees.walk(part)) for part in parts]
-    # A lone part keeps its order, since a slice is copied faster.
-    targets: Sequence[Any] = places if len(parts) > 1 else [slice(None)]
-
-    def join(keys: trees.Keys, first: Any) -> Any:
-        arrays = [each[keys] for each in leaves]
-        shapes = {array.shape[1:] for array in arrays}
-        whole = np.empty((size, *max(shapes)), first.dtype)
-        if len(shapes) > 1 or first.dtype.names:  # Copying skips the gaps in a record.
-            whole.view(np.uint8)[...] = 0xFF if keys == ("_id",) else 0
-        for target, array in zip(targets, arrays, strict=True):
-            steps = [slice(length) for length in array.shape[1:2]]
-            whole[(target, *steps)] = array
-        return whole
-
-    batch: Batch = trees.transform(parts[0], join)
-    return batch

@@ -21,11 +21,14 @@ from ..buffer import ReplayBuffer
 from ..fields.values import Int64s
 from ..storage.format.documents import Document
 from ..storage.format.ids import Ids
+from ..storage.format.layout import UNLIMITED
 from ..storage.system import sync_path
 
 LABEL, _FORMAT = "sharded.json", Document("mmbuf sharded buffer", version=2)
 PROBE = "sign-"  # starts the name of an empty file, which tests whether nodes share a folder
 _DRAFT = re.compile(r"shard-\d+\.([0-9a-f]{32})(\.partial)?")
+
+Size = tuple[int, int, int]  # a `Sharding`'s resizes, capacity and streams
 
 
 class Sharding(NamedTuple):
@@ -43,9 +46,29 @@ class Sharding(NamedTuple):
     id_offset: int = 0
     ancestors: tuple[str, ...] = ()  # the names that it was restored from, oldest first
     host: str | None = None  # of the process that created it
+    resizes: int = 0  # Of a buffer's labels, the one with the most is true.
+
+    @property
+    def size(self) -> Size:
+        return self.resizes, self.capacity, self.streams
+
+    def learning(self, size: Size) -> "Sharding":
+        """With that size, if it is a later one."""
+        resizes, capacity, streams = size
+        if resizes <= self.resizes:
+            return self
+        return self._replace(resizes=resizes, capacity=capacity, streams=streams)
+
+    def share(self, shard: int) -> tuple[int, int]:
+        """The capacity and the streams of a shard's own buffer."""
+        streams = len(range(shard, self.streams, self.shards))
+        if self.capacity == UNLIMITED:
+            return UNLIMITED, streams
+        return self.capacity // self.streams * streams, streams
 
     @property
     def ids(self) -> Ids:
+        """Without the jumps, which only each stream's shard knows and undoes."""
         return Ids(self.id_offset, self.streams)
 
     @property
@@ -122,8 +145,7 @@ def probe(path: str, shard: int, name: str, method: str) -> Any:
 
 
 def create(path: str, shard: int, sharding: Sharding, options: dict[str, Any]) -> None:
-    streams = len(range(shard, sharding.streams, sharding.shards))
-    capacity = sharding.capacity // sharding.streams * streams
+    capacity, streams = sharding.share(shard)
     folder = _draft(path, shard, sharding.name)
     ReplayBuffer(folder, capacity, streams=streams, alpha=sharding.alpha, **options).close()
 
@@ -142,8 +164,11 @@ def discard_drafts(path: str) -> None:
             shutil.rmtree(entry, ignore_errors=True)  # Nodes that share it are doing the same.
 
 
-def write_label(path: str, shard: int | None, sharding: Sharding) -> None:
-    folder = Path(path).expanduser() if shard is None else _draft(path, shard, sharding.name)
+def label_draft(path: str, shard: int, sharding: Sharding) -> None:
+    write_label(_draft(path, shard, sharding.name), shard, sharding)
+
+
+def write_label(folder: Path, shard: int | None, sharding: Sharding) -> None:
     draft = folder / f"{LABEL}.{uuid.uuid4().hex}"
     _FORMAT.write(folder / LABEL, {**sharding._asdict(), "shard": shard}, draft)
 
@@ -156,7 +181,7 @@ def publish(path: str, sharding: Sharding) -> None:
         sync_path(root)
     with suppress(OSError):  # A node with no shard need not have the disk.
         root.mkdir(parents=True, exist_ok=True)
-        write_label(path, None, sharding)
+        write_label(root, None, sharding)
 
 
 def _draft(path: str, shard: int, name: str) -> Path:

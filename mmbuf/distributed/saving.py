@@ -33,6 +33,7 @@ class SaveRequest(NamedTuple):
     folder: str
     options: dict[str, Any]
     overwrite: bool
+    sharding: Sharding  # Every part is of this size.
     earlier: frozenset[str] = frozenset()  # the parts that any node's description names
 
     def part(self, shard: int) -> Path:
@@ -63,8 +64,8 @@ def save(client: ShardClient, request: SaveRequest) -> None:
 class PartWriter:
     """A shard's side. It writes on a thread, to go on serving. Each step may be repeated."""
 
-    def __init__(self, buffer: ReplayBuffer, sharding: Sharding, shard: int) -> None:
-        self._buffer, self._sharding, self._shard = buffer, sharding, shard
+    def __init__(self, buffer: ReplayBuffer, shard: int) -> None:
+        self._buffer, self._shard = buffer, shard
         self._thread = ThreadPoolExecutor(1, "mmbuf-save")
         self._tokens: deque[str] = deque(maxlen=64)  # of the saves that it began, oldest first
         self._work: Future[None] | None = None
@@ -78,7 +79,7 @@ class PartWriter:
         if is_foreign or (saved and saved.get("kind") != request.kind):
             why = f"this is neither a sharded {request.kind} nor an empty folder"
             raise ExistsError(errno.EEXIST, why, str(folder))
-        if saved and not request.overwrite and not self._is_own(folder, saved):
+        if saved and not request.overwrite and not self._is_own(request, saved):
             why = (
                 f"this {request.kind} is not of this buffer, nor of one that it was restored from. "
                 "To go on from it, use ShardedBuffer.restore; to keep it, give another folder; to "
@@ -97,7 +98,7 @@ class PartWriter:
         return self._work.done() and self._work.result() is None  # which raises its error
 
     def commit(self, request: SaveRequest) -> None:
-        part, sharding = request.part(self._shard), self._sharding
+        part, sharding = request.part(self._shard), request.sharding
         if self._is_overtaken(request) or not part.exists():
             raise request.busy()
         self.earlier_parts(request)  # Another buffer may have saved here meanwhile.
@@ -117,12 +118,16 @@ class PartWriter:
         # A shard that has restarted knows of a later save only from the folder.
         if self._is_overtaken(request) or part.name not in describe_shards(part.parent)["parts"]:
             return
-        for name in {*request.earlier, *self._own_parts(part.parent)} - {part.name}:
+        for name in {*request.earlier, *self._own_parts(request)} - {part.name}:
             _remove(part.with_name(name))
 
     def abandon(self, request: SaveRequest) -> None:
         """Remove the part, once the thread is done with it."""
         self._thread.submit(_remove, request.part(self._shard))
+
+    def wait(self) -> None:
+        """Until no part is being written."""
+        self._thread.submit(lambda: None).result()
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -130,29 +135,29 @@ class PartWriter:
     def _is_overtaken(self, request: SaveRequest) -> bool:
         return bool(self._tokens) and self._tokens[-1] != request.token
 
-    def _is_own(self, folder: Path, saved: dict[str, Any]) -> bool:
+    def _is_own(self, request: SaveRequest, saved: dict[str, Any]) -> bool:
         """Whether this buffer wrote the save, or one that it was restored from."""
-        if ancestry_in(saved)[-1] in self._sharding.ancestry:
+        if ancestry_in(saved)[-1] in request.sharding.ancestry:
             return True
         if "ancestry" in saved or self._shard >= len(saved["parts"]):
             return False
         # Format 1 names no writer, but each part of a checkpoint does.
-        writers = ancestry_of(folder / saved["parts"][self._shard])
+        writers = ancestry_of(request.part(self._shard).with_name(saved["parts"][self._shard]))
         return bool(writers) and writers[-1] in ancestry_of(self._buffer.path)
 
-    def _own_parts(self, folder: Path) -> dict[str, str]:
+    def _own_parts(self, request: SaveRequest) -> dict[str, str]:
         """The token of each part that this shard may remove. Nodes may share the folder."""
         return {
             name: match["token"]
-            for name in os.listdir(folder)
+            for name in os.listdir(request.part(self._shard).parent)
             if (match := _PART.fullmatch(name))
-            and int(match["shard"]) % self._sharding.shards == self._shard
+            and int(match["shard"]) % request.sharding.shards == self._shard
         }
 
     def _write(self, request: SaveRequest) -> None:
         part, earlier = request.part(self._shard), self.earlier_parts(request)
         part.parent.mkdir(parents=True, exist_ok=True)
-        for name, token in self._own_parts(part.parent).items():
+        for name, token in self._own_parts(request).items():
             is_in_use = token in self._tokens or name in request.earlier or name in earlier
             if token == request.token or not is_in_use:  # A kill left it.
                 _remove(part.with_name(name))

@@ -1,5 +1,6 @@
 """The actor: one ordinary buffer, which speaks the whole buffer's stream numbers and ids."""
 
+import errno
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -8,20 +9,22 @@ from typing import Any
 import numpy as np
 import ray
 
-from ..buffer import ReplayBuffer
-from ..errors import ClosedError, Error, disk_errors, restated
+from ..batching.lookup import require_held
+from ..errors import BusyError, ClosedError, Error, disk_errors, restated
 from ..fields.schema import Schema
-from ..fields.values import Batch, Floats, Int64s
+from ..fields.values import Array, Batch, Floats, Int64s
 from ..sampling.request import Names, Request
+from ..storage.files.episode_attributes import Values
 from ..storage.format.ids import serials_and_streams
 from ..storage.format.manifest import Manifest
 from ..storage.kernels.tables import STREAM_SHIFT
-from . import drawing
+from . import drawing, episodes, resizing
 from .client import ShardLostError
-from .drawing import PriorityHint, Proposal, ShardPass
-from .folders import LABEL, PROBE, Sharding, read_label, shard_folder
+from .drawing import Clearing, PriorityHint, Proposal, ShardPass
+from .folders import LABEL, PROBE, Sharding, Size, read_label, shard_folder, write_label
+from .parts import ShardBuffer, to_send
 from .saving import PartWriter, SaveRequest
-from .writing import Receipts, ShardWriter
+from .writing import Addition, Receipts, ShardWriter
 
 _ASIDE = "aside"  # the concurrency group of the one call that does not wait for the others
 
@@ -29,7 +32,8 @@ _ASIDE = "aside"  # the concurrency group of the one call that does not wait for
 class Shard:
     """Ray restarts it with the same arguments, so it never creates a folder.
 
-    Calls run one at a time. Their arguments have been checked, and their ids are stored ones.
+    Calls run one at a time. Their arguments have been checked, and their ids resolved but for
+    the jumps.
     """
 
     def __init__(
@@ -49,31 +53,36 @@ class Shard:
         self._options: dict[str, Any] = options | {"seed": seed}
         self._resources: ExitStack | None = None
         self._passes: dict[str, tuple[ShardPass, Any]] = {}  # each with its client's lifeline
-        self._hint = PriorityHint(0, 0.0)
-        self._is_closed = False
+        self._hint = PriorityHint(Clearing(0, 0), 0.0)
+        self._is_closed, self._is_behind = False, True
 
-    def call(self, call: tuple[Any, ...]) -> Any:
-        """Run a method. An error is returned, since Ray would wrap one that is raised.
+    def call(self, call: tuple[Any, ...]) -> tuple[Size, Any]:
+        """Run a method, at the later of the caller's size and its own, which it also returns.
 
         Its name and arguments come as one, since Ray serializes each argument at a fixed cost.
+        An error is returned, since Ray would wrap one that is raised.
         """
+        size, name, *arguments = call
         if self._is_closed:
-            return ClosedError(f"the buffer in {self._folder.parent} is closed")
-        name, *arguments = call
+            return size, ClosedError(f"the buffer in {self._folder.parent} is closed")
         try:
             with disk_errors(self._folder):
-                if self._resources is None and name != "close":
-                    self._open()
-                return getattr(self, name)(*arguments)
+                if name != "close":
+                    if self._resources is None:
+                        self._open()
+                    self._catch_up(size)
+                result = getattr(self, name)(*arguments)
         except Error as error:
-            return self._outer_error(error)
+            result = self._outer_error(error)
+        return self._sharding.size, result
 
     @ray.method(concurrency_group=_ASIDE)  # type: ignore[untyped-decorator]
-    def last_clearing(self) -> int | None:
+    def last_clearing(self) -> tuple[Size, Clearing | None]:
         """None if only a call can tell. A learner asks this, and must not wait for a read."""
         with suppress(Error):
-            return None if self._resources is None else drawing.last_clearing(self._buffer)
-        return None
+            if self._resources is not None:
+                return self._sharding.size, drawing.last_clearing(self._buffer)
+        return self._sharding.size, None
 
     def manifest(self) -> Manifest:
         return Manifest.read(self._folder)
@@ -84,13 +93,24 @@ class Shard:
             self._buffer._handle.store.set_schema(schema)
         return self.manifest()
 
-    def write(
-        self, caller: str, number: int, streams: Int64s, rows: Batch, shows_breaks: bool
-    ) -> Int64s:
-        if "_priority" not in rows and self._hint.exceeds_own(self._buffer):
-            rows["_priority"] = np.full(len(streams), self._hint.greatest)
-        ids = self._writer.write(caller, number, self._inner(streams), rows, shows_breaks)
-        return self._outer_ids(ids)
+    def write(self, addition: Addition) -> Int64s:
+        if "_priority" not in addition.rows and self._hint.exceeds_own(self._buffer):
+            addition.rows["_priority"] = np.full(len(addition.streams), self._hint.greatest)
+        labels = {self._inner(stream): values for stream, values in addition.labels.items()}
+        own = addition._replace(streams=self._inner(addition.streams), labels=labels)
+        return self._outer_ids(self._writer.write(own))
+
+    def check_ids(self, ids: Int64s) -> None:
+        """Raise if `update` would."""
+        with self._buffer._handle.lock():
+            store = self._buffer._handle.store
+            if store.reader is None:
+                require_held(store.state, self._inner_ids(ids))
+            else:
+                store.reader.held_ids(self._inner_ids(ids))
+
+    def update(self, ids: Int64s, values: dict[str, Array]) -> None:
+        self._buffer._update(self._inner_ids(ids), values)
 
     def propose(
         self, request: Request, hint: PriorityHint | None, is_alone: bool
@@ -105,6 +125,13 @@ class Shard:
     def accept(self, proposal: Proposal, count: int) -> Batch:
         return self._outer_batch(drawing.accept(self._buffer, proposal, count))
 
+    def reread(self, request: Request, firsts: Int64s) -> Batch | None:
+        batch = drawing.reread(self._buffer, request, self._inner_ids(firsts))
+        return batch and self._outer_batch(batch)
+
+    def is_intact(self, firsts: Int64s, then: Clearing) -> bool:
+        return drawing.is_intact(self._buffer, self._inner_ids(firsts), then)
+
     def begin_pass(self, name: str, request: Request, lifeline: Any) -> int:
         """Returns how many rows the pass is over. Passes of clients that were killed now go."""
         self._passes = {key: each for key, each in self._passes.items() if _is_alive(each[1])}
@@ -112,7 +139,7 @@ class Shard:
         self._passes[name] = own, lifeline
         return own.rows
 
-    def continue_pass(self, name: str, count: int) -> tuple[Batch | None, int]:
+    def continue_pass(self, name: str, count: int) -> tuple[Batch | None, Clearing]:
         """Some rows, and the last clearing before they were found to be held."""
         if name not in self._passes:
             raise ShardLostError(f"shard {self._number} restarted, and lost its place in the epoch")
@@ -124,16 +151,33 @@ class Shard:
 
     def update_priorities(self, ids: Int64s, priorities: Floats) -> None:
         # Ray's arrays are read-only, for which the kernel would be compiled again.
-        self._buffer._update_priorities(_renumbered(ids, self._inner), priorities.copy())
+        self._buffer._update_priorities(self._inner_ids(ids), priorities.copy())
 
     def read(self, stream: int, rows: slice, fields: Names | None) -> Batch:
         return self._outer_batch(self._buffer._read(self._inner(stream), rows, fields))
 
     def get(self, ids: Int64s, fields: Names | None) -> Batch:
-        return self._outer_batch(self._buffer._get(_renumbered(ids, self._inner), fields))
+        return self._outer_batch(self._buffer._get(self._inner_ids(ids), fields))
 
     def take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch:
         return self._outer_batch(self._buffer._take(serials, self._inner(streams), fields))
+
+    def serials(self, ids: Int64s) -> Int64s:
+        return serials_and_streams(self._inner_ids(ids))[0]
+
+    def list_episodes(self, stream: int) -> episodes.ShardEpisodes:
+        return episodes.listed(self._buffer, self._inner(stream), self._outer)
+
+    def clear_since(self, stream: int, since: int) -> None:
+        self._receipts.recover(self._buffer)
+        self._buffer._clear_since(self._inner(stream), since)
+
+    def check_resize(self, after: Sharding) -> None:
+        resizing.check(self._buffer, *after.share(self._number))
+
+    def decide_resize(self, after: Sharding) -> None:
+        resizing.require_next(self._sharding, after, self._folder.parent)
+        self._catch_up(after.size)
 
     def clear(self, stream: int, before: int | None) -> None:
         self._receipts.recover(self._buffer)
@@ -149,13 +193,17 @@ class Shard:
     def attributes(self) -> dict[str, Any]:
         return self._buffer.attributes
 
-    def set_attributes(self, values: dict[str, Any]) -> None:
-        self._buffer.set_attributes(values)
+    def set_attributes(self, values: Values, episode: int | None) -> None:
+        own = None if episode is None else episodes.renumbered(episode, self._inner)
+        self._buffer.set_attributes(values, episode=own)
 
     def flush(self) -> None:
         self._buffer.flush()
 
     def save(self, step: str, request: SaveRequest) -> Any:
+        if step == "advance" and request.sharding.size != self._sharding.size:
+            why = f"the buffer was resized during this {request.kind}; try again"
+            raise BusyError(errno.ESTALE, why, request.folder)
         return getattr(self._part_writer, step)(request)
 
     def close(self) -> None:
@@ -164,19 +212,33 @@ class Shard:
             self._resources.close()
 
     def _open(self) -> None:
-        folder, sharding, number = self._folder, self._sharding, self._number
-        if not (folder / LABEL).is_file() or read_label(folder) != (sharding, number):
+        folder, number = self._folder, self._number
+        stored, shard = read_label(folder) if (folder / LABEL).is_file() else (None, None)
+        if stored is None or (stored.name, shard) != (self._sharding.name, number):
             raise ShardLostError(f"shard {number} is no longer in {folder}")
         with ExitStack() as stack:
             # The receipts' lock comes first, so that a second actor changes nothing.
             self._receipts = stack.enter_context(closing(Receipts(folder, self._session)))
-            self._buffer = stack.enter_context(ReplayBuffer(folder, **self._options))
+            self._buffer = stack.enter_context(ShardBuffer(folder, **self._options))
             self._writer = ShardWriter(self._buffer, self._receipts)
-            self._part_writer = PartWriter(self._buffer, sharding, number)
+            self._part_writer = PartWriter(self._buffer, number)
             stack.callback(self._part_writer.close)
-            for probe in folder.glob(f"{PROBE}*"):  # A kill left it.
-                probe.unlink(missing_ok=True)
-            self._resources = stack.pop_all()
+            for left in [*folder.glob(f"{PROBE}*"), *folder.glob(f"{LABEL}.*")]:  # by a kill
+                left.unlink(missing_ok=True)
+            self._sharding, self._resources = stored, stack.pop_all()
+
+    def _catch_up(self, size: Size) -> None:
+        """The label comes first, so that a shard which restarts knows what it has to finish."""
+        if (learned := self._sharding.learning(size)) is not self._sharding:
+            write_label(self._folder, self._number, learned)
+            self._sharding, self._is_behind = learned, True
+        if self._is_behind:
+            share = self._sharding.share(self._number)
+            if share != (self._buffer._capacity, self._buffer.streams):
+                self._part_writer.wait()
+                self._receipts.recover(self._buffer)
+                resizing.carry_out(self._buffer, *share)
+            self._is_behind = False
 
     def _inner(self, streams: Any) -> Any:
         """This shard's numbers for streams of the whole. The -1 of `ALL_STREAMS` stays."""
@@ -185,19 +247,24 @@ class Shard:
     def _outer(self, streams: Any) -> Any:
         return streams * self._sharding.shards + self._number
 
+    def _inner_ids(self, ids: Int64s) -> Int64s:
+        """This shard's stored ids, for those of a call."""
+        return self._buffer._ids._replace(offset=0).resolve(_renumbered(ids, self._inner))
+
     def _outer_ids(self, own: Int64s) -> Int64s:
-        """The ids that callers see, for those that this shard's buffer has issued."""
-        stored = _renumbered(self._buffer._ids.resolve(own), self._outer)
+        """The ids that callers see, for those that this shard's buffer has issued. Both jump."""
+        stored = _renumbered(self._buffer._ids._replace(jumps=()).resolve(own), self._outer)
         return np.where(own < 0, -1, self._sharding.ids.issue(stored.ravel()).reshape(own.shape))
 
     def _outer_batch(self, batch: Batch) -> Batch:
-        return batch | {"_id": self._outer_ids(batch["_id"])}
+        return to_send(batch) | {"_id": self._outer_ids(batch["_id"])}
 
     def _outer_error(self, error: Error) -> Error:
         """With the whole buffer's numbers, and with remedies that mend every shard."""
         changes: dict[str, Callable[[Any], Any]] = {
             "stream": self._outer,
             "id": lambda own: self._outer_ids(np.array([own])).item(),
+            "episode": lambda own: episodes.renumbered(own, self._outer),
             "folder": lambda _: self._folder.parent,
             "copy": lambda call: (
                 "export_hdf5(EXPORT) followed by "

@@ -1,6 +1,6 @@
-"""Adding rows. The caller checks them all, so that one shard cannot store what another refuses.
+"""Adding and updating rows. The caller checks all, so no shard stores what another refuses.
 
-Ray sends a write again if the shard dies before it answers. Receipts make it count once.
+Ray sends a write again if the shard dies before it answers. Receipts make an add count once.
 """
 
 import errno
@@ -8,16 +8,23 @@ import itertools
 import sqlite3
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ..base import taken_attributes
 from ..buffer import ReplayBuffer
 from ..errors import BusyError, DiskError
-from ..fields.schema import Schema
+from ..fields import trees, variable
 from ..fields.trees import rows_of
 from ..fields.values import Batch, Int64s
+from ..storage import system
+from ..storage.files.episode_attributes import Values
+from ..storage.format.ids import serials_and_streams
+from ..storage.format.layout import Layout
 from ..storage.write.rows import checked_rows, first_schema
+from ..storage.write.updates import checked_values
+from .episodes import label
 
 if TYPE_CHECKING:
     from .client import ShardClient
@@ -27,34 +34,85 @@ _TABLE = """CREATE TABLE IF NOT EXISTS receipts
     (writer TEXT PRIMARY KEY, session TEXT, number INTEGER, ids BLOB, places BLOB)"""
 
 
+class Addition(NamedTuple):
+    """One shard's share of a write."""
+
+    caller: str
+    number: int  # among that caller's writes
+    streams: Int64s  # of each row: all the same, or all different
+    rows: Batch
+    shows_breaks: bool
+    labels: dict[int, Values]  # for the episode of a stream's last row
+
+
 def write(
-    client: "ShardClient", fields: dict[str, Any], lead: tuple[int, ...], streams: Int64s
+    client: "ShardClient", fields: dict[str, Any], lead: tuple[int, ...], target: int | Int64s
 ) -> Int64s:
-    """Store a row in each of `streams`, which are all the same or all different."""
+    """Store consecutive rows in one stream, or a row in each of several."""
+    streams = np.full(lead or 1, target)
+    labels = taken_attributes(fields, len(streams), target)
     caller, routes = client.caller, client.sharding.routes(streams)
     ids = np.empty(len(streams), np.int64)
     if not routes:
         return ids
-    schema = caller.schema or _agree_on_schema(client, min(routes), fields, lead)
-    rows = checked_rows(fields, lead, schema, caller.encodings, client.sharding.alpha)
+    layout = caller.layout or _agree_on_schema(client, min(routes), fields, lead)
+    schema = layout.schema
+    rows = checked_rows(fields, lead, schema, layout.encodings, client.sharding.alpha)
+    if layout.byte_log is not None:
+        rows = _with_files(rows, layout)
     # A shard that was away at the first write would otherwise guess a schema of its own.
     if unsure := routes.keys() - caller.shards_with_schema:
         client.each(dict.fromkeys(unsure, ("set_schema", schema)))
         caller.shards_with_schema |= unsure
     shows_breaks = "_first" in rows or schema.observation in schema.pairs
     with caller.write_lock:  # A shard keeps the receipt of only one write from each process.
-        number, calls = next(caller.write_numbers), {}
+        caller.writes += 1
+        calls = {}
         for shard, places in routes.items():
             part = rows_of(rows, places) if len(routes) > 1 else rows
-            calls[shard] = "write", caller.name, number, streams[places], part, shows_breaks
+            own = {s: each for s, each in labels.items() if s % client.sharding.shards == shard}
+            addition = Addition(
+                caller.name, caller.writes, streams[places], part, shows_breaks, own
+            )
+            calls[shard] = "write", addition
         for shard, stored in client.each(calls).items():
             ids[routes[shard]] = stored
     return ids
 
 
+def update(client: "ShardClient", ids: Int64s, fields: dict[str, Any]) -> None:
+    """It needs no receipt, as writing the same values again changes nothing."""
+    values = {}
+    if (layout := client.layout()) is not None:  # Or else the shards refuse any id.
+        arrays = checked_values(layout, fields, ids.shape)
+        values = {layout.schema.leaves[number].path: array for number, array in arrays.items()}
+    ids = ids.ravel()
+    rows = np.flatnonzero(ids >= 0)
+    routes = client.sharding.routes(serials_and_streams(ids[rows])[1])
+    shares = {shard: rows[places] for shard, places in routes.items()}
+    if len(shares) > 1:  # Only its own shard can tell that an id was never stored.
+        checks = {shard: ("check_ids", ids[at]) for shard, at in shares.items()}
+        shares = {shard: shares[shard] for shard in client.each(checks, client.skips_lost)}
+    calls = {shard: ("update", ids[at], rows_of(values, at)) for shard, at in shares.items()}
+    client.each(calls, client.skips_lost)
+
+
+def _with_files(rows: Batch, layout: Layout) -> Batch:
+    """Images travel as they are stored, and the many writers encode them, not the few shards."""
+    images = {e.leaf.keys: e for e in layout.encodings if e.is_variable and not e.leaf.variable}
+
+    def encoded(keys: trees.Keys, array: Any) -> Any:
+        if keys not in images:
+            return array
+        return variable.column(variable.to_bytes(images[keys], array, system.core_count()))
+
+    result: Batch = trees.transform(rows, encoded)
+    return result
+
+
 def _agree_on_schema(
     client: "ShardClient", shard: int, fields: dict[str, Any], lead: tuple[int, ...]
-) -> Schema:
+) -> Layout:
     """Learn the schema that `shard` has. If it has none, shard 0 decides between first writers."""
     stored = client.one(shard, "manifest")
     if stored.layout is None:
@@ -63,10 +121,9 @@ def _agree_on_schema(
             own = first_schema(fields, lead, stored.roles, stored.packing, stored.alpha)
             stored = client.one(0, "set_schema", own)
         client.every("set_schema", stored.layout.schema, skip=True)
-    schema: Schema = stored.layout.schema
-    client.caller.encodings = stored.packing.encodings(schema)
-    client.caller.schema = schema  # last, since another thread may be looking
-    return schema
+    layout: Layout = stored.layout
+    client.caller.layout = layout
+    return layout
 
 
 class ShardWriter:
@@ -76,14 +133,18 @@ class ShardWriter:
         self._buffer, self._receipts = buffer, receipts
         self._last_callers: dict[int, str] = {}  # by stream
 
-    def write(
-        self, caller: str, number: int, streams: Int64s, rows: Batch, shows_breaks: bool
-    ) -> Int64s:
+    def write(self, addition: Addition) -> Int64s:
+        caller, number, streams, rows, shows_breaks, labels = addition
+
         def store(start: int) -> Int64s:
             rest = slice(start, None)
             return self._add(caller, streams[rest], rows_of(rows, rest), shows_breaks)
 
-        return self._receipts.write(self._buffer, caller, number, streams, store)
+        ids = self._receipts.write(self._buffer, caller, number, streams, store)
+        if labels:
+            lasts = dict(zip(streams.tolist(), ids.tolist(), strict=True))
+            label(self._buffer, np.array([lasts[s] for s in labels]), list(labels.values()))
+        return ids
 
     def _add(self, caller: str, streams: Int64s, rows: Batch, shows_breaks: bool) -> Int64s:
         numbers, firsts = np.unique(streams, return_index=True)

@@ -525,6 +525,38 @@ def test_odd_fields_and_packing_come_back_as_from_one_buffer(site, tmp_path):
         assert_same(plain(batch), plain(local.take(serials, stream=streams)))
 
 
+def test_images_text_updates_and_a_resize_outlast_a_killed_shard(site):
+    options = {"compress": {"cam": "png"}, "mutable": ["deter"], "alpha": 1}
+    schema = {"cam": ((4, 6, 3), "uint8"), "task": str, "tokens": ((None,), int), "deter": float}
+
+    def fields(numbers):
+        return {
+            "cam": np.uint8(numbers).repeat(72).reshape(-1, 4, 6, 3),
+            "task": ["x" * k for k in numbers],
+            "tokens": [np.arange(k) for k in numbers],
+            "deter": np.zeros(len(numbers)),
+        }
+
+    with ShardedBuffer("~/cameras", 20, shards=2, schema=schema, **options) as buffer:
+        older = buffer.options()
+        first = buffer.add_batch(fields([1, 9]), _attributes=[{"by": "a"}, None])
+        ray.get(call.remote(buffer, "resize", capacity="unlimited", streams=3))
+        os.kill(pid_of(buffer, 0), signal.SIGKILL)
+        added = older.extend(fields([2, 3, 4]), stream=2, _attributes={"by": "b"})
+        ray.get(call.remote(buffer, "update", [*first, *added], deter=np.array([1, 9, 2, 3, 4])))
+        buffer.clear(2, since=2)
+        assert (buffer.capacity, buffer.episodes()["by"].tolist()) == ("unlimited", ["a", "", "b"])
+        # A draw is cut into several batches, each as wide as its own rows.
+        for batch in itertools.islice(buffer.batches(2, prefetch=8), 12):
+            numbers = batch["deter"].astype(int).tolist()
+            assert set(numbers) <= {1, 9, 2, 3}
+            assert batch["_length"]["tokens"].tolist() == numbers
+            assert batch["tokens"].shape == (2, max(numbers))
+            assert_same(batch["task"], np.array(fields(numbers)["task"]))
+            assert_same(batch["cam"], fields(numbers)["cam"])
+            assert batch["cam"].flags.writeable
+
+
 def test_stats_are_those_of_one_buffer(uniform, tmp_path):
     with mmbuf.ReplayBuffer(tmp_path / "local", 500_000, streams=5) as local:
         expected, found = fill(local).stats(), uniform.stats()

@@ -1,0 +1,95 @@
+"""The parts that shards read, and the batch that the caller makes of them.
+
+A part has its variable leaves as columns. So no padding and no decoded image travels, and a batch
+is as wide as its own rows, whichever shards and draws those came from.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..batching.assembly import Assembler
+from ..buffer import ReplayBuffer
+from ..fields import trees, variable
+from ..fields.schema import Field
+from ..fields.values import Array, Batch, Int64s
+from ..storage import system
+
+if TYPE_CHECKING:
+    from .client import ShardClient
+
+
+class ShardBuffer(ReplayBuffer):
+    """A buffer that reads parts."""
+
+    _of_parts: Assembler | None = None
+
+    def _assembler(self) -> Assembler:
+        reader = super()._assembler().reader  # which a resize replaces
+        if self._of_parts is None or self._of_parts.reader is not reader:
+            self._of_parts = Assembler(reader, unpacks=False)
+        return self._of_parts
+
+
+def to_send(part: Batch) -> Batch:
+    """With bytes in the place of a column's arrays, which Ray takes 30 µs each to serialize."""
+
+    def as_bytes(_: trees.Keys, array: Array) -> Array:
+        if not array.dtype.hasobject:
+            return array
+        values = [each.tobytes() if isinstance(each, np.ndarray) else each for each in array.flat]
+        return variable.column(values).reshape(array.shape)
+
+    sent: Batch = trees.transform(part, as_bytes)
+    return sent
+
+
+def _received(field: Field | None, values: Array) -> Array:
+    """The reverse, for a flat column."""
+    if field is None or field.is_text:
+        return values
+    shape = (-1, *field.shape[1:])
+    return variable.column(
+        [np.frombuffer(each, field.dtype).reshape(shape) if each else None for each in values]
+    )
+
+
+def joined(client: "ShardClient", parts: Sequence[Batch], places: Sequence[Int64s]) -> Batch:
+    """A batch with each part's rows at its `places`. Episodes are padded to the longest.
+
+    Its arrays are new, since those in Ray's object store are read-only.
+    """
+    size = sum(len(part["_id"]) for part in parts)
+    leaves = [dict(trees.walk(part)) for part in parts]
+    # A lone part keeps its order, since a slice is copied faster.
+    targets: Sequence[Any] = places if len(parts) > 1 else [slice(None)]
+    lengths: dict[str, Array] = {}  # by path
+
+    def join(keys: trees.Keys, first: Array) -> Array:
+        arrays = [each[keys] for each in leaves]
+        shapes = {array.shape[1:] for array in arrays}
+        whole = np.empty((size, *max(shapes)), first.dtype)  # Objects start as None.
+        # Copying skips the gaps in a record.
+        if not first.dtype.hasobject and (len(shapes) > 1 or first.dtype.names):
+            whole.view(np.uint8)[...] = 0xFF if keys == ("_id",) else 0
+        for target, array in zip(targets, arrays, strict=True):
+            steps = [slice(length) for length in array.shape[1:2]]
+            whole[(target, *steps)] = array
+        return unpacked(trees.path_of(keys), whole) if first.dtype.hasobject else whole
+
+    def unpacked(path: str, column: Array) -> Array:
+        layout = client.layout()
+        assert layout is not None
+        encoding = layout.encodings[layout.schema.numbers[path]]
+        values = _received(encoding.leaf.variable, column.ravel())
+        array, own = variable.to_array_and_lengths(encoding, values, system.core_count())
+        if own is not None:
+            lengths[path] = own.reshape(column.shape)
+        return array.reshape(column.shape + array.shape[1:])
+
+    batch: Batch = trees.transform(parts[0], join)
+    if lengths:
+        varying = trees.prune(batch, list(lengths))
+        batch["_length"] = trees.transform(varying, lambda keys, _: lengths[trees.path_of(keys)])
+    return batch
