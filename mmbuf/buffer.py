@@ -1,9 +1,7 @@
 """`ReplayBuffer`: a buffer in a local folder. `base.py` has the calls that add and draw."""
 
 import copy
-import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +10,21 @@ import numpy as np
 from .arguments import PathArgument, absolute, checked_seed, whole_number
 from .base import BaseBuffer, taken_attributes
 from .batching import lookup
-from .batching.assembly import Assembler, BatchPlan
-from .batching.batcher import Batcher
-from .batching.prefetch import Job, PrefetchedBatch, ahead
+from .batching.assembly import Assembler
+from .batching.prefetch import ahead
 from .batching.tensors import Device
 from .errors import ArgumentError, FormatError, NotEnoughDataError, disk_errors
 from .fields.packing import Packing
 from .fields.roles import checked_roles
 from .fields.values import Array, Batch, Floats, Int64s
 from .handle import Handle
-from .sampling.choice import Choice
+from .jobs import batch_jobs
 from .sampling.request import Names, Request
 from .storage import system
 from .storage.budget import Budget
 from .storage.files import episode_attributes
-from .storage.files.state import IGNORED_UPDATES, LAST_CLEARING, LAST_DROP
-from .storage.format.ids import ALL_STREAMS, Ids
-from .storage.read.reader import Reader
+from .storage.files.state import IGNORED_UPDATES
+from .storage.format.ids import Ids
 from .storage.read.statistics import episode_stats, episode_table
 from .storage.settings import create_or_resume
 from .storage.store import Store
@@ -195,7 +191,7 @@ class ReplayBuffer(BaseBuffer):
         prefetch: int,
         device: Device | None,
     ) -> Generator[Batch, None, None]:
-        return ahead(_batch_jobs(self._handle, request, beta, epochs), prefetch, device)
+        return ahead(batch_jobs(self._handle, request, beta, epochs), prefetch, device)
 
     def _update_priorities(self, ids: Int64s, priorities: Floats) -> None:
         with self._handle.lock():
@@ -258,14 +254,7 @@ class ReplayBuffer(BaseBuffer):
 
     def _clear(self, stream: int, before: int | None) -> None:
         with self._handle.lock():
-            if (writer := self._handle.store.require_writable()) is None:
-                return
-            if before is not None:
-                writer.clear_before(stream, before)
-            else:
-                writer.clear(
-                    np.arange(self._streams) if stream == ALL_STREAMS else np.array([stream])
-                )
+            self._handle.store.clear(stream, before)
 
     def _assembler(self) -> Assembler:
         if (batcher := self._handle.batcher()) is None:
@@ -294,64 +283,3 @@ def _reopen(*state: Any) -> ReplayBuffer:
     buffer = ReplayBuffer.__new__(ReplayBuffer)
     buffer.__setstate__(state)
     return buffer
-
-
-def _batch_jobs(
-    handle: Handle, request: Request, beta: Callable[[int], float], epochs: int | None
-) -> Iterator[Job]:
-    """A job for each batch. The handle's lock is held to choose rows, but not to read them, so
-    `add` and `update_priorities` do not wait for the disk on a job's behalf."""
-    with handle.lock():
-        handle.drawing(request)
-    assemblers: dict[Reader, Assembler] = {}  # by the handle's own reader, which `resize` replaces
-
-    def attempt(make_plan: Callable[[Batcher], BatchPlan]) -> PrefetchedBatch | None:
-        with handle.lock():
-            before, batcher = handle.store.state.header.copy(), handle.drawing(request)
-            plan, reader = make_plan(batcher), batcher.assembler.reader
-
-        def is_stale() -> bool:
-            with handle.reading():
-                state = (store := handle.store).state
-                if state.words[LAST_DROP] != before[LAST_DROP] or store.reader is not reader:
-                    return True
-                is_cleared = state.words[LAST_CLEARING] != before[LAST_CLEARING]
-                return is_cleared and not state.holds(plan.ids).all()
-
-        with handle.reading():
-            if handle.store.reader is not reader:
-                return None
-            if reader not in assemblers:
-                assemblers.clear()
-                assemblers[reader] = Assembler(Reader(reader.files))
-            batch = assemblers[reader].assemble(plan)
-        return (
-            None if batch is None else PrefetchedBatch(batch if plan.ids.size else None, is_stale)
-        )
-
-    def read(make_plan: Callable[[Batcher], BatchPlan]) -> PrefetchedBatch:
-        while (found := handle.undisturbed(attempt, make_plan)) is None:
-            pass
-        return found
-
-    def drawn(beta: float, batcher: Batcher) -> BatchPlan:
-        return batcher.draw(request._replace(beta=beta))
-
-    def chosen(choice: Choice, batcher: Batcher) -> BatchPlan:
-        return batcher.plan(request, batcher.chooser.still_fitting(choice, request))
-
-    if epochs is None:
-        yield from (partial(read, partial(drawn, beta(number))) for number in itertools.count())
-    for _epoch in range(epochs or 0):
-        with handle.lock():
-            choices, reader = (
-                handle.drawing(request).chooser.shuffled_pass(request),
-                handle.store.reader,
-            )
-        while True:
-            with handle.lock():
-                if handle.store.reader is not reader:
-                    raise ArgumentError("the buffer was resized within an epoch; start a new one")
-                if (choice := next(choices, None)) is None:
-                    break
-            yield partial(read, partial(chosen, choice))

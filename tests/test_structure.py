@@ -10,8 +10,8 @@ from helpers import ROOT
 
 # Each may import only those after it.
 LAYERS = {
-    "mmbuf": "cli adapters distributed archives buffer base handle batching sampling storage "
-    "fields arguments errors",
+    "mmbuf": "cli adapters distributed archives buffer base jobs handle batching sampling "
+    "storage fields arguments errors",
     "mmbuf.storage": "settings store resizing index write recovery priorities blocks read files "
     "budget format kernels system",
 }

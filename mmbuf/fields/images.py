@@ -63,11 +63,11 @@ def shown_by(file: bytes, path: str) -> tuple[tuple[int, ...], DType]:
         if file.startswith(_PNG_START):
             pixels = _png_pixels(file)
             return pixels.shape, pixels.dtype
-        if file.rfind(_JPEG_END) < file.rfind(_JPEG_SCAN):
+        if not 0 <= file.rfind(_JPEG_SCAN) < file.rfind(_JPEG_END):
             raise ValueError("it is cut off")
         height, width, colours, _ = simplejpeg.decode_jpeg_header(file, strict=False)
         simplejpeg.decode_jpeg(file, min_height=1, min_width=1, strict=False)
-    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+    except (OSError, ValueError, KeyError, SyntaxError, pillow.DecompressionBombError) as error:
         raise SchemaError(f"field {path!r} has an image that cannot be decoded: {error}") from error
     return (height, width) + (3,) * (colours != "Gray"), np.dtype(np.uint8)
 

@@ -29,7 +29,8 @@ _PARTS = {"episodes": 16, "priorities": 2, "versions": 2, "steps": 1}
 # So may a block table that can grow, which may also take a little of the working share.
 _GROWTH_PARTS, _GROWTH_BYTES = 16, 3_000_000
 _ENTRY_BYTES = 16  # three times in the block table, and once in an export's own map of it
-_REWRITES_BYTES, _MOST_TREE_ROWS = 300_000, 1 << 30
+_REWRITES_BYTES = 300_000
+_FULL_TREE_ROWS = 1 << 22  # Beyond these, the priority tree takes no more memory.
 _UNBOUNDED = 1 << 50
 
 
@@ -94,7 +95,7 @@ class Budget:
         """
         logs, streams = layout.logs, layout.streams
         entries = streams * sum(rings or [log.ring_blocks for log in logs])
-        set_aside = self.require(layout.schema, _ENTRY_BYTES * entries + _index_bytes(layout))
+        set_aside = self.require(layout.schema, _ENTRY_BYTES * entries + _index_bytes(layout, held))
         free = _UNBOUNDED if self.total is None else self.total - set_aside
         free -= free // 256  # Page tables take a 512th of what is mapped.
         growth = sum(map(layout.most_blocks, logs)) - entries if layout.byte_log is None else free
@@ -112,11 +113,13 @@ class Budget:
         return Shares(_mapped_records(layout, rows, free), maps_tails, entries)
 
 
-def _index_bytes(layout: Layout) -> int:
+def _index_bytes(layout: Layout, held: int) -> int:
     """All that a handle keeps of a layout, beside its block table."""
     size = layout.streams * (2 * 8 * COUNTERS + 96 * len(layout.logs) + 32)
     if layout.priority_log is not None:
-        rows = _MOST_TREE_ROWS // layout.streams if layout.is_unlimited else layout.stream_rows
+        rows = layout.stream_rows
+        if layout.is_unlimited:
+            rows = max(_FULL_TREE_ROWS // layout.streams, 4 * held)
         size += 2 * layout.tree_shape(rows)[2] * TREE_NODE_BYTES + 8 * JOURNAL_IDS
     if layout.values_log is not None:
         size += _REWRITES_BYTES

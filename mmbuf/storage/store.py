@@ -38,7 +38,7 @@ from .files.overlay import CopyWatch
 from .files.state import LAST_DROP, WRITING, State
 from .files.state import NAME as STATE_NAME
 from .files.table import resized
-from .format.ids import jumps_after_drop
+from .format.ids import ALL_STREAMS, jumps_after_drop
 from .format.layout import Layout
 from .format.manifest import Manifest
 from .kernels.tables import COMMITTED, EPISODES, EPISODES_RECLAIMED, RECOVERY_COUNT
@@ -47,6 +47,7 @@ from .read import episodes
 from .read.reader import Reader
 from .recovery import repair
 from .system import overlayfs
+from .write import clearing
 from .write.rows import first_schema
 from .write.writer import Writer
 
@@ -183,8 +184,21 @@ class Store:
         evicted = key_of(streams, self.state.view[streams, EPISODES_RECLAIMED] - 1)
         self.episode_attributes.update(zip(keys.tolist(), values, strict=True), evicted)
 
+    def clear(self, stream: int, before: int | None) -> None:
+        if (writer := self.require_writable()) is None:
+            return
+        if before is not None:
+            clearing.clear_before(writer.claims, stream, before)
+        else:
+            streams = (
+                np.arange(self.manifest.streams) if stream == ALL_STREAMS else np.array([stream])
+            )
+            clearing.clear(writer.claims, streams)
+
     def clear_since(self, stream: int, serial: int) -> None:
-        if (writer := self.require_writable()) and (dropped := writer.clear_since(stream, serial)):
+        writer = self.require_writable()
+        dropped = None if writer is None else clearing.clear_since(writer.claims, stream, serial)
+        if dropped is not None:
             with disk_errors(self.folder):
                 self.locks.run(GATE, self._jump, stream, dropped)
 
@@ -220,7 +234,7 @@ class Store:
             if self.reader is not None:
                 self.reader.files.require_undeleted()
                 if self.writer is not None:
-                    self.writer.drain()
+                    self.writer.claims.drain()
                 self.reader.files.sync()
             self.state.file.sync()
 
@@ -298,7 +312,7 @@ class Store:
         """Of all streams, which are left unclaimed."""
         if (writer := self.require_writable()) is not None:
             writer.claim(np.arange(self.manifest.streams))
-            writer.flusher.flush(least=np.zeros(self.manifest.streams, np.int64))
+            writer.claims.flusher.flush(least=np.zeros(self.manifest.streams, np.int64))
             writer.finish()
             self.writer = None
 
@@ -378,8 +392,8 @@ class Store:
 
     def _detach(self) -> None:
         if self.writer is not None:
-            self.writer.flusher.stop()
-            self.writer.disclaim_all()
+            self.writer.claims.flusher.stop()
+            self.writer.claims.give_up_all()
         self.reader = self.writer = self._priorities = None
         self._files.close()
 

@@ -125,7 +125,7 @@ def test_a_handle_keeps_to_its_buffer_when_another_takes_its_path(folder, tmp_pa
 
 
 def test_a_long_fill_becomes_durable_as_it_goes(folder, monkeypatch):
-    monkeypatch.setattr("mmbuf.storage.write.writer._UNSYNCED_BYTES", 2_000_000)
+    monkeypatch.setattr("mmbuf.storage.write.room._UNSYNCED_BYTES", 2_000_000)
     with mmbuf.ReplayBuffer(folder, 5000) as buffer:
         buffer.extend(steps(0, 3000, 1000))
         assert np.load(folder / "state.npy")[1, 1] > 2000

@@ -92,19 +92,19 @@ class EpisodeAttributes:
             yield from ((row[0], self._parsed(*row)) for row in rows)
             start = rows[-1][0] + 1
 
-    def drop_from(self, keys: Int64s, skipped: int = 0) -> None:
+    def drop_from(self, keys: Int64s, skipped: Int64s) -> None:
         """Forget some streams' episodes from these on. So many public numbers stay unused."""
-        if not (skipped or self.exists()):
+        if not (skipped.any() or self.exists()):
             return
         with self._changing() as database:
-            for key in keys.tolist():
+            for key, count in zip(keys.tolist(), skipped.tolist(), strict=True):
                 first, stop = (key_of(streams_and_numbers(key)[0] + at, -1) for at in (0, 1))
                 query = "select max(shift) from skips where episode >= ? and episode < ?"
                 [[shift]] = database.execute(query, [first, stop])
                 for table in ("attributes", "skips"):
                     query = f"delete from {table} where episode >= ? and episode < ?"
                     database.execute(query, [key, stop])
-                if shift := (shift or 0) + skipped:
+                if shift := (shift or 0) + count:
                     database.execute("insert into skips values (?, ?)", [key, shift])
 
     def skips(self) -> Int64s:

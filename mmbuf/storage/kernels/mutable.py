@@ -125,13 +125,17 @@ def _alike(words: int, most: int) -> int:
 
 
 @kernel
-def seal(journal: Int64s, ids: Int64s, records: Bytes, version: int) -> None:
-    """Give the journal's records their version and checksum, and mark them as pending."""
+def seal(ids: Int64s, records: Bytes, version: int) -> None:
+    """Give records their version and checksum."""
     for row in range(len(ids)):
         record = start_of(records[row])
         store64(record + VERSION_AT, version)
         store64(record, checksum_of(ids[row], record, records.shape[1]))
-    store_release(start_of(journal) + 8 * PENDING, len(ids))
+
+
+@kernel
+def publish(journal: Int64s, rows: int) -> None:
+    store_release(start_of(journal) + 8 * PENDING, rows)
 
 
 @kernel

@@ -79,7 +79,8 @@ def _repair(reader: Reader, blocks: Blocks, found: LiveExtents) -> None:
     files, streams = reader.files, found.streams
     counters = files.state.counters
     ends, episodes = found.heads[:, STEP_LOG], found.heads[:, reader.layout.episode_log]
-    EpisodeAttributes(files.folder).drop_from(key_of(streams, episodes))
+    lost = np.maximum(counters[streams, EPISODES] - episodes, 0)
+    EpisodeAttributes(files.folder).drop_from(key_of(streams, episodes), lost)
     blocks.drain(found)
     files.sync()
     counters[streams, CHECKSUM] = CLAIMED

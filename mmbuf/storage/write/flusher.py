@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -49,6 +50,7 @@ class Flusher:
             most if layout.streams >= MANY_STREAMS and 8 * most <= layout.stream_rows else 0
         )
         self._is_stopping = False
+        self.periodic_job: Callable[[], object] = bool  # which the thread runs without `lock`
         # Not an `Event`, whose `set` keeps a lock if Ctrl-C lands in it.
         self._wanted: SimpleQueue[None] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -144,3 +146,6 @@ class Flusher:
                 if self._is_stopping:
                     return
                 self.flush(hurried=not is_due)
+            if is_due:
+                with suppress(Error, OSError):
+                    self.periodic_job()

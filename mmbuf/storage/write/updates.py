@@ -15,6 +15,7 @@ from ...errors import SchemaError
 from ...fields import trees
 from ...fields.values import Array, Int64s
 from ..files.locks import UPDATES, Locks
+from ..files.logs import LogFiles
 from ..files.state import IGNORED_UPDATES
 from ..format.layout import Layout
 from ..kernels import mutable as kernels
@@ -32,6 +33,7 @@ from ..kernels.tables import (
 )
 from ..read.reader import Projection, Reader
 from ..read.values import Rewrites, copies_of
+from .flusher import Flusher
 from .rows import checked_leaf, encoded
 
 
@@ -65,11 +67,11 @@ def _leaves(node: Any, paths: Mapping[str, int], keys: trees.Keys) -> list[tuple
 
 
 class Updater:
-    """Not thread-safe. It needs no stream's claim."""
+    """Thread-safe, as all its work is under `UPDATES`. It needs no stream's claim."""
 
-    def __init__(self, reader: Reader, locks: Locks) -> None:
-        self._reader, self._files, self._locks = reader, reader.files, locks
-        self._layout, self._journal = reader.layout, Rewrites.of(reader.files)
+    def __init__(self, files: LogFiles, locks: Locks, flusher: Flusher) -> None:
+        self._reader, self._files, self._locks = Reader(files), files, locks
+        self._layout, self._journal, self._flusher = files.layout, Rewrites.of(files), flusher
         self._versions = Projection(self._layout, [], versions=True)
         self._places = {}  # of each leaf, in the journal's records
         for number, encoding in enumerate(self._layout.encodings):
@@ -77,14 +79,19 @@ class Updater:
                 start = self._layout.locations[number].offset
                 place = self._journal.records[:, start : start + encoding.frame_bytes]
                 self._places[number] = place.view(encoding.dtype).reshape(-1, *encoding.leaf.shape)
+        if self._journal.counts[PENDING]:
+            locks.run(UPDATES, self._finish_pending)
+        flusher.periodic_job = self.flush
 
     def update(self, ids: Int64s, arrays: dict[int, Array]) -> None:
         """`ids` are stored ones, or -1, and `arrays` are from `checked_values`."""
         self._locks.run(UPDATES, self._update, ids, arrays)
+        self._flusher.start()
 
     def flush(self) -> None:
         """Make every update durable."""
         if self._journal.counts[NEWEST] != self._journal.counts[SYNCED]:
+            self._files.sync()  # Then updates wait only for a short sync.
             self._locks.run(UPDATES, self._flush)
 
     def _update(self, ids: Int64s, arrays: dict[int, Array]) -> None:
@@ -114,7 +121,8 @@ class Updater:
                         self._layout.encodings[number], array
                     )
                 journal.ids[: len(ids)] = ids
-                kernels.seal(journal.counts, ids, journal.records, journal.counts.item(NEWEST))
+                kernels.seal(ids, journal.records, journal.counts.item(NEWEST))
+                kernels.publish(journal.counts, len(ids))
                 if self._apply(ids, journal.records):
                     return
             is_held = self._files.state.holds(ids)  # A writer has evicted some meanwhile.
@@ -162,9 +170,12 @@ class Updater:
         ids, records = journal.ids[:count], journal.records[:count]
         versions = list(map(kernels.version_of, ids.tolist(), records))
         ids = np.where(np.array(versions) > journal.counts[SYNCED], ids, -1)
+        journal.counts[NEWEST] += 1  # or a checkpoint since the kill would never get these values
         while True:
             is_kept = self._reader.held_ids(ids, lenient=True) >= 0
-            if self._apply(ids[is_kept], records[is_kept]):
+            kept = ids[is_kept], records[is_kept]
+            kernels.seal(*kept, journal.counts.item(NEWEST))
+            if self._apply(*kept):
                 break
         self._files.sync()
 
