@@ -10,7 +10,7 @@ import numpy as np
 from mmbuf.archives.detect import open_source
 from mmbuf.archives.selection import ReadOptions
 from mmbuf.archives.source import MemoryPlan
-from mmbuf.fields import trees
+from mmbuf.fields import images, trees
 from mmbuf.storage.budget import Budget
 
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
@@ -100,6 +100,11 @@ class _Cramped(MemoryPlan):
         return 5
 
 
+def _with_pixels(encoding, rows):
+    leaf = encoding.leaf
+    return images.decode(rows, leaf.shape, leaf.dtype) if encoding.codec in images.CODECS else rows
+
+
 class Read:
     """An archive's format, its streams, and the warnings that it gave."""
 
@@ -113,7 +118,8 @@ class Read:
         with closing(source):
             for batch in source.batches(_Cramped(26_000_000, path.parent)):
                 assert not any(parts[batch.stream + 1 :])
-                rows = trees.fill(source.schema.template, batch.arrays)
+                arrays = map(_with_pixels, source.packing.encodings(source.schema), batch.arrays)
+                rows = trees.fill(source.schema.template, list(arrays))
                 parts[batch.stream].append(
                     rows | {"_first": batch.first, "_has_next": batch.has_next}
                 )

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...arguments import format_size
 from ...errors import ArgumentError, FormatError
-from ...fields import trees
+from ...fields import trees, variable
 from ...fields.roles import SPELLINGS, plain
 from ...fields.schema import MAX_DEPTH, MAX_LEAVES
 from ...fields.values import Array
@@ -67,8 +67,12 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
 
 def _uneven(columns: Tree, role: str) -> trees.Keys:
     """The keys of a column that is named for the role, and whose rows are not all alike."""
-    uneven = (keys for keys, column in trees.walk(columns) if type(column) is Column)
+    uneven = (keys for keys, column in trees.walk(columns) if _is_uneven(column))
     return next((keys for keys in uneven if plain(str(keys[-1])) in SPELLINGS[role]), ())
+
+
+def _is_uneven(column: Column) -> bool:
+    return type(column) is Column or None in column.field.shape
 
 
 def _parts(folder: Path) -> list[Path]:
@@ -214,7 +218,7 @@ def _require_few(path: Path, columns: int) -> None:
 def _arrays(
     arrow: Any, field: Any, array: Any, keys: trees.Keys, joins_rows: bool, depth: int = 0
 ) -> _Leaves:
-    """The rows of each leaf. Those of no one shape are objects, which cannot be read."""
+    """The rows of each leaf. Texts, and those of no one shape, are objects."""
     if depth > MAX_DEPTH:
         raise ValueError(f"{keys[0]} is nested too deep")
     kind, types, inner = array.type, arrow.types, partial(_arrays, arrow, depth=depth + 1)
@@ -236,11 +240,11 @@ def _arrays(
                 if lengths.any():
                     yield leaf, rows
             elif shape is None:
-                yield leaf, np.empty(len(array), object)
+                yield leaf, variable.column(np.split(rows, np.cumsum(lengths))[:-1])
             else:
                 yield leaf, rows.reshape(len(array), *shape, *rows.shape[1:])
     elif str(kind).removeprefix("large_").removesuffix("_view") == "string":
-        yield keys, np.array([text or "" for text in array.to_pylist()], str)
+        yield keys, variable.column([text or "" for text in array.to_pylist()])
     elif str(kind).removeprefix("large_").removesuffix("_view") == "binary":
         yield keys, np.array([data or b"" for data in array.to_pylist()], bytes)
     elif types.is_primitive(kind) and not types.is_null(kind):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,23 @@ Tree = dict[str, Any]  # of columns, in dicts and tuples
 
 BOOL, OBJECT = np.dtype(bool), np.dtype(object)
 _INDEXED_ROWS = 1 << 14
+_OBJECT_BYTES = 160  # that Python or NumPy takes beside a value's own
 _is_storable = lru_cache(64)(dtypes.is_storable)
+
+
+class Objects(NamedTuple):
+    """What the rows of a column of objects are: texts, varying arrays, or the files of images.
+
+    As in h5py, this is the metadata of the dtype, so that each view of a column has it too.
+    """
+
+    field: Field
+    most_bytes: int  # of one row
+    codec: str | None = None
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return np.dtype(object, metadata={"objects": self})
 
 
 class Column:
@@ -40,12 +56,27 @@ class Column:
         return self.shape[0] if self.shape else 0
 
     @property
+    def objects(self) -> Objects | None:
+        return self.dtype.metadata.get("objects") if self.dtype.metadata else None
+
+    @property
+    def field(self) -> Field:
+        """Of one row, as the user gets it."""
+        if self.dtype.kind == "U" and len(self.shape) < 2:
+            return Field((), dtypes.TEXT)
+        return self.objects.field if self.objects else Field(self.shape[1:], self.dtype)
+
+    @property
     def row_bytes(self) -> int:
+        """In memory, at most."""
+        if objects := self.objects:
+            return objects.most_bytes + _OBJECT_BYTES
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def has_rows(self, *counts: int) -> bool:
-        """Whether it has one of these numbers of rows, and they are of a fixed size."""
-        return bool(self.shape) and self.rows in counts and _is_storable(self.dtype)
+        """Whether it has one of these numbers of rows, and a buffer can hold them."""
+        is_storable = self.objects is not None or _is_storable(self.dtype)
+        return bool(self.shape) and self.rows in counts and is_storable
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         """Rows `start` to `stop`. A piece is valid only until the next is asked for."""
@@ -128,6 +159,26 @@ class Prefixes(Column):
             yield places < self._lengths[runs]
 
 
+class Repeated(Column):
+    """Each row of a column, again and again up to its row in `stops`."""
+
+    def __init__(self, column: Column, stops: Array) -> None:
+        super().__init__(column.name, (int(stops[-1]), *column.shape[1:]), column.dtype)
+        self.inputs, self._stops = [column], stops
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        [column], newest = self.inputs, int(np.searchsorted(self._stops, start, "right"))
+        most = max(1, min(_INDEXED_ROWS, reader.piece_bytes // self.row_bytes))
+        with ExitStack() as stack:
+            rows = opened(column, reader, newest, column.rows, stack)
+            held = rows.take(1)
+            for at in range(start, stop, most):
+                numbers = np.searchsorted(self._stops, np.arange(at, min(at + most, stop)), "right")
+                held = np.concatenate([held[-1:], rows.take(numbers[-1] - newest)])
+                yield held[numbers - newest]
+                newest = numbers[-1]
+
+
 class Filtered(Column):
     """The `rows` rows of a column in which a flag is set."""
 
@@ -138,7 +189,7 @@ class Filtered(Column):
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         total = self.inputs[0].rows
         with ExitStack() as stack:
-            rows, is_kept = (_opened(column, reader, 0, total, stack) for column in self.inputs)
+            rows, is_kept = (opened(column, reader, 0, total, stack) for column in self.inputs)
             for span in self.steps(reader, 0, total):
                 count = span.stop - span.start
                 kept = rows.take(count)[is_kept.take(count)]
@@ -220,7 +271,7 @@ class Derived(Column):
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         with ExitStack() as stack:
-            inputs = [_opened(column, reader, start, stop, stack) for column in self.inputs]
+            inputs = [opened(column, reader, start, stop, stack) for column in self.inputs]
             for rows in self.steps(reader, start, stop):
                 yield self._function(*(each.take(rows.stop - rows.start) for each in inputs))
 
@@ -296,7 +347,7 @@ def read_columns(columns: Sequence[Column], plan: MemoryPlan) -> Iterator[list[R
     datasets = [part.dataset for part in parts if part.dataset is not None]
     with ExitStack() as stack:
         reader = ChunkReader(datasets, len(parts) - len(datasets), plan, stack)
-        yield [_opened(column, reader, 0, column.rows, stack) for column in columns]
+        yield [opened(column, reader, 0, column.rows, stack) for column in columns]
 
 
 def scan(columns: Sequence[Column], plan: MemoryPlan) -> Iterator[list[Array]]:
@@ -307,6 +358,14 @@ def scan(columns: Sequence[Column], plan: MemoryPlan) -> Iterator[list[Array]]:
             yield [rows.take(count) for rows in readers]
 
 
+def comparable(array: Array) -> Array:
+    """Objects as their hashes, which NumPy can compare row by row."""
+    if not array.dtype.hasobject:
+        return array
+    keys = (row.tobytes() if isinstance(row, np.ndarray) else row for row in array)
+    return np.fromiter(map(hash, keys), np.int64, len(array))
+
+
 def values(column: Column, plan: MemoryPlan, most: int = 1 << 16) -> Array:
     """The whole of a short column."""
     if not column.has_rows(column.rows) or math.prod(column.shape) > most:
@@ -315,7 +374,7 @@ def values(column: Column, plan: MemoryPlan, most: int = 1 << 16) -> Array:
         return rows.take(column.rows)
 
 
-def _opened(
+def opened(
     column: Column, reader: ChunkReader, start: int, stop: int, stack: ExitStack
 ) -> RowReader:
     return RowReader(column, stack.enter_context(closing(column.pieces(reader, start, stop))))

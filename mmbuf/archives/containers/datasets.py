@@ -1,4 +1,4 @@
-"""HDF5 datasets as columns, with text decoded to rows of a fixed size."""
+"""HDF5 datasets as columns, and their attributes as JSON values."""
 
 import math
 import re
@@ -10,17 +10,19 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ...fields.schema import MAX_DEPTH
+from ...fields import variable
+from ...fields.schema import MAX_DEPTH, Field
 from ..source import MemoryPlan
 from . import hdf5, images, tables
-from .columns import Column
+from .columns import Column, Objects
 from .hdf5_reader import ChunkReader, Pieces
 from .listing import Listing, Workspace, counts_among, head, natural
+from .varying import TEXT
 
 # Episodes come as thousands of small datasets, which HDF5 reads in less time than planning takes.
 _SMALL_BYTES = 1 << 15
-_TEXT_ROWS = 256
-_MOST_ATTRIBUTE_ITEMS = 1024
+MOST_ATTRIBUTE_ITEMS = 1024
+_MEASURED_ROWS, _MEASURED_BYTES = 64, 1 << 20
 _OBJECT_ROWS = 8  # that are read at a time, since each may be a whole image
 
 
@@ -35,7 +37,7 @@ class Hdf5Column(Column):
             self.dataset = dataset
 
     def item(self, plan: MemoryPlan | None = None) -> Any:
-        return self.h5[()].item()
+        return np.asarray(self.h5[()]).item()
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         if self.dtype.hasobject:
@@ -85,13 +87,20 @@ def attributes_in(node: Any) -> dict[str, Any]:
     found = {}
     for name in node.attrs:
         stored = node.attrs.get_id(name)
-        if stored.shape is None or math.prod(stored.shape) > _MOST_ATTRIBUTE_ITEMS:
+        if stored.shape is None or math.prod(stored.shape) > MOST_ATTRIBUTE_ITEMS:
             continue
         if h5py.check_string_dtype(stored.dtype) or stored.dtype.kind in "biuf":
-            value = np.asarray(node.attrs[name])
-            value = np.char.decode(value, "utf-8", "replace") if value.dtype.kind == "S" else value
-            found[name] = value.tolist()
+            found[name] = as_json(node.attrs[name])
     return found
+
+
+def as_json(value: Any) -> Any:
+    """Of numbers or text, or an array of those."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = (value.astype(float) if value.dtype.kind == "f" else value).tolist()
+    if isinstance(value, list):
+        return list(map(as_json, value))
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def numbered(names: Iterable[str], prefix: str) -> list[str]:
@@ -99,25 +108,36 @@ def numbered(names: Iterable[str], prefix: str) -> list[str]:
     return sorted(filter(re.compile(rf"{prefix}[0-9]").match, names), key=natural)
 
 
-def decoded(column: Column, plan: MemoryPlan | None = None, *, is_bgr: bool = False) -> Column:
-    """The frames in a column of any container, or HDF5's text; any other column as it is."""
-    column = images.decoded(column, plan, is_bgr=is_bgr)
-    if isinstance(column, Hdf5Column) and column.dtype.hasobject and len(column.shape) == 1:
-        return (
-            _TextColumn(column) if column.rows and h5py.check_string_dtype(column.dtype) else column
-        )
+def readable(column: Column, plan: MemoryPlan | None = None, *, is_bgr: bool = False) -> Column:
+    """The images in a column of any container, or HDF5's objects; any other column as it is."""
+    column = images.as_files(column, plan, is_bgr=is_bgr)
+    is_objects = column.dtype.hasobject and len(column.shape) < 2
+    if isinstance(column, Hdf5Column) and is_objects and all(column.shape):
+        if h5py.check_string_dtype(column.dtype):
+            return _Hdf5Objects(column, column.h5.asstr("utf-8", "replace"), TEXT)
+        dtype = h5py.check_vlen_dtype(column.dtype)
+        if column.shape and isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+            return _Hdf5Objects(column, column.h5, Field((None,), dtype))
     return column
 
 
-class _TextColumn(Column):
-    """As wide as the longest row."""
+class _Hdf5Objects(Column):
+    """Texts, or arrays of varying length. Only reading them tells how large they are."""
 
-    def __init__(self, column: Hdf5Column) -> None:
-        self._texts = column.h5.asstr("utf-8")
-        starts = range(0, column.rows, _TEXT_ROWS)
-        width = max(len(text) for at in starts for text in self._texts[at : at + _TEXT_ROWS])
-        super().__init__(column.name, column.shape, np.dtype(f"<U{max(1, width)}"))
+    def __init__(self, column: Column, rows: Any, field: Field) -> None:
+        item_bytes, most, start, count = field.dtype.itemsize or 4, 1, 0, 1
+        while start < column.rows:
+            most = max(most, item_bytes * max(map(len, rows[start : start + count])))
+            start += count
+            count = max(1, min(2 * count, _MEASURED_ROWS, _MEASURED_BYTES // most))
+        super().__init__(column.name, column.shape, Objects(field, most).dtype)
+        self._rows = rows
+
+    def item(self, plan: MemoryPlan | None = None) -> Any:
+        return self._rows[0 if self.shape else ()]
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         for rows in self.steps(reader, start, stop):
-            yield self._texts[rows].astype(self.dtype)
+            piece = self._rows[rows]
+            # h5py gives a single row of an array as that array.
+            yield piece if piece.dtype.hasobject else variable.column([piece.reshape(-1)])

@@ -32,7 +32,7 @@ def encode(chunk: Bytes, shuffle_bytes: int) -> bytes:
     # ISA-L's `compress` left the heap in pieces: an export of 400 MB took 100 MB, and this 15 MB.
     compressor = zlib.compressobj(LEVEL)
     compressed: bytes = compressor.compress(chunk.data) + compressor.flush()
-    return compressed + _checksum(compressed)
+    return compressed + checksum(compressed)
 
 
 def checked(stored: bytes) -> memoryview:
@@ -42,13 +42,13 @@ def checked(stored: bytes) -> memoryview:
     bytes and keep both of its sums.
     """
     body = memoryview(stored)[:-4]
-    own = _checksum(body)
+    own = checksum(body)
     if stored[-4:] not in (own, own[1::-1] + own[:1:-1]):  # as HDF5 wrote it before 1.6.3
         raise ValueError("a chunk does not match its checksum")
     return body
 
 
-def _checksum(data: bytes | memoryview) -> bytes:
+def checksum(data: bytes | memoryview) -> bytes:
     return _fletcher32(np.frombuffer(data, np.uint8)).to_bytes(4, "little")
 
 

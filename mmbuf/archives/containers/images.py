@@ -1,21 +1,22 @@
-"""Columns of JPEG or PNG files, as the frames that they show."""
+"""Columns of JPEG or PNG files, which stay encoded."""
 
-import io
 from typing import Any
 
 import numpy as np
 
-from ...fields.values import Array
+from ...errors import SchemaError
+from ...fields import images, variable
+from ...fields.schema import Field
 from ..source import MemoryPlan
-from .columns import Column, cut, read_columns
+from .columns import Column, Objects, cut, read_columns
 from .hdf5_reader import ChunkReader, Pieces
 from .listing import library
 
-_JPEG_START, _JPEG_END, _PNG_START = b"\xff\xd8\xff", b"\xff\xd9", b"\x89PNG\r\n\x1a\n"
+_JPEG_END, _PNG_START = b"\xff\xd9", b"\x89PNG"
 
 
-def decoded(column: Column, plan: MemoryPlan | None = None, *, is_bgr: bool = False) -> Column:
-    """The frames in a column; any other column as it is.
+def as_files(column: Column, plan: MemoryPlan | None = None, *, is_bgr: bool = False) -> Column:
+    """The images in a column; any other column as it is.
 
     A file may be a zero-padded row of uint8, bytes of a fixed width, or an object that is bytes
     or an array of uint8. A column of objects must itself keep its pieces to a few rows.
@@ -27,9 +28,14 @@ def decoded(column: Column, plan: MemoryPlan | None = None, *, is_bgr: bool = Fa
         return column
     first = _first_row(column, plan or MemoryPlan.within(0, None))
     data = np.asarray(first).tobytes() if isinstance(first, bytes | np.ndarray | np.void) else b""
-    if data.startswith(_PNG_START) or (data.startswith(_JPEG_START) and _JPEG_END in data):
-        return DecodedFrames(column, data, is_bgr)
+    if images.file_in(data) and (data.startswith(_PNG_START) or _JPEG_END in data):
+        return ImageFiles(column, data, is_bgr)
     return column
+
+
+def require_codecs(name: str) -> None:
+    for module in ("simplejpeg", "PIL.Image"):
+        library(module, "jpeg", f"the frames in {name}")
 
 
 def _first_row(column: Column, plan: MemoryPlan) -> Any:
@@ -39,35 +45,31 @@ def _first_row(column: Column, plan: MemoryPlan) -> Any:
         return rows.take(1)[0]
 
 
-class DecodedFrames(Column):
+class ImageFiles(Column):
     """`is_bgr`: OpenCV encoded them, and so took the first channel for blue."""
 
     def __init__(self, column: Column, first: bytes, is_bgr: bool) -> None:
-        self.inputs, self._is_bgr = [column], is_bgr
-        self._pillow = library("PIL.Image", "jpeg", f"the frames in {column.name}")
-        with self._open(first) as image:
-            self._mode = "RGB" if image.mode == "P" else image.mode  # A palette is looked up.
-            pixel = np.asarray(self._pillow.new(self._mode, (1, 1)))
-            shape = (column.rows, image.height, image.width, *pixel.shape[2:])
-        super().__init__(column.name, shape, pixel.dtype)
+        require_codecs(column.name)
+        try:
+            shape, dtype = images.shown_by(first, column.name)
+        except SchemaError as error:
+            raise ValueError(error) from error  # The reader then names the file.
+        size = max(2 * len(first), int(np.prod(shape)) * dtype.itemsize)
+        codec = "png" if first.startswith(_PNG_START) else "jpeg"
+        objects = Objects(Field(shape, dtype), size, codec)
+        super().__init__(column.name, (column.rows,), objects.dtype)
+        self.inputs = [column]
+        self._mark = images.REVERSED if is_bgr and shape[2:] == (3,) else b""
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         for piece in self.inputs[0].pieces(reader, start, stop):
             for row in piece:
-                yield self._decode(bytes(row))[np.newaxis]
+                yield variable.column([self._checked(bytes(row))])
 
-    def _decode(self, data: bytes) -> Array:
-        with self._open(data) as image:
-            if (image.height, image.width) != self.shape[1:3]:
-                raise ValueError(f"the frames of {self.name} are not all of shape {self.shape[1:]}")
-            frame = np.asarray(image.convert(self._mode) if image.mode == "P" else image)
-        if (frame.shape, frame.dtype) != (self.shape[1:], self.dtype):
-            raise ValueError(f"the frames of {self.name} do not all have the same channels")
-        return frame[..., ::-1] if self._is_bgr and self._mode == "RGB" else frame
-
-    def _open(self, data: bytes) -> Any:
-        pillow = self._pillow
+    def _checked(self, row: bytes) -> bytes:
+        file = row.rstrip(b"\0")  # Neither kind of file ends with a zero.
         try:
-            return pillow.open(io.BytesIO(data), formats=["JPEG", "PNG"])
-        except (pillow.UnidentifiedImageError, pillow.DecompressionBombError) as error:
-            raise ValueError(f"a frame of {self.inputs[0].name} cannot be decoded") from error
+            images.check(file, *self.field, self.name)
+        except SchemaError as error:
+            raise ValueError(error) from error
+        return file + self._mark

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from ...errors import ArgumentError, FormatError
-from ...fields import trees
+from ...fields import trees, variable
 from ...fields.roles import NEXT_FORMS, SPELLINGS, STEMS, plain
 from ...fields.values import Array
 from .columns import Tree
@@ -23,8 +23,8 @@ Parse = Callable[[Sequence[Any]], Array]
 BLOCK_CHARACTERS = 1 << 17  # that are parsed at a time
 
 _COST = 48  # bytes of memory for each character: JSON's lists of short lists took 37
-_LONGEST_TEXT = 1000
 _LIST = re.compile(r"[\w.]*[\[(][^a-zA-Z]")
+_SENTENCE = re.compile(r"[^\W\d]{2} [^\W\d]{2}")
 _QUOTED = re.compile(r"""[\[(, ](['"])[a-zA-Z ]+\1""")
 _SUCCESSORS = [form.format(stem) for form in NEXT_FORMS for stem in STEMS]
 _MAY_BE_WORDS = {*STEMS, *_SUCCESSORS, *SPELLINGS["action"]}
@@ -108,8 +108,8 @@ class TextSpool:
         words = [value for value in filled if self._fault([value]) and not _LIST.match(value)]
         if not self.is_essential(keys):
             return 2 * len(words) > len(filled)
-        is_plain = len(words) == len(values) and not re.search(r"\d", "".join(words))
-        return is_plain and plain(str(keys[0])) in _MAY_BE_WORDS
+        is_plain = not re.search(r"\d", "".join(words)) or any(map(_SENTENCE.search, words))
+        return is_plain and len(words) == len(values) and plain(str(keys[0])) in _MAY_BE_WORDS
 
     def _as_numbers(
         self, keys: trees.Keys, values: Sequence[Any], lines: Sequence[int]
@@ -117,6 +117,9 @@ class TextSpool:
         first = self._firsts[keys]  # It is parsed each time, as all must be like it.
         with suppress(ValueError):
             return self._parse([first, *values])[1:]
+        if plain(str(keys[0])) not in _STANDARD - _MAY_BE_WORDS:
+            with suppress(ValueError):
+                return self._as_varying([first, *values])[1:]
         if self.is_essential(keys):
             for value, line in zip(values, lines, strict=True):
                 if fault := self._fault([first, value]):
@@ -124,6 +127,13 @@ class TextSpool:
         with suppress(ValueError):
             return self._parse(["nan" if value == "" else value for value in [first, *values]])[1:]
         return None
+
+    def _as_varying(self, values: Sequence[Any]) -> Array:
+        """Lists that differ only in their length."""
+        arrays = [self._parse([value])[0] for value in values]
+        if not all(a.ndim for a in arrays) or len({a.shape[1:] for a in arrays if len(a)}) > 1:
+            raise ValueError("they differ in more than their length")
+        return variable.column(arrays)
 
     def _fault(self, values: Sequence[Any]) -> str:
         try:
@@ -134,5 +144,4 @@ class TextSpool:
 
 
 def _as_text(values: Sequence[Any]) -> Array | None:
-    is_text = all(isinstance(value, str) and len(value) <= _LONGEST_TEXT for value in values)
-    return np.array(values) if is_text else None
+    return variable.column(values) if all(isinstance(value, str) for value in values) else None

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import FormatError
+from ...fields import images, variable
 from ...fields.values import Array
-from .columns import Column
+from .columns import Column, Objects
 from .hdf5_reader import ChunkReader, Pieces
+from .images import require_codecs
 from .listing import library
 
 _SEEK_SECONDS = 2  # A frame that is nearer is reached sooner by decoding those before it.
@@ -61,6 +63,20 @@ class VideoFrames(Column):
         if frame.shape[:2] != self.shape[1:3]:
             raise FormatError(f"{clip.path} has frames that are not of shape {self.shape[1:]}")
         return frame.reshape(1, *self.shape[1:])
+
+
+class JpegFrames(Column):
+    """A video's frames, each encoded on its own, so that any row can be read at once."""
+
+    def __init__(self, frames: VideoFrames) -> None:
+        require_codecs(frames.name)
+        objects = Objects(frames.field, frames.row_bytes, "jpeg")
+        super().__init__(frames.name, (frames.rows,), objects.dtype)
+        self.inputs = [frames]
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        for [frame] in self.inputs[0].pieces(reader, start, stop):
+            yield variable.column([images.encode("jpeg", frame)])
 
 
 class _Player:

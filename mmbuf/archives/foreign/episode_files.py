@@ -206,7 +206,11 @@ def _episodes(names: list[str], libraries: Formats, reading: Reading) -> Traject
                 file.attributes if attributes is None else agreed(attributes, file.attributes)
             )
             for trajectory in archive.trajectories():
-                yield replace(trajectory, name=f"{name}/{trajectory.name}".strip("/"))
+                # Of a file of groups, the data set's own need not be said of each episode.
+                shared = reading.attributes if trajectory.name else {}
+                own = {key: value for key, value in file.attributes.items() if key not in shared}
+                path = f"{name}/{trajectory.name}".strip("/")
+                yield replace(trajectory, name=path, attributes=own | trajectory.attributes)
     if unread := sorted(read & faults.keys()):
         raise faults[unread[0]]
     reading.attributes |= attributes or {}

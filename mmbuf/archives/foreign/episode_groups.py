@@ -49,8 +49,10 @@ def read(reading: Reading) -> Archive | None:
     if not _are_episodes(root, labels, reading):
         return None
     paths = list(labels)
-    reading.leave_out(*others)
-    if is_hdf5 := type(root) is not dict:
+    is_hdf5 = type(root) is not dict
+    masks = robomimic.masks_in(root) if is_hdf5 else {}
+    reading.leave_out(*(path for path in others if not (masks and path == "mask")))
+    if is_hdf5:
         holder = root[commonpath(list(set(map(dirname, paths)))) or "/"]
         found = datasets.attributes_in(root) | datasets.attributes_in(holder)
         reading.attributes |= {name: found[name] for name in found if name not in _COUNTS}
@@ -62,10 +64,10 @@ def read(reading: Reading) -> Archive | None:
 
     def trajectories() -> Trajectories:
         if not is_hdf5:
-            yield from _episodes(root, paths, reading)
+            yield from _episodes(root, paths, masks, reading)
             return
         with reading.open_hdf5() as file:
-            yield from _episodes(file, paths, reading)
+            yield from _episodes(file, paths, masks, reading)
 
     return Archive(format, lambda: seams.joined(trajectories(), reading))
 
@@ -193,19 +195,25 @@ def _episode_length(group: Any, label: str, reading: Reading) -> int | None:
     )
 
 
-def _episodes(root: Any, paths: list[str], reading: Reading) -> Trajectories:
+def _episodes(
+    root: Any, paths: list[str], masks: Mapping[str, list[str]], reading: Reading
+) -> Trajectories:
     holder = None
     for path in paths:
         if type(root) is not dict and dirname(path) != holder:
             holder = dirname(path)
             hdf5.cache_names(root[holder or "/"])
         with reading.part(reading.path / path) as part:
-            found = _arrays(_at(root, path), reading)
+            group = _at(root, path)
+            found = _arrays(group, reading)
+            own = {} if type(group) is dict else datasets.attributes_in(group)
+            own |= {"mask": masks.get(path, [])} if masks else {}
             if robomimic.format_of(path, found, reading):
                 described = [robomimic.describe(found, reading.attributes, part)]
             else:
                 described = episodes.trajectories(found, part)
-        yield from (replace(trajectory, name=path) for trajectory in described)
+        for trajectory in described:
+            yield replace(trajectory, name=path, attributes=trajectory.attributes | own)
 
 
 def _at(root: Any, path: str) -> Any:

@@ -12,7 +12,7 @@ from ...errors import FormatError
 from ...fields import trees
 from ...fields.roles import END_FLAGS
 from ..containers.columns import Column, SparseFlags, Tree, but_not, cut, each, flags
-from ..containers.datasets import decoded
+from ..containers.datasets import readable
 from . import flat
 from .common import evidence, naming
 from .common.reading import Reading, Trajectory
@@ -23,7 +23,7 @@ _WHOLE = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])")
 _EPISODE = re.compile(rf"(?<![a-z])({_WORDS}|rollout)(?![a-z])|{_STAMP}")
 _STEP = re.compile(r"step|frame|transition|^(t|sample)?[\W_]*\d+$")
 _AGENT = re.compile(r"(agent|player|adversary)[\W_]*\d+")
-_ALOHA_STORAGE = ("sim", "compress", "compress_len")  # A JPEG frame shows its own end.
+_ALOHA_STORAGE = ("compress", "compress_len")  # A JPEG frame shows its own end.
 
 
 def is_named_as_one(name: str) -> bool:
@@ -66,7 +66,7 @@ def trajectories(found: Tree, reading: Reading) -> list[Trajectory]:
         found = {n: node for n, node in found.items() if not _is_own_number(n, node)}
     if is_aloha(found):
         found = {name: node for name, node in found.items() if name not in _ALOHA_STORAGE}
-        found = each(found, partial(decoded, plan=reading.plan, is_bgr=True))
+        found = each(found, partial(readable, plan=reading.plan, is_bgr=True))
         described = [flat.describe(found, reading)]
     else:
         described = flat.trajectories(found, reading, is_episode=is_episode)

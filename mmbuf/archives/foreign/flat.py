@@ -7,8 +7,8 @@ from functools import partial
 
 from ...errors import FormatError
 from ..containers.columns import Column, Tree, each
-from ..containers.datasets import decoded
-from .common import axes, edges, evidence, naming, rings, tuples
+from ..containers.datasets import readable
+from .common import attributes, axes, edges, evidence, naming, rings, tuples
 from .common.end_flags import remark_on_step_limit, with_standard_flags
 from .common.placeholders import without_placeholders
 from .common.reading import Archive, Reading, Trajectory
@@ -58,8 +58,29 @@ def _standard_fields(found: Tree, reading: Reading, needs_action: bool = True) -
     is_told = reading.renamed or "obs" in reading.options.roles or not needs_action
     if "obs" not in fields or not ("action" in fields or is_told):
         fields = _in_one_group(found, reading)
-    decode = partial(decoded, plan=reading.plan)
-    return {name: each(node, decode) for name, node in fields.items()}
+    kept: Tree = each(fields, partial(readable, plan=reading.plan))
+    _require_varying_steps(kept, reading)
+    return kept
+
+
+def _require_varying_steps(fields: Tree, reading: Reading) -> None:
+    """Rows that differ in length may be whole episodes, or be damaged."""
+    varying = {
+        name: column
+        for name in ("obs", "action")
+        for column in evidence.leaves(fields.get(name, {}))
+        if None in column.field.shape
+    }
+    if reading.options.axes is not None:
+        return
+    if len(varying) > 1:
+        raise FormatError(
+            f"{reading.path}: the rows of {varying['obs'].name} and {varying['action'].name} "
+            "differ in length. If each is one step, as of tokens, give --axes steps. If each is an "
+            "episode, save them joined, beside their episode_lengths"
+        )
+    for column in varying.values():
+        reading.note(f"the rows of {column.name} differ in length, so a batch pads them with zeros")
 
 
 def _in_one_group(found: Tree, reading: Reading) -> Tree:
@@ -79,12 +100,16 @@ def _trajectory(fields: Tree, reading: Reading) -> Trajectory:
     rows = counting.rows
     fields, ends = edges.take_ends(fields, rows, reading)
     fields = edges.by_steps(fields, rows, ends, reading)
+    fields, own = attributes.of_each_episode(fields, rows, ends, reading)
+    if reading.is_part:
+        fields, shared = attributes.of_episode(fields, rows, reading)
+        own |= shared
     fields = naming.per_step(fields, rows, reading, ["obs"], counting.name)
     reading.renamed |= reading.options.rename.keys() & reading.left_out.keys()
     if ends is not None:
         fields = edges.with_flags_at_ends(fields, ends, reading)
     fields, flags_timeouts = with_standard_flags(fields, ends, reading)
-    trajectory = Trajectory(fields, rows, ends=ends, flags_timeouts=flags_timeouts)
+    trajectory = Trajectory(fields, rows, ends=ends, flags_timeouts=flags_timeouts, attributes=own)
     trajectory.knows_episodes = ends is not None
     return without_placeholders(trajectory, reading)
 

@@ -10,14 +10,15 @@ import numpy as np
 
 from ...arguments import counted
 from ...errors import FormatError
-from ...fields import trees
+from ...fields import trees, variable
 from ...fields.roles import END_FLAGS
 from ...fields.values import Array
 from ..containers import arrow
-from ..containers.columns import Column, Derived, SparseFlags, Tree, but_not, flags, scan
-from ..containers.images import decoded
+from ..containers.columns import Column, Derived, Objects, SparseFlags, Tree, but_not, flags, scan
+from ..containers.images import as_files
 from ..containers.listing import Workspace, files_in, parsed_json
-from ..containers.video import Clip, VideoFrames
+from ..containers.varying import TEXT
+from ..containers.video import Clip, JpegFrames, VideoFrames
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 from .episodes import as_demonstration
@@ -77,6 +78,13 @@ def _tasks(root: Path) -> dict[str, Any]:
     return {str(row["task_index"]): row.get("task", row.get("__index_level_0__")) for row in rows}
 
 
+def _texts(indices: Column, tasks: dict[str, Any]) -> Column:
+    def texts(rows: Array) -> Array:
+        return variable.column([tasks.get(str(index)) for index in rows.tolist()])
+
+    return Derived(texts, [indices.squeezed()], (), Objects(TEXT, 0).dtype)
+
+
 class _DataSet:
     def __init__(self, root: Path, info: dict[str, Any], reading: Reading) -> None:
         self._root, self._info, self._reading = root, info, reading
@@ -124,7 +132,7 @@ class _DataSet:
         episodes, stops = _episodes(found["episode_index"].squeezed(), reading)
         lengths = np.diff(stops, prepend=0).tolist()
         for name in self._images:
-            found[name] = self._decoded(found[name])
+            found[name] = self._files(found[name])
         for name in self._videos:
             clips = [self._clip(name, *each) for each in zip(episodes, lengths, strict=True)]
             found[name] = self._frames(name, clips, found["timestamp"].squeezed())
@@ -134,10 +142,13 @@ class _DataSet:
         if "next.done" in fields and "next.terminated" not in found:
             reading.infer("next.done gives an end flag only in an episode's last frame")
         fields = naming.per_step(fields, rows, reading, (), path.name)
-        return as_demonstration(Trajectory(fields, rows, ends=last, knows_episodes=True), reading)
+        trajectory = Trajectory(fields, rows, ends=last, knows_episodes=True)
+        if "task_index" in found and reading.attributes.get("tasks"):
+            trajectory.attributes["task"] = _texts(found["task_index"], reading.attributes["tasks"])
+        return as_demonstration(trajectory, reading)
 
-    def _decoded(self, column: Column) -> Column:
-        if (frames := decoded(column, self._reading.plan)) is column:
+    def _files(self, column: Column) -> Column:
+        if (frames := as_files(column, self._reading.plan)) is column:
             raise self._lacking(f"{self._root}: {column.name} holds no PNG or JPEG images")
         return frames
 
@@ -187,7 +198,7 @@ class _DataSet:
         is_depth = "video.depth_min" in facts
         frames = VideoFrames(camera, clips, times, _TOLERANCE / self._info["fps"], is_depth)
         if not is_depth:
-            return frames
+            return JpegFrames(frames)
         low, high, shift = (facts[f"video.{key}"] for key in ("depth_min", "depth_max", "shift"))
         metres = np.linspace(low, high, _DEPTH_CODES, dtype=np.float32)
         if facts["video.use_log"]:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from ...arguments import counted
+from ...fields import trees
 from ..containers import arrow, datasets
 from ..containers.columns import Derived, Tree, cut
-from ..containers.datasets import decoded
+from ..containers.datasets import readable
 from ..containers.listing import Workspace, files_in, parsed_json
 from .common import naming
 from .common.reading import Archive, Reading, Trajectories, Trajectory
@@ -66,11 +67,18 @@ def _take_metadata(metadata: Mapping[str, Any], episodes: int, reading: Reading)
         reading.note(f"it holds {counted(episodes, 'episode')}, and declares {count}")
 
 
-def _episode(found: Tree, name: str, reading: Reading) -> Trajectory:
+def _episode(found: Tree, metadata: dict[str, Any], name: str, reading: Reading) -> Trajectory:
     fields = naming.translated(found, _FIELDS)
     rows = naming.counting_column(fields).rows
     longer = [key for key in fields if key == "obs" or key not in naming.STANDARD]
-    return Trajectory(naming.per_step(fields, rows, reading, longer, name), rows)
+    fields = naming.per_step(fields, rows, reading, longer, name)
+    # HDF5 has the dict of options flattened.
+    attributes = trees.nest(
+        (tuple(key.split("/")) if key.startswith("options/") else (key,), value)
+        for key, value in metadata.items()
+        if key not in ("id", "total_steps")
+    )
+    return Trajectory(fields, rows, attributes=attributes)
 
 
 def _groups(path: Path, reading: Reading) -> Trajectories:
@@ -84,7 +92,8 @@ def _groups(path: Path, reading: Reading) -> Trajectories:
         metadata |= _metadata(path.parent) if path.name == MAIN_FILE else {}
         _take_metadata(metadata, len(names), reading)
         for name in names:
-            yield _episode(_decoded(reading.datasets_in(file[name])), name, reading)
+            found = _members(reading.datasets_in(group := file[name]))
+            yield _episode(found, datasets.attributes_in(group), name, reading)
 
 
 def _tables(folder: Path, reading: Reading) -> Trajectories:
@@ -106,7 +115,7 @@ def _tables(folder: Path, reading: Reading) -> Trajectories:
             found |= {key: _shaped(found[key], space) for key, space in spaces.items()}
             steps = {key: found[key] for key in _FIELDS if key != "observations"}
             found |= cut(steps, 0, found["rewards"].rows - 1)
-            yield _episode(found, f"episode {name}", reading)
+            yield _episode(found, _metadata(folder / name), f"episode {name}", reading)
 
 
 def _shaped(node: Any, space: dict[str, Any]) -> Any:
@@ -116,16 +125,16 @@ def _shaped(node: Any, space: dict[str, Any]) -> Any:
     if space["type"] == "Tuple":
         return tuple(_shaped(node[str(at)], inner) for at, inner in enumerate(space["subspaces"]))
     if len(node.shape) == 1:
-        return decoded(node)
+        return readable(node)
     sizes = np.shape(space["nvec"]) if "nvec" in space else space.get("n") or space["shape"]
     shape = tuple(np.ravel(sizes).tolist())
     return Derived(lambda rows: rows.reshape(len(rows), *shape), [node], shape, node.dtype)
 
 
-def _decoded(node: Any) -> Any:
+def _members(node: Any) -> Any:
     if type(node) is not dict:
-        return decoded(node)
+        return readable(node)
     members = [f"_index_{index}" for index in range(len(node))]
     if node and set(node) == set(members):
-        return tuple(_decoded(node[member]) for member in members)
-    return {key: _decoded(child) for key, child in node.items()}
+        return tuple(_members(node[member]) for member in members)
+    return {key: _members(child) for key, child in node.items()}

@@ -6,14 +6,16 @@ the recording goes on, so only the group ends the episode.
 
 from collections.abc import Collection
 from functools import partial
+from typing import Any
 
+import h5py
 import numpy as np
 
 from ...fields.roles import END_FLAGS
 from ..containers.columns import Column, Tree, cut, each, values
-from ..containers.datasets import decoded
+from ..containers.datasets import as_json, readable
 from . import episodes
-from .common import naming
+from .common import attributes, edges, naming
 from .common.reading import Reading, Trajectory
 
 _FIELDS = {"actions": "action", "rewards": "reward"}
@@ -32,11 +34,12 @@ def format_of(path: str, names: Collection[str], reading: Reading) -> str | None
     return "ManiSkill" if is_maniskill and "states" not in names else None
 
 
-def describe(found: Tree, attributes: Collection[str], reading: Reading) -> Trajectory:
-    fields = naming.translated(each(found, partial(decoded, plan=reading.plan)), _FIELDS)
+def describe(found: Tree, described: Collection[str], reading: Reading) -> Trajectory:
+    fields = naming.translated(each(found, partial(readable, plan=reading.plan)), _FIELDS)
     rows = naming.counting_column(fields).rows
+    fields, own = attributes.of_episode(fields, rows, reading)
     fields = naming.per_step(fields, rows, reading, ["obs", "env_states"])
-    if rows and _observes_late(fields, attributes, reading):
+    if rows and _observes_late(fields, described, reading):
         reading.note(
             "LIBERO records each observation after its action, so it is read as that step's "
             "next_obs, and each episode's first step, which has no obs, is left out; to read row "
@@ -51,10 +54,23 @@ def describe(found: Tree, attributes: Collection[str], reading: Reading) -> Traj
     for name in END_FLAGS:
         if episodes.is_lone_flag(fields.get(name)):
             fields[name] = episodes.in_last_row(fields[name])
-    return episodes.as_demonstration(Trajectory(fields, rows, knows_episodes=True), reading)
+    trajectory = Trajectory(fields, rows, knows_episodes=True, attributes=own)
+    return episodes.as_demonstration(trajectory, reading)
 
 
-def _observes_late(fields: Tree, attributes: Collection[str], reading: Reading) -> bool:
+def masks_in(file: Any) -> dict[str, list[str]]:
+    """The names of the masks, such as "train", that list each demonstration's path."""
+    masks: dict[str, list[str]] = {}
+    group = file.get("mask")
+    for name, demos in group.items() if isinstance(group, h5py.Group) else ():
+        is_listing = isinstance(demos, h5py.Dataset) and h5py.check_string_dtype(demos.dtype)
+        if is_listing and demos.ndim == 1 and len(demos) <= edges.MOST_EPISODES:
+            for demo in as_json(demos[:]):
+                masks.setdefault(f"data/{demo}", []).append(name)
+    return masks
+
+
+def _observes_late(fields: Tree, described: Collection[str], reading: Reading) -> bool:
     """As LIBERO does. Copies that were replayed, such as OpenVLA's, have its names and do not."""
     observed = fields.get("obs")
     if type(observed) is not dict or "next_obs" in fields:
@@ -66,7 +82,7 @@ def _observes_late(fields: Tree, attributes: Collection[str], reading: Reading) 
         before, after = _distances(joints, states, reading)
         if 2 * min(before, after) < max(before, after):
             return after < before
-    return "problem_info" in attributes or "bddl_file_name" in attributes
+    return "problem_info" in described or "bddl_file_name" in described
 
 
 def _distances(joints: Column, states: Column, reading: Reading) -> tuple[float, float]:

@@ -47,14 +47,21 @@ def loaded(tree: Any, start: int, stop: int, reading: Reading) -> Any:
 
     def load(column: Column) -> Column:
         pieces = scan([cut(column, start, stop)], reading.plan)
-        return InMemory(column.name, np.concatenate([piece.copy() for [piece] in pieces]))
+        return InMemory(
+            column.name,
+            np.concatenate([piece.copy() for [piece] in pieces]).astype(column.dtype, copy=False),
+        )
 
     return each(tree, load)
 
 
 def _last_row(own: Trajectory, reading: Reading) -> Trajectory:
     fields = each(own.fields, lambda column: loaded(column, own.rows - 1, column.rows, reading))
-    return replace(own, fields=fields, rows=1, ends=None, is_wrapped=False)
+    attributes = {
+        name: loaded(value, own.rows - 1, own.rows, reading) if isinstance(value, Column) else value
+        for name, value in own.attributes.items()
+    }
+    return replace(own, fields=fields, rows=1, ends=None, is_wrapped=False, attributes=attributes)
 
 
 def _open_ends(own: Trajectory, reading: Reading) -> Column | None:
@@ -86,7 +93,7 @@ def _before_the_last_row(own: Trajectory) -> Trajectory:
 
 def _goes_on(last: Trajectory, own: Trajectory, has_inner_ends: bool, reading: Reading) -> bool:
     def shapes(fields: Tree) -> Any:
-        return trees.transform(fields.get("obs", {}), lambda _, column: column.shape[1:])
+        return trees.transform(fields.get("obs", {}), lambda _, c: (c.shape[1:], c.field.shape))
 
     def on_both_sides(spellings: list[str]) -> list[Any]:
         found = (naming.find(side.fields, spellings, reading) for side in (last, own))
@@ -103,7 +110,10 @@ def _goes_on(last: Trajectory, own: Trajectory, has_inner_ends: bool, reading: R
     is_likely = is_one_run and bool(numbers or is_cut)
     if (next_obs := _next_obs(last)) is None:
         return is_likely
-    is_telling = evidence.can_be_blank(next_obs)  # Whole numbers are often equal by chance.
+    # Whole numbers are often equal by chance.
+    is_telling = evidence.can_be_blank(next_obs) or any(
+        c.field.shape for c in evidence.leaves(next_obs)
+    )
     pair = {"next_obs": next_obs, "obs": own.fields["obs"]}
     return (is_likely or is_telling) and evidence.continues(pair, 0, 0, reading.plan)
 
@@ -116,7 +126,8 @@ def _leading_to(last: Trajectory, own: Trajectory, reading: Reading) -> Trajecto
 
     def with_successor(keys: trees.Keys, column: Column) -> Column:
         [pair] = scan([column, following[keys]], reading.plan)
-        return InMemory(column.name, np.concatenate(pair))
+        rows = np.concatenate(pair)
+        return InMemory(column.name, rows.astype(column.dtype) if column.objects else rows)
 
     obs = trees.transform(last.fields["obs"], with_successor)
     return replace(last, fields=last.fields | {"obs": obs}, goes_on=True)

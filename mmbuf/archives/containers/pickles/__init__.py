@@ -56,7 +56,7 @@ def columns_in(pickle: ParsedPickle, node: Any, name: str, workspace: Workspace)
         if next(visits) > 16 * MAX_LEAVES:
             raise ValueError("its pickle has too many members")
         node = plain(node, shelf)
-        if type(node) in NUMBERS:
+        if type(node) in (*NUMBERS, str):
             return InMemory(path, np.asarray(node))
         if type(node) is StoredArray:
             return arrays.column(node, path, shelf)

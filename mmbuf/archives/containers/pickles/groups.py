@@ -8,8 +8,9 @@ from ....errors import FormatError
 from ....fields import trees
 from ....fields.roles import NEXT_FORMS, SPELLINGS, STEMS, without_fillers
 from ...selection import ReadOptions
-from ..columns import Column, Tree, scan
+from ..columns import Column, Tree, each, scan
 from ..listing import EPISODE_LENGTHS, Workspace
+from ..varying import Split
 
 _ROLES = {form.format(stem): "next_obs" for form in NEXT_FORMS for stem in STEMS} | {
     spelling: role for role, spellings in SPELLINGS.items() for spelling in spellings
@@ -17,11 +18,21 @@ _ROLES = {form.format(stem): "next_obs" for form in NEXT_FORMS for stem in STEMS
 
 
 class Group(Column):
-    """What one list held: a column or a tree of them, and the `lengths` of episodes if any."""
+    """What one list held: a column or a tree of them, and the `lengths` of episodes if any.
 
-    def __init__(self, name: str, held: Any, rows: int, lengths: Column | None = None) -> None:
+    Where its items may as well be steps, it has their `sizes`: the lengths, with the zeros too.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        held: Any,
+        rows: int,
+        lengths: Column | None = None,
+        sizes: Column | None = None,
+    ) -> None:
         super().__init__(name, (rows,))
-        self.held, self.lengths = held, lengths
+        self.held, self.lengths, self.sizes = held, lengths, sizes
 
     def __str__(self) -> str:
         return f"{self.name} (a list whose items differ in length)"
@@ -112,10 +123,29 @@ def _hoisted(found: Tree, keys: trees.Keys, options: ReadOptions) -> Tree:
     return tree
 
 
+def _are_steps(found: Tree, ragged: list[Group], options: ReadOptions) -> bool:
+    """Whether the items of some lists are steps, since each has one action or reward."""
+    counts = {group.sizes.rows for group in ragged if group.sizes}
+    roles = ("action", "reward") if options.axes == "steps" else ("action",)
+    nodes = (found[key] for role in roles for key in _with_role(found, "", role, options))
+    return any(type(n) is not dict and n.has_rows(*counts) for n in nodes)
+
+
+def _as_varying(leaf: Column, workspace: Workspace) -> Any:
+    if not isinstance(leaf, Group) or (sizes := leaf.sizes) is None:
+        return leaf
+    if any(c.objects or not c.has_rows(leaf.rows) for _, c in trees.walk(leaf.held)):
+        return leaf
+    return each(leaf.held, lambda items: Split.of(items, sizes, workspace.plan))
+
+
 def _with_episodes_joined(found: Tree, workspace: Workspace) -> Tree:
     """Lists whose items differ in length are episodes, if they keep time with each other."""
     found = dict(unpacked(found))
     ragged = [(keys, node) for keys, node in trees.walk(found) if isinstance(node, Group)]
+    if _are_steps(found, [group for _, group in ragged], workspace.options):
+        varying: Tree = trees.transform(found, lambda _, leaf: _as_varying(leaf, workspace))
+        return varying
     if len(ragged) < 2:
         return found
     timed = [

@@ -185,14 +185,16 @@ class ListReader:
 
     def _episodes_of_rows(self, items: Any, name: str, are_steps: bool) -> Column:
         writer, lengths = self._writer(name), self._writer(f"lengths of {name or 'episodes'}")
-        for episode in self._filled(items):
+        sizes = self._writer(f"sizes of {name or 'episodes'}")
+        for episode in (plain(item, self._shelf) for item in items if not is_free_slot(item)):
             if _length(episode) is None:
                 return Column(name, (len(items),))
             before = writer.rows
             writer.extend(episode, are_steps)
+            sizes.add_row(writer.rows - before)
             if writer.rows > before:
                 lengths.add_row(writer.rows - before)
-        return Group(name, writer.columns(), writer.rows, lengths.columns())
+        return Group(name, writer.columns(), writer.rows, lengths.columns(), sizes.columns())
 
     def _episodes_of_members(self, items: Any, name: str) -> Column:
         found: dict[trees.Keys, _EpisodeMember] = {}

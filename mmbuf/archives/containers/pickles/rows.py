@@ -168,12 +168,12 @@ class _LeafWriter:
 
     def column(self, spooled: dict[str, Column]) -> Column:
         column = spooled[self._name]
-        if column.dtype.hasobject and not self._dtype.hasobject:
+        if type(column) is Column and not self._dtype.hasobject:
             return Irregular(self._name, column.shape)
         if not column.row_bytes:
             return Column(self._name, column.shape)
         # Gym's "TimeLimit.truncated" is there only when it is set.
-        if not self._rows_with_marks or column.dtype == bool or column.dtype.hasobject:
+        if not self._rows_with_marks or column.dtype == bool or type(column) is Column:
             return column
         return Gapped(column, spooled[self._gaps_name])
 

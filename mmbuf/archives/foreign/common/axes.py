@@ -107,7 +107,7 @@ def environments(fields: Tree, axes: str, reading: Reading) -> list[Tree]:
         _require_few(width, reading)
         return [each(fields, partial(own, number)) for number in range(width)]
     numbers = naming.find(fields, _ENVIRONMENTS, reading, lambda c: c.shape == (counting.rows,))
-    if numbers is None or numbers.dtype.kind not in "iuSU":
+    if numbers is None or not (numbers.dtype.kind in "iuS" or numbers.field.is_text):
         return [fields]
     counts: dict[Any, int] = {}
     for [piece] in scan([numbers], reading.plan):

@@ -69,7 +69,8 @@ def take_ends(fields: Tree, rows: int, reading: Reading) -> tuple[Tree, Column |
     counted = []
     for spellings, count in (NUMBERS, _by_numbers), (STEPS, _by_steps):
         column = naming.find(fields, spellings, reading, lambda c: c.has_rows(rows))
-        if column and column.dtype.kind in "iufSU" and (ends := count(column.squeezed(), reading)):
+        is_label = column is not None and (column.dtype.kind in "iufS" or column.field.is_text)
+        if column and is_label and (ends := count(column.squeezed(), reading)):
             reading.infer(f"the episodes are those of {column.name}")
             counted.append(ends)
     return fields, flags(np.logical_or, counted[0], counted[-1]) if counted else None
@@ -100,7 +101,7 @@ def by_steps(fields: Tree, rows: int, ends: Column | None, reading: Reading) -> 
         return fields
     if ends is None and not is_plain:
         return fields
-    stops = _stops(ends or episode_ends(fields, rows), reading)
+    stops = stops_of(ends or episode_ends(fields, rows), reading)
     fields = fields | _spread({n: fields[n] for n in END_FLAGS if n in fields}, stops, reading)
     total = rows + len(stops)
     stops += np.arange(len(stops))  # in place, as each copy of an index may take 8 MB
@@ -221,7 +222,7 @@ def _moved_up(column: Column, last: Column) -> Column:
     return Joined([cut(column, 1, column.rows), last])
 
 
-def _stops(ends: Column, reading: Reading) -> Int64s:
+def stops_of(ends: Column, reading: Reading) -> Int64s:
     """The row after each episode. The last need not have ended."""
     found, start = [np.empty(0, np.int64)], 0
     for [is_end] in scan([cut(ends, 0, ends.rows - 1)], reading.plan):

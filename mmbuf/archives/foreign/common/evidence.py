@@ -6,7 +6,7 @@ import numpy as np
 
 from ....fields import trees
 from ....fields.values import Array, Bools
-from ...containers.columns import Column, Tree, as_flag, cut, scan, values
+from ...containers.columns import Column, Tree, as_flag, comparable, cut, scan, values
 from ...source import Continuity, MemoryPlan
 
 _ROWS_TRIED = 64
@@ -19,7 +19,7 @@ def leaves(tree: Any) -> list[Column]:
 def row_of(tree: Any, row: int, plan: MemoryPlan) -> list[Array]:
     """One row of each of the `leaves`, with a first axis of one."""
     [arrays] = scan(leaves(cut(tree, row, row + 1)), plan)
-    return arrays
+    return list(map(comparable, arrays))
 
 
 def follows(own: Any, following: Any, plan: MemoryPlan) -> bool:
@@ -30,6 +30,7 @@ def follows(own: Any, following: Any, plan: MemoryPlan) -> bool:
     predicted, repeated, count = Continuity(), Continuity(), len(leaves(own))
     moves = matches = 0
     for arrays in scan(leaves(cut(own, 0, rows)) + leaves(cut(following, 0, rows)), plan):
+        arrays = list(map(comparable, arrays))
         before, after = arrays[:count], _cast(arrays[count:], arrays[:count])
         has_moved = ~repeated.continues(before, before)
         matches += int((predicted.continues(before, after) & has_moved).sum())
@@ -92,7 +93,9 @@ def can_be_blank(tree: Any) -> bool:
 
 def _are_alike(own: Any, following: Any) -> bool:
     def shapes(tree: Any) -> Any:
-        return trees.transform(tree, lambda _, c: c.has_rows(c.rows) and [c.shape, c.dtype.kind])
+        return trees.transform(
+            tree, lambda _, c: c.has_rows(c.rows) and [c.rows, c.field.shape, c.dtype.kind]
+        )
 
     return all(c.has_rows(c.rows) for c in leaves(own)) and shapes(own) == shapes(following)
 

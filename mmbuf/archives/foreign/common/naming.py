@@ -12,6 +12,7 @@ from ....fields.roles import (
     OBSERVATIONS,
     SPELLINGS,
     STEMS,
+    STEP_FIELDS,
     plain,
     without_fillers,
 )
@@ -138,6 +139,7 @@ def per_step(
         may_be_longer = name in longer and f"next_{name}" not in fields
         count = rows + (may_be_longer and any(column.has_rows(rows + 1) for column in columns))
         misfits = [column for column in columns if not column.has_rows(count)]
+        misfits += [column for column in columns if column.objects and name in STEP_FIELDS]
         if misfits and name in STANDARD:
             raise FormatError(
                 f"{reading.path}: {misfits[0]} must have a row of fixed size for each of the "

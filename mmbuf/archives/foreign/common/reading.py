@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,6 +135,8 @@ class Trajectory:
     is_part_filled: bool = False  # so that its arrays may have parts that were never written
     is_wrapped: bool = False  # a ring, which may have lost the start of its first episode
     name: str = ""  # of its file or group, for messages
+    # Those of its episodes: JSON values, or columns, of which each episode's first row counts.
+    attributes: dict[str, Any] = field(default_factory=dict)
 
 
 Trajectories = Generator[Trajectory, None, None]

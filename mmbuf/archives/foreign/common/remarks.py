@@ -8,21 +8,22 @@ from .naming import listed
 from .reading import Reading
 
 _LISTED = 20
-_LEFT_OUT, _DECODED = "left out, as not data of each step: {}", "its frames take {} once decoded"
+_LEFT_OUT = "left out, as not data of each step: {}"
+_VIDEO = "its video takes about {} as JPEG frames; resize (--resize FIELD=HxW) makes them smaller"
 
 
 class Remarks:
     def __init__(self) -> None:
         self._paths: dict[str, list[Path]] = {}  # of the archives that each note is true of
         self._left_out: dict[str, None] = {}
-        self._decoded_bytes = 0
+        self._video_bytes = 0
         self._given: set[str] = set()
 
-    def add(self, reading: Reading, decoded_bytes: int) -> None:
+    def add(self, reading: Reading, video_bytes: int) -> None:
         self._left_out |= reading.left_out
-        self._decoded_bytes += decoded_bytes
+        self._video_bytes += video_bytes
         notes = [_LEFT_OUT] if reading.left_out else []
-        notes += [*reading.notes, _DECODED] if decoded_bytes else reading.notes
+        notes += [*reading.notes, _VIDEO] if video_bytes else reading.notes
         for note in notes:
             self._paths.setdefault(note, []).append(reading.path)
 
@@ -30,7 +31,7 @@ class Remarks:
         """Warn of all that has been added."""
         filled = {
             _LEFT_OUT: _LEFT_OUT.format(listed(list(self._left_out), _LISTED)),
-            _DECODED: _DECODED.format(format_size(self._decoded_bytes)),
+            _VIDEO: _VIDEO.format(format_size(self._video_bytes)),
         }
         for note, (first, *others) in self._paths.items():
             more = f" and {counted(len(others), 'other source')}" if others else ""

@@ -9,10 +9,20 @@ from typing import Any
 import numpy as np
 
 from ....errors import FormatError
-from ....fields import trees
+from ....fields import dtypes, trees
 from ....fields.roles import END_FLAGS
 from ....fields.values import Array
-from ...containers.columns import Column, Derived, Tree, as_flag, but_not, cut, inverted, scan
+from ...containers.columns import (
+    Column,
+    Derived,
+    Tree,
+    as_flag,
+    but_not,
+    comparable,
+    cut,
+    inverted,
+    scan,
+)
 from ...containers.pickles.groups import role_of
 from ...containers.pickles.rows import MOST_MEMBERS, Gapped, Irregular
 from ...source import MemoryPlan
@@ -258,7 +268,7 @@ class _Members:
 
     def _undecided(self, question: str, *options: str) -> FormatError:
         members = ", ".join(
-            f"{number} ({node.dtype} of shape {node.shape[1:]})"
+            f"{number} ({dtypes.name(node.field.dtype)} of shape {node.field.shape})"
             if isinstance(node, Column)
             else f"{number} (a dict)"
             for number, node in self._members.items()
@@ -325,7 +335,7 @@ def _are_equal(first: list[Array], second: list[Array]) -> Array:
     """Row by row. A float32 observation is often a float64 when it is the next one."""
     pairs = (
         [each.astype(np.float32) if each.dtype == np.float64 else each for each in pair]
-        for pair in zip(first, second, strict=True)
+        for pair in zip(map(comparable, first), map(comparable, second), strict=True)
     )
     return np.asarray(np.all([(a == b).reshape(len(a), -1).all(1) for a, b in pairs], 0))
 
@@ -342,7 +352,7 @@ def _first_set(flag: Column, plan: MemoryPlan) -> list[int]:
 
 def _shapes(node: Any) -> dict[trees.Keys, tuple[int, ...] | None]:
     """That of a row of each leaf. None for one that cannot be read."""
-    return {keys: c.shape[1:] if c.has_rows(c.rows) else None for keys, c in trees.walk(node)}
+    return {keys: c.field.shape if c.has_rows(c.rows) else None for keys, c in trees.walk(node)}
 
 
 def _is_number(node: Any) -> bool:
