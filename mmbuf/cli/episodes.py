@@ -1,7 +1,9 @@
 """Reading a source through, for what `mmbuf info` says and draws of its episodes."""
 
 import errno
+import itertools
 import math
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,14 +12,17 @@ import numpy as np
 
 from ..archives.source import MemoryPlan, Progress, RowBatch, Source, reported
 from ..errors import ArgumentError, NotFoundError
-from ..fields import dtypes
+from ..fields import dtypes, images
+from ..fields.encodings import FieldEncoding
+from ..archives.labels import labels_in
 from ..fields.ends import has_ended
 from ..fields.schema import Leaf
 from ..fields.values import Array
 
 _MOST_POINTS = 20_000
 _STRIP_FRAMES, _STRIPS = 8, 3
-_LEAST_SIDE = 16
+_LEAST_SIDE, _THUMBNAIL_SIDE = 16, 120
+_MOST_NAMES = 100
 
 
 class EpisodeScan:
@@ -33,10 +38,10 @@ class EpisodeScan:
         self._least, self._most = np.full(2, np.inf), np.full(2, -np.inf)
         self._sums = np.zeros(2)
         observed = source.schema.playing("obs")
-        images = [number for number in observed if _is_image(source.schema.leaves[number])]
-        self.frames: dict[str, dict[int, Array]] = {
-            source.schema.leaves[number].path: {} for number in images[:_STRIPS]
-        }
+        encodings = source.packing.encodings(source.schema)
+        shown = [encodings[number] for number in observed if _is_image(encodings[number].leaf)]
+        self.attributes: dict[str, Any] = {}
+        self.frames: dict[str, dict[int, Array]] = {each.leaf.path: {} for each in shown[:_STRIPS]}
         wanted = np.unique(np.linspace(0, total - 1, _STRIP_FRAMES).astype(int)).tolist()
         row = offset = 0
         open_episode = np.full(2, np.nan)
@@ -44,10 +49,11 @@ class EpisodeScan:
             for batch in reported(batches, total, progress):
                 rows = len(batch.first)
                 for path, frames in self.frames.items():
-                    array = batch.arrays[source.schema.numbers[path]]
-                    frames.update(
-                        {at: array[at - row].copy() for at in wanted if 0 <= at - row < rows}
-                    )
+                    number = source.schema.numbers[path]
+                    for at in (at for at in wanted if 0 <= at - row < rows):
+                        frames[at] = _thumbnail(encodings[number], batch.arrays[number][at - row])
+                labels = (label.values for label in labels_in(batch.attributes, batch.first))
+                self.attributes = newest_values(itertools.chain([self.attributes], labels))
                 is_last = offset + rows == source.lengths[batch.stream]
                 open_episode = self._take(batch, offset, open_episode, is_last)
                 row, offset = row + rows, 0 if is_last else offset + rows
@@ -95,7 +101,24 @@ class EpisodeScan:
             "episodes": self.count,
             "episode_length": spread(0, int) if self.count else None,
             "episode_return": spread(1, float) if self.count and self.has_rewards else None,
+            "episode_attributes": self.attributes,
         }
+
+
+def newest_values(episodes: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Of some episodes' attributes, the last value of each of the first names."""
+    newest: dict[str, Any] = {}
+    for values in episodes:
+        newest = dict(itertools.islice((newest | values).items(), _MOST_NAMES))
+    return newest
+
+
+def _thumbnail(encoding: FieldEncoding, value: Any) -> Array:
+    """Two dozen of a camera's frames would not fit a small budget."""
+    leaf = encoding.leaf
+    frame = images.decode([value], leaf.shape, leaf.dtype)[0] if encoding.is_variable else value
+    step = max(1, min(size for size in leaf.shape if size >= _LEAST_SIDE) // _THUMBNAIL_SIDE)
+    return np.array(frame[tuple(slice(None, None, step if size >= _LEAST_SIDE else 1) for size in leaf.shape)])
 
 
 def _is_image(leaf: Leaf) -> bool:

@@ -1,6 +1,7 @@
 """`mmbuf info`."""
 
 import json
+import sys
 import warnings
 from contextlib import closing
 from pathlib import Path
@@ -20,11 +21,13 @@ from ..fields import dtypes
 from ..storage import system
 from ..storage.budget import Budget
 from ..storage.files import attributes
-from ..storage.format.manifest import Manifest
-from .episodes import EpisodeScan, draw, new_figure
+from ..storage.format.manifest import Manifest, shown_capacity
+from ..storage.files.episode_attributes import EpisodeAttributes
+from .episodes import EpisodeScan, draw, new_figure, newest_values
 from .terminal import printable, progress_bar
 
 _NO_EPISODES = {"episodes": 0, "episode_length": None, "episode_return": None}
+_ATTRIBUTES = {"attributes": "attributes", "episode_attributes": "attributes of the newest episodes"}
 _MOST_LETTERS = 200  # of an attribute's value; `--json` has all of it
 
 
@@ -39,7 +42,7 @@ def inspect(path: str, picture: str | None, memory: str | None, **options: Any) 
     except NotEnoughDataError:
         if figure is not None or is_sharded(location):
             raise
-        return _facts(path, None) | _NO_EPISODES | {"notes": []}
+        return _facts(path, None) | _NO_EPISODES | {"episode_attributes": {}, "notes": []}
     notes = [str(each.message) for each in caught if each.category is UserWarning]
     with closing(source):
         facts = _facts(path, source)
@@ -48,6 +51,8 @@ def inspect(path: str, picture: str | None, memory: str | None, **options: Any) 
         if isinstance(source, BufferSource) and figure is None:
             with open(location, memory=budget.total) as buffer:
                 stats = buffer.stats()
+            stored = EpisodeAttributes(location).items(-1, sys.maxsize)
+            facts["episode_attributes"] = newest_values(values for _, values in stored)
             return facts | {name: stats[name] for name in _NO_EPISODES}
         plan = MemoryPlan.within(working_bytes(budget), source.schema)
         with progress_bar("reading") as progress:
@@ -99,7 +104,7 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
         "attributes": values,
         "read_as": read_as,
         "transitions": sum(lengths),
-        "capacity": capacity,
+        "capacity": capacity and shown_capacity(capacity),
         "alpha": alpha,
         **{name: value or None for name, value in packing._asdict().items()},
         "streams": len(lengths),
@@ -108,7 +113,7 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
         "stored_transition_bytes": round(disk_bytes / sum(lengths), 1) if any(lengths) else None,
         "disk_bytes": disk_bytes,
         "fields": {
-            leaf.path: {"dtype": dtypes.name(leaf.dtype), "shape": list(leaf.shape)}
+            leaf.path: {"dtype": dtypes.name(leaf.field.dtype), "shape": list(leaf.field.shape)}
             for leaf in leaves
         },
     }
@@ -133,22 +138,23 @@ def render(facts: dict[str, Any]) -> str:
         lines.append(f"saved     generation {facts['generation']:,}")
     if facts["info"] is not None:
         lines.append(f"info      {json.dumps(facts['info'])}")
-    if facts["capacity"] is not None:
-        lines.append(f"capacity  {facts['capacity']:,}")
+    if (capacity := facts["capacity"]) is not None:
+        lines.append(f"capacity  {capacity:{',' * (capacity != 'unlimited')}}")
     if facts["alpha"] is not None:
         lines.append(f"alpha     {facts['alpha']:g}")
     spread = f", of {min(lengths):,} to {counted(max(lengths), 'transition')}"
     lines.append(f"streams   {len(lengths):,}{spread if len(lengths) > 1 else ''}")
+    varies = any(f["dtype"] == "str" or None in f["shape"] for f in facts["fields"].values())
     lines.append(
         f"as added  {format_size(row_bytes * facts['transitions'])}, "
-        f"at {format_size(row_bytes)} for each transition"
+        f"at {format_size(row_bytes)} for each transition{', and what varies in size' * varies}"
     )
     if stored := facts["stored_transition_bytes"]:
         lines.append(
             f"as stored {format_size(facts['disk_bytes'])}, "
             f"at {format_size(stored)} for each transition"
         )
-    if facts["compress"]:
+    if isinstance(facts["compress"], str):
         lines.append(f"compress  {facts['compress']}")
     lines += _episode_lines(facts)
     lines.append("fields" if facts["fields"] else "fields    none yet")
@@ -156,9 +162,9 @@ def render(facts: dict[str, Any]) -> str:
     for path, field in facts["fields"].items():
         kind = f"{field['dtype']:8} {tuple(field['shape'])}"
         lines.append(f"  {path:{width}}  {kind}{_packing_words(facts, path)}")
-    if facts["attributes"]:
-        lines.append("attributes")
-        lines += [f"  {name}: {_shown(value)}" for name, value in facts["attributes"].items()]
+    for key, title in _ATTRIBUTES.items():
+        if facts[key]:
+            lines += [title, *(f"  {name}: {_shown(value)}" for name, value in facts[key].items())]
     if facts["read_as"]:
         lines += ["read as", *(f"  {line}" for line in facts["read_as"])]
     if facts["notes"]:
@@ -184,6 +190,10 @@ def _packing_words(facts: dict[str, Any], path: str) -> str:
         words += f", stored as {code[0]}"
     if code and len(code) > 1:
         words += " from {:g} to {:g}".format(*code[1:])
+    if isinstance(facts["compress"], dict) and path in facts["compress"]:
+        words += f", {facts['compress'][path]}"
+    if path in (facts["mutable"] or ()):
+        words += ", mutable"
     return words
 
 

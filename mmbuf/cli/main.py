@@ -4,6 +4,7 @@ import argparse
 import io
 import itertools
 import os
+import re
 import signal
 import sys
 import warnings
@@ -61,13 +62,21 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("--layout", choices=list(LAYOUTS), help="of the HDF5 (default: flat)")
     copy.add_argument("--part-size", metavar="SIZE", help="write a folder of files, none larger")
     copy.add_argument(
-        "--capacity", type=int, metavar="N", help="of the target; a small one keeps the newest rows"
+        "--capacity", type=_capacity, metavar="N", help="of the target, or unlimited; a small one keeps the newest rows"
     )
     copy.add_argument("--streams", type=int, metavar="N", help="deal the episodes out to N streams")
     copy.add_argument(
         "--alpha", type=_alpha, help="the exponent of the new buffer's priorities; none drops them"
     )
     _add_packing(copy)
+    copy.add_argument(
+        "--mutable", action="extend", type=_names, metavar="A,B",
+        help="let update() change these fields; none turns it off",
+    )
+    copy.add_argument(
+        "--resize", action="extend", type=_sizes, metavar="FIELD=HxW",
+        help="give a field's images this height and width",
+    )
     _add_reading(copy)
 
     check = command("verify", "check a buffer, an export or a checkpoint for damage", _verify)
@@ -190,7 +199,8 @@ def _add_packing(parser: argparse.ArgumentParser) -> None:
         "it off",
     )
     parser.add_argument(
-        "--compress", choices=[*CODECS, "none"], help="how a buffer keeps its frames"
+        "--compress", action="extend", type=_codecs, metavar="[FIELD=]CODEC",
+        help="lz4 or zstd; for a field of images also png, or jpeg (lossy); none turns it off",
     )
 
 
@@ -198,7 +208,7 @@ def _packing(options: argparse.Namespace) -> dict[str, Any]:
     return {
         "frame_stack": _by_field("--frame-stack", options.frame_stack),
         "store_as": _by_field("--store-as", options.store_as),
-        "compress": options.compress != "none" and options.compress,
+        "compress": _by_field("--compress", options.compress),
     }
 
 
@@ -219,6 +229,8 @@ def _convert(options: argparse.Namespace) -> None:
             capacity=options.capacity,
             streams=options.streams,
             alpha=options.alpha,
+            mutable=options.mutable != ["none"] and options.mutable,
+            resize=dict(options.resize or ()),
             **_packing(options),
             **_reading(options),
             overwrite=options.force,
@@ -311,6 +323,32 @@ def _renamings(text: str) -> list[tuple[str, str]]:
     if not all(map(all, pairs)):
         raise argparse.ArgumentTypeError(f"it takes pairs of names, as in A=B, not {text!r}")
     return pairs
+
+
+def _codecs(text: str) -> list[str]:
+    """`CODEC`, or `FIELD=CODEC,FIELD=CODEC`."""
+    if "=" not in text and text not in (*CODECS, "none"):
+        raise argparse.ArgumentTypeError(
+            f"give {', '.join(CODECS)}, none, or a field's own, as in obs/cam=jpeg; not {text!r}"
+        )
+    return _names(text)
+
+
+def _sizes(text: str) -> list[tuple[str, tuple[int, int]]]:
+    """`FIELD=HxW,FIELD=HxW`."""
+    matches = [re.fullmatch(r"(.+)=(\d+)[xX](\d+)", each) for each in _names(text)]
+    if not all(matches):
+        raise argparse.ArgumentTypeError(
+            f"give a field, its height and its width, as in obs/cam=240x320; not {text!r}"
+        )
+    return [(match[1], (int(match[2]), int(match[3]))) for match in matches if match]
+
+
+def _capacity(text: str) -> int | str:
+    try:
+        return text if text == "unlimited" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a number or unlimited, not {text!r}") from None
 
 
 def _alpha(text: str) -> float:

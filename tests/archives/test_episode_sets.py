@@ -220,13 +220,12 @@ def test_png_frames_of_many_sources_give_one_warning(tmp_path, kind):
             "action": np.arange(4),
             "observations": {"qpos": FEW["obs"][:4], "top": column[kind]},
         }
-        paths.append(save(tmp_path / f"episode_{number}.hdf5", tree | {"success": True}))
+        paths.append(save(tmp_path / f"episode_{number}.hdf5", tree | {"log": np.ones(2000)}))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         mmbuf.convert(paths, tmp_path / "all.h5")
     assert [str(each.message).partition("episode_0.hdf5 ")[2] for each in caught] == [
-        "and 2 other sources: left out, as not data of each step: success",
-        "and 2 other sources: its frames take 1.08 kB once decoded",
+        "and 2 other sources: left out, as not data of each step: log",
     ]
     assert_same(Read(tmp_path / "all.h5").rows["obs"]["top"][4:8], frames[..., ::-1])
 

@@ -161,7 +161,7 @@ def test_several_arrays_can_be_mapped_into_the_observation(tmp_path):
     [
         ({"action": np.zeros(14)}, r"action .*\(14,\).* 15 steps"),
         ({"OBS": ROWS["obs"]}, "both obs and OBS"),
-        ({"obs": np.array([[1], [2, 3]] * 7 + [[]], object)}, "obs .*fixed size"),
+        ({"obs": np.array([[1], [[2, 3]]] * 7 + [[]], object)}, "obs .*fixed size"),
     ],
 )
 def test_a_wrong_file_is_named(npz, changes, message):

@@ -61,7 +61,7 @@ def test_robomimic(tmp_path):
     expected |= {name: {"arm": ROWS[name]} for name in ("obs", "next_obs")}
     expected["dones"] = join([demo["dones"] for demo in demos.values()])
     assert_same(read.rows, expected)
-    assert "mask, initial_state" in read.notes
+    assert read.notes.endswith("each step: initial_state")  # One episode has only one step.
     with pytest.warns(UserWarning, match="left out"):
         buffer = mmbuf.import_archive(tmp_path / "x.hdf5", tmp_path / "replay")
     with buffer:  # `dones` is set on every successful step, and ends no episode there either.
@@ -103,8 +103,7 @@ def aloha(tmp_path):
 
 def test_aloha(aloha):
     read, expected = Read(aloha), marked(ROWS)
-    assert (read.format, read.notes.count("\n")) == ("ALOHA", 0)
-    assert "take 48.4 kB once decoded" in read.notes
+    assert (read.format, read.notes) == ("ALOHA", "")
     assert np.abs(read.rows["obs"]["images"]["top"] - 1.0 * colours(ROWS["action"])).max() < 3
     assert_same(read.rows["obs"]["qpos"], expected["obs"])
     expected = without(expected, "obs", "reward", "next_obs", "terminated")

@@ -50,7 +50,7 @@ def test_infos_stay_apart_from_a_field_that_has_the_name_of_one(tmp_path):
 def test_metadata_becomes_attributes_as_far_as_they_fit(tmp_path):
     metadata = {"env_spec": "{}", "total_steps": 15, "observation_space": "0" * 5_000_000}
     source = save_minari(tmp_path / "in", **metadata)
-    with pytest.warns(UserWarning, match="observation_space takes 5 MB, and is left out"):
+    with pytest.warns(UserWarning, match="observation_space is too large, and is left out"):
         buffer = mmbuf.import_archive(source, tmp_path / "out")
     with buffer:
         assert buffer.attributes == {"author": "Ada", "env_spec": "{}"}

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import math
 import os
@@ -5,6 +6,7 @@ import re
 import signal
 import struct
 
+import numpy as np
 import pytest
 from helpers import ROOT, assert_same, plain, start_python, steps
 
@@ -65,6 +67,9 @@ def test_convert_there_and_back(closed, tmp_path, capsys):
         "convert replay x.h5 --memory 1kB",
         "convert replay x.h5 --fields nope",
         "convert replay x.h5 --alpha 1",
+        "convert replay x --compress jpeg",
+        "convert replay x --resize obs=64",
+        "convert replay x --capacity all",
         "convert replay x.h5 --rename obs",
         "convert replay replay/state.npy/x.h5",
         "convert replay",
@@ -132,3 +137,24 @@ def test_demo_notices_a_difference(tmp_path, capsys, monkeypatch):
     assert main(["demo", str(tmp_path), "--steps", "20"]) == 1
     assert "differ" in capsys.readouterr().err
     assert os.listdir(tmp_path) == []
+
+
+def test_the_new_kinds_of_field_are_asked_for_and_shown(folder, tmp_path, capsys):
+    pytest.importorskip("simplejpeg")
+    schema = {"obs": ((32, 48, 3), "uint8"), "said": str, "tokens": ((None,), "i4"), "z": "f4"}
+    with mmbuf.ReplayBuffer(folder, 10, schema=schema) as buffer:
+        row = {"obs": np.full((32, 48, 3), 9, np.uint8), "said": "up", "tokens": [1, 2], "z": 0}
+        buffer.add(row | {"_attributes": {"task": "lift"}})
+    copy, export = str(tmp_path / "copy"), str(tmp_path / "x.h5")
+    flags = "--capacity unlimited --compress obs=jpeg --mutable z --resize obs=16x24"
+    assert main(["convert", str(folder), copy, *flags.split()]) == 0
+    assert main(["convert", copy, export]) == 0
+    for path in copy, export:
+        capsys.readouterr()
+        assert main(["info", path]) == 0
+        lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+        assert lines >= {"capacity unlimited", "obs uint8 (16, 24, 3), jpeg", "said str ()"}
+        assert lines >= {"tokens int32 (None,)", "z float32 (), mutable", 'task: "lift"'}
+    if importlib.util.find_spec("matplotlib"):
+        assert main(["info", export, "--json", "--plot", str(tmp_path / "x.svg")]) == 0
+        assert json.loads(capsys.readouterr().out)["episode_attributes"] == {"task": "lift"}

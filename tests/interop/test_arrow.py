@@ -208,8 +208,7 @@ def test_minari_s_tables_read_as_its_hdf5_does(tmp_path, monkeypatch, kind, view
     assert read.rows["next_infos"]["hand"]["at"].shape == (24, 1, 3)
     assert_same(read.rows, Read(tmp_path / "twin-v0").rows)
 
-    with pytest.warns(UserWarning, match="once decoded") if jpeg else nullcontext():
-        mmbuf.convert(tmp_path / "table-v0", tmp_path / "again-v0", layout="minari")
+    mmbuf.convert(tmp_path / "table-v0", tmp_path / "again-v0", layout="minari")
     assert_same(minari.load_dataset("again-v0")[3].infos, twin[3].infos)
     with mmbuf.import_archive(tmp_path / "again-v0", tmp_path / "buffer") as buffer:
         space = minari.serialization.deserialize_space(buffer.attributes["observation_space"])

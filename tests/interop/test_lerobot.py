@@ -104,7 +104,7 @@ def assert_frames(frames, rows=slice(None)):
 def test_each_row_has_its_own_frame(tmp_path, version, coding):
     read, expected = Read(save(tmp_path, version, coding)), without_finals(ROWS)
     assert read.format == f"LeRobot {version}"
-    assert read.notes == f"{tmp_path}: its frames take 2.14 MB once decoded"
+    assert ("kB as JPEG frames; resize" in read.notes) == coding.startswith("lib")
     assert_frames(read.rows["obs"]["images"]["top"])
     assert_same(read.rows["obs"]["state"], expected["obs"])
     assert_same(read.rows["truncated"], ends(ROWS))
@@ -162,7 +162,7 @@ def test_cameras_and_state_are_the_observation_where_nothing_is_named_so(tmp_pat
 def test_without_its_videos_or_pyav_the_other_fields_are_read(tmp_path, monkeypatch):
     save(tmp_path, "v3.0", "libx264")
     for name in ("obs", "next_obs/images", CAMERA):
-        assert "once decoded" in Read(tmp_path, fields=[name]).notes
+        assert "as JPEG frames" in Read(tmp_path, fields=[name]).notes
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(errors.FormatError, match="video extra"):
         Read(tmp_path)

@@ -3,6 +3,7 @@
 import gzip
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ Parse = Callable[[Sequence[Any]], Array]
 BLOCK_CHARACTERS = 1 << 17  # that are parsed at a time
 
 _COST = 48  # bytes of memory for each character: JSON's lists of short lists took 37
+_MANY_ROWS = 8
 _LIST = re.compile(r"[\w.]*[\[(][^a-zA-Z]")
 _SENTENCE = re.compile(r"[^\W\d]{2} [^\W\d]{2}")
 _QUOTED = re.compile(r"""[\[(, ](['"])[a-zA-Z ]+\1""")
@@ -83,6 +85,8 @@ class TextSpool:
         self._named = set(named_by_user(workspace))
         self._firsts: dict[trees.Keys, Any] = {}
         self._texts: set[trees.Keys] = set()
+        self._varying: set[trees.Keys] = set()
+        self._are_steps = workspace.options.axes is not None
 
     def is_essential(self, keys: trees.Keys) -> bool:
         return is_standard(str(keys[0])) or bool(self._named & {keys[0], trees.path_of(keys)})
@@ -117,23 +121,38 @@ class TextSpool:
         first = self._firsts[keys]  # It is parsed each time, as all must be like it.
         with suppress(ValueError):
             return self._parse([first, *values])[1:]
-        if plain(str(keys[0])) not in _STANDARD - _MAY_BE_WORDS:
-            with suppress(ValueError):
-                return self._as_varying([first, *values])[1:]
+        rows, remedy = self._as_varying(keys, [first, *values]), ""
+        if rows is not None and keys not in self._varying and self._seems_damaged(keys, rows):
+            remedy = "; if its length may vary, give --axes steps"
+        elif rows is not None:
+            self._varying.add(keys)
+            return rows[1:]
         if self.is_essential(keys):
             for value, line in zip(values, lines, strict=True):
                 if fault := self._fault([first, value]):
-                    raise FormatError(f"{self._path}, line {line}: {trees.path_of(keys)} {fault}")
+                    place = f"{self._path}, line {line}"
+                    raise FormatError(f"{place}: {trees.path_of(keys)} {fault}{remedy}")
         with suppress(ValueError):
             return self._parse(["nan" if value == "" else value for value in [first, *values]])[1:]
         return None
 
-    def _as_varying(self, values: Sequence[Any]) -> Array:
-        """Lists that differ only in their length."""
-        arrays = [self._parse([value])[0] for value in values]
+    def _as_varying(self, keys: trees.Keys, values: Sequence[Any]) -> Array | None:
+        """Lists that differ only in their length, unless they are rewards or flags."""
+        if plain(str(keys[0])) in _STANDARD - _MAY_BE_WORDS:
+            return None
+        try:
+            arrays = [self._parse([value])[0] for value in values]
+        except ValueError:
+            return None
         if not all(a.ndim for a in arrays) or len({a.shape[1:] for a in arrays if len(a)}) > 1:
-            raise ValueError("they differ in more than their length")
+            return None
         return variable.column(arrays)
+
+    def _seems_damaged(self, keys: trees.Keys, rows: Array) -> bool:
+        """Whether a standard field has one odd row among many."""
+        [(_, alike)] = Counter(map(len, rows[1:])).most_common(1)
+        is_lone = len(rows) > _MANY_ROWS and alike == len(rows) - 2
+        return is_lone and self.is_essential(keys) and not self._are_steps
 
     def _fault(self, values: Sequence[Any]) -> str:
         try:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ....arguments import format_size
 from ....fields import trees
 from ....fields.roles import END_FLAGS
 from ....fields.values import Array, Bools
@@ -60,10 +59,9 @@ def fitting(given: Mapping[str, Any], most_bytes: int, whose: str, reading: Read
     """Without the largest, if a buffer could not hold them all."""
     sizes = {name: len(json.dumps({name: value})) for name, value in given.items()}
     while sum(sizes.values()) > most_bytes:
-        del sizes[name := max(sizes, key=sizes.__getitem__)]
-        reading.note(
-            f"{whose} attribute {name} is left out, as all may take {format_size(most_bytes)}"
-        )
+        name = max(sizes, key=sizes.__getitem__)
+        del sizes[name]
+        reading.note(f"{whose} attribute {name} is too large, and is left out")
     return {name: given[name] for name in sizes}
 
 
