@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from ..archives.labels import labels_in
 from ..archives.source import MemoryPlan, Progress, RowBatch, Source, reported
 from ..errors import ArgumentError, NotFoundError
 from ..fields import dtypes, images
 from ..fields.encodings import FieldEncoding
-from ..archives.labels import labels_in
 from ..fields.ends import has_ended
 from ..fields.schema import Leaf
 from ..fields.values import Array
@@ -118,7 +118,9 @@ def _thumbnail(encoding: FieldEncoding, value: Any) -> Array:
     leaf = encoding.leaf
     frame = images.decode([value], leaf.shape, leaf.dtype)[0] if encoding.is_variable else value
     step = max(1, min(size for size in leaf.shape if size >= _LEAST_SIDE) // _THUMBNAIL_SIDE)
-    return np.array(frame[tuple(slice(None, None, step if size >= _LEAST_SIDE else 1) for size in leaf.shape)])
+    return np.array(
+        frame[tuple(slice(None, None, step if size >= _LEAST_SIDE else 1) for size in leaf.shape)]
+    )
 
 
 def _is_image(leaf: Leaf) -> bool:

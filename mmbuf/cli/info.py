@@ -21,13 +21,16 @@ from ..fields import dtypes
 from ..storage import system
 from ..storage.budget import Budget
 from ..storage.files import attributes
-from ..storage.format.manifest import Manifest, shown_capacity
 from ..storage.files.episode_attributes import EpisodeAttributes
+from ..storage.format.manifest import Manifest, shown_capacity
 from .episodes import EpisodeScan, draw, new_figure, newest_values
 from .terminal import printable, progress_bar
 
 _NO_EPISODES = {"episodes": 0, "episode_length": None, "episode_return": None}
-_ATTRIBUTES = {"attributes": "attributes", "episode_attributes": "attributes of the newest episodes"}
+_ATTRIBUTES = {
+    "attributes": "attributes",
+    "episode_attributes": "attributes of the newest episodes",
+}
 _MOST_LETTERS = 200  # of an attribute's value; `--json` has all of it
 
 

@@ -62,7 +62,10 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("--layout", choices=list(LAYOUTS), help="of the HDF5 (default: flat)")
     copy.add_argument("--part-size", metavar="SIZE", help="write a folder of files, none larger")
     copy.add_argument(
-        "--capacity", type=_capacity, metavar="N", help="of the target, or unlimited; a small one keeps the newest rows"
+        "--capacity",
+        type=_capacity,
+        metavar="N",
+        help="of the target, or unlimited; a small one keeps the newest rows",
     )
     copy.add_argument("--streams", type=int, metavar="N", help="deal the episodes out to N streams")
     copy.add_argument(
@@ -70,11 +73,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_packing(copy)
     copy.add_argument(
-        "--mutable", action="extend", type=_names, metavar="A,B",
+        "--mutable",
+        action="extend",
+        type=_names,
+        metavar="A,B",
         help="let update() change these fields; none turns it off",
     )
     copy.add_argument(
-        "--resize", action="extend", type=_sizes, metavar="FIELD=HxW",
+        "--resize",
+        action="extend",
+        type=_sizes,
+        metavar="FIELD=HxW",
         help="give a field's images this height and width",
     )
     _add_reading(copy)
@@ -199,7 +208,10 @@ def _add_packing(parser: argparse.ArgumentParser) -> None:
         "it off",
     )
     parser.add_argument(
-        "--compress", action="extend", type=_codecs, metavar="[FIELD=]CODEC",
+        "--compress",
+        action="extend",
+        type=_codecs,
+        metavar="[FIELD=]CODEC",
         help="lz4 or zstd; for a field of images also png, or jpeg (lossy); none turns it off",
     )
 

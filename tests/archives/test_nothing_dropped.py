@@ -159,8 +159,9 @@ def frames():
 def test_aloha_s_files_are_kept_without_their_padding(tmp_path, imported, frames):
     source, target = save_aloha(tmp_path / "aloha", frames), tmp_path / "x.h5"
     mmbuf.convert(source, target)
-    with h5py.File(source / "episode_1.hdf5") as file:
-        assert bytes(file["observations/top"][5]).rstrip(b"\0") in target.read_bytes()
+    with h5py.File(source / "episode_1.hdf5") as file, h5py.File(target) as export:
+        original = bytes(file["observations/top"][5]).rstrip(b"\0")
+        assert original in bytes(export["observations/top/values"][:])
     assert target.stat().st_size < 12 * 20_000 / 2
     for each in source, target:
         rows, table = imported(each)

@@ -139,7 +139,8 @@ def test_demo_notices_a_difference(tmp_path, capsys, monkeypatch):
     assert os.listdir(tmp_path) == []
 
 
-def test_the_new_kinds_of_field_are_asked_for_and_shown(folder, tmp_path, capsys):
+@pytest.mark.slow
+def test_files_text_lists_and_mutable_fields_are_asked_for_and_shown(folder, tmp_path, capsys):
     pytest.importorskip("simplejpeg")
     schema = {"obs": ((32, 48, 3), "uint8"), "said": str, "tokens": ((None,), "i4"), "z": "f4"}
     with mmbuf.ReplayBuffer(folder, 10, schema=schema) as buffer:

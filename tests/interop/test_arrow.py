@@ -1,7 +1,6 @@
 """Parquet and Arrow tables, as pyarrow, pandas and Minari write them."""
 
 import re
-from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd

@@ -113,6 +113,18 @@ def test_each_row_has_its_own_frame(tmp_path, version, coding):
         assert_same(read.rows[name], expected[name])
 
 
+def test_an_import_has_each_episode_s_task_and_small_frames(tmp_path):
+    source = save(tmp_path / "set", "v3.0", "libx264")
+    with pytest.warns(UserWarning, match="as JPEG frames"):
+        buffer = mmbuf.import_archive(source, tmp_path / "copy")
+    with buffer:
+        rows, table = buffer.read(), buffer.episodes()
+        tasks = [buffer.attributes["tasks"][str(at)] for at in rows["task_index"][table["_start"]]]
+        assert table["task"].tolist() == tasks
+        assert_frames(rows["obs"]["images"]["top"])
+        assert buffer.stats()["disk_bytes"] < FRAMES.nbytes / 2
+
+
 def test_one_file_of_a_data_set_finds_its_frames_within_a_video(tmp_path):
     rows = Read(save(tmp_path, "v3.0", "libx264") / "data/chunk-000/file-001.parquet").rows
     assert_frames(rows["obs"]["images"]["top"], EPISODES >= 3)

@@ -85,7 +85,8 @@ class TextSpool:
         self._named = set(named_by_user(workspace))
         self._firsts: dict[trees.Keys, Any] = {}
         self._texts: set[trees.Keys] = set()
-        self._varying: set[trees.Keys] = set()
+        self._odd_rows: Counter[trees.Keys] = Counter()  # not as long as the first
+        self._faults: dict[trees.Keys, str] = {}
         self._are_steps = workspace.options.axes is not None
 
     def is_essential(self, keys: trees.Keys) -> bool:
@@ -100,7 +101,12 @@ class TextSpool:
         self._spool.append(keys, np.empty(len(values), object) if rows is None else rows)
 
     def columns(self) -> Tree:
-        return self._spool.columns()
+        """One odd row among many is more likely damaged than one of a field that varies."""
+        found = self._spool.columns()
+        for keys, column in trees.walk(found):
+            if self._odd_rows[keys] == 1 and column.rows > _MANY_ROWS and not self._are_steps:
+                raise FormatError(f"{self._faults[keys]}; if its length may vary, give --axes steps")
+        return found
 
     def _are_words(self, keys: trees.Keys, values: Sequence[Any]) -> bool:
         """An action may be "left". With a digit, it is more likely a misspelled number."""
@@ -121,17 +127,17 @@ class TextSpool:
         first = self._firsts[keys]  # It is parsed each time, as all must be like it.
         with suppress(ValueError):
             return self._parse([first, *values])[1:]
-        rows, remedy = self._as_varying(keys, [first, *values]), ""
-        if rows is not None and keys not in self._varying and self._seems_damaged(keys, rows):
-            remedy = "; if its length may vary, give --axes steps"
-        elif rows is not None:
-            self._varying.add(keys)
-            return rows[1:]
-        if self.is_essential(keys):
+        rows = self._as_varying(keys, [first, *values])
+        if self.is_essential(keys) and (rows is None or self._odd_rows[keys] < 2):
             for value, line in zip(values, lines, strict=True):
-                if fault := self._fault([first, value]):
-                    place = f"{self._path}, line {line}"
-                    raise FormatError(f"{place}: {trees.path_of(keys)} {fault}{remedy}")
+                if not (fault := self._fault([first, value])):
+                    continue
+                self._faults[keys] = f"{self._path}, line {line}: {trees.path_of(keys)} {fault}"
+                self._odd_rows[keys] += 1
+                if rows is None:
+                    raise FormatError(self._faults[keys])
+        if rows is not None:
+            return rows[1:]
         with suppress(ValueError):
             return self._parse(["nan" if value == "" else value for value in [first, *values]])[1:]
         return None
@@ -147,12 +153,6 @@ class TextSpool:
         if not all(a.ndim for a in arrays) or len({a.shape[1:] for a in arrays if len(a)}) > 1:
             return None
         return variable.column(arrays)
-
-    def _seems_damaged(self, keys: trees.Keys, rows: Array) -> bool:
-        """Whether a standard field has one odd row among many."""
-        [(_, alike)] = Counter(map(len, rows[1:])).most_common(1)
-        is_lone = len(rows) > _MANY_ROWS and alike == len(rows) - 2
-        return is_lone and self.is_essential(keys) and not self._are_steps
 
     def _fault(self, values: Sequence[Any]) -> str:
         try:

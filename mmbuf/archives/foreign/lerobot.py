@@ -198,7 +198,7 @@ class _DataSet:
         is_depth = "video.depth_min" in facts
         frames = VideoFrames(camera, clips, times, _TOLERANCE / self._info["fps"], is_depth)
         if not is_depth:
-            return JpegFrames(frames)
+            return frames if self._reading.options.compress is False else JpegFrames(frames)
         low, high, shift = (facts[f"video.{key}"] for key in ("depth_min", "depth_max", "shift"))
         metres = np.linspace(low, high, _DEPTH_CODES, dtype=np.float32)
         if facts["video.use_log"]:

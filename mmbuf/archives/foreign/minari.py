@@ -72,11 +72,11 @@ def _episode(found: Tree, metadata: dict[str, Any], name: str, reading: Reading)
     rows = naming.counting_column(fields).rows
     longer = [key for key in fields if key == "obs" or key not in naming.STANDARD]
     fields = naming.per_step(fields, rows, reading, longer, name)
-    # HDF5 has the dict of options flattened.
+    # HDF5 has dicts, such as the options, flattened.
     attributes = trees.nest(
-        (tuple(key.split("/")) if key.startswith("options/") else (key,), value)
+        (tuple(key.split("/")), value)
         for key, value in metadata.items()
-        if key not in ("id", "total_steps")
+        if key not in ("id", "total_steps") and not key.startswith("mmbuf")
     )
     return Trajectory(fields, rows, attributes=attributes)
 

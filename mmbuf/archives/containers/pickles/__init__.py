@@ -21,8 +21,8 @@ from . import arrays
 from .files import ParsedPickle, parsed
 from .groups import Group, laid_out
 from .lists import ListReader
-from .nodes import StoredArray, class_name
-from .rows import NUMBERS
+from .nodes import LongText, StoredArray, class_name
+from .rows import NUMBERS, leaves_of
 from .shelf import Shelf
 from .values import SEQUENCES, PickledTable, plain
 
@@ -56,8 +56,10 @@ def columns_in(pickle: ParsedPickle, node: Any, name: str, workspace: Workspace)
         if next(visits) > 16 * MAX_LEAVES:
             raise ValueError("its pickle has too many members")
         node = plain(node, shelf)
-        if type(node) in (*NUMBERS, str):
+        if type(node) in NUMBERS:
             return InMemory(path, np.asarray(node))
+        if type(node) in (str, LongText):
+            return InMemory(path, leaves_of(node, shelf)[()])
         if type(node) is StoredArray:
             return arrays.column(node, path, shelf)
         if type(node) in SEQUENCES and lists.are_fields(node, path):

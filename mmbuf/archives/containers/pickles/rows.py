@@ -13,7 +13,7 @@ from ...source import spans
 from ..columns import Column
 from ..spool import Spool
 from . import arrays
-from .nodes import Payload, StoredArray
+from .nodes import LongText, Payload, StoredArray
 from .shelf import Shelf
 from .values import SEQUENCES, plain
 
@@ -51,6 +51,8 @@ def leaves_of(node: Any, shelf: Shelf, is_step: bool = False, depth: int = 0) ->
         return {(): arrays.read(node, shelf) if fits else _UNREADABLE}
     if type(node) is Payload and node.size <= shelf.plan.total // 4:
         node = shelf.read(node, 0, node.size)
+    if type(node) is LongText and node.size <= shelf.plan.total // 32:  # NumPy's is 4 times it.
+        node = shelf.read(Payload(*node), 0, node.size).decode(errors="surrogatepass")
     if type(node) in NUMBERS or type(node) in (str, bytes):
         return {(): np.asarray(node)}
     if node is None:

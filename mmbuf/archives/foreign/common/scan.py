@@ -1,5 +1,6 @@
 """A first pass through an archive's trajectories, which reads next to no rows."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -76,6 +77,8 @@ class SchemaScan:
         self._rows += trajectory.rows
         for keys, column in trees.walk(trajectory.fields):
             for part in column.parts():
+                if isinstance(part, JpegFrames):
+                    self.video_bytes += self._video_size(trees.path_of(keys), part)
                 self._inspect(part, keys[0] in ("obs", "next_obs", "action"), trajectory)
 
     def _merge(self, path: str, column: Column | None, trajectory: Trajectory) -> None:
@@ -96,10 +99,15 @@ class SchemaScan:
         self._fields.pop(path, None)
         self._reading.leave_out(path)
 
+    def _video_size(self, path: str, frames: Column) -> int:
+        """Judged by its first frame."""
+        [first] = values(cut(frames, 0, 1), self._reading.plan)
+        asked = self._reading.options.resize.items()
+        sizes = [size for name, size in asked if f"{path}/".startswith(f"{name}/")]
+        share = math.prod(sizes[0]) / math.prod(frames.field.shape[:2]) if sizes else 1
+        return round(frames.rows * len(first) * share)
+
     def _inspect(self, column: Column, is_essential: bool, trajectory: Trajectory) -> None:
-        if isinstance(column, JpegFrames):
-            [first] = values(cut(column, 0, 1), self._reading.plan)
-            self.video_bytes += column.rows * len(first)
         if trajectory.is_part_filled:
             return
         if isinstance(column, Hdf5Column) and hdf5.has_gaps(column.h5):
