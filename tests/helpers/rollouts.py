@@ -105,6 +105,10 @@ def _with_pixels(encoding, rows):
     return images.decode(rows, leaf.shape, leaf.dtype) if encoding.codec in images.CODECS else rows
 
 
+def _as_text(_, rows):
+    return rows.astype(str) if rows.dtype.hasobject and isinstance(rows[0], str) else rows
+
+
 class Read:
     """An archive's format, its streams, and the warnings that it gave."""
 
@@ -124,7 +128,7 @@ class Read:
                     rows | {"_first": batch.first, "_has_next": batch.has_next}
                 )
         assert [sum(len(rows["_first"]) for rows in own) for own in parts] == source.lengths
-        self.streams = [join(own) if own else None for own in parts]
+        self.streams = [trees.transform(join(own), _as_text) if own else None for own in parts]
 
     @property
     def rows(self):

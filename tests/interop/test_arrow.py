@@ -58,10 +58,11 @@ def test_each_type_of_column(tmp_path, monkeypatch, write):
     read = Read(tmp_path / "x.arrow")
     others = {"fixed": obs, "grid": grids, "tensor": grids, "label": words}
     assert_same(
-        without(read.rows, "gaps"), marked(ROWS) | others | {"hand": {"at": obs, "word": words}}
+        without(read.rows, "gaps", "ragged"),
+        marked(ROWS) | others | {"hand": {"at": obs, "word": words}},
     )
     assert np.isnan(read.rows["gaps"]).tolist() == [True] + [False] * 140
-    assert read.notes.endswith("not data of each step: ragged")
+    assert [row.tolist() for row in read.rows["ragged"]] == columns["ragged"].to_pylist()
 
 
 def test_a_data_frame_with_numbered_columns(tmp_path):
@@ -103,9 +104,8 @@ def test_splits_are_not_joined(tmp_path):
     assert_same(Read(tmp_path / "test-00000-of-00001.parquet").rows, marked(ROWS))
 
 
-@pytest.mark.parametrize("cell", [None, [1.0]])
-def test_an_observation_of_another_shape_is_refused(tmp_path, cell):
-    table = table_of(ROWS).set_column(0, "obs", pa.array([*ROWS["obs"].tolist()[1:], cell]))
+def test_a_missing_observation_is_refused(tmp_path):
+    table = table_of(ROWS).set_column(0, "obs", pa.array([*ROWS["obs"].tolist()[1:], None]))
     parquet.write_table(table, tmp_path / "x")
     with pytest.raises(errors.FormatError, match=r"obs .* must have a row of fixed size"):
         Read(tmp_path / "x")

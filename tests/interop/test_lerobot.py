@@ -114,14 +114,15 @@ def test_each_row_has_its_own_frame(tmp_path, version, coding):
 
 
 def test_an_import_has_each_episode_s_task_and_small_frames(tmp_path):
-    source = save(tmp_path / "set", "v3.0", "libx264")
+    columns = {"action": ROWS["action"], "task_index": EPISODES % 2}
+    source = save(tmp_path / "set", "v3.0", "libx264", columns)
+    tasks = pd.DataFrame({"task_index": [0, 1]}, index=["lift", "drop"])
+    tasks.to_parquet(source / "meta/tasks.parquet")
     with pytest.warns(UserWarning, match="as JPEG frames"):
         buffer = mmbuf.import_archive(source, tmp_path / "copy")
     with buffer:
-        rows, table = buffer.read(), buffer.episodes()
-        tasks = [buffer.attributes["tasks"][str(at)] for at in rows["task_index"][table["_start"]]]
-        assert table["task"].tolist() == tasks
-        assert_frames(rows["obs"]["images"]["top"])
+        assert buffer.episodes()["task"].tolist() == ["lift", "drop", "lift", "drop", "lift"]
+        assert_frames(buffer.read()["obs"]["images"]["top"])
         assert buffer.stats()["disk_bytes"] < FRAMES.nbytes / 2
 
 

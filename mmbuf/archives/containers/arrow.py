@@ -239,6 +239,8 @@ def _arrays(
                 yield (EPISODE_LENGTHS, *leaf), lengths
                 if lengths.any():
                     yield leaf, rows
+            elif array.null_count:
+                yield leaf, np.empty(len(array), object)
             elif shape is None:
                 yield leaf, variable.column(np.split(rows, np.cumsum(lengths))[:-1])
             else:

@@ -105,7 +105,9 @@ class TextSpool:
         found = self._spool.columns()
         for keys, column in trees.walk(found):
             if self._odd_rows[keys] == 1 and column.rows > _MANY_ROWS and not self._are_steps:
-                raise FormatError(f"{self._faults[keys]}; if its length may vary, give --axes steps")
+                raise FormatError(
+                    f"{self._faults[keys]}; if its length may vary, give --axes steps"
+                )
         return found
 
     def _are_words(self, keys: trees.Keys, values: Sequence[Any]) -> bool:
