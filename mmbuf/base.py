@@ -239,6 +239,9 @@ class BaseBuffer(ABC):
         """
         if before is not None and since is not None:
             raise ArgumentError("clear takes before or since, but not both")
+        for name, serial in (("before", before), ("since", since)):
+            if serial is not None and self._ids.could_be(whole_number(name, serial)):
+                raise ArgumentError(f"{name} takes a serial number, not an id; locate(id) gives it")
         if since is not None:
             self._clear_since(
                 self._stream(self._or_only_stream(stream)), whole_number("since", since)

@@ -42,6 +42,7 @@ def libraries() -> tuple[Any, Any]:
 
 def file_in(value: Any) -> bytes | None:
     """The JPEG or PNG file that a value is, as bytes or as the array that `cv2.imencode` gives."""
+    value = value.tobytes() if isinstance(value, np.void) else value  # as h5py has opaque bytes
     is_flat = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1
     if not (is_flat or isinstance(value, bytes | bytearray | memoryview)):
         return None

@@ -340,6 +340,8 @@ def _declared_field(keys: Keys, node: Any) -> Field | None:
     if isinstance(node, Mapping):
         return None
     if isinstance(node, tuple | list):
+        if len(node) == 2 and node[0] is None:
+            node = (None,), node[1]
         if len(node) != 2 or not _is_shape(node[0]) or isinstance(node[1], tuple | Mapping):
             return None
         shape, dtype = node
@@ -358,7 +360,7 @@ def _declared_field(keys: Keys, node: Any) -> Field | None:
     except (TypeError, ValueError, SyntaxError):
         raise SchemaError(
             f"field {path_of(keys)!r} must be declared as (shape, dtype), as a dtype, or as a "
-            f"Gymnasium space of fixed shape, not {node!r}"
+            f"Gymnasium space, not {node!r}; a first axis that varies is None"
         ) from None
     sizes = [None if size is None else int(size) for size in np.atleast_1d(shape)]
     return Field((*sizes, *dtype.shape), dtype.base)

@@ -102,13 +102,16 @@ def trimmed(fields: dict[str, Any], lengths: Any, lead: tuple[int, ...]) -> dict
     return result
 
 
-def evident_field(lengths: Any, lead_axes: int, keys: trees.Keys, value: Any) -> Field | None:
+def evident_field(
+    lengths: Any, lead_axes: int, has_images: bool, keys: trees.Keys, value: Any
+) -> Field | None:
     """The field of a value that is not what it looks like: a padded array, or an image's file."""
     if lengths is not None and keys in dict(trees.walk(dict(lengths))):
         array = to_array(value, trees.path_of(keys))
         return Field((None, *array.shape[lead_axes + 1 :]), array.dtype)
     has_rows = lead_axes and isinstance(value, list | np.ndarray) and np.iterable(value)
-    file = images.file_in(next(iter(value), None) if has_rows else value)
+    first = next(iter(value), None) if has_rows else value
+    file = images.file_in(first) if has_images or isinstance(first, bytes) else None
     return None if file is None else Field(*images.shown_by(file, trees.path_of(keys)))
 
 

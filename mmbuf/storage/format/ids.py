@@ -133,6 +133,11 @@ class Ids(NamedTuple):
             stored[self._shifts(stored, is_shifted=False) != shifts] |= SERIAL_MASK
         return stored
 
+    def could_be(self, number: int) -> bool:
+        """Whether a number has the form of an id, and is too large for a serial number."""
+        is_large = SERIAL_MASK < number <= ID_MASK
+        return is_large and _resolve(self.offset, self.streams, np.array([number])) < 0
+
     def missing(self, stored: int, fault: str) -> MissingRowError:
         template = "the transition with id {id} " + fault
         return stated(MissingRowError, template, id=self.issue_one(int(stored)))
