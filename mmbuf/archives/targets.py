@@ -77,7 +77,7 @@ class Target:
         streams = self.streams or len(source.lengths)
         if self.layout == "minari":
             source = self._for_minari(source)
-        packing = packing_over(self.packing, source.packing, source.schema)
+        packing = self._packing_for(source)
         asked = Manifest(self._capacity or streams, streams)  # which checks the two
         most_rows = asked.stream_rows if self._capacity else None
         with disk_errors(self.path):
@@ -119,6 +119,16 @@ class Target:
         ):
             plan = MemoryPlan.within(work_bytes, saved.record.schema, path.parent)
             saved.restore(path, budget, plan, self.progress, self._capacity)
+
+    def _packing_for(self, source: Source) -> Packing:
+        self.packing.encodings(source.schema)  # What is wrong by itself is not the source's fault.
+        packing = packing_over(self.packing, source.packing, source.schema)
+        try:
+            packing.encodings(source.schema)
+        except ArgumentError as error:
+            remedy = "the source has one of these options; give False for it, to drop it"
+            raise ArgumentError(f"{error}; {remedy}") from None
+        return packing
 
     def _for_minari(self, source: Source) -> Source:
         """Files that Minari would not decode are written as their pixels."""

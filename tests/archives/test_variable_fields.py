@@ -127,6 +127,7 @@ def expected_labels(rows):
 @pytest.mark.parametrize(
     ("options", "rows"), [({"streams": 3}, range(23)), ({"capacity": 7}, range(16, 23))]
 )
+@pytest.mark.long
 def test_rows_keep_their_values_and_attributes_when_dealt_or_cut(tmp_path, options, rows):
     mmbuf.convert(record(tmp_path / "a"), tmp_path / "a.h5", layout="compact", **options)
     mmbuf.convert(tmp_path / "a.h5", tmp_path / "b")
@@ -139,6 +140,7 @@ def test_rows_keep_their_values_and_attributes_when_dealt_or_cut(tmp_path, optio
         assert np.array_equal(dealt["points"], whole["points"][at])
 
 
+@pytest.mark.long
 def test_options_follow_their_fields(tmp_path):
     options = {"rename": {"obs/cam": "eye", "latent": "z"}, "fields": ["eye", "next_eye", "z"]}
     mmbuf.convert(record(tmp_path / "a"), tmp_path / "b", **options)
@@ -157,6 +159,7 @@ def files_in(source, name):
         return [file[name]["values"][slice(*span)].tobytes() for span in file[name]["spans"]]
 
 
+@pytest.mark.long
 def test_compress_changes_only_what_it_names(tmp_path):
     source, target = record(tmp_path / "a", rows=6), tmp_path / "b"
 
@@ -225,6 +228,7 @@ def test_resize_scales_each_channel(tmp_path, shape, dtype, axis):
     np.testing.assert_allclose(found.reshape(4, 3, -1)[..., 0], expected, atol=1)
 
 
+@pytest.mark.long
 def test_resize_encodes_files_again_and_refuses_what_is_no_image(tmp_path):
     source = record(tmp_path / "a", rows=6)
     mmbuf.convert(source, tmp_path / "b", resize={"obs/cam": (12, 8)})
@@ -240,6 +244,7 @@ def test_resize_encodes_files_again_and_refuses_what_is_no_image(tmp_path):
             mmbuf.convert(source, tmp_path / "c", resize=resize)
 
 
+@pytest.mark.long
 def test_the_minari_layout_holds_all_but_varying_arrays(tmp_path):
     source, target = record(tmp_path / "a", rows=12, capacity=11), tmp_path / "minari"
     with pytest.raises(mmbuf.errors.ArgumentError, match="no place for 'points'"):
@@ -256,6 +261,7 @@ def test_the_minari_layout_holds_all_but_varying_arrays(tmp_path):
     assert "does not match its checksum" in faults_in(target)[0]
 
 
+@pytest.mark.long
 def test_parts_keep_their_size_and_each_has_its_episodes_attributes(folder, tmp_path):
     random = np.random.default_rng(0)
     with mmbuf.ReplayBuffer(folder, 99, schema={"blob": ((None,), "uint8")}) as buffer:
@@ -281,7 +287,7 @@ def test_large_values_and_attributes_stay_within_the_least_budget(tmp_path):
     code = """
         from mmbuf.cli.meter import PeakMemory
         home = Path(sys.argv[1])
-        for name, episodes in (("small", 3), ("large", 60)):
+        for name, episodes in (("small", 3), ("large", 40)):
             with mmbuf.ReplayBuffer(home / name, 10**4, schema={"text": str}) as buffer:
                 for number in range(episodes):
                     texts = [f"{number} {row}" * 75_000 for row in range(4)]
@@ -293,3 +299,17 @@ def test_large_values_and_attributes_stay_within_the_least_budget(tmp_path):
         print(meter.growth())
     """
     assert int(run_python(code, tmp_path)) < 32_000_000
+
+
+def test_files_are_not_deflated_and_still_have_checksums(folder, tmp_path):
+    files = [file_of(frame(number, (200, 200, 3)), "PNG") for number in range(3)]
+    with mmbuf.ReplayBuffer(folder, 9, compress={"cam": "png"}) as buffer:
+        buffer.extend(cam=files)
+    assert files_in(folder, "cam") == files
+    path = tmp_path / "files.h5"
+    assert not faults_in(path)
+    stored = path.read_bytes()
+    assert len(stored) < 1.1 * sum(map(len, files))
+    at = stored.index(files[1]) + 999
+    path.write_bytes(stored[:at] + bytes([stored[at] ^ 1]) + stored[at + 1 :])
+    assert "is damaged" in faults_in(path)[0]

@@ -21,8 +21,10 @@ from .hdf5_reader import tiles_of
 _CHUNK_BYTES = 256 * 1024
 _VIDEO_ROWS, _STRIP_BYTES = 1024, 256
 _COPIES = 3  # of a chunk that is being compressed: as it came, shuffled, and deflated
+_SKIPS_DEFLATE = 1  # which is the first filter of a dataset of bytes
 
 Tiles = list[tuple[slice, ...]]
+Chunk = tuple[bytes, int]  # as it is stored, and the mask of the filters that it skipped
 Sizes = TypeVar("Sizes", int, Int64s)
 
 
@@ -38,7 +40,7 @@ class ChunkWriter:
         self._chunk_bytes = min(_CHUNK_BYTES, allowance // (8 if videos else 2) // count)
         self._band_bytes = allowance // (2 + videos)  # Another is being compressed.
         self._pool = ThreadPoolExecutor(system.core_count(), "mmbuf-deflate")
-        self._jobs: deque[tuple[DatasetWriter, int, int, Future[list[bytes]]]] = deque()
+        self._jobs: deque[tuple[DatasetWriter, int, int, Future[list[Chunk]]]] = deque()
         self._job_bytes = 0
         self._datasets: list[DatasetWriter] = []
 
@@ -49,6 +51,7 @@ class ChunkWriter:
         dtype: DType,
         most_rows: int,
         is_video: bool = False,
+        holds_files: bool = False,
     ) -> "DatasetWriter":
         dtype, row_bytes = stored_dtype(dtype), max(1, math.prod(shape) * dtype.itemsize)
         rows, tile = max(1, min(self._chunk_bytes // row_bytes, most_rows)), shape
@@ -66,7 +69,7 @@ class ChunkWriter:
             compression_opts=hdf5_filters.LEVEL,
             fletcher32=True,
         )
-        self._datasets.append(DatasetWriter(self, dataset))
+        self._datasets.append(DatasetWriter(self, dataset, holds_files))
         return self._datasets[-1]
 
     def size_bound(self) -> int:
@@ -78,7 +81,9 @@ class ChunkWriter:
 
     def submit(self, dataset: "DatasetWriter", row: int, band: Array) -> None:
         self.drain(self._allowance // _COPIES - band.nbytes)
-        job = self._pool.submit(_encode, band, dataset.chunk_shape, dataset.tiles)
+        job = self._pool.submit(
+            _encode, band, dataset.chunk_shape, dataset.tiles, dataset.holds_files
+        )
         self._jobs.append((dataset, row, band.nbytes, job))
         self._job_bytes += band.nbytes
 
@@ -86,9 +91,9 @@ class ChunkWriter:
         """Write finished chunks in order, and wait for more until few enough are left."""
         while self._jobs and (self._job_bytes > leave_bytes or self._jobs[0][3].done()):
             dataset, row, size, job = self._jobs.popleft()
-            self._file.reserve(sum(map(len, job.result())))
+            self._file.reserve(sum(len(stored) for stored, _ in job.result()))
             for tile, chunk in zip(dataset.tiles, job.result(), strict=True):
-                dataset.id.write_direct_chunk((row, *(axis.start for axis in tile)), chunk)
+                dataset.id.write_direct_chunk((row, *(axis.start for axis in tile)), *chunk)
             self._job_bytes -= size
 
     def finish(self) -> None:
@@ -112,8 +117,12 @@ def _strip(shape: tuple[int, ...], most: int) -> tuple[int, ...]:
     return tuple(reversed(sizes))
 
 
-def _encode(band: Array, chunk_shape: tuple[int, ...], tiles: Tiles) -> list[bytes]:
+def _encode(
+    band: Array, chunk_shape: tuple[int, ...], tiles: Tiles, holds_files: bool
+) -> list[Chunk]:
     """Compress the chunks that share the rows of `band`, padding those at an edge."""
+    if holds_files and band.shape == chunk_shape:  # Only the last chunk's padding would shrink.
+        return [(band.tobytes() + hdf5_filters.checksum(band.data), _SKIPS_DEFLATE)]
     encoded = []
     for tile in tiles:
         chunk = piece = band[(slice(None), *tile)]
@@ -121,16 +130,16 @@ def _encode(band: Array, chunk_shape: tuple[int, ...], tiles: Tiles) -> list[byt
             chunk = np.zeros(chunk_shape, piece.dtype)
             chunk[tuple(map(slice, piece.shape))] = piece
         data = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
-        encoded.append(hdf5_filters.encode(data, chunk.dtype.itemsize))
+        encoded.append((hdf5_filters.encode(data, chunk.dtype.itemsize), 0))
     return encoded
 
 
 class DatasetWriter:
     """One dataset, and the band that is being filled for it: the chunks that share some rows."""
 
-    def __init__(self, writer: ChunkWriter, dataset: Any) -> None:
+    def __init__(self, writer: ChunkWriter, dataset: Any, holds_files: bool) -> None:
         self._writer, self.id, self.chunk_shape = writer, dataset.id, dataset.chunks
-        self.tiles = tiles_of(dataset)
+        self.tiles, self.holds_files = tiles_of(dataset), holds_files
         self.band: Array = np.empty((dataset.chunks[0], *dataset.shape[1:]), dataset.dtype)
         self._filled = self.rows = 0
 

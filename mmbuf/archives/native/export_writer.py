@@ -182,8 +182,8 @@ class _ExportFile:
         self._datasets = {}
         for name, (shape, dtype) in self._shapes.items():
             most_rows = sys.maxsize if name in values else self._most_rows
-            dataset = self._writer.dataset(name, shape, dtype, most_rows, name in self._videos)
-            self._datasets[name] = dataset
+            kinds = name in self._videos, name in values and values[name].holds_files
+            self._datasets[name] = self._writer.dataset(name, shape, dtype, most_rows, *kinds)
         for name, leaf in values.items():
             for link in leaf.links:
                 self._file.h5[link] = self._file.h5[name]

@@ -33,7 +33,7 @@ from ..source import (
 )
 from .export_writer import FORMAT, Contents, attribute_of
 from .minari_layout import PRIORITY, MinariLayout
-from .minari_metadata import group_attributes, metadata_of, space_of
+from .minari_metadata import group_attributes, metadata_of, space_text, write_metadata
 from .minari_objects import ObjectReader, ObjectWriter, checks_name
 from .plain_attributes import stored_bytes
 
@@ -76,12 +76,12 @@ def write_minari(
         "dataset_size": round(main.stat().st_size / 1e6, 1),
         "minari_version": _VERSION_WITH_IMAGES if has_images else _VERSION,
     }
+    spaces = {}
     for role, key in (("obs", "observation_space"), ("action", "action_space")):
         # Minari decodes an image only if its bounds are 0 and 255.
         recorded = None if layout.has_files(role) else contents.attributes.get(key)
-        metadata[key] = space_of(recorded, layout.space(role))
-    with (data / METADATA_FILE).open("w", encoding="utf-8") as text_file:
-        json.dump(metadata, text_file)
+        spaces[key] = space_text(recorded, layout.space(role))
+    write_metadata(data / METADATA_FILE, metadata, spaces)
     for path in (main, data / METADATA_FILE, data, folder):
         system.sync_path(path)
 

@@ -1,6 +1,5 @@
 """Which dataset of a Minari episode holds what, and the spaces that describe them."""
 
-import json
 from typing import Any
 
 import numpy as np
@@ -152,34 +151,24 @@ class MinariLayout:
             self._ranges[name] = min(low, int(array.min())), max(high, int(array.max()))
         return array
 
-    def space(self, role: str) -> str:
-        """The Gymnasium space, as Minari writes it. A box is as wide as its dtype."""
+    def space(self, role: str) -> dict[str, Any]:
+        """The Gymnasium space, as Minari has it, but with no bounds for a box."""
 
-        def described(node: Any) -> str:
+        def described(node: Any) -> dict[str, Any]:
             if type(node) is tuple:
-                return f'{{"type": "Tuple", "subspaces": [{", ".join(map(described, node))}]}}'
+                return {"type": "Tuple", "subspaces": list(map(described, node))}
             if type(node) is dict:
-                pairs = (f"{json.dumps(escape(key))}: {described(node[key])}" for key in node)
-                return f'{{"type": "Dict", "subspaces": {{{", ".join(pairs)}}}}}'
+                inner = {escape(key): described(child) for key, child in node.items()}
+                return {"type": "Dict", "subspaces": inner}
             return self._leaf_space(self.names[node], self._schema.leaves[node])
 
         return described(self._schema.template[self._schema.roles[role]])
 
-    def _leaf_space(self, name: str, leaf: Leaf) -> str:
+    def _leaf_space(self, name: str, leaf: Leaf) -> dict[str, Any]:
         if name in self.texts:
             letters, most = "".join(sorted(self.texts[name])), self._longest.get(name, 1)
-            return json.dumps(
-                {"type": "Text", "max_length": most, "min_length": 0, "charset": letters}
-            )
+            return {"type": "Text", "max_length": most, "min_length": 0, "charset": letters}
         if name in self._ranges and self._ranges[name][1] - self._ranges[name][0] < 1 << 62:
             low, high = self._ranges[name]
-            return json.dumps(
-                {"type": "Discrete", "dtype": "int64", "start": low, "n": high - low + 1}
-            )
-        bounds = ["-Infinity", "Infinity"] if leaf.dtype.kind == "f" else ["0", "1"]
-        if leaf.dtype.kind in "iu":
-            bounds = [str(np.iinfo(leaf.dtype).min), str(np.iinfo(leaf.dtype).max)]
-        for size in reversed(leaf.shape):  # As Python lists, an image's bounds would be far larger.
-            bounds = [f"[{','.join([bound] * size)}]" for bound in bounds]
-        head = {"type": "Box", "dtype": leaf.dtype.name, "shape": leaf.shape}
-        return f'{json.dumps(head)[:-1]}, "low": {bounds[0]}, "high": {bounds[1]}}}'
+            return {"type": "Discrete", "dtype": "int64", "start": low, "n": high - low + 1}
+        return {"type": "Box", "dtype": leaf.dtype.name, "shape": leaf.shape}

@@ -1,16 +1,32 @@
 """The attributes of a data set and of its episodes, where Minari looks for them."""
 
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...fields import trees
 from ...storage.format.documents import PARSE_ERRORS
 from .plain_attributes import plain_attributes
 
 _BOUNDS = re.compile(r', "(low|high)": \[[^"{}]*\]')  # As lists, an image's would be very large.
+
+
+def write_metadata(path: Path, members: dict[str, Any], spaces: dict[str, Iterable[str]]) -> None:
+    """Each space is JSON within a string, and is never whole in memory."""
+    others = {name: value for name, value in members.items() if name not in spaces}
+    with path.open("w", encoding="utf-8") as file:
+        file.write(json.dumps(others)[:-1])
+        for name, pieces in spaces.items():
+            file.write(f', "{name}": "')
+            file.writelines(json.dumps(piece)[1:-1] for piece in pieces)
+            file.write('"')
+        file.write("}")
 
 
 def metadata_of(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,13 +49,44 @@ def _is_env_spec(text: Any) -> bool:
         return False
 
 
-def space_of(recorded: Any, own: str) -> str:
-    """The space that a data set came with has the true bounds, if it still suits the rows."""
-    try:
-        forms = [_form(json.loads(_BOUNDS.sub("", text))) for text in (recorded, own)]
-    except (*PARSE_ERRORS, AttributeError):
-        return own
-    return recorded if forms[0] == forms[1] else own
+def space_text(recorded: Any, own: dict[str, Any]) -> Iterable[str]:
+    """In pieces. The space that a data set came with has the true bounds, if it suits the rows."""
+    with suppress(*PARSE_ERRORS, AttributeError):
+        if _form(json.loads(_BOUNDS.sub("", recorded))) == _form(own):
+            return [recorded]
+    return _pieces(own)
+
+
+def _pieces(space: dict[str, Any]) -> Iterator[str]:
+    """A box is as wide as its dtype."""
+    inner = space.get("subspaces")
+    yield json.dumps({key: value for key, value in space.items() if key != "subspaces"})[:-1]
+    if inner is not None:
+        is_dict = isinstance(inner, dict)
+        yield ', "subspaces": ' + ("{" if is_dict else "[")
+        for index, (key, each) in enumerate(trees.children(inner if is_dict else tuple(inner))):
+            yield ", " * bool(index) + f"{json.dumps(key)}: " * is_dict
+            yield from _pieces(each)
+        yield "}" if is_dict else "]"
+    elif space["type"] == "Box":
+        dtype = np.dtype(space["dtype"])
+        bounds: Any = (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
+        if dtype.kind in "iu":
+            bounds = np.iinfo(dtype).min, np.iinfo(dtype).max
+        for key, bound in zip(("low", "high"), bounds, strict=True):
+            yield f', "{key}": '
+            yield from _filled(json.dumps(bound), space["shape"])
+    yield "}"
+
+
+def _filled(item: str, shape: tuple[int, ...]) -> Iterator[str]:
+    """Nested lists of one item, a row at a time."""
+    for size in reversed(shape[1:]):
+        item = f"[{','.join([item] * size)}]"
+    if shape:
+        yield "["
+        yield from ("," * bool(row) + item for row in range(shape[0]))
+    yield "]" if shape else item
 
 
 def _form(space: dict[str, Any]) -> Any:
