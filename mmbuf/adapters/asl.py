@@ -9,6 +9,7 @@ import pickle
 import signal
 import threading
 from collections import deque
+from collections.abc import Iterable, Mapping
 from multiprocessing.managers import BaseManager
 from typing import Any
 
@@ -41,7 +42,8 @@ class SharedData(FolderOwner):
         memory: int | str | None = "auto",
         obs_shape: tuple[int, ...] = (4, 84, 84),
         frame_stack: int | None = 4,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> None:
         if torch.device(opt.B_dvc).type != "cpu":
             raise UnsupportedError(
@@ -63,6 +65,7 @@ class SharedData(FolderOwner):
             schema={"obs": obs, "next_obs": obs, **_COLUMNS},
             frame_stack=frame_stack,
             compress=compress,
+            mutable=mutable,
         )
         _ = self.mmbuf  # A folder that does not fit is refused before a manager starts.
         self._waiting: dict[str, Any] | None = None  # the newest step

@@ -1,6 +1,6 @@
 """A stand-in for `cleanrl_utils.buffers.ReplayBuffer`. It needs no Stable-Baselines3."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,8 @@ class ReplayBuffer(SlotBuffer):
         memory: int | str | None = "auto",
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> None:
         device = torch.device("cuda" if device == "auto" else device)
         if device.type == "cuda" and not torch.cuda.is_available():
@@ -61,6 +62,7 @@ class ReplayBuffer(SlotBuffer):
             frame_stack=frame_stack,
             store_as=store_as,
             compress=compress,
+            mutable=mutable,
         )
 
     def sample(self, batch_size: int) -> ReplayBufferSamples:

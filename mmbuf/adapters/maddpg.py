@@ -1,7 +1,7 @@
 """The hand-written multi-agent buffer of MADDPG code, with `store` and `sample`."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,8 @@ class Buffer(FolderOwner):
         resume: bool = False,
         memory: int | str | None = "auto",
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> None:
         self.max_size = whole_number("max_size", max_size, 1)
         self.batch_size = whole_number("batch_size", batch_size, 1, self.max_size)
@@ -43,6 +44,7 @@ class Buffer(FolderOwner):
             memory=memory,
             store_as=store_as,
             compress=compress,
+            mutable=mutable,
         )
         _ = self.mmbuf  # A folder that cannot be used is refused now, and not at the first step.
 

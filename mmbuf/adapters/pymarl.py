@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from .. import ReplayBuffer as Buffer
 from ..arguments import PathArgument, counted, real_number, whole_number
 from ..errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError
 from .common import (
@@ -25,6 +26,7 @@ from .common import (
     column,
     greatest_priority,
     plain_roles,
+    require_same,
     search,
     to_array,
     to_tensor,
@@ -35,11 +37,30 @@ __all__ = ["PrioritizedReplayBuffer", "ReplayBuffer"]
 
 Rows = dict[str, Any]
 
-_EPISODE, _STEP = "pymarl/episode", "pymarl/step"
+_EPISODE, _STEP, _SIZES = "pymarl/episode", "pymarl/step", "pymarl_sizes"
 # mmbuf would end an episode at these, one row before PyMARL's last.
 _END_FLAGS = ("terminated", "truncated", "done")
 # Freeing rows takes a sync, so replaced episodes wait until they are this much, and this share.
 _WAITING_BYTES, _WAITING_SHARE = 1 << 20, 32
+
+
+class _EpisodeFolder(Folder):
+    """Its capacity is a product of two `sizes`, which it records so that neither can shrink."""
+
+    sizes: dict[str, int]
+
+    def _require_resumable(self, stored: Buffer) -> None:
+        super()._require_resumable(stored)
+        made = stored.attributes.get(_SIZES, {})
+        larger = {name: size for name, size in made.items() if size > self.sizes[name]}
+        require_same(f"the buffer in {stored.path}", larger, self.sizes)
+
+    def _resize(self, buffer: Buffer, capacity: int) -> None:
+        """Episodes that were replaced, and only wait to be freed, do not come back."""
+        made = buffer.attributes.get(_SIZES)
+        if made and (held := _newest_episodes(buffer, made["buffer_size"])):
+            buffer.clear(before=int(search(buffer, _EPISODE, held.start)[0]))
+        super()._resize(buffer, capacity)
 
 
 class ReplayBuffer(FolderOwner):
@@ -64,7 +85,8 @@ class ReplayBuffer(FolderOwner):
         resume: bool = False,
         memory: int | str | None = "auto",
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> None:
         self.buffer_size = self.batch_size = whole_number("buffer_size", buffer_size, 1)
         self.max_seq_length = whole_number("max_seq_length", max_seq_length, 1)
@@ -72,7 +94,7 @@ class ReplayBuffer(FolderOwner):
         self._layout = _SchemeLayout(scheme, groups, self.preprocess, self.max_seq_length)
         self.scheme = self._layout.scheme
         self._batch_class: Any = None
-        self._folder = Folder(
+        self._folder = folder = _EpisodeFolder(
             path,
             resume=resume,
             arguments=partial(_arguments, self.buffer_size, self.max_seq_length),
@@ -86,9 +108,14 @@ class ReplayBuffer(FolderOwner):
             alpha=self._alpha,
             store_as=store_as,
             compress=compress,
+            mutable=mutable,
         )
+        folder.sizes = {"buffer_size": self.buffer_size, "max_seq_length": self.max_seq_length}
+        if self.mmbuf.attributes.get(_SIZES) != folder.sizes:
+            self.mmbuf.set_attributes({_SIZES: folder.sizes})
         self._waiting_rows = _WAITING_BYTES // self.mmbuf.stats()["transition_bytes"]
         self._held = range(0)  # the numbers of the episodes
+        self._origin = 0  # the number of an episode that falls in slot 0
         self._start = 0  # the serial number of the first one's first row
         self._recount()
 
@@ -98,7 +125,7 @@ class ReplayBuffer(FolderOwner):
 
     @property
     def buffer_index(self) -> int:
-        return self._held.stop % self.buffer_size
+        return (self._held.stop - self._origin) % self.buffer_size
 
     def insert_episode_batch(self, ep_batch: Any) -> None:
         """Store each episode, less the rows of zeros at its end."""
@@ -128,7 +155,7 @@ class ReplayBuffer(FolderOwner):
 
     def sample_latest(self, batch_size: int) -> Any:
         """The newest episodes; but a uniform draw where their slots would wrap, as in pymarl2."""
-        batch_size, stop = self._require(batch_size), self._held.stop
+        batch_size, stop = self._require(batch_size), self._held.stop - self._origin
         if batch_size > self.buffer_index:
             return self.uni_sample(batch_size)
         return self[np.arange(stop - batch_size, stop) % self.episodes_in_buffer]
@@ -171,15 +198,11 @@ class ReplayBuffer(FolderOwner):
     def _recount(self) -> None:
         """Learn from the rows which episodes are whole, and free those that were replaced."""
         oldest, end = (int(each[0]) for each in self.mmbuf.bounds())
+        self._held = _newest_episodes(self.mmbuf, self.buffer_size)
+        if len(self._held) < self.buffer_size:
+            self._origin = self._held.start
         if oldest == end:
-            self._held = range(0)
             return
-        edges = self.mmbuf.take([oldest, end - 1], fields=[_EPISODE, _STEP, "done"])
-        first, last = edges["pymarl"]["episode"].tolist()
-        if edges["pymarl"]["step"][0] > 0:  # The oldest episode has lost its start.
-            first += 1
-        stop = last + 1 if edges["done"][1] else last
-        self._held = range(min(max(first, stop - self.buffer_size), stop), stop)
         start = int(search(self.mmbuf, _EPISODE, self._held.start)[0])
         self._retire(max(oldest, self._start), start)
         self._start = start
@@ -196,7 +219,7 @@ class ReplayBuffer(FolderOwner):
 
     def _ring(self) -> Ring:
         """It is of episodes, not of rows: their numbers are its serial numbers."""
-        oldest, ends, origins = np.array([[self._held.start], [self._held.stop], [0]])
+        oldest, ends, origins = np.array([[self._held.start], [self._held.stop], [self._origin]])
         return Ring(max(1, len(self._held)), oldest, ends, origins)
 
     def _last_rows(self, slots: Any) -> Any:
@@ -336,6 +359,19 @@ class _SchemeLayout:
                 array = np.broadcast_to(array[:, np.newaxis], lead + shape)
             arrays[key] = array
         return arrays
+
+
+def _newest_episodes(buffer: Buffer, most: int) -> range:
+    """The numbers of those that are whole."""
+    oldest, end = (int(each[0]) for each in buffer.bounds())
+    if oldest == end:
+        return range(0)
+    edges = buffer.take([oldest, end - 1], fields=[_EPISODE, _STEP, "done"])
+    first, last = edges["pymarl"]["episode"].tolist()
+    if edges["pymarl"]["step"][0] > 0:  # The oldest episode has lost its start.
+        first += 1
+    stop = last + 1 if edges["done"][1] else last
+    return range(min(max(first, stop - most), stop), stop)
 
 
 def _arguments(buffer_size: int, max_seq_length: int, settings: Settings) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import_framework("stable_baselines3", "2.9", "3", package="stable-baselines3")
 
 import errno
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from .common import Array, Folder, LazyArray, Settings, require_same
 
 __all__ = ["ReplayBuffer"]
 
-_STORAGE_OPTIONS = ("memory", "frame_stack", "store_as", "compress")
+_STORAGE_OPTIONS = ("memory", "frame_stack", "store_as", "compress", "mutable")
 _SAVED_OPTIONS = ("path", "n_steps", "gamma", "handle_timeout_termination", *_STORAGE_OPTIONS)
 
 
@@ -99,7 +99,8 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
         memory: int | str | None = "auto",
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> None:
         returns = {"n_steps": n_steps, "gamma": gamma}
         self._left_to_model = [name for name, value in returns.items() if value is None]
@@ -118,6 +119,7 @@ class ReplayBuffer(SlotBuffer, buffers.ReplayBuffer):  # type: ignore[misc]
             frame_stack=frame_stack,
             store_as=store_as,
             compress=compress,
+            mutable=mutable,
         )
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:

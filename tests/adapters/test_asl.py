@@ -173,7 +173,7 @@ def test_resuming_joins_no_steps_across_the_gap(shared, folder):
         play(resumed, 100, 104)
         assert drawn(resumed) == {*range(5), 100, 101, 102}
     for opt, shape, words in [
-        (settings(21), SHAPE, "buffersize=60, not buffersize=63;"),
+        (settings(19), SHAPE, "buffersize=60, not buffersize=57;"),
         (settings(train_envs=2), SHAPE, "train_envs=3, not train_envs=2;"),
         (settings(), (4, 2), r"obs_shape=\(4, 6, 8\), not"),
     ]:
@@ -331,3 +331,11 @@ def test_closing_ends_the_manager_and_dropping_removes_a_temporary_folder():
         play(shared, 0, 1)
     del shared
     assert not path.exists()
+
+
+def test_a_larger_buffersize_keeps_the_steps_and_makes_room(shared, folder):
+    play(shared, 0, 26)
+    shared.close()
+    with SharedData(settings(24), path=folder, resume=True, obs_shape=SHAPE) as grown:
+        play(grown, 100, 104)
+        assert drawn(grown) == {*range(5, 25), 100, 101, 102}

@@ -178,3 +178,38 @@ def test_a_tensor_comes_back_the_same(dtype):
 def test_a_missing_framework_is_named_with_its_remedy():
     with pytest.raises(ModuleNotFoundError, match='pip install "no-such>=1,<2"'):
         common.import_framework("no_such_framework", "1", "2", package="no-such")
+
+
+def test_a_larger_capacity_grows_the_folder_and_nothing_else_changes_it(folder):
+    small = push(Folder(folder, capacity=4, alpha=1), *range(7))
+    small.buffer.update_priorities(small.buffer.read()["_id"], [1, 2, 3, 4])
+    rows = small.buffer.read()
+    small.close()
+    for refused in ({"capacity": 3}, {"streams": 2}, {"alpha": 2}, {"compress": "lz4"}):
+        with pytest.raises(errors.ArgumentError):
+            _ = Folder(folder, resume=True, **{"capacity": 6} | refused).buffer
+    grown = Folder(folder, resume=True, capacity=6)
+    with mmbuf.open(folder) as other:
+        assert other.capacity == 4
+        with pytest.raises(errors.BusyError, match="close its other handles"):
+            _ = grown.buffer
+    assert_same(grown.buffer.read(), rows)
+    assert (grown.ring().cursor, push(grown, 7, 8, 9).ring().cursor) == (4, 1)
+    assert held(grown) == [4, 5, 6, 7, 8, 9]
+
+
+def test_an_unlimited_folder_takes_any_capacity_that_holds_its_rows(folder):
+    unlimited = push(Folder(folder, capacity="unlimited"), 1, 2, 3)
+    assert (unlimited.ring().held, unlimited.ring().cursor) == (3, 3)
+    unlimited.close()
+    with pytest.raises(errors.ArgumentError, match=r"3 transitions.*give capacity=3 or more"):
+        _ = Folder(folder, resume=True, capacity=2).buffer
+    assert held(push(Folder(folder, resume=True, capacity=3), 4)) == [2, 3, 4]
+
+
+def test_a_load_brings_back_the_values_that_were_saved(folder, save):
+    run = push(Folder(folder, capacity=4, mutable=["x"]), 1, 2)
+    saved = save(run)
+    run.buffer.update(run.buffer.read()["_id"], x=[7, 8])
+    run.load(saved, "clear()")
+    assert held(run) == [1, 2]

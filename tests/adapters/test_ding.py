@@ -480,7 +480,7 @@ def test_only_a_resumed_run_takes_over_rows(folder):
     with pytest.raises(errors.ExistsError, match=r"1 transition of .* resume=True"):
         Buffer(131, path=folder)
     for options, words in [
-        ({"size": 263}, "size=132, not size=263;"),
+        ({"size": 263, "streams": 4}, "streams=2, not size=263, streams=4;"),
         ({"size": 1}, "size=132, not size=1;"),
         ({"size": 132, "streams": 4}, "streams=2, not streams=4;"),
     ]:
@@ -759,3 +759,38 @@ def test_memory_follows_neither_the_capacity_nor_the_data(tmp_path):
     assert max(part.stat().st_size for part in parts) <= 4e6
     with h5py.File(parts[0]) as file:
         assert file["frames/obs"].compression == "gzip"
+
+
+def test_a_larger_size_keeps_indices_and_then_evicts_the_oldest(folder):
+    def push(buffer, numbers):
+        return [buffer.push({"number": n, "done": n % 9 == 0}).index for n in numbers]
+
+    with Buffer(130, path=folder) as buffer:
+        indices = push(buffer, range(195))
+        held = [buffer.get(at).data["number"] for at in range(130)]
+    with Buffer(200, path=folder, resume=True) as buffer:
+        push(buffer, range(195, 265))
+        assert [buffer.get(at).data["number"] for at in range(200)] == [*held, *range(195, 265)]
+        [found] = buffer.sample(indices=indices[-1:])
+        assert found.data["number"] == 194
+        push(buffer, range(265, 700))
+        buffer.save_data(saved := folder.with_name("saved"))
+    with Buffer(200) as loaded:
+        loaded.load_data(saved)
+        assert (loaded.count(), loaded.get(199).data["number"]) == (200, 699)
+
+
+def test_text_of_any_length_comes_back_as_it_went_in(folder):
+    items = [{"task": text, "tag": np.str_(text), "obs": 0.5} for text in ("go", "", "stack two")]
+    with Buffer(10, path=folder) as buffer:
+        for item in items[:2]:
+            index = buffer.push(item, {"name": item["task"]}).index
+        buffer.save_data(saved := folder.with_name("saved"))
+        assert buffer.update(index, None, {"name": ""})
+        buffer.push(items[2], {"name": "longer than before"})
+    with Buffer(10, path=folder, resume=True) as resumed, Buffer(10) as loaded:
+        for buffer, count in ((resumed, 3), (loaded, 2)):
+            buffer.load_data(saved)
+            found = [buffer.get(at).data for at in range(buffer.count())]
+            assert found == items[:count]
+            assert (type(found[0]["task"]), type(found[0]["tag"])) == (str, np.str_)

@@ -118,3 +118,24 @@ def test_misuse(buffer):
         RecordVector(gymnasium.make_vec("CartPole-v1", 2), buffer)
     with pytest.raises(gymnasium.error.ResetNeeded):
         Record(Counter(2), buffer).step(0)
+
+
+def test_text_observations_may_grow_longer(folder):
+    class Telling(gymnasium.Env):
+        observation_space = gymnasium.spaces.Dict({"mission": gymnasium.spaces.Text(9)})
+        action_space = gymnasium.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self._text = "a"
+            return {"mission": self._text}, {}
+
+        def step(self, action):
+            self._text += "b"
+            return {"mission": self._text}, 0.0, False, False, {}
+
+    with mmbuf.ReplayBuffer(folder, 9) as buffer:
+        env = Record(Telling(), buffer)
+        env.reset()
+        for _ in range(2):
+            env.step(0)
+        assert buffer.read()["next_obs"]["mission"].tolist() == ["ab", "abb"]

@@ -52,12 +52,18 @@ def test_a_folder_is_resumed(folder):
     buffer.close()
     with pytest.raises(errors.ExistsError, match=r"20 transitions.*resume=True.*another path"):
         Buffer(20, 20, path=folder)
-    with pytest.raises(errors.ArgumentError, match="max_size=20, not max_size=30"):
-        Buffer(30, 20, path=folder, resume=True)
+    with pytest.raises(errors.ArgumentError, match="max_size=20, not max_size=19"):
+        Buffer(19, 10, path=folder, resume=True)
     buffer = Buffer(20, 20, path=folder, resume=True, memory="32MB")
     assert (len(buffer), buffer.position, buffer.over_batch_size) == (20, 5, True)
     buffer.store(*step(25, UNLIKE))
     assert sorted(-buffer.sample()[2][0]) == list(range(6, 26))
+    buffer.close()
+    buffer = Buffer(23, 23, path=folder, resume=True)
+    for number in range(26, 30):
+        assert (len(buffer), buffer.position) == (number - 6, (number - 6) % 23)
+        buffer.store(*step(number, UNLIKE))
+    assert sorted(-buffer.sample()[2][0]) == list(range(7, 30))
 
 
 def test_an_episode_does_not_go_on_after_a_restart(folder):

@@ -146,7 +146,7 @@ def test_only_a_resumed_run_takes_over_steps_and_it_starts_an_episode(buffer, fo
         MultiTaskReplayBuffer(ROOM, ENV, TASKS, path=folder)
     narrow = SimpleNamespace(observation_space=ENV.action_space, action_space=ENV.action_space)
     for arguments, words in [
-        ((80, ENV, TASKS), "max_replay_buffer_size=40, not max_replay_buffer_size=80;"),
+        ((20, ENV, TASKS), "max_replay_buffer_size=40, not max_replay_buffer_size=20;"),
         ((ROOM, ENV, [7]), r"len\(tasks\)=3, not"),
         ((ROOM, narrow, TASKS), r"observation_space of flat shape=\(3,\), not"),
     ]:
@@ -249,3 +249,15 @@ def test_what_is_unsupported_says_so(buffer):
     env = SimpleNamespace(observation_space=spaces.Dict(a=spaces.Discrete(2)), action_space=None)
     with pytest.raises(errors.UnsupportedError, match="flatten"):
         MultiTaskReplayBuffer(5, env, [0])
+
+
+def test_a_ring_that_has_wrapped_grows_with_its_oldest_step_in_the_first_slot(folder):
+    ring, path = Ring(), rollout(1, 27)
+    with MultiTaskReplayBuffer(20, ENV, TASKS, path=folder) as small:
+        small.add_path(2, path)
+    ring.add({key: values[7:] for key, values in path.items()})
+    with MultiTaskReplayBuffer(ROOM, ENV, TASKS, path=folder, resume=True) as grown:
+        for number in range(2, 7):
+            ring.assert_matches(grown, 2, number)
+            ring.add(rollout(number, 9))
+            grown.add_path(2, rollout(number, 9))

@@ -251,17 +251,37 @@ def test_other_settings_are_named_as_pymarl_names_them(folder):
     buffer.close()
     wider = SCHEME | {"obs": {"vshape": 4, "group": "agents"}}
     for call, why in (
-        (lambda: resumed(size=120), "with buffer_size=60, not buffer_size=120;"),
-        (lambda: resumed(steps=30), "with max_seq_length=26, not max_seq_length=30;"),
-        (lambda: resumed(size=9, steps=9), r"\(buffer_size \+ 1\) \* max_seq_length=1586,"),
+        (lambda: resumed(size=59, steps=52), "with buffer_size=60, not buffer_size=59;"),
+        (lambda: resumed(size=121, steps=13), "with max_seq_length=26, not max_seq_length=13;"),
         (lambda: resumed(wider), r"scheme\['obs'\]=\(\(2, 3\).* not scheme\['obs'\]=\(\(2, 4\)"),
         (lambda: resumed(SCHEME | {"state": {"vshape": 1}}), "not scheme=.*'state'"),
         (lambda: prioritized(path=folder, resume=True), "with class=ReplayBuffer"),
-        (lambda: resumed(size=121, steps=13).sample(1), "20 rows, but max_seq_length is 13"),
     ):
         with pytest.raises(errors.ArgumentError, match=why):
             call()
-    assert resumed().episodes_in_buffer == 1
+    with resumed() as buffer:
+        assert buffer.episodes_in_buffer == 1
+    (folder / "attributes.json").unlink()  # Format 1 records only the product of the sizes.
+    with pytest.raises(errors.ArgumentError, match=r"\(buffer_size \+ 1\) \* max_seq_length=1586,"):
+        resumed(size=9, steps=9)
+    with pytest.raises(errors.ArgumentError, match="20 rows, but max_seq_length is 13"):
+        resumed(size=121, steps=13).sample(1)
+
+
+@pytest.mark.parametrize("make", [plain, prioritized])
+def test_a_larger_buffer_size_brings_back_no_replaced_episode(folder, make):
+    with make(path=folder) as small:
+        small.insert_episode_batch(episodes(range(7)))
+    buffer, slots = make(8, path=folder, resume=True), dict(enumerate(range(2, 8)))
+    buffer.insert_episode_batch(episodes([7]))
+    for name in range(8, 13):
+        assert (names_of(buffer[:]), buffer.buffer_index) == ([*slots.values()], (name - 2) % 8)
+        if make is prioritized:
+            batch, drawn, _ = buffer.sample(5, 0)
+            assert names_of(batch) == [slots[slot] for slot in drawn]
+        slots[buffer.buffer_index] = name
+        buffer.insert_episode_batch(episodes([name]))
+    assert make is prioritized or names_of(buffer.sample_latest(2)) == [11, 12]
 
 
 def test_bad_input_and_unsupported_calls_change_nothing():

@@ -1,6 +1,7 @@
 """What a second run takes over from a first, and what it must not."""
 
 import importlib
+import pickle
 import sys
 import threading
 import warnings
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import stable_baselines3
 from gymnasium import spaces
-from helpers.sb3 import BOX, CHOICE, DICT, PROCESSES, Noise, model_of
+from helpers.sb3 import BOX, CHOICE, DICT, PROCESSES, Noise, assert_same_draws, fill, model_of, pair
 from stable_baselines3 import DQN
 
 import mmbuf
@@ -121,7 +122,7 @@ def test_options_outlast_a_load_that_gives_others(saved, folder, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"buffer_size": 120}, "buffer_size=31, not buffer_size=120;"),
+        ({"buffer_size": 30}, "buffer_size=31, not buffer_size=30;"),
         ({"n_envs": 2}, "n_envs=1, not n_envs=2;"),
         ({"space": DICT}, r"observation_space=float32 of shape \(3,\), not observation_space=\{"),
     ],
@@ -205,3 +206,31 @@ def test_a_models_buffer_can_still_be_replaced_and_deleted(folder):
     assert (own.size(), model.replay_buffer_kwargs) == (2, {})
     del model.replay_buffer
     assert not hasattr(model, "replay_buffer")
+
+
+def test_a_ring_that_has_wrapped_grows_and_draws_as_the_original(folder):
+    with ReplayBuffer(12, BOX, CHOICE, "cpu", 2, path=folder) as small:
+        fill([small], 9)
+    grown, stock = pair(path=folder, resume=True)
+    for slot in range(6):
+        infos = [{"TimeLimit.truncated": each} for each in grown.timeouts[slot]]
+        views = grown.observations, grown.next_observations, grown.actions, grown.rewards
+        stock.add(*(view[slot] for view in (*views, grown.dones)), infos)
+    assert (grown.rewards[0] == grown.mmbuf.take(3, stream=[0, 1])["reward"]).all()
+    for seed in range(4):
+        assert_same_draws(grown, stock)
+        assert_same_draws(pickle.loads(pickle.dumps(grown)), stock)
+        assert grown.full == stock.full == (seed > 1)
+        fill([grown, stock], 3, seed)
+
+
+def test_a_loaded_model_takes_a_larger_buffer_size_and_rewards_may_be_rewritten(folder, tmp_path):
+    model = model_of(options={"path": folder, "mutable": ["reward"]}).learn(40)
+    model.save(tmp_path / "model")
+    ids = model.replay_buffer.mmbuf.read()["_id"]
+    model.replay_buffer.close()
+    model = DQN.load(tmp_path / "model", model.get_env(), buffer_size=50)
+    buffer = model.learn(10, reset_num_timesteps=False).replay_buffer
+    assert (buffer.size(), buffer.pos, buffer.full) == (41, 41, False)
+    buffer.mmbuf.update(ids, reward=np.arange(31))
+    assert buffer.rewards[:31, 0].tolist() == list(range(31))

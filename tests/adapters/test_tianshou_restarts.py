@@ -9,6 +9,7 @@ import tianshou.data as stock
 import torch
 from helpers import IS_LINUX, start_python
 from helpers.tianshou import (
+    KINDS,
     add_to_all,
     assert_alike,
     assert_batches,
@@ -186,9 +187,9 @@ def test_errors_name_tianshous_arguments():
     buffer.add(Batch.stack([step(obs_next=[1, 1])]), [0])
     buffer.close()
     for kind, path, arguments, options, message in [
-        (ours.ReplayBuffer, "one", [120], {}, "size=60, not size=120"),
+        (ours.ReplayBuffer, "one", [59], {}, "size=60, not size=59"),
         (ours.ReplayBuffer, "three", [24], {}, "class=VectorReplayBuffer, not class=ReplayBuffer"),
-        (vector, "three", [44, 3], {}, "total_size=24, not total_size=44"),
+        (vector, "three", [20, 3], {}, "total_size=24, not total_size=20"),
         (vector, "three", [22, 2], {}, "buffer_num=3, not buffer_num=2"),
         (vector, "three", [22, 3], {"ignore_obs_next": True}, "ignore_obs_next=False"),
         (prioritized, "three", [22, 3], {"alpha": 1, "beta": 1}, "class=VectorReplayBuffer, not"),
@@ -301,3 +302,36 @@ def test_resuming_and_saving_leave_one_copy(tmp_path):
         ours.ReplayBuffer.from_data(*[np.ones(4)] * 7, path="replay", resume=True)
     assert names_in(tmp_path) == ["replay", "saved.h5"]
     assert len(ours.ReplayBuffer(4, path="replay", resume=True)) == 3
+
+
+@each_kind
+def test_a_ring_that_has_wrapped_grows_and_goes_on_as_the_stock_one(folder, kind):
+    random, reference = np.random.default_rng(0), make(stock, kind)
+    smaller = {name: size - 7 if "size" in name else size for name, size in KINDS[kind].items()}
+    with getattr(ours, kind)(**smaller, path=folder) as small:
+        add_to_all([small], random, 13)
+        for index in small.sample_indices(0).tolist():
+            steps = Batch({key: each for key, each in small[[index]].items() if key != "weight"})
+            reference.add(steps, [index // (small.maxsize // getattr(small, "buffer_num", 1))])
+    grown = make(ours, kind, path=folder, resume=True)
+    restart(reference)
+    for _ in range(4):
+        assert_alike(grown, reference)
+        add_to_all([grown, reference], random, 3)
+    grown.save_hdf5("saved.h5")
+    assert_alike(type(grown).load_hdf5("saved.h5"), reference)
+
+
+def test_fields_of_an_import_that_tianshou_cannot_show_are_refused(folder):
+    fields = {"obs": [1.0], "action": 0, "reward": 1.0, "terminated": False, "truncated": False}
+    with mmbuf.ReplayBuffer(folder, "unlimited") as imported:
+        imported.add(fields, next_obs=[2.0], info={"task": "lift"})
+    with ours.ReplayBuffer(9, path=folder, resume=True) as buffer:
+        buffer.add(step(obs=[2.0], obs_next=[3.0]))
+        assert (buffer[:].info.task.tolist(), buffer.hasnull()) == (["lift", ""], False)
+    schema = {name: (np.shape(value), np.asarray(value).dtype) for name, value in fields.items()}
+    mmbuf.ReplayBuffer("ragged", 9, schema=schema | {"info": ((None,), "f4")}).close()
+    with pytest.raises(errors.ArgumentError, match="length of info varies"):
+        ours.ReplayBuffer(9, path="ragged", resume=True)
+    with pytest.raises(errors.UnsupportedError, match="cannot be mutable"):
+        ours.ReplayBuffer(9, mutable=["reward"])

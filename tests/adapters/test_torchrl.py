@@ -781,7 +781,7 @@ def test_a_folder_with_other_settings_is_refused(folder):
     buffer.extend(rollout(0, 5, 2))
     buffer.dumps(saved := folder.with_name("saved"))
     buffer.storage.close()
-    for size, ndim, why in ((31, 2, "max_size=20, not max_size=31"), (20, 1, "ndim=2, not ndim=1")):
+    for size, ndim, why in ((18, 2, "max_size=20, not max_size=18"), (20, 1, "ndim=2, not ndim=1")):
         with pytest.raises(errors.ArgumentError, match=why):
             Storage(size, path=folder, ndim=ndim, resume=True)
         with pytest.raises(errors.ArgumentError, match=why):
@@ -947,3 +947,32 @@ def test_dqn_reaches_the_same_weights_under_a_real_collector():
         weights.append(next(policy.parameters()))
         assert not torch.equal(weights[-1], before)
     assert torch.equal(*weights)
+
+
+@pytest.mark.parametrize("way", ["resume", "loads", "loads in place", "state_dict"])
+def test_a_ring_that_has_wrapped_grows_and_goes_on_as_the_stock_one(folder, way):
+    small, saved = replay(Storage(12, path=folder, ndim=2)), folder.with_name("saved")
+    small.extend(rollout(0, 5, 2))
+    small.extend(rollout(5, 9, 2))
+    small.dumps(saved)
+    state = small.state_dict()
+    small.storage.close()
+    path = folder if way in ("resume", "loads in place") else None
+    ours = replay(Storage(19, path=path, ndim=2, resume=way == "resume"))
+    if way == "state_dict":
+        ours.load_state_dict(state)
+    elif way != "resume":
+        ours.loads(saved)
+    theirs = replay(LazyTensorStorage(19, ndim=2))
+    theirs.extend(rollout(3, 9, 2))
+    for start in (9, 12, 15):
+        assert len(ours) == len(theirs)
+        assert_same(draw(ours), draw(theirs))
+        for buffer in (ours, theirs):
+            buffer.extend(rollout(start, start + 3, 2))
+    ours.dumps(saved)
+    (again := replay(Storage(19, ndim=2))).loads(saved)
+    assert_same(draw(again), draw(theirs))
+    ranked = replay(Storage(40, ndim=2), sampler=stock.PrioritizedSampler(40, 0.5, 0.5))
+    with pytest.raises(errors.UnsupportedError, match="same max_size"):
+        ranked.loads(saved)

@@ -15,7 +15,7 @@ from .frameworks import import_framework, require_version
 from .ring import Ring
 from .roles import give_roles, plain_roles, roles_of, schema_of
 from .saves import EmbeddedFile, Save
-from .settings import Settings, require_same
+from .settings import Settings, require_same, stream_rows
 
 __all__ = [
     "Array",
@@ -45,6 +45,7 @@ __all__ = [
     "scratch_folder",
     "search",
     "stream_list",
+    "stream_rows",
     "to_array",
     "to_tensor",
     "trees",

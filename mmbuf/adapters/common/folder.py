@@ -25,32 +25,35 @@ from ...errors import (
     disk_errors,
     warn,
 )
+from ...fields.packing import Packing
 from ...fields.schema import Schema
 from ...fields.values import Array
 from ...storage.files.drafts import drafted, recover
 from ...storage.files.folder import holds_buffer
 from ...storage.files.locks import is_being_written
 from ...storage.files.temporary import remove_temporary, scratch_folder, temporary_folder
-from ...storage.format.manifest import Manifest
+from ...storage.format.layout import UNLIMITED
+from ...storage.format.manifest import Manifest, checked_capacity
 from .history import added_to, begin_run, history_of, includes, newest_run
 from .ring import Ring
 from .roles import folder_roles, roles_to_import
 from .saves import FileToEmbed, Save, write_file
-from .settings import Arguments, Settings, differences, require_same
+from .settings import Arguments, Settings, differences, require_same, stream_rows
 
 Result = TypeVar("Result")
 Owner = TypeVar("Owner", bound="FolderOwner")
 
-_IMPORT_OPTIONS = ("capacity", "alpha", "memory", "frame_stack", "store_as", "compress")
+_IMPORT_OPTIONS = ("capacity", "alpha", "memory", *Packing._fields)
 
 
 class Folder:
     """A buffer in the user's `path` or, with none, in a folder that lasts as long as this object.
 
     It opens at first use, with `options` as for `mmbuf.ReplayBuffer`, which may change until then.
-    Rows that are already at `path` are used only with `resume`. `arguments` translates settings
-    for error messages. It must not refer to the adapter, since a cycle delays closing. With
-    `in_step`, opening warns of rows that `ring` leaves out.
+    Rows that are already at `path` are used only with `resume`. A larger capacity grows the
+    folder in place. `arguments` translates settings for error messages. It must not refer to the
+    adapter, since a cycle delays closing. With `in_step`, opening warns of rows that `ring` leaves
+    out.
     """
 
     __module__ = "mmbuf.adapters.common"  # for pickles
@@ -137,9 +140,9 @@ class Folder:
         """The slots, for streams that advance together."""
         if not self.exists():
             streams = self.options.get("streams") or 1
-            return Ring.empty(self.options["capacity"] // streams, streams)
+            return Ring.empty(checked_capacity(self.options["capacity"]) // streams, streams)
         buffer = self.buffer
-        ring = Ring.in_step(*buffer.bounds(), buffer.capacity // buffer.streams, self.origin)
+        ring = Ring.in_step(*buffer.bounds(), stream_rows(buffer), self.origin)
         self.origin = ring.origin
         return ring
 
@@ -295,8 +298,8 @@ class Folder:
         options = dict(self.options)
         if (place := self._stored()) is not None:
             with self._reading(place) as stored:
-                made = self._arguments(Settings.of(stored))
-            require_same(f"the buffer in {place}", made, self._arguments(self._settings()))
+                self._require_resumable(stored)
+            options["capacity"] = None  # It changes only once all else is known to agree.
             if (roles := folder_roles(place)) is not None:  # The stored ones hold.
                 options["roles"] = roles or None
         try:
@@ -308,8 +311,14 @@ class Folder:
             raise
         if self._temporary is not None:
             self._temporary.buffer = buffer
+        if (capacity := self._settings().capacity) not in (None, Settings.of(buffer).capacity):
+            try:
+                _claiming(self._resize, buffer, capacity)
+            except BaseException:
+                buffer.close()
+                raise
         oldest, ends = buffer.bounds()
-        self.origin = Ring.in_step(oldest, ends, buffer.capacity // buffer.streams).origin
+        self.origin = Ring.in_step(oldest, ends, stream_rows(buffer)).origin
         held = ends - oldest
         if self._is_in_step and held.max() > held.min() + 1:  # A kill in a write leaves one.
             warn(
@@ -318,22 +327,41 @@ class Folder:
             )
         return buffer
 
+    def _resize(self, buffer: ReplayBuffer, capacity: int) -> None:
+        """Give the stored buffer, as it opens, a capacity that has room for all its rows."""
+        buffer.resize(capacity=capacity)
+
     def _settings(self) -> Settings:
         given = Settings(*map(self.options.get, Settings._fields))
+        if given.capacity is not None:
+            given = given._replace(capacity=checked_capacity(given.capacity))
         if given.schema is None:
             return given
         return given._replace(schema=Schema.declare(given.schema, self.options.get("roles")).tree)
 
+    def _require_resumable(self, stored: ReplayBuffer) -> None:
+        """The capacity may grow. An unlimited one, as an import has, gives way to any that fits."""
+        subject, made, own = f"the buffer in {stored.path}", Settings.of(stored), self._settings()
+        has_streams = own.streams in (None, made.streams)
+        is_unlimited = made.capacity == UNLIMITED
+        if is_unlimited or (has_streams and (own.capacity or 0) > (made.capacity or 0)):
+            made = made._replace(capacity=own.capacity if has_streams else None)
+        require_same(subject, self._arguments(made), self._arguments(own))
+        oldest, ends = stored.bounds()
+        self._require_room(subject, (ends - oldest).tolist())
+
     def _require_fit(self, save: Save) -> None:
         """A load may change the capacity, as long as every row fits."""
-        own = self._settings()
-        given = self._arguments(own)
-        require_same("the save", self._arguments(save.settings._replace(capacity=None)), given)
-        least = max(save.lengths, default=0) * len(save.lengths)
+        made = self._arguments(save.settings._replace(capacity=None))
+        require_same("the save", made, self._arguments(self._settings()))
+        self._require_room("the save", save.lengths)
+
+    def _require_room(self, subject: str, lengths: list[int]) -> None:
+        own, least = self._settings(), max(lengths, default=0) * len(lengths)
         if own.capacity is not None and least > own.capacity:
-            needed = self._arguments(own._replace(capacity=least))
+            given, needed = self._arguments(own), self._arguments(own._replace(capacity=least))
             raise ArgumentError(
-                f"the save holds {counted(sum(save.lengths), 'transition')}, and "
+                f"{subject} holds {counted(sum(lengths), 'transition')}, and "
                 f"{differences(given, needed)} has no room for all; give "
                 f"{differences(needed, given)} or more"
             )
@@ -348,9 +376,11 @@ class Folder:
             return None
         is_ahead = includes(history, save.history)
         if includes(save.history, history):
-            # A checkpoint also restores the random state, and priorities change in place.
-            is_plain = not save.is_checkpoint and settings.alpha is None
-            has_size = self.options.get("capacity") in (None, settings.capacity)
+            # A checkpoint also restores the random state, and some values change in place.
+            with disk_errors(place):
+                changes = settings.alpha is not None or Manifest.read(place).packing.mutable
+            is_plain = not (save.is_checkpoint or changes)
+            has_size = self._settings().capacity in (None, settings.capacity)
             return 0 if is_ahead and is_plain and has_size and rows == sum(save.lengths) else None
         if is_ahead and may_resume and not self.has_written and self.is_resuming():
             return sum(history.values()) - sum(save.history.values())

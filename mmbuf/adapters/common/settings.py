@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ... import ReplayBuffer
 from ...errors import ArgumentError
+from ...storage.format.manifest import checked_capacity
 
 
 class Settings(NamedTuple):
@@ -17,11 +18,16 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, buffer: ReplayBuffer) -> "Settings":
-        return cls(buffer.capacity, buffer.streams, buffer.alpha, buffer.schema)
+        return cls(checked_capacity(buffer.capacity), buffer.streams, buffer.alpha, buffer.schema)
 
 
 # The framework's own arguments that lead to some settings, by the names that its users type.
 Arguments = Callable[[Settings], Mapping[str, Any]]
+
+
+def stream_rows(buffer: ReplayBuffer) -> int:
+    """How many rows each stream keeps. It is a number for an unlimited buffer too."""
+    return checked_capacity(buffer.capacity) // buffer.streams
 
 
 def require_same(subject: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:

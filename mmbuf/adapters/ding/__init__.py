@@ -8,7 +8,7 @@ import_framework("ding", "0.5.3", "0.6", package="DI-engine")
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -83,14 +83,16 @@ class Buffer(FolderOwner, ding.Buffer):  # type: ignore[misc]
         part_size: int | str = "1GB",
         frame_stack: Any = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> None:
         super().__init__(whole_number("size", size, 1))
         self.sliced, self._part_size = sliced, parse_size("part_size", part_size)
         self._priority: Any = None  # the user's PriorityExperienceReplay
         self._lock = threading.RLock()
         self._save_lock = threading.RLock()  # Pushes and draws go on during a save, but no load.
-        packing = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
+        packing = {"frame_stack": frame_stack, "store_as": store_as}
+        packing |= {"compress": compress, "mutable": mutable}
         self._folder = QueueFolder(self.size, path, resume, streams, memory=memory, **packing)
 
     @property
@@ -151,7 +153,7 @@ class Buffer(FolderOwner, ding.Buffer):  # type: ignore[misc]
                 if groupby or sample_range:
                     raise UnsupportedError("priorities go with neither groupby nor sample_range")
                 return self._sample_by_priority(size)
-            if size > self.mmbuf.capacity and not (replace or ignore_insufficient):
+            if size > self._folder.queue.capacity and not (replace or ignore_insufficient):
                 raise ArgumentError(f"a buffer of size={self.size} will never have {size} to draw")
             if not groupby:
                 return decode(draw_steps(queue, size, replace, sample_range))

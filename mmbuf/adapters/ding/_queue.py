@@ -16,7 +16,7 @@ import numpy as np
 
 from ... import ReplayBuffer
 from ...errors import warn
-from ..common import chunks, column, give_roles, require_same, roles_of, search
+from ..common import chunks, column, give_roles, require_same, roles_of, search, stream_rows
 from ._items import OWN
 
 NUMBER = f"{OWN}/number"  # how many pushes came before the row's
@@ -34,7 +34,7 @@ class Queue:
     """
 
     def __init__(self, buffer: ReplayBuffer) -> None:
-        self.buffer = buffer
+        self.buffer, self.capacity = buffer, stream_rows(buffer) * buffer.streams
         self.first_number = self._number = newest(buffer, NUMBER) + 1
         self._run = newest(buffer, RUN) + 1
         self._has_fields = buffer.schema is not None
@@ -90,12 +90,12 @@ class Queue:
         if self._is_crowded:
             return 0
         cuts = self.buffer.streams
-        lifetime = 2 * self.buffer.capacity  # in pushes, since the oldest does not always go first
+        lifetime = 2 * self.capacity  # in pushes, since the oldest does not always go first
         if self._number - self._last_cut_at < lifetime:
             cuts += self._extra_cuts
         if self._number - self.first_number < lifetime:
             cuts += self._earlier_extra_cuts
-        return int(self.buffer.capacity) // cuts // _LOST_WINDOWS
+        return self.capacity // cuts // _LOST_WINDOWS
 
     def serials_at(self, rank: int) -> Any:
         """For each stream, the serial number just past its share of the oldest `rank` rows."""
@@ -124,7 +124,7 @@ class Queue:
     def _choose_stream(self, episode: Any) -> int:
         """One that is begun; or else the fullest that has room; or that with the oldest row."""
         oldest, ends = self.buffer.bounds()
-        room = self.buffer.capacity // self.buffer.streams - (ends - oldest)
+        room = stream_rows(self.buffer) - (ends - oldest)
         free = self._free_streams(episode)
         if room.any() and not room[free].any():  # Nothing is evicted until the buffer is full.
             taken = min(np.flatnonzero(room).tolist(), key=room.item)
@@ -138,14 +138,14 @@ class Queue:
             self._allowances[stream] = int(room[stream])
             return stream
         stream = free[np.argmin(column(self.buffer, NUMBER, oldest[free], free))]
-        newer_half = self._number - self.buffer.capacity // 2
+        newer_half = self._number - self.capacity // 2
         old_rows = search(self.buffer, NUMBER, newer_half, stream)[0] - oldest[stream]
         self._allowances[stream] = max(1, int(old_rows))
         return stream
 
     def _free_streams(self, episode: Any) -> list[int]:
         """Those that no other episode runs in. If there are none, the longest idle gives way."""
-        abandoned_at = self._number - self.buffer.capacity
+        abandoned_at = self._number - self.capacity
         self._running = {
             other: stream
             for other, stream in self._running.items()

@@ -7,7 +7,7 @@ import copy
 import errno
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -22,7 +22,7 @@ from ...errors import (
     SchemaError,
     UnsupportedError,
 )
-from ..common import Array, Folder, FolderOwner, Settings, to_array, to_tensor, trees
+from ..common import Array, Folder, FolderOwner, Settings, stream_rows, to_array, to_tensor, trees
 
 _Rows = dict[str, Array]
 _Result = TypeVar("_Result")
@@ -102,7 +102,8 @@ class EpisodeStore(FolderOwner):
         seed: int | None = None,
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> None:
         self._device, capacity = torch.device(device), None
         is_reopening = tasks is None and steps_per_task is None and path is not None
@@ -120,6 +121,7 @@ class EpisodeStore(FolderOwner):
             frame_stack=frame_stack,
             store_as=store_as,
             compress=compress,
+            mutable=mutable,
         )
         if is_reopening and not self._folder.exists():
             why = "there is no store here; give tasks and steps_per_task to create one"
@@ -129,7 +131,7 @@ class EpisodeStore(FolderOwner):
     def add(self, task: int, episodes: Any) -> Receipt:
         """Durably store a `BatchEpisodes` whose advantages have been computed."""
         stream, rows = self._stream(task), _unpadded(episodes)
-        count, most = len(rows["done"]), self.mmbuf.capacity // self.mmbuf.streams
+        count, most = len(rows["done"]), stream_rows(self.mmbuf)
         if count > most:
             raise ArgumentError(
                 f"the episodes have {counted(count, 'step')}, but steps_per_task is {most:,}"

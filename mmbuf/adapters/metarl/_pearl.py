@@ -18,7 +18,7 @@ from ...errors import (
     UnsupportedError,
     disk_errors,
 )
-from ..common import Array, Folder, FolderOwner, Ring, Settings, trees
+from ..common import Array, Folder, FolderOwner, Ring, Settings, stream_rows, trees
 
 _Batch = dict[str, Array]
 
@@ -43,7 +43,8 @@ class MultiTaskReplayBuffer(FolderOwner):
         memory: int | str | None = "auto",
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> None:
         size = whole_number("max_replay_buffer_size", max_replay_buffer_size, 1)
         names = list(dict.fromkeys(tasks))
@@ -63,6 +64,7 @@ class MultiTaskReplayBuffer(FolderOwner):
             frame_stack=frame_stack,
             store_as=store_as,
             compress=compress,
+            mutable=mutable,
         )
         try:
             _agree_on_tasks(self.mmbuf, [str(name) for name in names])
@@ -126,7 +128,7 @@ class _TaskBuffer:
         self, buffer: ReplayBuffer, stream: int, task: Hashable, fields: "_EnvFields"
     ) -> None:
         self._buffer, self._stream, self._task, self._fields = buffer, stream, task, fields
-        self._size = buffer.capacity // buffer.streams
+        self._size = stream_rows(buffer)
         self._is_first = True  # The next step starts an episode.
         self._origin = self._ring().origin
 

@@ -11,6 +11,7 @@ from tianshou.data import Batch
 
 from ...arguments import PathArgument, counted, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError, warn
+from ...fields.packing import Packing
 from ..common import (
     Array,
     Folder,
@@ -58,6 +59,8 @@ class DiskBuffer(FolderOwner, tianshou.data.ReplayBuffer):  # type: ignore[misc]
             raise ArgumentError(
                 "save_only_last_obs leaves no stack for frame_stack to share; use one of them"
             )
+        if "reward" in (Packing.parse(mutable=options["mutable"]).mutable or ()):
+            raise UnsupportedError("Tianshou reads rewards from a copy, so they cannot be mutable")
         streams = len(self._sub_buffers)
         size, arguments = -(-total // streams), partial(self._arguments, total)
         self._folder = Folder(

@@ -1,6 +1,6 @@
 """The three buffers. Pickles of format 1 name this module, so they must stay in it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self
@@ -44,14 +44,16 @@ class ReplayBuffer(SavableBuffer, SubBuffer):
         memory: int | str | None = "auto",
         frame_stack: Any = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
         **unknown: Any,
     ) -> None:
         _refuse(unknown)
         options = stack_num, ignore_obs_next, save_only_last_obs, sample_avail, random_seed
         super().__init__(1, **stock_options(*options))
         self._random_seed, self._fitter = random_seed, StepFitter(None)
-        packing = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
+        packing = {"frame_stack": frame_stack, "store_as": store_as}
+        packing |= {"compress": compress, "mutable": mutable}
         self._open(whole_number("size", size, 1), path, resume=resume, memory=memory, **packing)
 
     @classmethod
@@ -137,7 +139,8 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
         memory: int | str | None = "auto",
         frame_stack: Any = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
         **unknown: Any,
     ) -> None:
         _refuse(unknown)
@@ -147,7 +150,8 @@ class VectorReplayBuffer(SavableBuffer, tianshou.data.VectorReplayBuffer):  # ty
         sub_buffers = [SubBuffer(1, **stock_options(*options)) for _ in range(count)]
         tianshou.data.ReplayBufferManager.__init__(self, sub_buffers)
         self._random_seed, self._fitter = random_seed, StepFitter(self._reserved_keys)
-        packing = {"frame_stack": frame_stack, "store_as": store_as, "compress": compress}
+        packing = {"frame_stack": frame_stack, "store_as": store_as}
+        packing |= {"compress": compress, "mutable": mutable}
         self._open(total, path, resume=resume, memory=memory, **packing)
         self._offset = self._slots.offsets
         self._extend_offset = np.append(self._offset, self.maxsize)

@@ -252,6 +252,11 @@ class Slots:
                 f"the buffer in {self._folder.buffer.path} has the fields {', '.join(schema)}, but "
                 f"Tianshou needs {', '.join(required)}, and derives done"
             )
+        if ragged := [keys for keys, field in trees.walk(schema) if None in field.shape]:
+            raise ArgumentError(
+                f"the length of {trees.path_of(ragged[0])} varies, which Tianshou's columns cannot "
+                "show; make a copy without it, with mmbuf.convert(..., fields=[...])"
+            )
         self._has_restarts = schema.pop(ADAPTER_FIELD, None) is not None
         for flag in (*FLAGS, "done"):
             self.arrays[flag] = self.new_array((self.total, *schema["terminated"].shape), bool)

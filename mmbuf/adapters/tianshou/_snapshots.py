@@ -6,7 +6,7 @@
 import copy
 import errno
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from ..common import Array, Folder, Save, trees
 from ._base import DiskBuffer, key_needs_no_folder, stock_options
 from ._steps import Tree
 
-_STORAGE_OPTIONS = ("memory", "frame_stack", "store_as", "compress")
+_STORAGE_OPTIONS = ("memory", "frame_stack", "store_as", "compress", "mutable")
 _FORMAT_1_GROUP = "mmbuf/tianshou"
 # The attributes that loading makes anew. A pickle carries any others, such as a subclass's.
 _REBUILT = {
@@ -53,12 +53,13 @@ class SavableBuffer(DiskBuffer):
         memory: int | str | None = "auto",
         frame_stack: Any = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
     ) -> Self:
         """Copy a snapshot, or a file of the stock class, into a new or a temporary `folder`."""
         if str(device) not in ("None", "cpu"):
             raise UnsupportedError(f"batches hold arrays, never tensors; leave out {device=}")
-        options: Tree = {"memory": memory, "compress": compress}
+        options: Tree = {"memory": memory, "compress": compress, "mutable": mutable}
         options |= {"frame_stack": frame_stack, "store_as": store_as}
         loaded = cls._load(absolute(path), folder, options)
         loaded._restart()

@@ -78,6 +78,13 @@ def adds_index(storage: Any) -> bool:
     return any(isinstance(owner._writer, kind) for owner in owners_of(storage))
 
 
+def ranks_by_slot(storage: Any) -> bool:
+    """Whether a sampler of TorchRL's own keeps a priority for each slot, and saves those."""
+    others = [each._sampler for each in owners_of(storage)]
+    others = [sampler for sampler in others if not isinstance(sampler, OwnSampler)]
+    return any(isinstance(sampler, samplers.PrioritizedSampler) for sampler in others)
+
+
 def move_writers(storage: Any, ring: Ring) -> None:
     for owner in owners_of(storage):
         if isinstance(owner._writer, writers.RoundRobinWriter):

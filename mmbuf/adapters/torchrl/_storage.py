@@ -4,7 +4,7 @@ import errno
 import multiprocessing
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from ...errors import (
     UnsupportedError,
     disk_errors,
 )
+from ...storage.format.layout import UNLIMITED
 from ..common import (
     Folder,
     FolderOwner,
@@ -36,10 +37,11 @@ from ..common import (
     give_roles,
     require_same,
     scratch_folder,
+    stream_rows,
     trees,
 )
 from ._fields import FieldMap, Key, Shape, declared, take_apart
-from ._owners import adds_index, adopt, move_writers, owners_of, refuse_options
+from ._owners import adds_index, adopt, move_writers, owners_of, ranks_by_slot, refuse_options
 
 TRAJECTORY_KEYS = (("collector", "traj_ids"), ("episode",))
 
@@ -71,7 +73,8 @@ class Storage(FolderOwner, storages.TensorStorage):  # type: ignore[misc]
         device: Any = "cpu",
         frame_stack: int | Mapping[str, Any] | None = None,
         store_as: Any = None,
-        compress: str | None = None,
+        compress: str | Mapping[str, str] | None = None,
+        mutable: Iterable[str] | None = None,
         **others: Any,
     ) -> None:
         originals = storages.LazyTensorStorage, storages.LazyMemmapStorage
@@ -91,6 +94,7 @@ class Storage(FolderOwner, storages.TensorStorage):  # type: ignore[misc]
             frame_stack=frame_stack,
             store_as=store_as,
             compress=compress,
+            mutable=mutable,
         )
         if folder.path is not None and folder.path.suffix.lower() in (".h5", ".hdf5", ".hdf"):
             raise ArgumentError(f"path names a folder, and {path} would be taken for an export")
@@ -390,18 +394,20 @@ class Storage(FolderOwner, storages.TensorStorage):  # type: ignore[misc]
             del options["seed"]  # Opening with it again would repeat the draws.
 
     def _open(self) -> None:
-        buffer = self._folder.buffer
-        try:
-            ndim = 2 if buffer.streams > 1 else None
-            self._require_fit(f"the buffer in {buffer.path}", Settings.of(buffer), ndim)
-        except BaseException:
-            self.close()
-            raise
-        self._streams, self.max_size, self._field_map = buffer.streams, buffer.capacity, None
+        folder = self._folder
+        if (stored := folder.stored_settings()) is not None and not folder.is_open:
+            folder.require_own_rows()
+            streams = folder.options.get("streams") or stored.streams or 1
+            self._require_fit(f"the buffer in {folder.path}", stored, 2 if streams > 1 else None)
+            folder.options["capacity"] = self._slot_count(streams) * streams
+        buffer = folder.buffer
+        self._streams, self._field_map = buffer.streams, None
+        self.max_size = stream_rows(buffer) * buffer.streams
 
     def _require_fit(self, subject: str, stored: Settings, ndim: int | None) -> None:
-        streams = stored.streams or 1
-        fits = self._slot_count(streams) * streams == stored.capacity
+        """The storage may be larger. The folder checks that what is unlimited fits."""
+        streams, capacity = stored.streams or 1, stored.capacity or 0
+        fits = capacity == UNLIMITED or self._slot_count(streams) * streams >= capacity
         require_same(
             subject,
             {"max_size": None if fits else stored.capacity, "ndim": ndim, "environments": streams},
@@ -439,6 +445,14 @@ class Storage(FolderOwner, storages.TensorStorage):  # type: ignore[misc]
                 f"{alpha}; load it with the sampler that it had, and extend this replay buffer "
                 "from that one"
             )
+        capacity = self._slot_count(len(save.lengths)) * len(save.lengths)
+        if capacity != save.settings.capacity and ranks_by_slot(self):
+            raise UnsupportedError(
+                f"{subject} was made with max_size={save.settings.capacity}. In a larger storage "
+                "its rows take other slots, which TorchRL's PrioritizedSampler cannot follow; "
+                "give the same max_size"
+            )
+        folder.options["capacity"] = capacity
         later = self._take_rows(save)
         self._open()
         written = state["written"] + later // len(save.lengths)
