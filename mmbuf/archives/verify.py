@@ -1,7 +1,7 @@
 """Reading all of a buffer, an export or a checkpoint, and naming what is damaged."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 from ..errors import ArgumentError, FormatError, disk_errors
@@ -9,10 +9,11 @@ from ..storage.budget import Budget
 from ..storage.files.folder import holds_buffer
 from ..storage.recovery.audit import audit
 from ..storage.store import Store
-from .containers import hdf5
 from .detect import require_existing
+from .native.checkpoints.attributes import EpisodeDatabase, read_attributes
 from .native.checkpoints.reader import Checkpoint
-from .native.checkpoints.record import is_checkpoint
+from .native.checkpoints.record import Part, is_checkpoint
+from .native.checkpoints.values import mutable_of, read_layer
 from .native.export_reader import ExportSource, is_export
 from .native.minari import MinariExportSource, is_minari_export
 from .native.shards import is_sharded, read_shards
@@ -44,10 +45,8 @@ def faults(path: Path, budget: Budget, work_bytes: int, progress: Progress) -> I
 def _of_buffer(path: Path, budget: Budget, work_bytes: int, progress: Progress) -> Iterator[str]:
     budget = Budget(budget.total, maps=False)
     with closing(Store(path, budget, writable=False, checks_extents=False)) as store:
-        try:
-            store.attributes()
-        except FormatError as error:
-            yield str(error)
+        yield from _fault_of(store.attributes)
+        yield from _fault_of(EpisodeDatabase(path).check)
         if store.reader is not None:
             store.locks.lease()
             run_bytes = MemoryPlan(work_bytes, path).batch_bytes
@@ -73,25 +72,43 @@ def _of_export(path: Path, work_bytes: int, progress: Progress) -> Iterator[str]
 def _read_minari(path: Path, work_bytes: int, progress: Progress) -> None:
     source = MinariExportSource(path)
     batches = source.batches(MemoryPlan.within(work_bytes, source.schema))
-    for _ in reported(batches, sum(source.lengths), progress):
-        pass
+    _exhaust(reported(batches, sum(source.lengths), progress))
 
 
 def _of_checkpoint(path: Path, work_bytes: int, progress: Progress) -> Iterator[str]:
-    with closing(Checkpoint(path)) as saved, ExitStack() as stack:
+    with closing(Checkpoint(path)) as saved:
         record, done = saved.record, 0
         plan = MemoryPlan.within(work_bytes, record.schema)
         total = sum(sum(part.lengths) for part in record.parts)
-        for part in record.files:
-            try:
-                if part is record.priorities:
-                    rows = saved.priority_rows(part, stack)
-                    with hdf5.read_errors(path / part.name):
-                        for count in spans(sum(part.lengths), plan.batch_bytes // 4):
-                            rows.take(count)
-                else:
-                    for batch in saved.part_batches(part, plan):
-                        done += len(batch.first)
-                        progress(done, total)
-            except FormatError as error:
-                yield str(error)
+
+        def read_rows(part: Part) -> None:
+            nonlocal done
+            for batch in saved.part_batches(part, plan):
+                done += len(batch.first)
+                progress(done, total)
+
+        def read_priorities(part: Part) -> None:
+            with saved.priority_rows(part) as table:
+                for count in spans(sum(part.lengths), plan.batch_bytes // 4):
+                    table.take(count)
+
+        for part in record.parts:
+            yield from _fault_of(read_rows, part)
+        if record.priorities is not None:
+            yield from _fault_of(read_priorities, record.priorities)
+        for layer in record.layers:
+            yield from _fault_of(_exhaust, read_layer(path, layer, mutable_of(record), plan))
+        for part in record.attribute_files:
+            yield from _fault_of(_exhaust, read_attributes(path, part))
+
+
+def _fault_of(read: Callable[..., object], *arguments: object) -> Iterator[str]:
+    try:
+        read(*arguments)
+    except FormatError as error:
+        yield str(error)
+
+
+def _exhaust(items: Iterable[object]) -> None:
+    for _ in items:
+        pass

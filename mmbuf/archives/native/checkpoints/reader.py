@@ -3,7 +3,7 @@
 import itertools
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,14 +18,16 @@ from ....storage.files.locks import GATE, Locks
 from ....storage.files.temporary import scratch_folder
 from ....storage.kernels.tables import COMMITTED, DURABLE, RECLAIMED_BEFORE, RECOVERY_COUNT
 from ....storage.store import Store
-from ...containers import hdf5
-from ...containers.hdf5_reader import RowReader, read_rows
+from ....storage.write.writer import Writer
 from ...source import PLAIN, Accepts, MemoryPlan, Progress, RowBatches, Source, reported
 from ..buffers import BufferSource, add_batch
 from ..export_reader import ExportSource
-from ..export_writer import ATTRIBUTE
 from . import record as records
+from .attributes import read_attributes
+from .files import require
 from .record import CheckpointRecord, Part, lengths_of, live_lengths
+from .tables import PRIORITIES, Table, read_table
+from .values import mutable_of, read_layer
 
 _PRIORITIES_BYTES = 16_000_000  # of which a reader gets two megabytes
 
@@ -46,22 +48,15 @@ class Checkpoint:
         self._locks.close()
 
     def suits(self, capacity: int | None, alpha: float | None, packing: Packing) -> bool:
-        """Whether these settings are its own, or left out. The capacity may also be larger."""
-        own, schema = self.record.settings, self.record.schema
+        """Whether these settings are its own, or left out. Any capacity that holds all will do."""
+        record, own, schema = self.record, self.record.settings, self.record.schema
         wanted = packing.over(own.packing)
         is_same = (wanted if schema is None else wanted.resolved(schema)) == own.packing
-        return is_same and (capacity or own.capacity) >= own.capacity and alpha in (None, own.alpha)
-
-    def require(self, part: Part) -> Path:
-        path = self.folder / part.name
-        if not path.is_file():
-            raise damaged(self.folder, f"{part.name} is missing")
-        if path.stat().st_size != part.size:
-            raise damaged(path, f"it has {path.stat().st_size:,} bytes, not {part.size:,}")
-        return path
+        least = max(1, int((record.ends - record.oldest).max())) * own.streams
+        return is_same and (capacity or own.capacity) >= least and alpha in (None, own.alpha)
 
     def part_batches(self, part: Part, plan: MemoryPlan) -> RowBatches:
-        source = ExportSource(self.require(part))
+        source = ExportSource(require(self.folder, part))
         schema, found = self.record.schema, (source.name, source.lengths, source.schema.leaves)
         if (
             schema is None
@@ -71,36 +66,29 @@ class Checkpoint:
             raise damaged(self.folder / part.name, "it is not of this checkpoint")
         yield from source.batches(plan)
 
-    def priority_rows(self, part: Part, stack: ExitStack) -> RowReader:
-        path = self.require(part)
-        with hdf5.read_errors(path):
-            file = stack.enter_context(hdf5.open_file(path, "r"))
-            hdf5.check_links(file, path, allow_external=False)
-            dataset = file["priorities"]
-            hdf5.check_storage(dataset, allow_external=False)
-            found = file.attrs[f"{ATTRIBUTE}_token"], list(dataset.shape), dataset.dtype
-            if found != (str(part.token).encode(), part.lengths, "<f4") or hdf5.has_gaps(dataset):
-                raise damaged(path, "it is not of this checkpoint")
-            return stack.enter_context(
-                read_rows([dataset], MemoryPlan(_PRIORITIES_BYTES, path.parent))
-            )[0]
+    def priority_rows(self, part: Part) -> AbstractContextManager[Table]:
+        return read_table(self.folder, part, PRIORITIES, MemoryPlan(_PRIORITIES_BYTES, self.folder))
 
     def batches_by_age(self, plan: MemoryPlan) -> RowBatches:
-        """The live rows, part after part. So each stream's are in order, but streams take turns."""
+        """The live rows, part after part. So each stream's are in order, but streams take turns.
+
+        Their mutable values are blanks.
+        """
         record = self.record
         lengths = lengths_of(record.parts, len(record.ends))
         dead = lengths - live_lengths(lengths, record.ends - record.oldest)
         with ExitStack() as stack:
-            priorities = record.priorities and self.priority_rows(record.priorities, stack)
+            priorities = record.priorities and stack.enter_context(
+                self.priority_rows(record.priorities)
+            )
             for part, skips in zip(record.parts, dead, strict=True):
                 with closing(self.part_batches(part, plan)) as batches:
                     for batch in batches:
                         skip = min(int(skips[batch.stream]), count := len(batch.first))
                         skips[batch.stream] -= skip
                         batch = batch.slice(skip, count)
-                        if priorities is not None and record.priorities is not None:
-                            with hdf5.read_errors(self.folder / record.priorities.name):
-                                batch = batch._replace(priorities=priorities.take(count - skip))
+                        if priorities is not None:
+                            batch = batch._replace(priorities=priorities.take(count - skip)[0])
                         if skip < count:
                             yield batch
 
@@ -112,32 +100,56 @@ class Checkpoint:
         progress: Progress | None = None,
         capacity: int | None = None,
     ) -> None:
-        """Into a buffer with the same ids, random state and attributes, and a new lineage."""
+        """Into a buffer with the same ids, episodes and random state, and a new lineage."""
         record, settings = self.record, self.record.settings
         for part in record.files:
-            self.require(part)
+            require(self.folder, part)
         new = replace(settings, lineage=uuid.uuid4().hex, ancestors=settings.ancestry)
         new = replace(new, capacity=capacity or settings.capacity)
         with closing(Store(folder, replace(budget, maps=False), writable=True, new=new)) as store:
-            counters, streams = store.state.counters, np.arange(settings.streams)
-            store.state.header[state.SEEDED : state.TABLES] = record.header[
-                state.SEEDED : state.TABLES
-            ]
             if record.attributes:
                 store.set_attributes(record.attributes)
-            if (writer := store.set_schema(record.schema)) is None:
-                return
-            counters[:, [COMMITTED, DURABLE, RECLAIMED_BEFORE]] = record.oldest[:, np.newaxis]
-            store.state.mark_closed(streams)
-            writer.claim(streams)
-            total = int((record.ends - record.oldest).sum())
-            with closing(self.batches_by_age(plan)) as batches:
-                for batch in reported(batches, total, progress):
-                    assert batch.recovery_counts is not None
-                    for start, stop in _runs(batch.recovery_counts):
-                        counters[batch.stream, RECOVERY_COUNT] = batch.recovery_counts[start]
-                        add_batch(writer, batch.slice(start, stop))
-            counters[:, RECOVERY_COUNT] = record.recovery_counts
+            if (writer := store.set_schema(record.schema)) is not None:
+                self._restore_rows(store, writer, plan, progress)
+                self._restore_values(writer, plan)
+                self._restore_attributes(store)
+            saved = slice(state.SEEDED, state.TABLES)  # Restoring values has counted ignored ones.
+            store.state.header[saved] = record.header[saved]
+
+    def _restore_rows(
+        self, store: Store, writer: Writer, plan: MemoryPlan, progress: Progress | None
+    ) -> None:
+        record, counters = self.record, store.state.counters
+        streams = np.arange(record.settings.streams)
+        counters[:, [COMMITTED, DURABLE, RECLAIMED_BEFORE]] = record.oldest[:, np.newaxis]
+        store.state.mark_closed(streams)
+        writer.claim(streams)
+        if record.episodes is not None:
+            writer.number_episodes_from(streams, np.array(record.episodes.firsts))
+        total = int((record.ends - record.oldest).sum())
+        with closing(self.batches_by_age(plan)) as batches:
+            for batch in reported(batches, total, progress):
+                assert batch.recovery_counts is not None
+                for start, stop in _runs(batch.recovery_counts):
+                    counters[batch.stream, RECOVERY_COUNT] = batch.recovery_counts[start]
+                    add_batch(writer, batch.slice(start, stop))
+        counters[:, RECOVERY_COUNT] = record.recovery_counts
+
+    def _restore_values(self, writer: Writer, plan: MemoryPlan) -> None:
+        if writer.updater is None:
+            return
+        for layer in self.record.layers:
+            with closing(read_layer(self.folder, layer, mutable_of(self.record), plan)) as pieces:
+                for ids, arrays in pieces:
+                    writer.updater.update(ids, arrays)
+
+    def _restore_attributes(self, store: Store) -> None:
+        if (episodes := self.record.episodes) is None:
+            return
+        if episodes.skips:
+            store.episode_attributes.set_skips(np.array(episodes.skips))
+        for part in episodes.attributes:
+            store.episode_attributes.update(read_attributes(self.folder, part))
 
 
 def _runs(values: Array) -> Iterator[tuple[int, int]]:
@@ -162,10 +174,12 @@ class CheckpointSource(Source):
         self.attributes = record.attributes
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
-        if len(self.lengths) == 1 or len(self.record.parts) <= 1:
+        record = self.record
+        is_in_order = len(self.lengths) == 1 or len(record.parts) <= 1
+        if is_in_order and not (record.layers or record.attribute_files):
             yield from self._checkpoint.batches_by_age(plan)
             return
-        # Each stream is spread over the parts, and only a buffer can give them one at a time.
+        # Only a buffer can give one stream at a time, and put values and attributes on their rows.
         with scratch_folder(plan.spill_folder) as folder:
             self._checkpoint.restore(folder, self._budget, plan)
             with closing(BufferSource(folder, self._budget)) as source:

@@ -14,7 +14,7 @@ from ....storage.format.manifest import Manifest
 from ....storage.kernels.tables import COUNTERS, SERIAL_MASK
 
 NAME, DRAFT_NAME, LOCK_NAME = "checkpoint.json", "checkpoint.json.draft", "checkpoint.lock"
-DATA_NAME = re.compile(r"(rows-\d+-\d+|priorities-\d+)\.h5")
+DATA_NAME = re.compile(r"(rows|priorities|values|episodes)-\d+(-\d+)?\.(h5|jsonl\.gz|sqlite)")
 TAILS = 3  # how many lengths of a stream's tail have a checksum
 FORMAT = Document("mmbuf checkpoint", version=2, most_bytes=1 << 27, indent=None)
 
@@ -23,9 +23,58 @@ class Part(NamedTuple):
     """A file. One of rows is a compact export, which has the next `lengths` rows of each stream."""
 
     name: str
-    token: str  # the random name inside it
+    token: str  # the random name inside it, or a digest of its text
     size: int
     lengths: list[int]
+    tips: list[int] | None = None  # in one of rows: the checksum of its last row of each stream
+
+
+class Layer(NamedTuple):
+    """With those before it, it has the mutable values of the rows before `ends`, at `version`."""
+
+    file: Part
+    version: int
+    ends: list[int]
+
+    @property
+    def rows(self) -> int:
+        return sum(self.file.lengths)
+
+
+class SavedValues(NamedTuple):
+    """The last two members show whether a buffer's values go on from these."""
+
+    layers: list[Layer]
+    crashed_at: int
+    witnesses: list[list[int]]  # for a few rows: the stored id, the version, a digest of the values
+
+    def to_json(self) -> dict[str, Any]:
+        layers = [layer._asdict() | {"file": layer.file._asdict()} for layer in self.layers]
+        return self._asdict() | {"layers": layers}
+
+    @classmethod
+    def from_json(cls, content: Any, streams: int) -> "SavedValues":
+        layers = [
+            Layer(Part(**each["file"]), int(each["version"]), _integers(each["ends"], streams))
+            for each in content["layers"]
+        ]
+        return cls(layers, int(content["crashed_at"]), _integers(content["witnesses"], -1, 3))
+
+
+class SavedEpisodes(NamedTuple):
+    firsts: list[int]  # for each stream, the number in its log of the first to start in its rows
+    skips: list[list[int]]  # as `EpisodeAttributes` has them
+    attributes: list[Part]
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"attributes": [part._asdict() for part in self.attributes]}
+
+    @classmethod
+    def from_json(cls, content: Any, streams: int) -> "SavedEpisodes":
+        firsts, skips = _integers(content["firsts"], streams), _integers(content["skips"], -1, 2)
+        if not all(0 <= number <= SERIAL_MASK for number in firsts):
+            raise ValueError("an episode's number is out of range")
+        return cls(firsts, skips, [Part(**part) for part in content["attributes"]])
 
 
 class CheckpointRecord(NamedTuple):
@@ -44,10 +93,25 @@ class CheckpointRecord(NamedTuple):
     priorities: Part | None  # for the live rows, in the order of `parts`
     info: Any
     attributes: dict[str, Any]  # those of the buffer
+    values: SavedValues | None = None  # if there are mutable fields
+    episodes: SavedEpisodes | None = None  # Version 1 has none.
+
+    @property
+    def layers(self) -> list[Layer]:
+        return self.values.layers if self.values else []
+
+    @property
+    def attribute_files(self) -> list[Part]:
+        return self.episodes.attributes if self.episodes else []
+
+    @property
+    def tables(self) -> list[Part]:
+        """The files of what changes in place."""
+        return [*filter(None, [self.priorities]), *(layer.file for layer in self.layers)]
 
     @property
     def files(self) -> list[Part]:
-        return [*self.parts, *([self.priorities] if self.priorities else [])]
+        return [*self.parts, *self.tables, *self.attribute_files]
 
     def parts_with_newest(self, counts: Int64s) -> list[Part]:
         """The parts that hold any of the last `counts` rows of each stream."""
@@ -69,6 +133,8 @@ class CheckpointRecord(NamedTuple):
             "header": self.header,
             "parts": [part._asdict() for part in self.parts],
             "priorities": self.priorities and self.priorities._asdict(),
+            "values": self.values and self.values.to_json(),
+            "episodes": self.episodes and self.episodes.to_json(),
         }
         FORMAT.write(folder / NAME, content)
 
@@ -80,6 +146,7 @@ class CheckpointRecord(NamedTuple):
                 [content[name] for name in ("oldest", "ends", "eras")], np.int64
             )
             tail_checksums = np.array(content["tips"], np.int64).reshape(len(ends), TAILS)
+            values, episodes = content.get("values"), content.get("episodes")
             record = cls(
                 Manifest.described(content, len(ends)),
                 None if content["schema"] is None else Schema.from_json(content["schema"]),
@@ -94,6 +161,8 @@ class CheckpointRecord(NamedTuple):
                 None if content["priorities"] is None else Part(**content["priorities"]),
                 content["info"],
                 dict(content.get("attributes", {})),
+                None if values is None else SavedValues.from_json(values, len(ends)),
+                None if episodes is None else SavedEpisodes.from_json(episodes, len(ends)),
             )
             record._check()
             if record.schema is not None:
@@ -114,7 +183,8 @@ class CheckpointRecord(NamedTuple):
         if not is_sound.all() or (lengths < 0).any() or len(self.header) != COUNTERS:
             raise ValueError("its counts do not add up")
         counts = [self.settings.capacity, *(part.size for part in self.files)]
-        counts += [] if self.priorities is None else self.priorities.lengths
+        counts += [length for part in self.tables for length in part.lengths]
+        counts += [tip for part in self.parts for tip in part.tips or ()]
         if not all(type(count) is int for count in counts):
             raise TypeError("a count is not an integer")
         if not all(DATA_NAME.fullmatch(part.name) for part in self.files):
@@ -123,6 +193,10 @@ class CheckpointRecord(NamedTuple):
             self.schema is None or bool(self.priorities) == (self.settings.alpha is None)
         ):
             raise ValueError("it lacks the schema or the priorities")
+        if self.settings.packing.mutable and held.sum() > sum(each.rows for each in self.layers):
+            raise ValueError("it lacks mutable values")
+        if any(part.tips is not None and len(part.tips) != len(held) for part in self.parts):
+            raise ValueError("its parts' checksums are not one for each stream")
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -138,3 +212,7 @@ def live_lengths(lengths: Int64s, held: Int64s) -> Int64s:
     later = lengths.sum(axis=0) - np.cumsum(lengths, axis=0)
     live: Int64s = np.clip(held - later, 0, lengths)
     return live
+
+
+def _integers(content: Any, *shape: int) -> Any:
+    return np.array(content, np.int64).reshape(shape).tolist()

@@ -1,13 +1,10 @@
 """`checkpoint`: bringing a folder of compressed parts up to date with a buffer."""
 
 import errno
-import os
-import shutil
-import uuid
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +20,22 @@ from ....storage.files import state
 from ....storage.files.drafts import require_own
 from ....storage.files.folder import make_folder, require_lasting
 from ....storage.files.locks import GATE, UPDATES, Locks
-from ....storage.format.ids import Ranges, ids_of
-from ....storage.kernels.tables import FINISHED, RECOVERY_COUNT, STREAM_SHIFT
+from ....storage.format.ids import ALL_STREAMS, Ranges, ids_at
+from ....storage.format.layout import UNLIMITED
+from ....storage.kernels.tables import FINISHED, NEWEST, RECOVERY_COUNT, STEP_LOG
+from ....storage.read.episodes import HeldEpisodes, held_episodes
+from ....storage.read.extents import live_extents
 from ....storage.read.reader import Projection, Reader
+from ....storage.read.values import Rewrites
 from ....storage.store import Store
-from ...containers import hdf5
-from ...containers.hdf5_writer import ChunkWriter
 from ...source import MemoryPlan, RowBatch
 from ..buffers import indexed_batches, path_and_budget
 from ..export_reader import ExportSource
-from ..export_writer import ATTRIBUTE, Contents, write_export
+from ..export_writer import Contents, write_export
+from . import attributes, history, tables, values
 from . import record as records
-from .record import CheckpointRecord, Part, lengths_of, live_lengths
+from .files import NewFiles
+from .record import CheckpointRecord, Part, SavedEpisodes, lengths_of, live_lengths
 
 # A part holds a share of the capacity, so that evicted rows leave the disk soon.
 _PARTS, _LEAST_PART_BYTES = 16, 1 << 20
@@ -79,30 +80,40 @@ def checkpoint(
         elif not overwrite:
             require_own(store.manifest.ancestry, target, before.settings.lineage, "a checkpoint")
         _remove_unneeded(target, before)
-        generation, job = before.generation + 1 if before else 1, _Job(store, target, work_bytes)
-        stack.callback(job.discard)
-        if base and earlier and _is_closer(store, earlier, before):
-            before = job.share(base, earlier, generation) or before
+        generation = before.generation + 1 if before else 1
+        files = NewFiles(target, generation)
+        stack.callback(files.discard)
+        job = _Job(store, files, work_bytes)
         with store.locks.blaming_suspension():
             with handle.lock() if handle else nullcontext():
                 store.locks.lease()
                 store.locks.hold_shared(UPDATES)
-                record = _describe(store, handle.random if handle else None, generation, info)
+                job.describe(handle.random if handle else None, generation, info)
             updates = _updates(store)
-            job.plan(record, before)
+            if base and earlier and _is_closer(job.record, earlier, before):
+                before = job.share(base, earlier) or before
+            job.plan(before)
             job.write_priorities()
+            job.write_values()
             if _updates(store) != updates:  # A writer overtook it.
-                raise BusyError(errno.ESTALE, "priorities changed as they were copied; try again")
+                why = "priorities or values changed as they were copied; try again"
+                raise BusyError(errno.ESTALE, why)
             store.locks.drop(UPDATES)
             job.write_rows()
         store.locks.close()
-        record = job.commit()
-        _remove_unneeded(target, record)
+        job.write_attributes(before)
+        files.keep()
+        job.record.write(target)
+        _remove_unneeded(target, job.record)
 
 
 def _updates(store: Store) -> object:
-    """How many updates of priorities have been begun, and how many finished."""
-    return store.reader and store.reader.files.journal[: FINISHED + 1].tolist()
+    """How many updates of priorities have been begun and finished, and how many of values begun."""
+    if store.reader is None:
+        return None
+    files = store.reader.files
+    newest = files.layout.values_log and Rewrites.of(files).counts.item(NEWEST)
+    return files.journal[: FINISHED + 1].tolist(), newest
 
 
 def _read(folder: Path) -> CheckpointRecord | None:
@@ -120,20 +131,19 @@ def _read_base(folder: Path) -> CheckpointRecord:
         return CheckpointRecord.read(folder)
 
 
-def _is_closer(store: Store, earlier: CheckpointRecord, before: CheckpointRecord | None) -> bool:
-    """Whether `earlier` has more of the buffer's rows than the folder's own checkpoint."""
-    if not _is_of(store, earlier):
+def _is_closer(
+    now: CheckpointRecord, earlier: CheckpointRecord, before: CheckpointRecord | None
+) -> bool:
+    """Whether `earlier` has more of the buffer than the folder's own checkpoint."""
+
+    def progress(record: CheckpointRecord) -> tuple[int, ...]:
+        versions = [layer.version for layer in record.layers[-1:]]
+        return record.recovery_counts.sum(), record.ends.sum(), *versions
+
+    if not history.is_same_buffer(earlier, now):
         return False
-    return before is None or not _is_of(store, before) or earlier.ends.sum() > before.ends.sum()
-
-
-def _is_of(store: Store, record: CheckpointRecord) -> bool:
-    """Whether it is of this very buffer, and not of a copy of its folder."""
-    return (record.settings.lineage, record.inode) == (store.manifest.lineage, _inode(store))
-
-
-def _inode(store: Store) -> int:
-    return (store.folder / state.NAME).stat().st_ino
+    is_of_use = before is not None and history.is_same_buffer(before, now)
+    return before is None or not is_of_use or progress(earlier) > progress(before)
 
 
 def _prepare(folder: Path) -> None:
@@ -160,101 +170,111 @@ def _remove_unneeded(folder: Path, record: CheckpointRecord | None) -> None:
             (folder / name).unlink()
 
 
-def _describe(store: Store, random: Int64s | None, generation: int, info: Any) -> CheckpointRecord:
-    """All of a checkpoint but its files."""
-    (oldest, ends), header = store.state.bounds(), store.state.header.copy()
-    layout = store.layout
-    if random is not None:
-        header[[state.SEEDED, state.RANDOM]] = (
-            header[state.SEEDED] or state.JUST_RESTORED,
-            random[0],
-        )
-    return CheckpointRecord(
-        replace(store.manifest, layout=None),
-        None if layout is None else layout.schema,
-        generation,
-        _inode(store),
-        oldest,
-        ends,
-        store.state.view[:, RECOVERY_COUNT].copy(),
-        _tail_checksums(store.reader, oldest, ends, oldest),
-        header.tolist(),
-        [],
-        None,
-        info,
-        store.attributes(),
-    )
+def _has_crashed(store: Store) -> bool:
+    """Whether the last writer died, and none has opened the folder since to recover it."""
+
+    def is_abandoned() -> bool:
+        return bool(store.state.header[state.WRITING]) and not store.locks.has_writers()
+
+    return store.locks.run(GATE, is_abandoned, shared=True)
 
 
-def _tail_checksums(
-    reader: Reader | None, oldest: Int64s, ends: Int64s, readable: Int64s
-) -> Int64s:
-    """For each stream, a digest of the checksums of its last row, of a few more, and of many.
-
-    The checksums cover the recovery counts too. It is -1 where some of the rows lie before
-    `readable`.
-    """
-    tail_checksums = np.full((len(ends), records.TAILS), -1, np.int64)
-    if reader is None:
-        return tail_checksums
-    most = min(1024, max(32, 16_384 // len(ends)))
-    starts = np.maximum(oldest[:, np.newaxis], ends[:, np.newaxis] - [1, 16, most])
-    columns = Projection(reader.layout, [], checksums=True)
-    for stream in np.flatnonzero(readable < ends).tolist():
-        first = max(starts[stream, -1], readable[stream])
-        [checksums] = reader.read(ids_of(stream, first, ends[stream]), columns)
-        for tier, start in enumerate(starts[stream].tolist()):
-            if start >= first:
-                tail_checksums[stream, tier] = zlib.crc32(checksums[start - first :].tobytes())
-    return tail_checksums
+def _row_bytes(reader: Reader, held: HeldEpisodes) -> int:
+    """About what a row takes in a part, before it is compressed."""
+    layout = reader.layout
+    size = sum(log.frame_bytes for log in layout.logs if log.kind != "values")
+    if layout.byte_log is not None:
+        found = live_extents(reader, held.streams, held.ends, held.high)
+        records = (found.heads - found.tails).sum(axis=0)
+        size += int(records[layout.byte_log] // max(1, records[STEP_LOG]))
+    return size
 
 
 class _Job:
-    """The files of one checkpoint. Those that it makes are removed unless it commits."""
+    """The steps of one checkpoint, each of which adds to its `record`."""
 
-    _record: CheckpointRecord  # These two come with `plan`.
+    record: CheckpointRecord  # These two come with `describe`.
     _plan: MemoryPlan
 
-    def __init__(self, store: Store, folder: Path, work_bytes: int) -> None:
-        self._store, self._folder, self._work_bytes = store, folder, work_bytes
-        self._streams = store.manifest.streams
-        self._kept: list[Part] = []
+    def __init__(self, store: Store, files: NewFiles, work_bytes: int) -> None:
+        self._store, self._files, self._work_bytes = store, files, work_bytes
+        self._streams, self._has_crashed = store.manifest.streams, _has_crashed(store)
+        self._episodes: HeldEpisodes | None = None
+        self._database: attributes.EpisodeDatabase | None = None  # a copy of the buffer's
+        self._before: CheckpointRecord | None = None  # as far as it is still true
         self._new = np.empty((0, self._streams), np.int64)  # the lengths of the parts to write
-        self._written: list[Path] = []
-        self._shared = 0  # how many of this generation's names are taken by shared parts
 
-    def share(
-        self, base: Path, earlier: CheckpointRecord, generation: int
-    ) -> CheckpointRecord | None:
-        """Bring the parts of `earlier` that hold live rows into this folder, under new names.
+    def describe(self, random: Int64s | None, generation: int, info: Any) -> None:
+        """Take the checkpoint's moment: all but its files."""
+        store, layout = self._store, self._store.layout
+        (oldest, ends), header = store.state.bounds(), store.state.header.copy()
+        self._reader, episodes = store.reader, None
+        if self._reader is not None:
+            self._episodes = held = held_episodes(self._reader.files, ALL_STREAMS)
+            oldest, ends, database = (
+                held.oldest,
+                held.ends,
+                attributes.EpisodeDatabase(store.folder),
+            )
+            if database.exists():
+                self._database = database = database.copied(
+                    self._files.begin("episodes", ".sqlite")
+                )
+            episodes = SavedEpisodes(held.low.tolist(), database.skips().tolist(), [])
+        if random is not None:
+            header[state.SEEDED] = header[state.SEEDED] or state.JUST_RESTORED
+            header[state.RANDOM] = random[0]
+        store.follow_drops()
+        self.record = CheckpointRecord(
+            replace(store.manifest, layout=None),
+            None if layout is None else layout.schema,
+            generation,
+            (store.folder / state.NAME).stat().st_ino,
+            oldest,
+            ends,
+            # Recovery will count itself, so that the ids of lost rows are not issued again.
+            store.state.view[:, RECOVERY_COUNT] + self._has_crashed,
+            history.tail_checksums(self._reader, oldest, ends, oldest),
+            header.tolist(),
+            [],
+            None,
+            info,
+            store.attributes(),
+            episodes=episodes,
+        )
+        self._held = ends - oldest
+        self._plan = MemoryPlan.within(self._work_bytes, self.record.schema, self._files.folder)
 
-        It takes no lock on `base`, since two checkpoints could then wait for each other. So a
-        part may have gone or been replaced, and then nothing is shared.
-        """
-        oldest, _ = self._store.state.bounds()
-        shared = []
-        for number, part in enumerate(earlier.parts_with_newest(earlier.ends - oldest)):
-            path = self._begin(f"rows-{generation:06}-{number:02}.h5")
-            if not _brings(part, base, path):
-                self.discard()
-                return None
-            shared.append(part._replace(name=path.name))
-        system.sync_path(self._folder)
-        self._shared = len(shared)
-        return earlier._replace(parts=shared)
+    def share(self, base: Path, earlier: CheckpointRecord) -> CheckpointRecord | None:
+        """Bring the files of `earlier` that may be of use into this folder: all, or none."""
+        share, saved, episodes = partial(self._files.share, base), earlier.values, earlier.episodes
+        try:
+            live = earlier.parts_with_newest(earlier.ends - self.record.oldest)
+            parts = [share(part, lambda path: ExportSource(path).name) for part in live]
+            if saved is not None:
+                layers = [
+                    one._replace(file=share(one.file, tables.token_of)) for one in saved.layers
+                ]
+                saved = saved._replace(layers=layers)
+            if episodes is not None:
+                shared = [share(part, attributes.token_of) for part in episodes.attributes]
+                episodes = episodes._replace(attributes=shared)
+        except (FileNotFoundError, FormatError):
+            return None
+        system.sync_path(self._files.folder)
+        return earlier._replace(parts=parts, values=saved, episodes=episodes)
 
-    def plan(self, record: CheckpointRecord, before: CheckpointRecord | None) -> None:
+    def plan(self, before: CheckpointRecord | None) -> None:
         """Choose which parts of `before` to keep, and how to divide the rows that they lack."""
-        self._record, self._reader = record, self._store.reader
-        self._plan = MemoryPlan.within(self._work_bytes, record.schema, self._folder)
-        self._held = record.ends - record.oldest
-        if self._reader is None:
+        if self._reader is None or self._episodes is None:
             return
-        total = int(self._held.sum())
-        row_bytes = sum(log.frame_bytes for log in self._reader.layout.logs)
-        part_rows = max(1, record.settings.capacity // _PARTS, _LEAST_PART_BYTES // row_bytes)
+        record, total = self.record, int(self._held.sum())
+        most_rows = total if record.settings.capacity == UNLIMITED else record.settings.capacity
+        least_rows = _LEAST_PART_BYTES // _row_bytes(self._reader, self._episodes)
+        part_rows = max(1, most_rows // _PARTS, least_rows)
         kept, missing = [], self._held
-        if before is not None and self._continues(before):
+        self._before = before = before and history.still_true(before, record, self._reader)
+        if before is not None:
             missing = np.minimum(self._held, record.ends - before.ends)
             kept = before.parts_with_newest(self._held - missing)
         if len(kept) > _MOST_PARTS:
@@ -262,97 +282,66 @@ class _Job:
                 missing = np.minimum(self._held, missing + kept.pop().lengths)
         # A slow stream keeps old parts alive, and with them other streams' evicted rows.
         is_bloated = missing.sum() + sum(sum(part.lengths) for part in kept) > 2 * total + part_rows
-        if is_bloated or not all(map(self._is_there, kept)):
+        if is_bloated or not all(map(self._files.has, kept)):
             kept, missing = [], self._held
         count = -(-int(missing.sum()) // part_rows)
         edges = np.arange(count + 1)[:, np.newaxis] * missing // max(1, count)
         lengths = np.diff(edges, axis=0)
-        self._kept, self._new = kept, lengths[lengths.any(axis=1)]
+        self.record, self._new = record._replace(parts=kept), lengths[lengths.any(axis=1)]
 
     def write_priorities(self) -> None:
         reader, total = self._reader, int(self._held.sum())
         if reader is None or reader.layout.priority_log is None or not total:
             return
-        lengths = np.concatenate([lengths_of(self._kept, self._streams), self._new])
+        lengths = np.concatenate([lengths_of(self.record.parts, self._streams), self._new])
         live = live_lengths(lengths, self._held)
-        bases = np.arange(self._streams) << STREAM_SHIFT | self._record.oldest
-        columns, token = Projection(reader.layout, [], priorities=True), uuid.uuid4().hex
-        path = self._begin(f"priorities-{self._record.generation:06}.h5")
-        with hdf5.write_errors(path), hdf5.NewFile(path, 32_768) as file:
-            file.reserve(0)
-            file.h5.attrs[f"{ATTRIBUTE}_token"] = np.bytes_(token)
-            with closing(ChunkWriter(file, 1, 0, self._plan.writing)) as writer:
-                dataset = writer.dataset("priorities", (), np.dtype("<f4"), total)
-                for firsts, counts in zip(
-                    bases + np.cumsum(live, axis=0) - live, live, strict=True
-                ):
-                    for ids in Ranges(firsts, counts).pieces():
-                        [stored] = reader.read(ids, columns)
-                        dataset.append(abs(stored["priority"]))
-                writer.finish()
-        part = Part(path.name, token, path.stat().st_size, [total])
-        self._record = self._record._replace(priorities=part)
+        firsts = (
+            ids_at(np.arange(self._streams), self.record.oldest) + np.cumsum(live, axis=0) - live
+        )
+        columns = Projection(reader.layout, [], priorities=True)
+        pieces = (
+            [abs(reader.read(ids, columns)[0]["priority"])]
+            for rows in map(Ranges, firsts, live)
+            for ids in rows.pieces()
+        )
+        path = self._files.begin("priorities")
+        part = tables.write_table(path, tables.PRIORITIES, total, pieces, self._plan)
+        self.record = self.record._replace(priorities=part)
+
+    def write_values(self) -> None:
+        if self._reader is not None and self._reader.layout.values_log is not None:
+            writer = values.LayerWriter(self._reader, self.record, self._plan)
+            saved = writer.write(None if self._has_crashed else self._before, self._files)
+            self.record = self.record._replace(values=saved)
 
     def write_rows(self) -> None:
-        record, starts = self._record, self._record.ends - self._new.sum(axis=0)
-        if record.priorities is not None:
-            system.sync_path(self._folder / record.priorities.name)
-        for number, lengths in enumerate(self._new, self._shared):
+        record, starts = self.record, self.record.ends - self._new.sum(axis=0)
+        for table in filter(None, [record.priorities, *(one.file for one in record.layers[-1:])]):
+            system.sync_path(self._files.folder / table.name)
+        for lengths in self._new:
             assert record.schema is not None
-            path = self._begin(f"rows-{record.generation:06}-{number:02}.h5")
+            assert self._reader is not None
+            path, batches = self._files.begin("rows"), self._batches(self._reader, starts, lengths)
             contents = Contents(
                 record.schema, record.settings.packing, lengths.tolist(), None, None, True
             )
-            token = write_export(
-                self._batches(starts, lengths), contents, path, "compact", None, self._plan
-            )
-            self._kept.append(Part(path.name, token, path.stat().st_size, lengths.tolist()))
+            token = write_export(batches, contents, path, "compact", None, self._plan)
             starts = starts + lengths
+            tips = history.last_checksums(self._reader, starts * (lengths > 0)).tolist()
+            record.parts.append(Part(path.name, token, path.stat().st_size, lengths.tolist(), tips))
 
-    def commit(self) -> CheckpointRecord:
-        record, self._written = self._record._replace(parts=self._kept), []
-        record.write(self._folder)
-        return record
+    def write_attributes(self, before: CheckpointRecord | None) -> None:
+        if self._database and self._episodes and (episodes := self.record.episodes):
+            earlier = before.attribute_files if before else []
+            parts = attributes.write_attributes(
+                self._database, self._episodes, earlier, self._files
+            )
+            self.record = self.record._replace(episodes=episodes._replace(attributes=parts))
+            self._database.path.unlink()
 
-    def discard(self) -> None:
-        for path in self._written:
-            with suppress(OSError):
-                path.unlink()
-
-    def _begin(self, name: str) -> Path:
-        self._written.append(self._folder / name)
-        return self._written[-1]
-
-    def _batches(self, starts: Int64s, lengths: Int64s) -> Iterator[RowBatch]:
-        assert self._reader is not None
+    def _batches(self, reader: Reader, starts: Int64s, lengths: Int64s) -> Iterator[RowBatch]:
+        mutable = values.mutable_of(self.record)
         for stream in np.flatnonzero(lengths).tolist():
             rows = range(starts[stream], starts[stream] + lengths[stream])
-            yield from indexed_batches(self._reader, stream, rows, self._plan)
-
-    def _continues(self, before: CheckpointRecord) -> bool:
-        """Whether the buffer was only added to: not replaced, copied, or set back by a crash."""
-        now = self._record
-        if not _is_of(self._store, before):
-            return False
-        if (before.ends > now.ends).any() or (before.oldest > now.oldest).any():
-            return False
-        tail_checksums = _tail_checksums(self._reader, before.oldest, before.ends, now.oldest)
-        return bool(((tail_checksums == before.tail_checksums) | (tail_checksums < 0)).all())
-
-    def _is_there(self, part: Part) -> bool:
-        path = self._folder / part.name
-        return path.is_file() and path.stat().st_size == part.size
-
-
-def _brings(part: Part, base: Path, path: Path) -> bool:
-    """Whether `path` is now that part of `base`: a hard link, or a copy where there are none."""
-    try:
-        path.unlink(missing_ok=True)  # Writing through a stale link would harm its other names.
-        try:
-            os.link(base / part.name, path)
-        except OSError:
-            shutil.copyfile(base / part.name, path)
-            system.sync_path(path)
-        return ExportSource(path).name == part.token
-    except (FileNotFoundError, FormatError):
-        return False
+            for batch in indexed_batches(reader, stream, rows, self._plan):
+                yield values.blanked(batch, mutable)
