@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from ..errors import ArgumentError, FormatError, disk_errors
+from ..errors import ArgumentError, DiskError, FormatError, disk_errors
 from ..storage.budget import Budget
 from ..storage.files.folder import holds_buffer
 from ..storage.recovery.audit import audit
@@ -105,7 +105,7 @@ def _of_checkpoint(path: Path, work_bytes: int, progress: Progress) -> Iterator[
 def _fault_of(read: Callable[..., object], *arguments: object) -> Iterator[str]:
     try:
         read(*arguments)
-    except FormatError as error:
+    except (FormatError, DiskError) as error:
         yield str(error)
 
 
