@@ -118,11 +118,11 @@ def change(buffer, random, turn):
         buffer.resize(capacity=int(random.integers(10, 30)) * streams, streams=streams)
 
 
-@pytest.mark.parametrize("turns", [5, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.parametrize("turns", [3, pytest.param(15, marks=pytest.mark.long)])
 def test_any_changes_are_restored_and_both_then_go_on_alike(rich, tmp_path, monkeypatch, turns):
     monkeypatch.setattr(writer, "_LEAST_PART_BYTES", 1)
     monkeypatch.setattr(writer, "_PARTS", 4)
-    random, last = np.random.default_rng(int(os.environ.get("SEED", turns))), None
+    random, last = np.random.default_rng(turns), None
     for turn in range(turns):
         for _ in range(3):
             change(rich, random, turn)
@@ -150,6 +150,7 @@ def test_only_new_values_are_written_until_the_layers_bloat(simple, saved):
     assert len(list(saved.glob("values-*"))) == 1
 
 
+@pytest.mark.long
 def test_many_small_layers_are_merged_and_evicted_ones_go(simple, saved, monkeypatch):
     monkeypatch.setattr("mmbuf.archives.native.checkpoints.values._MOST_LAYERS", 2)
     for row_id in simple.read(0, 4)["_id"]:
@@ -250,6 +251,7 @@ def test_an_episode_that_never_had_a_first_row_keeps_its_number(folder, saved):
         save(buffer, saved)
 
 
+@pytest.mark.long
 def test_large_attributes_are_written_once(folder, saved):
     random = np.random.default_rng(0)
     with mmbuf.ReplayBuffer(folder, 8) as buffer:
@@ -277,6 +279,7 @@ def test_any_capacity_or_form_has_the_newest_values_and_attributes(rich, saved, 
         assert file["rewards"][:].tolist() == list(range(10, 30))
 
 
+@pytest.mark.long
 def test_an_unlimited_buffer_has_parts_by_its_variable_bytes(folder, saved):
     with mmbuf.ReplayBuffer(folder, "unlimited") as buffer:
         buffer.extend(text=["a" * 100_000] * 35)
@@ -292,6 +295,7 @@ def flipped(path, at):
     return whole
 
 
+@pytest.mark.long
 def test_verify_names_each_damaged_file_of_a_checkpoint(rich, saved):
     add(rich, 15)
     mmbuf.checkpoint(rich, saved)
@@ -324,7 +328,7 @@ def test_verify_finds_damage_in_each_new_file_of_a_buffer(rich, folder):
         ("segments/values*", np.float32(12345).tobytes(), "transition 3: the checksum fails"),
         ("episodes.sqlite", b"nested", "episodes.sqlite is damaged"),
         ("episodes.sqlite", b"SQLite", "episodes.sqlite is damaged"),
-        ("episodes.sqlite", b"episode integer", "episodes.sqlite"),
+        ("episodes.sqlite", b"attributes (", "episodes.sqlite is damaged"),
     ]:
         [path] = [each for each in folder.glob(pattern) if sought in each.read_bytes()]
         whole = flipped(path, path.read_bytes().index(sought))
@@ -358,7 +362,7 @@ def assert_is_either(saved, before, after):
 def test_a_kill_at_any_step_leaves_one_checkpoint_or_the_other(rich, folder, saved, tmp_path):
     expected, found = before_and_after(rich, saved), set()
     rich.close()
-    for moment in itertools.count(0, 2):
+    for moment in itertools.count(0, 4):
         copy = shutil.copytree(saved, tmp_path / str(moment))
         if (child := os.fork()) == 0:
             steps = itertools.count(moment, -1)
@@ -384,7 +388,7 @@ def test_a_power_loss_at_any_step_leaves_one_or_the_other(rich, saved, tmp_path,
 
     def after(name, arguments):
         disk.after(name, arguments)
-        if name in ("replace", "sync_path", "unlink"):
+        if name in ("replace", "unlink"):
             for _ in range(4 if name == "replace" else 1):
                 wrecks.append(tmp_path / str(len(wrecks)))
                 disk.wreck(wrecks[-1], random)

@@ -343,8 +343,7 @@ class Folder:
         """The capacity may grow. An unlimited one, as an import has, gives way to any that fits."""
         subject, made, own = f"the buffer in {stored.path}", Settings.of(stored), self._settings()
         has_streams = own.streams in (None, made.streams)
-        is_unlimited = made.capacity == UNLIMITED
-        if is_unlimited or (has_streams and (own.capacity or 0) > (made.capacity or 0)):
+        if made.is_unlimited or (has_streams and (own.capacity or 0) > (made.capacity or 0)):
             made = made._replace(capacity=own.capacity if has_streams else None)
         require_same(subject, self._arguments(made), self._arguments(own))
         oldest, ends = stored.bounds()

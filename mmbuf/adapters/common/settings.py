@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ... import ReplayBuffer
 from ...errors import ArgumentError
+from ...storage.format.layout import UNLIMITED
 from ...storage.format.manifest import checked_capacity
 
 
@@ -19,6 +20,10 @@ class Settings(NamedTuple):
     @classmethod
     def of(cls, buffer: ReplayBuffer) -> "Settings":
         return cls(checked_capacity(buffer.capacity), buffer.streams, buffer.alpha, buffer.schema)
+
+    @property
+    def is_unlimited(self) -> bool:
+        return self.capacity == UNLIMITED
 
 
 # The framework's own arguments that lead to some settings, by the names that its users type.

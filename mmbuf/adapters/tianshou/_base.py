@@ -11,7 +11,7 @@ from tianshou.data import Batch
 
 from ...arguments import PathArgument, counted, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError, warn
-from ...fields.packing import Packing
+from ...arguments import field_names
 from ..common import (
     Array,
     Folder,
@@ -59,7 +59,7 @@ class DiskBuffer(FolderOwner, tianshou.data.ReplayBuffer):  # type: ignore[misc]
             raise ArgumentError(
                 "save_only_last_obs leaves no stack for frame_stack to share; use one of them"
             )
-        if "reward" in (Packing.parse(mutable=options["mutable"]).mutable or ()):
+        if options["mutable"] and "reward" in field_names(options["mutable"], "mutable"):
             raise UnsupportedError("Tianshou reads rewards from a copy, so they cannot be mutable")
         streams = len(self._sub_buffers)
         size, arguments = -(-total // streams), partial(self._arguments, total)

@@ -25,7 +25,6 @@ from ...errors import (
     UnsupportedError,
     disk_errors,
 )
-from ...storage.format.layout import UNLIMITED
 from ..common import (
     Folder,
     FolderOwner,
@@ -407,7 +406,7 @@ class Storage(FolderOwner, storages.TensorStorage):  # type: ignore[misc]
     def _require_fit(self, subject: str, stored: Settings, ndim: int | None) -> None:
         """The storage may be larger. The folder checks that what is unlimited fits."""
         streams, capacity = stored.streams or 1, stored.capacity or 0
-        fits = capacity == UNLIMITED or self._slot_count(streams) * streams >= capacity
+        fits = stored.is_unlimited or self._slot_count(streams) * streams >= capacity
         require_same(
             subject,
             {"max_size": None if fits else stored.capacity, "ndim": ndim, "environments": streams},

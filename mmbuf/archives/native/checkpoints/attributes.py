@@ -56,7 +56,8 @@ class EpisodeDatabase(EpisodeAttributes):
             [[verdict]] = database.execute("pragma integrity_check(1)")
         if verdict != "ok":
             raise damaged(self.path, " ".join(verdict.split()))
-        self.skips()
+        with parsing(self.path):
+            self.skips()
         for _ in self.all_items():
             pass
 
