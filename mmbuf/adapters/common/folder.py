@@ -32,7 +32,6 @@ from ...storage.files.drafts import drafted, recover
 from ...storage.files.folder import holds_buffer
 from ...storage.files.locks import is_being_written
 from ...storage.files.temporary import remove_temporary, scratch_folder, temporary_folder
-from ...storage.format.layout import UNLIMITED
 from ...storage.format.manifest import Manifest, checked_capacity
 from .history import added_to, begin_run, history_of, includes, newest_run
 from .ring import Ring

@@ -9,9 +9,8 @@ import numpy as np
 import tianshou.data
 from tianshou.data import Batch
 
-from ...arguments import PathArgument, counted, whole_number
+from ...arguments import PathArgument, counted, field_names, whole_number
 from ...errors import ArgumentError, NotEnoughDataError, SchemaError, UnsupportedError, warn
-from ...arguments import field_names
 from ..common import (
     Array,
     Folder,
