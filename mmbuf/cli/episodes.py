@@ -35,6 +35,9 @@ class EpisodeScan:
         # For each: its number, how far through its stream it ended, its length and its return.
         self.points: Array = np.empty((0, 4))
         self._every = 1
+        # Where a file's other episodes end with no flag, its last one does too. A buffer's goes on.
+        self._is_foreign = not source.format.startswith("mmbuf")
+        self._has_ended = self._needs_no_flag = False
         self._least, self._most = np.full(2, np.inf), np.full(2, -np.inf)
         self._sums = np.zeros(2)
         observed = source.schema.playing("obs")
@@ -69,9 +72,11 @@ class EpisodeScan:
             totals = np.stack([np.bincount(groups), np.bincount(groups, rewards)], axis=1)
             totals[0] += before
         is_whole = ~np.isnan(totals[:, 0])
-        is_whole[-1] &= is_last and (
-            not batch.has_next[-1] or has_ended(self._schema, batch.arrays)[-1]
-        )
+        is_end = has_ended(self._schema, batch.arrays) | ~batch.has_next
+        is_unmarked = batch.first & ~np.append(self._has_ended or not offset, is_end[:-1])
+        self._has_ended = bool(is_end[-1])
+        self._needs_no_flag |= self._is_foreign and bool(is_unmarked.any())
+        is_whole[-1] &= is_last and (self._has_ended or self._needs_no_flag)
         self._add(offset + stops[is_whole], totals[is_whole])
         self.without_successor += int((~batch.has_next).sum())
         return np.full(2, np.nan) if is_last else np.asarray(totals[-1])

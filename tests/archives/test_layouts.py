@@ -214,7 +214,7 @@ def test_environments_that_take_turns(save):
     stored = {n: rows.reshape(-1, *rows.shape[2:]) for n, rows in stacked(streams, axis=1).items()}
     stored["worker"] = stored.pop("env_id")
     with pytest.raises(errors.FormatError, match=r"back and forth.* environments apart to env"):
-        Read(save(stored))
+        Read(save(without(stored, "next_obs")))
     read = Read(save(stored), rename={"worker": "env"})
     for found, rows in zip(read.streams, streams, strict=True):
         assert_same(without(found, "env"), marked(without(rows, "env_id")))

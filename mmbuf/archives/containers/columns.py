@@ -159,6 +159,18 @@ class Prefixes(Column):
             yield places < self._lengths[runs]
 
 
+class Places(Column):
+    """The place of each row in its run of `width` rows."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__("the places", (rows,), np.dtype(np.int64))
+        self._width = width
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        for rows in self.steps(reader, start, stop):
+            yield np.arange(rows.start, rows.stop) % self._width
+
+
 class Repeated(Column):
     """Each row of a column, again and again up to its row in `stops`."""
 
@@ -221,6 +233,19 @@ class _Flattened(Column):
             rows = piece.reshape(len(piece) * width, *self.shape[1:])
             yield rows[max(0, start - at) : stop - at]
             at += len(rows)
+
+
+class Folded(Column):
+    """A column as runs of `width` rows. It is read only once it is flattened again."""
+
+    def __init__(self, column: Column, width: int) -> None:
+        super().__init__(
+            column.name, (column.rows // width, width, *column.shape[1:]), column.dtype
+        )
+        self._column = column
+
+    def flattened(self) -> Column:
+        return self._column
 
 
 class RowRanges(Column):
@@ -295,6 +320,21 @@ def as_flag(column: Column) -> Column:
 
 def inverted(tree: Any) -> Any:
     return each(tree, lambda column: flags(np.logical_not, column))
+
+
+def ended_by(mask: Any) -> Any:
+    """The end flags of a mask that is 1 - done, or a discount times that."""
+
+    def whole(column: Column) -> Column:
+        if column.dtype.kind != "f":
+            return column
+        return Derived(np.ceil, [column], column.shape[1:], column.dtype)
+
+    return inverted(each(mask, whole))
+
+
+def equals(column: Column, value: int) -> Column:
+    return Derived(lambda rows: rows == value, [column.squeezed()], (), BOOL)
 
 
 def but_not(flag: Column, other: Column) -> Column:

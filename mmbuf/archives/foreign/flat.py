@@ -31,7 +31,10 @@ def trajectories(
     """One for each environment of a whole archive, with its filled rows from the oldest on."""
     fields = _standard_fields(found, reading, needs_action)
     meaning = axes.meaning(fields, reading)
-    fields, extent = rings.in_order(fields, reading)
+    if meaning == "steps" and (folded := axes.padded_episodes(fields, reading)):
+        fields, meaning, extent = folded, "episodes,steps", rings.Extent(0, 0)
+    else:
+        fields, extent = rings.in_order(fields, reading, meaning == "episodes,steps")
     if meaning == "episodes,steps":
         fields = axes.joined_episodes(fields, reading)
     described = []
@@ -106,8 +109,7 @@ def _trajectory(fields: Tree, reading: Reading) -> Trajectory:
         own |= shared
     fields = naming.per_step(fields, rows, reading, ["obs"], counting.name)
     reading.renamed |= reading.options.rename.keys() & reading.left_out.keys()
-    if ends is not None:
-        fields = edges.with_flags_at_ends(fields, ends, reading)
+    fields = edges.with_flags_at_ends(fields, ends, reading)
     fields, flags_timeouts = with_standard_flags(fields, ends, reading)
     trajectory = Trajectory(fields, rows, ends=ends, flags_timeouts=flags_timeouts, attributes=own)
     trajectory.knows_episodes = ends is not None

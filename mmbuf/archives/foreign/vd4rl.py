@@ -7,23 +7,21 @@ import numpy as np
 
 from ...fields import trees
 from ..containers.columns import (
-    BOOL,
-    Column,
-    Derived,
     Joined,
     Tree,
     but_not,
     cut,
+    equals,
     flags,
 )
 from .common import naming
+from .common.placeholders import FIRST, LAST
 from .common.reading import Archive, Reading, Trajectories, Trajectory
 from .seams import loaded
 
 FORMAT = "V-D4RL"
 
 _KEYS = {"observation", "action", "reward", "discount", "step_type"}
-_FIRST, _LAST = 0, 2  # of `step_type`
 
 
 def read(reading: Reading) -> Archive | None:
@@ -68,13 +66,9 @@ def _steps(found: Tree, goes_on: bool) -> Trajectory:
     rows = found["step_type"].rows - 1
     fields = {n: node if n == "obs" else cut(node, 1, rows + 1) for n, node in found.items()}
     fields["discount"], kinds = fields["discount"].squeezed(), fields.pop("step_type").squeezed()
-    is_last = _equals(kinds, _LAST)
-    fields["terminated"] = flags(np.logical_and, is_last, _equals(fields["discount"], 0))
+    is_last = equals(kinds, LAST)
+    fields["terminated"] = flags(np.logical_and, is_last, equals(fields["discount"], 0))
     fields["truncated"] = but_not(is_last, fields["terminated"])
     return Trajectory(
-        fields, rows, skipped=_equals(kinds, _FIRST), keeps_finals=True, goes_on=goes_on
+        fields, rows, skipped=equals(kinds, FIRST), keeps_finals=True, goes_on=goes_on
     )
-
-
-def _equals(column: Column, value: int) -> Column:
-    return Derived(lambda rows: rows == value, [column], (), BOOL)

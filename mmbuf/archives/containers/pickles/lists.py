@@ -152,9 +152,10 @@ class ListReader:
             return bool(observed) or all(map(_length, items[0].values()))
         if len(set(lengths)) > 1:
             return True
-        if self._options.axes:
-            return self._options.axes == "episodes,steps"
         is_rewarded = bool(self._with_role(items[0], name, "reward"))
+        if self._options.axes:  # With rewards of `(steps, K)`, the axes are those of each item.
+            is_rollout = is_rewarded and self._first_row(items[0][clock]).size > 1
+            return is_rollout and self._options.axes != "episodes,steps"
         is_acted = bool(self._with_role(items[0], name, "action"))
         if not (is_rewarded or (is_acted and self._counts_actions(items[0][clock]))):
             return False

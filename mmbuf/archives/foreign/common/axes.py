@@ -1,5 +1,6 @@
 """What the first two axes count: steps and then features, or episodes, or environments."""
 
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,9 @@ from ...containers.columns import (
     Column,
     Derived,
     Filtered,
+    Folded,
     InMemory,
+    Places,
     Prefixes,
     Tree,
     as_flag,
@@ -28,6 +31,7 @@ from .reading import Reading
 
 MOST_ENVIRONMENTS = 4096  # Each takes a pass through the rows.
 
+_LEAST_TURNS = 8
 _ENVIRONMENTS = [
     *(
         stem + end
@@ -94,6 +98,37 @@ def joined_episodes(fields: Tree, reading: Reading) -> Tree:
     return {**each(fields, joined), EPISODE_LENGTHS: InMemory("the first axis", lengths)}
 
 
+def padded_episodes(fields: Tree, reading: Reading) -> Tree | None:
+    """Joined episodes of one length, some of which end with a blank row, as `(episodes, steps)`."""
+    stated, counting = fields.get(EPISODE_LENGTHS), naming.counting_column(fields)
+    if not isinstance(stated, Column) or not 1 < stated.rows <= min(
+        edges.MOST_EPISODES, counting.rows // 2
+    ):
+        return None
+    if reading.options.rows is not None:
+        return None
+    count, width = stated.rows, counting.rows // stated.rows
+    lengths, plan = edges.index_in(stated, reading), reading.plan
+    if lengths is None or (lengths != width).any() or not evidence.can_be_blank(fields["obs"]):
+        return None
+
+    def folded(column: Column) -> Column:
+        is_joined = column.has_rows(count * width, count * (width + 1))
+        return Folded(column, column.rows // count) if is_joined else column
+
+    for column in evidence.leaves((fields.get("action", {}), fields["obs"])):
+        if not isinstance(own := folded(column), Folded):
+            return None
+        is_last = inverted(Prefixes(np.full(count, own.shape[1] - 1), own.shape[1]))
+        last_rows = scan([Filtered(column, is_last, count)], plan)
+        if all(
+            evidence.are_used(rows, filler=evidence.filler_of(fields)).all() for [rows] in last_rows
+        ):
+            return None
+    tree: Tree = each(naming.used_up(fields, stated, reading), folded)
+    return tree
+
+
 def environments(fields: Tree, axes: str, reading: Reading) -> list[Tree]:
     """The rows of each: by the second axis, or by an array that numbers them."""
     counting = naming.counting_column(fields)
@@ -105,10 +140,12 @@ def environments(fields: Tree, axes: str, reading: Reading) -> list[Tree]:
             return column.at_index(number) if has_both else column
 
         _require_few(width, reading)
+        if "next_obs" in fields and _flags(fields):  # An episode goes on from rollout to rollout.
+            fields = {name: node for name, node in fields.items() if name != EPISODE_LENGTHS}
         return [each(fields, partial(own, number)) for number in range(width)]
     numbers = naming.find(fields, _ENVIRONMENTS, reading, lambda c: c.shape == (counting.rows,))
     if numbers is None or not (numbers.dtype.kind in "iuS" or numbers.field.is_text):
-        return [fields]
+        return _taking_turns(fields, counting.rows, reading)
     counts: dict[Any, int] = {}
     for [piece] in scan([numbers], reading.plan):
         for number, count in zip(*np.unique(piece, return_counts=True), strict=True):
@@ -118,6 +155,45 @@ def environments(fields: Tree, axes: str, reading: Reading) -> list[Tree]:
         return [fields]
     reading.infer(f"each value of {numbers.name} is an environment, and so a stream")
     return [_rows_of(fields, numbers, number, counts[number]) for number in sorted(counts)]
+
+
+def _taking_turns(fields: Tree, rows: int, reading: Reading) -> list[Tree]:
+    """Environments that were stepped together, with their rows one after another."""
+    if (count := _turns(fields, reading)) == 1:
+        return [fields]
+    reading.infer(
+        f"{count:,} environments take turns, as each next_obs is the obs {count:,} rows on"
+    )
+    numbers = Places(rows, count)
+    return [_rows_of(fields, numbers, at, len(range(at, rows, count))) for at in range(count)]
+
+
+def _turns(fields: Tree, reading: Reading) -> int:
+    """After how many rows a next observation comes again.
+
+    N-step transitions are alike in that. But there a row is nearest to the following one, and
+    an episode's last rows share their next observation.
+    """
+    if "next_obs" not in fields or reading.options.axes or not evidence.can_be_blank(fields["obs"]):
+        return 1
+    rows, plan = naming.counting_column(fields).rows, reading.plan
+    if rows < 2 * _LEAST_TURNS or evidence.follows(fields["obs"], fields["next_obs"], plan):
+        return 1
+    obs, following = (evidence.sketch(fields[name], rows, plan) for name in ("obs", "next_obs"))
+    if obs.shape != following.shape:
+        return 1
+    newest: dict[int, int] = {}
+    lags: Counter[int] = Counter()
+    for row, (own, said) in enumerate(zip(obs, following, strict=True)):
+        lags[row - newest.get(hash(own.tobytes()), row)] += 1
+        newest[hash(said.tobytes())] = row
+    del lags[0]
+    [(lag, hits)] = lags.most_common(1) or [(1, 0)]
+    if lag == 1 or 2 * lag > len(obs) or hits < max(_LEAST_TURNS, 0.6 * (len(obs) - lag)):
+        return 1
+    near, far = (evidence.distances(obs[step:], obs[:-step]).mean() for step in (1, lag))
+    is_shared = (following[1:] == following[:-1]).all(axis=1) & (obs[1:] != obs[:-1]).any(axis=1)
+    return lag if near > 1.2 * far or (near > 0.9 * far and not is_shared.any()) else 1
 
 
 def _rows_of(fields: Tree, numbers: Column, number: Any, count: int) -> Tree:
@@ -223,7 +299,11 @@ def _flat_ends(fields: Tree, rows: int) -> Column:
     flags = {
         n: flag for n, flag in _flags(fields).items() if len(evidence.leaves(flag)[0].shape) > 1
     }
-    return episode_ends(each(flags, lambda column: column.flattened()), rows)
+    flat = each(flags, lambda column: column.flattened())
+    # Padding may be -1, or NaN.
+    return episode_ends(
+        each(flat, lambda c: Derived(lambda a: a != 0, [c], c.shape[1:], BOOL)), rows
+    )
 
 
 def _unpadded_lengths(fields: Tree, count: int, width: int, reading: Reading) -> Int64s:
@@ -239,10 +319,12 @@ def _unpadded_lengths(fields: Tree, count: int, width: int, reading: Reading) ->
 
     def used(tree: Tree) -> Int64s:
         flat = each(tree, lambda column: column.flattened())
-        is_used = Derived(evidence.are_used, evidence.leaves(flat), (), BOOL)
+        is_used = Derived(
+            partial(evidence.are_used, filler=filler), evidence.leaves(flat), (), BOOL
+        )
         return up_to_last(is_used, evidence.leaves(tree)[0].shape[1])
 
-    lengths = np.full(count, width)
+    lengths, filler = np.full(count, width), evidence.filler_of(fields, 2)
     mask = naming.find(fields, _VALID, reading, lambda column: column.shape[:2] == (count, width))
     if evidence.can_be_blank(fields["obs"]):
         steps: Tree = {name: fields[name] for name in ("action", "reward") if name in fields}

@@ -31,6 +31,7 @@ from .reading import Reading
 
 MOST_EPISODES = 1_000_000  # in an index, which is held in memory
 
+_LEAST_ENDS, _ENDS_TRIED = 3, 16
 _EPISODE = "episode episodes ep eps trajectory traj path rollout demo trial game"
 
 
@@ -48,6 +49,7 @@ _STARTS = [
     *_of_episodes("starts", "start", "startidx", "startindices", "offsets", "begins"),
     *("starts", "startindices", "isfirst", "first", "firsts", "newepisode", "isinit"),
 ]
+INDEXES = [*LENGTHS, *_ENDS, *_STARTS]
 NUMBERS = _of_episodes("index", "id", "ids", "idx", "indices", "number", "num", "no", "")
 STEPS = [*_of_episodes("step", "steps", "timestep"), "frameindex", "stepindex", "stepidx"]
 STEPS += ["step", "steps", "timestep", "timesteps", "stepid", "time", "t"]
@@ -76,20 +78,44 @@ def take_ends(fields: Tree, rows: int, reading: Reading) -> tuple[Tree, Column |
     return fields, flags(np.logical_or, counted[0], counted[-1]) if counted else None
 
 
-def with_flags_at_ends(fields: Tree, ends: Column, reading: Reading) -> Tree:
+def with_flags_at_ends(fields: Tree, ends: Column | None, reading: Reading) -> Tree:
     """Rollouts for PPO set `dones` in the first row of the following episode."""
     fields = dict(fields)
     for name in END_FLAGS:
         flag = fields.get(name)
-        if not isinstance(flag, Column) or flag.squeezed().shape != ends.shape or flag.rows < 2:
+        if not isinstance(flag, Column) or len(flag.squeezed().shape) > 1 or flag.rows < 2:
             continue
         moved = _moved_up(as_flag(flag), InMemory(flag.name, np.zeros(1, bool)))
-        own, later, is_end = cut((as_flag(flag), moved, ends), 0, flag.rows - 1)
-        is_within = evidence.count_set(but_not(own, is_end), reading.plan) > 0
-        if is_within and not evidence.count_set(but_not(later, is_end), reading.plan):
+        if ends is None:
+            is_late = evidence.is_flag(flag, reading.plan) and _follows_jumps(flag, fields, reading)
+        else:
+            own, later, is_end = cut((as_flag(flag), moved, ends), 0, flag.rows - 1)
+            is_within = evidence.count_set(but_not(own, is_end), reading.plan) > 0
+            is_late = is_within and not evidence.count_set(but_not(later, is_end), reading.plan)
+        if is_late:
             reading.infer(f"{flag.name} is set in the row after an episode's last")
             fields[name] = flags(np.asarray, moved)
     return fields
+
+
+def _follows_jumps(flag: Column, fields: Tree, reading: Reading) -> bool:
+    """Whether the observations jump on the way to the flagged rows, and not on from them."""
+    rows = np.array(
+        [at for at in evidence.first_set(as_flag(flag), _ENDS_TRIED, reading.plan) if at]
+    )
+    if len(rows) < _LEAST_ENDS or naming.is_named_by_user([flag.name], reading):
+        return False
+    obs = following = evidence.sketch(fields["obs"], rows[-1] + 2, reading.plan)
+    if "next_obs" in fields:
+        following = evidence.sketch(fields["next_obs"], len(obs), reading.plan)
+    rows = rows[rows + 1 < len(following)]
+    if len(rows) < _LEAST_ENDS or obs.shape[1] != following.shape[1]:
+        return False
+    gaps = evidence.distances(obs[1 : len(following)], following[:-1])
+    before, after, usual = (np.median(each) for each in (gaps[rows - 1], gaps[rows], gaps))
+    if usual and not after:  # A final observation is often repeated.
+        return False
+    return bool(np.mean(gaps[rows - 1] > gaps[rows]) >= 0.9 and before > 2.5 * max(after, usual))
 
 
 def by_steps(fields: Tree, rows: int, ends: Column | None, reading: Reading) -> Tree:

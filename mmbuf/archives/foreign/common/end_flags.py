@@ -3,13 +3,24 @@
 import numpy as np
 
 from ....fields import trees
-from ...containers.columns import Column, Tree, as_flag, but_not, flags, inverted, scan
+from ...containers.columns import Column, Tree, as_flag, but_not, ended_by, flags, inverted, scan
 from . import evidence, naming
+from .placeholders import STEP_TYPES
 from .reading import Reading
 
 _NO_TIMEOUTS = ("notdonesnomax", "notdonenomax", "donesnomax", "donenomax")  # as in RAD and DrQ
 _LEAST_LIMIT = 20  # Shorter episodes are often alike by chance.
-_MASKS = ("masks", "mask", "nonterminal", "nonterminals", "notterminal", "discount", "discounts")
+_MASKS = (
+    "masks",
+    "mask",
+    "nonterminal",
+    "nonterminals",
+    "notterminal",
+    "discount",
+    "discounts",
+    "gamma",
+    "gammas",
+)
 
 
 def with_standard_flags(fields: Tree, ends: Column | None, reading: Reading) -> tuple[Tree, bool]:
@@ -34,22 +45,21 @@ def remark_on_step_limit(fields: Tree, ends: Column | None, reading: Reading) ->
 
 
 def _with_mask_as_done(fields: Tree, reading: Reading) -> Tree:
-    """A mask that is zero where the observations break off is 1 - done."""
-    if fields.keys() & {"terminated", "done"} or "next_obs" not in fields:
+    """A mask that is zero where the observations break off is 1 - done. So is one that is
+    otherwise a discount, such as 0.99."""
+    mask, plan = naming.find(fields, _MASKS, reading), reading.plan
+    if mask is None or fields.keys() & {"terminated", "done"}:
         return fields
-    mask = naming.find(fields, _MASKS, reading)
-    if mask is None or not evidence.is_flag(mask, reading.plan):
+    if "terminated" in reading.options.roles or naming.find(fields, STEP_TYPES, reading):
         return fields
-    done, row = inverted(mask), 0
-    for [is_done] in scan([done], reading.plan):
-        if is_done.any():
-            row += int(is_done.argmax())
-            break
-        row += len(is_done)
-    if row + 1 >= mask.rows or evidence.continues(fields, row, row + 1, reading.plan):
-        return fields
+    if not evidence.is_discount(mask, plan):
+        if "next_obs" not in fields or not evidence.is_flag(mask, plan):
+            return fields
+        rows = evidence.first_set(inverted(mask), 1, plan)
+        if not rows or evidence.continues(fields, rows[0], rows[0] + 1, plan):
+            return fields
     reading.infer(f"{mask.name} is 0 where an episode terminates")
-    return fields | {"done": done}
+    return fields | {"done": ended_by(mask)}
 
 
 def _with_timeouts(fields: Tree, reading: Reading) -> Tree:

@@ -1,5 +1,6 @@
 """What the data itself says, where names leave a meaning open."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from ...containers.columns import Column, Tree, as_flag, comparable, cut, scan, 
 from ...source import Continuity, MemoryPlan
 
 _ROWS_TRIED = 64
+_LEAST_DISCOUNT = 0.75
+_SKETCHED, _SKETCH_ROWS, _SKETCH_BYTES = 32, 10_000, 1 << 26  # the last, of rows that are read
 
 
 def leaves(tree: Any) -> list[Column]:
@@ -72,14 +75,78 @@ def is_flag(column: Any, plan: MemoryPlan) -> bool:
     return all(((piece == 0) | (piece == 1)).all() for [piece] in scan([column], plan))
 
 
-def are_used(*arrays: Array) -> Bools:
-    """The rows that are not *blank*: all zero or NaN, as slots are that were never filled."""
+def is_discount(column: Any, plan: MemoryPlan) -> bool:
+    """Whether it is one number for each row: mostly one such as 0.99, and otherwise 0."""
+    if not isinstance(column, Column) or not column.has_rows(column.rows):
+        return False
+    if len(column.squeezed().shape) > 1 or column.dtype.kind != "f":
+        return False
+    found, zeros = {0.0}, 0
+    for [piece] in scan([column], plan):
+        if len(found := found.union(np.unique(piece)[:3].tolist())) > 2:
+            return False
+        zeros += int((piece == 0).sum())
+    return min(found) == 0 and _LEAST_DISCOUNT < max(found) < 1 and 0 < 2 * zeros < column.rows
+
+
+def are_used(*arrays: Array, filler: int = 0) -> Bools:
+    """The rows that are not *blank*: all zero or NaN, as slots are that were never filled; or all
+    of `filler`."""
     flat = [array.reshape(len(array), -1) for array in arrays]
-    return np.asarray(np.any([((rows != 0) & (rows == rows)).any(axis=1) for rows in flat], axis=0))
+    used = [((rows != 0) & (rows == rows)).any(axis=1) for rows in flat]
+    if filler:
+        used = [
+            is_used & (rows != filler).any(axis=1) for is_used, rows in zip(used, flat, strict=True)
+        ]
+    return np.asarray(np.any(used, axis=0))
 
 
-def is_blank(tree: Any, row: int, plan: MemoryPlan) -> bool:
-    return not are_used(*row_of(tree, row, plan))[0]
+def filler_of(fields: Tree, lead_axes: int = 1) -> int:
+    """-1, where a step could hardly be made of that, as it could in a square's corner."""
+    numbers = sum(math.prod(column.shape[lead_axes:]) for column in leaves(fields["obs"]))
+    is_discrete = any(column.dtype.kind == "i" for column in leaves(fields.get("action", {})))
+    return -1 if numbers > 2 or is_discrete else 0
+
+
+def first_set(flag: Column, most: int, plan: MemoryPlan) -> list[int]:
+    """The first few rows in which it is set, of those that another row follows."""
+    rows: list[int] = []
+    start = 0
+    for [piece] in scan([cut(flag, 0, flag.rows - 1)], plan):
+        rows += (start + np.flatnonzero(piece)[: most - len(rows)]).tolist()
+        start += len(piece)
+        if len(rows) == most:
+            break
+    return rows
+
+
+def sketch(tree: Any, rows: int, plan: MemoryPlan) -> Array:
+    """Up to so many first rows as floats, with a few numbers of each. Other leaves give none."""
+    columns = [c for c in leaves(tree) if c.dtype.kind in "biuf" and c.row_bytes][:_SKETCHED]
+    rows = min(rows, _SKETCH_ROWS, _SKETCH_BYTES // max(1, sum(c.row_bytes for c in columns)))
+    if not columns or not (rows := min(rows, columns[0].rows)):
+        return np.empty((0, 0), np.float32)
+    parts, each = [], _SKETCHED // len(columns)
+    for arrays in scan([cut(column, 0, rows) for column in columns], plan):
+        flat = [array.reshape(len(array), -1) for array in arrays]
+        with np.errstate(all="ignore"):
+            parts.append(
+                np.hstack(
+                    [a[:, :: -(-a.shape[1] // each)] for a in flat],
+                    dtype=np.float32,
+                    casting="unsafe",
+                )
+            )
+    return np.nan_to_num(np.concatenate(parts), posinf=0, neginf=0)
+
+
+def distances(first: Array, second: Array) -> Array:
+    """Row by row, of two sketches."""
+    return np.asarray(np.abs(first / 2 - second / 2).sum(axis=1, dtype=np.float64))
+
+
+def is_blank(tree: Any, row: int, plan: MemoryPlan, filler: int = 0) -> bool:
+    return not are_used(*row_of(tree, row, plan), filler=filler)[0]
 
 
 def can_be_blank(tree: Any) -> bool:

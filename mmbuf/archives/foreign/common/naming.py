@@ -16,7 +16,7 @@ from ....fields.roles import (
     plain,
     without_fillers,
 )
-from ...containers.columns import Column, Tree, inverted
+from ...containers.columns import Column, Tree, ended_by
 from ...selection import branch_at, placed, split_off
 from . import evidence
 from .reading import Reading
@@ -54,7 +54,7 @@ def standard_fields(found: Tree, reading: Reading) -> Tree:
     for field in ("action", "reward", *END_FLAGS):
         claim(field, [*SPELLINGS[field], *_IN_ARCHIVES.get(field, ())])
     if "done" not in fields and (name := _spelled(rest, SPELLINGS["not_done"], reading)):
-        fields["done"] = inverted(rest.pop(name))
+        fields["done"] = ended_by(rest.pop(name))
     if "action" in fields and not fields.keys() >= {"obs", "next_obs"}:
         _claim_by_data(fields, rest, reading)
     reading.leave_out(*(name for name in rest if name in STANDARD))
@@ -218,9 +218,9 @@ def _named_by_user(found: Tree, reading: Reading) -> tuple[Tree, Tree]:
     rest, branches = split_off(found, moves)
     for number, (old, (new, node)) in enumerate(zip(moves, branches, strict=True)):
         if new == "not_done":
-            branches[number] = "done", inverted(node)
+            branches[number] = "done", ended_by(node)
         elif new in END_FLAGS and plain(old.rpartition("/")[2]) in SPELLINGS["not_done"]:
-            branches[number] = new, inverted(node)
+            branches[number] = new, ended_by(node)
     return placed(branches, {}), rest
 
 

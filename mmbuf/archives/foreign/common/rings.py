@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ....arguments import counted
 from ....errors import ArgumentError, FormatError
 from ...containers.columns import Column, Tree, cut, each, episode_ends, ring, scan
-from . import evidence, naming
+from . import edges, evidence, naming
 from .reading import Reading
 
 _CURSOR = re.compile(
@@ -59,15 +59,22 @@ class Extent(NamedTuple):
     oldest: int = 0
 
 
-def in_order(fields: Tree, reading: Reading) -> tuple[Tree, Extent]:
+def in_order(fields: Tree, reading: Reading, are_episodes: bool) -> tuple[Tree, Extent]:
     """The filled rows, oldest first."""
     slots = naming.counting_column(fields).rows
     if (rows := reading.options.rows) is None:
         counters = _Counters(fields, slots, reading)
         filled = _filled(fields, slots, counters, reading)
-        extent = Extent(
-            slots, filled, _oldest(fields, slots, counters, reading) if 0 < filled == slots else 0
-        )
+        # Whole episodes do not follow from each other, so their successors tell nothing.
+        telling = {n: node for n, node in fields.items() if not (are_episodes and n == "next_obs")}
+        oldest = _oldest(telling, slots, counters, reading) if 0 < filled == slots else 0
+        extent = Extent(slots, filled, oldest)
+        if not (oldest or are_episodes) and _starts_with_zeros(fields, filled, reading):
+            reading.note(f"its first row is all zeros, and is left out; --rows {filled} keeps it")
+            return each(
+                fields,
+                lambda c: cut(c, 1, filled + c.rows - slots) if c.has_rows(slots, slots + 1) else c,
+            ), extent
     elif rows > slots:
         raise ArgumentError(f"rows is {rows:,}, but {reading.path} has only {slots:,}")
     else:
@@ -106,7 +113,9 @@ def _filled(fields: Tree, slots: int, counters: _Counters, reading: Reading) -> 
         if reading.is_part:
             reading.infer("the blank rows at the end of a file or group are padding")
             return used - _has_only_an_observation(fields, used - 1, reading)
-        why = f"it ends with {counted(slots - used, 'row')} of zeros or NaN, as unfilled slots are"
+        why = (
+            f"it ends with {counted(slots - used, 'row')} of zeros, NaN or -1, like unfilled slots"
+        )
         raise _undecided(why, used, slots, reading)
     if size.value < slots and not is_full:
         why = f"{size.name} is {size.value:,}, so the later rows may be unfilled, or left over"
@@ -164,17 +173,44 @@ def _used_rows(fields: Tree, slots: int, reading: Reading) -> int:
         return slots
     if not all(column.dtype.kind in "biuf" and column.row_bytes for column in columns):
         return slots
-    if not all(evidence.is_blank(fields[name], slots - 1, reading.plan) for name in names):
+    filler = evidence.filler_of(fields)
+    if not all(evidence.is_blank(fields[n], slots - 1, reading.plan, filler) for n in names):
         return slots
     used = start = 0
     for arrays in scan([cut(column, 0, slots) for column in columns], reading.plan):
-        is_used = evidence.are_used(*arrays)
+        is_used = evidence.are_used(*arrays, filler=filler)
         start += len(is_used)
         if is_used.any():
             used = start - int(is_used[::-1].argmax())
         if (start - used) * sum(column.row_bytes for column in columns) > _BLANK_BYTES:
             break
     return used
+
+
+def _starts_with_zeros(fields: Tree, filled: int, reading: Reading) -> bool:
+    """As arrays do that were grown from `np.zeros((1, width))`.
+
+    A true step may be at the origin; but it would stay there, or other episodes would start there.
+    """
+    tree = {name: fields[name] for name in naming.STANDARD if name in fields}
+    columns, plan = evidence.leaves(tree), reading.plan
+    slots = naming.counting_column(fields).rows
+    if filled < _MANY_BLANKS or not all(
+        c.has_rows(slots) and c.dtype.kind in "biuf" and c.row_bytes for c in columns
+    ):
+        return False
+    if not evidence.can_be_blank(fields["obs"]) or not all(
+        evidence.is_blank(c, 0, plan) for c in reversed(columns)
+    ):
+        return False
+    if naming.find(fields, edges.INDEXES, reading, lambda column: column.rows != slots):
+        return False  # They count the row.
+    if "next_obs" in fields:
+        return not evidence.is_blank(fields["obs"], 1, plan)
+    later = evidence.sketch(fields["obs"], filled, plan)[1:]
+    ends = evidence.first_set(episode_ends(fields, slots), 1, plan)
+    is_on_a_grid = not (later % 1).any()
+    return bool(ends and ends[0] < len(later) and later.any(axis=1).all() and not is_on_a_grid)
 
 
 def _has_only_an_observation(fields: Tree, row: int, reading: Reading) -> bool:

@@ -20,6 +20,7 @@ from ...containers.columns import (
     but_not,
     comparable,
     cut,
+    ended_by,
     inverted,
     scan,
 )
@@ -30,6 +31,7 @@ from . import evidence, naming
 from .reading import Reading
 
 _ROWS_TRIED, _ENDS_TRIED = 1024, 8
+_FIRST_MASK = 3  # An earlier member that looks like a discount is more likely the reward.
 
 
 def are_members(found: Tree) -> bool:
@@ -53,7 +55,7 @@ def named(found: Tree, reading: Reading) -> Tree:
             reading.infer(f"by their order, shapes and values, its tuples have {members}")
         found = naming.translated(found, names)
         if "not_done" in found and "done" in found:  # A mask goes on through a timeout.
-            found["terminated"] = inverted(found.pop("not_done"))
+            found["terminated"] = ended_by(found.pop("not_done"))
     return _with_none_as_the_end(_renamed_by_paths(found, reading), reading)
 
 
@@ -96,6 +98,9 @@ class _Members:
     def __init__(self, members: Tree, reading: Reading) -> None:
         self._members = trees.transform(members, lambda _, column: _filled(column))
         self._reading, self._plan = reading, reading.plan
+        for number in list(members)[_FIRST_MASK:]:
+            if evidence.is_discount(self._members[number], self._plan):
+                self._members[number] = inverted(ended_by(self._members[number]))
         options = reading.options
         paths = {number: _path(number, node) for number, node in members.items()}
         told = {role_of(path, options): number for number, path in paths.items()}
@@ -172,9 +177,11 @@ class _Members:
         first, *others = later
         node = self._members[first]
         rivals = [number for number in others if _is_vector(self._members[number])]
-        if others and _is_number(node) and node.dtype.kind == "f" and "reward" not in self._roles:
+        if others and _is_number(node) and "reward" not in self._roles:
             second = self._members[others[0]]  # The reward may come before a discrete action.
-            rivals += others[:1] if _is_number(second) and second.dtype.kind in "iu" else []
+            if _is_number(second) and second.dtype.kind in "iu":
+                is_rival = node.dtype.kind == "f" or _are_swapped(node, second, self._plan)
+                rivals += others[:1] * is_rival
         if rivals:
             why = f"whether {first} or {rivals[0]} is the action"
             raise self._undecided(why, f"{first}=action", f"{rivals[0]}=action")
@@ -247,8 +254,8 @@ class _Members:
             return None
         rarer = "not_done" if 2 * evidence.count_set(flag, self._plan) > flag.rows else "done"
         rows = {
-            "done": _first_set(flag, self._plan),
-            "not_done": _first_set(inverted(flag), self._plan),
+            "done": evidence.first_set(flag, _ENDS_TRIED, self._plan),
+            "not_done": evidence.first_set(inverted(flag), _ENDS_TRIED, self._plan),
         }
         if "next_obs" in self._roles:
             fields = {role: self._members[self._roles[role]] for role in ("obs", "next_obs")}
@@ -331,6 +338,18 @@ def _follows(own: Any, following: Any, plan: MemoryPlan) -> bool:
     return 5 * hits > changes  # Most changes may be resets, if episodes are short.
 
 
+def _are_swapped(action: Column, reward: Column, plan: MemoryPlan) -> bool:
+    """Whether, of two whole numbers, the second looks more like an action. Actions count from
+    zero with no gaps, and are seldom nearly all the same."""
+
+    def oddity(column: Column) -> int:
+        found, counts = np.unique(evidence.sketch(column, _ROWS_TRIED, plan), return_counts=True)
+        has_gaps = found[0] != 0 or found[-1] >= len(found)
+        return int(has_gaps) + int(counts.max() > 0.8 * counts.sum())
+
+    return action.rows > _ENDS_TRIED and oddity(action) > oddity(reward) == 0
+
+
 def _are_equal(first: list[Array], second: list[Array]) -> Array:
     """Row by row. A float32 observation is often a float64 when it is the next one."""
     pairs = (
@@ -338,16 +357,6 @@ def _are_equal(first: list[Array], second: list[Array]) -> Array:
         for pair in zip(map(comparable, first), map(comparable, second), strict=True)
     )
     return np.asarray(np.all([(a == b).reshape(len(a), -1).all(1) for a, b in pairs], 0))
-
-
-def _first_set(flag: Column, plan: MemoryPlan) -> list[int]:
-    """The first few rows in which it is set, of those that another row follows."""
-    rows: list[int] = []
-    start = 0
-    for [piece] in scan([cut(flag, 0, flag.rows - 1)], plan):
-        rows += (start + np.flatnonzero(piece)[: _ENDS_TRIED - len(rows)]).tolist()
-        start += len(piece)
-    return rows
 
 
 def _shapes(node: Any) -> dict[trees.Keys, tuple[int, ...] | None]:
