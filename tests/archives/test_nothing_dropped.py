@@ -80,9 +80,10 @@ def test_the_single_values_of_an_episode_s_file(tmp_path, imported, suffix):
 def test_an_array_with_a_row_for_each_episode(tmp_path, imported):
     np.savez(tmp_path / "x.npz", **ROWS, seeds=[5, 6, 7])
     assert imported(tmp_path / "x.npz")[1]["seeds"] == [5, 6, 7]
-    listed = [own | {"task": TEXTS[number]} for number, own in enumerate(PARTS)]
+    listed = [own | {"task": TEXTS[n], "goal": [n, 1]} for n, own in enumerate(PARTS)]
     (tmp_path / "x.pkl").write_bytes(pickle.dumps(listed))
-    assert imported(tmp_path / "x.pkl")[1]["task"] == TEXTS[:3]
+    _, table = imported(tmp_path / "x.pkl")
+    assert (table["task"], table["goal"]) == (TEXTS[:3], [[0, 1], [1, 1], [2, 1]])
 
 
 def save_steps(path, columns):

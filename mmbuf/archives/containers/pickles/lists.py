@@ -212,7 +212,9 @@ class ListReader:
                 if keys not in found:
                     is_named = role_of(_path(name, keys[:1]), self._options)
                     are_steps = keys == clock and not is_named and self._holds_steps(member)
-                    found[keys] = _EpisodeMember(self._writer(_path(name, keys)), are_steps)
+                    found[keys] = _EpisodeMember(
+                        self._writer(_path(name, keys)), are_steps, bool(is_named)
+                    )
                 found[keys].add(member, length)
             lengths.add_row(length)
             steps, is_table = steps + length, is_table or type(episode) is PickledTable
@@ -233,13 +235,17 @@ class ListReader:
 class _EpisodeMember:
     """In every episode it has a row for each step; or one more; or it is a single value."""
 
-    def __init__(self, writer: RowWriter, are_steps: bool) -> None:
-        self.writer, self.are_steps = writer, are_steps
+    def __init__(self, writer: RowWriter, are_steps: bool, is_standard: bool) -> None:
+        self.writer, self.are_steps, self._is_standard = writer, are_steps, is_standard
+        self._width: int | None = None  # of a single value that is a short vector, such as a goal
         self.episodes = 0  # in which it was as in the first
         self._surplus: int | None = None
 
     def add(self, node: Any, steps: int) -> None:
         length = _length(node)
+        if length and not (self.episodes or self._is_standard or abs(length - steps) <= 1):
+            self._width = length if length <= MOST_MEMBERS else None
+        length = None if length == self._width else length
         surplus = None if length is None else length - steps
         if not self.episodes:
             self._surplus = surplus

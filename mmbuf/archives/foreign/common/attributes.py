@@ -36,10 +36,11 @@ def of_each_episode(
     fields: Tree, rows: int, ends: Column | None, reading: Reading
 ) -> tuple[Tree, Values]:
     """The same for joined episodes: the arrays with a row for each, repeated for its steps."""
+    least = 2 if ends is None else 1  # Otherwise a single row is more likely the whole file's.
     found = {
         path: column
         for path, column in _candidates(fields).items()
-        if 1 < column.rows < min(rows - 1, edges.MOST_EPISODES)
+        if least <= column.rows < min(rows - 1, edges.MOST_EPISODES)
         and math.prod(column.shape[1:]) <= MOST_ATTRIBUTE_ITEMS
     }
     if not found:
