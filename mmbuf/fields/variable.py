@@ -4,7 +4,7 @@ Within mmbuf, some rows of such a leaf are a *column*: an array of objects, each
 or the `bytes` of a file. Only a batch has them as one array.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from .encodings import FieldEncoding
 from .schema import MAX_ROW_BYTES, Field, Leaf
 from .values import Array, Int64s, fit, integers, to_array
 
+Stored = bytes | memoryview
+
 
 def column(values: Collection[Any]) -> Array:
     return np.fromiter(values, object, len(values))
@@ -24,7 +26,7 @@ def column(values: Collection[Any]) -> Array:
 def checked(encoding: FieldEncoding, value: Any, lead: tuple[int, ...], threads: int = 1) -> Array:
     """A caller's rows, or with no `lead` the one value, as a column that can be stored.
 
-    An image that came as an array is still one.
+    An image that came as an array is still one, and an array keeps the dtype that it came in.
     """
     leaf, rows = encoding.leaf, _rows(value, lead, encoding.leaf.path)
     if leaf.variable is None:
@@ -36,20 +38,21 @@ def checked(encoding: FieldEncoding, value: Any, lead: tuple[int, ...], threads:
     return column([check(leaf.variable, row, leaf.path) for row in rows])
 
 
-def to_bytes(encoding: FieldEncoding, values: Array, threads: int = 1) -> list[bytes]:
+def to_bytes(encoding: FieldEncoding, values: Array, threads: int = 1) -> Sequence[Stored]:
     """Each value of a checked column, as it is stored."""
     leaf = encoding.leaf
     if leaf.variable is not None and leaf.variable.is_text:
         return [text.encode(errors="surrogatepass") for text in values]
     if leaf.variable is not None:
-        return [array.tobytes() for array in values]
+        arrays = (fit(array, leaf.variable.dtype, leaf.path) for array in values)
+        return [array.ravel().view(np.uint8).data for array in arrays]
 
     def file(row: int) -> bytes:
         value = values[row]
         return value if isinstance(value, bytes) else images.encode(str(encoding.codec), value)
 
-    arrays = sum(not isinstance(value, bytes) for value in values)
-    return images.in_threads(file, len(values), arrays * leaf.nbytes, threads)
+    count = sum(not isinstance(value, bytes) for value in values)
+    return images.in_threads(file, len(values), count * leaf.nbytes, threads)
 
 
 def from_bytes(encoding: FieldEncoding, joined: Array, sizes: Array) -> Array:
@@ -142,7 +145,8 @@ def _array(field: Field, value: Any, path: str) -> Array:
     if array.ndim == 0 or array.shape[1:] != field.shape[1:]:
         raise SchemaError(f"field {path!r} must have shape {field.shape}, not {array.shape}")
     _require_small(array.size * field.dtype.itemsize, path)
-    return fit(array, field.dtype, path)
+    fit(array, field.dtype, path)  # and again when it is stored, so as not to keep every copy
+    return array
 
 
 def _image(leaf: Leaf, value: Any) -> bytes | Array:

@@ -46,7 +46,7 @@ class VariableLeaf:
     def split(self, arrays: Sequence[Array]) -> Iterator[tuple[str, Array]]:
         in_turns = np.stack([arrays[number] for number in self.numbers], axis=1).ravel()
         spans, new = [], []
-        for value in variable.to_bytes(self._encoding, in_turns):
+        for value in map(bytes, variable.to_bytes(self._encoding, in_turns)):
             if value != self._last:
                 start = self._last_span[1]
                 self._last_span, self._last = (start, start + len(value) // self._item_bytes), value

@@ -9,7 +9,7 @@ import json
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +74,10 @@ class EpisodeAttributes:
                 database.execute("delete from attributes where episode >= ? and episode < ?", span)
 
     def forget_before(self, keys: Int64s) -> None:
+        """It only tidies, so a full disk does not make it fail."""
         if len(keys) and self.exists():
-            self.update([], keys)
+            with suppress(DiskError):
+                self.update([], keys)
 
     def items(self, start: int, stop: int) -> Iterator[tuple[int, Values]]:
         """Those in a range of keys, in order. No lock is held between one and the next."""
@@ -92,20 +94,27 @@ class EpisodeAttributes:
             yield from ((row[0], self._parsed(*row)) for row in rows)
             start = rows[-1][0] + 1
 
-    def drop_from(self, keys: Int64s, skipped: Int64s) -> None:
-        """Forget some streams' episodes from these on. So many public numbers stay unused."""
+    def drop_from(self, keys: Int64s, skipped: Int64s, is_trial: bool = False) -> None:
+        """Forget some streams' episodes from these on. So many public numbers stay unused.
+
+        A trial changes nothing, but takes the disk space that the change will need.
+        """
         if not (skipped.any() or self.exists()):
             return
-        with self._changing() as database:
+        if is_trial:
+            self.update([])
+        with self._changing(commits=not is_trial) as database:
             for key, count in zip(keys.tolist(), skipped.tolist(), strict=True):
                 first, stop = (key_of(streams_and_numbers(key)[0] + at, -1) for at in (0, 1))
-                query = "select max(shift) from skips where episode >= ? and episode < ?"
-                [[shift]] = database.execute(query, [first, stop])
-                for table in ("attributes", "skips"):
-                    query = f"delete from {table} where episode >= ? and episode < ?"
-                    database.execute(query, [key, stop])
-                if shift := (shift or 0) + count:
-                    database.execute("insert into skips values (?, ?)", [key, shift])
+                span = "where episode >= ? and episode < ?"
+                database.execute(f"delete from attributes {span}", [key, stop])
+                query = (
+                    f"select coalesce(max(episode), -2), coalesce(max(shift), 0) from skips {span}"
+                )
+                [[last, shift]] = database.execute(query, [first, stop])
+                if count or last > key:
+                    database.execute(f"delete from skips {span}", [key, stop])
+                    database.execute("insert into skips values (?, ?)", [key, shift + count])
 
     def skips(self) -> Int64s:
         """Pairs of a key and a shift: from that episode on, its stream's numbers are so shifted."""
@@ -134,12 +143,13 @@ class EpisodeAttributes:
         return dict(json.loads(text))
 
     @contextmanager
-    def _changing(self) -> Iterator[sqlite3.Connection]:
+    def _changing(self, commits: bool = True) -> Iterator[sqlite3.Connection]:
         with self._connected("rwc") as database:
-            # Only "extra" syncs the folder once the journal is gone, which is what commits.
-            database.executescript(f"pragma synchronous = extra; begin immediate; {_TABLES}")
+            # A journal that persists keeps its disk space, and needs no sync of the folder.
+            settings = "pragma journal_mode = persist; pragma synchronous = full"
+            database.executescript(f"{settings}; begin immediate; {_TABLES}")
             yield database
-            database.execute("commit")
+            database.execute("commit" if commits else "rollback")
 
     @contextmanager
     def _connected(self, mode: str = "rw") -> Iterator[sqlite3.Connection]:

@@ -71,11 +71,12 @@ def clear_since(claims: Claims, stream: int, serial: int) -> int | None:
         ends, heads = np.array([max(serial, counters[RECLAIMED_BEFORE])]), counters[[EPISODES]]
         episodes = first_episodes(claims.reader, streams, ends, heads)
         dropped = int(counters[COMMITTED] - ends[0])
+        attributes = EpisodeAttributes(files.folder)
+        attributes.drop_from(key_of(streams, episodes), heads - episodes, is_trial=True)
         try:
             cut = partial(_cut, state, stream, int(ends[0]), int(episodes[0]))
             claims.locks.unless_leased(partial(claims.locks.run, UPDATES, cut), patient=True)
             files.sync_state()
-            attributes = EpisodeAttributes(files.folder)
             attributes.drop_from(key_of(streams, episodes), heads - episodes)
             counters[EPISODES] = episodes[0]  # only now, so that recovery can tell what to skip
             state.note_drop()

@@ -1,12 +1,14 @@
 """Laying out the values that go to the byte log, and their references in the staged steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ...fields import variable
-from ...fields.values import Array, Batch, Int64s
+from ...fields.values import Array, Batch, Bytes, Int64s
+from ...fields.variable import Stored
 from .. import system
+from ..kernels.records import read_into
 from ..kernels.tables import COMMITTED, RECLAIMED_BEFORE, STREAM_SHIFT
 from ..kernels.variable import checksum_of_value
 from ..read.reader import Projection, Reader
@@ -31,7 +33,6 @@ class VariableStage:
         self._observations = self._twins.keys() & set(schema.under(schema.observation))
         self.shows_breaks = bool(self._observations)
         self._successors = Projection(reader.layout, self._twins.values(), references=True)
-        self._successors_values = Projection(reader.layout, self._twins.values())
 
     def pieces(self, arrays: Batch, most_rows: int) -> Iterator[slice]:
         """Split checked rows, so that large values are staged a few at a time."""
@@ -45,9 +46,9 @@ class VariableStage:
         if start < (rows := len(next(iter(columns)))):
             yield slice(start, rows)
 
-    def put(self, arrays: Batch, streams: Int64s, heads: Int64s) -> list[bytes]:
+    def put(self, arrays: Batch, streams: Int64s, heads: Int64s) -> list[list[Stored]]:
         """Stage the references of a run of checked rows for each stream, whose log ends at its
-        head. Returns the bytes to append there."""
+        head. Returns the pieces to append there."""
         encodings, threads = self._layout.encodings, system.core_count()
         stored = {
             number: variable.to_bytes(encodings[number], column, threads)
@@ -60,37 +61,57 @@ class VariableStage:
         ]
 
     def _put_run(
-        self, stored: dict[int, list[bytes]], rows: range, stream: int, head: int
-    ) -> bytes:
+        self, stored: dict[int, Sequence[Stored]], rows: range, stream: int, head: int
+    ) -> list[Stored]:
         before, new = self._newest(stream), []
         for row in rows:
-            references = {}
+            references: dict[int, Reference] = {}
             for number, values in stored.items():
-                value, (shareable, reference) = values[row], before.get(number, (None, (0, 0, 0)))
-                if value != shareable:
-                    reference = head, len(value), checksum_of_value(np.frombuffer(value, np.uint8))
-                    new.append(value)
+                value = np.frombuffer(values[row], np.uint8)
+                reference, earlier = (
+                    (head, len(value), checksum_of_value(value)),
+                    before.get(number),
+                )
+                staged = (
+                    stored[self._twins[number]][row - 1] if earlier and row > rows.start else None
+                )
+                if (
+                    earlier
+                    and earlier[1:] == reference[1:]
+                    and self._is_at(value, stream, earlier[0], staged)
+                ):
+                    reference = earlier
+                else:
+                    new.append(values[row])
                     head += len(value)
                     if before and number in self._observations:
                         self._stage.mark_break(row)
                 self._stage.columns[number][row] = references[number] = reference
-            before = {
-                own: (stored[twin][row], references[twin]) for own, twin in self._twins.items()
-            }
-        return b"".join(new)
+            before = {own: references[twin] for own, twin in self._twins.items()}
+        return new if sum(map(len, new)) > _PIECE_BYTES else [b"".join(new)]
 
-    def _newest(self, stream: int) -> dict[int, tuple[bytes, Reference]]:
-        """For each leaf that has a successor: the value of that in the stream's newest row."""
+    def _is_at(self, value: Bytes, stream: int, start: int, staged: Stored | None) -> bool:
+        """Whether a value equals the one of its size from `start` on, which may be `staged`."""
+        files, view = self._reader.files, self._reader.view
+        for at in range(0, len(value), _PIECE_BYTES):
+            piece = value[at : at + _PIECE_BYTES]
+            if staged is None:
+                other = np.empty_like(piece)
+                files.run(read_into, self._layout.byte_log, stream, start + at, other, view=view)
+            else:
+                other = np.frombuffer(staged, np.uint8)[at : at + _PIECE_BYTES]
+            if (piece != other).any():
+                return False
+        return True
+
+    def _newest(self, stream: int) -> dict[int, Reference]:
+        """For each leaf that has a successor: where that is, in the stream's newest row."""
         counters = self._reader.files.state.view[stream]
         if not self._twins or counters[COMMITTED] == counters[RECLAIMED_BEFORE]:
             return {}
         ids = np.array([stream << STREAM_SHIFT | counters[COMMITTED] - 1])
         references = self._reader.read(ids, self._successors, verify=False)
-        columns = self._reader.read(ids, self._successors_values, verify=False)
-        return {
-            own: (variable.to_bytes(self._layout.encodings[own], column)[0], reference.item())
-            for own, column, reference in zip(self._twins, columns, references, strict=True)
-        }
+        return {own: each.item() for own, each in zip(self._twins, references, strict=True)}
 
     def _columns(self, arrays: Batch) -> dict[int, Array]:
         schema = self._layout.schema

@@ -215,12 +215,14 @@ class Writer:
         """Before their rows, which commit them. If those fail, the bytes stay as a gap."""
         cursors = self._write_state.cursors[:, -1]
         runs = stage.put(fields, streams, heads := cursors[streams, HEAD])
-        cursors[streams, WANTED] = heads + list(map(len, runs))
+        cursors[streams, WANTED] = heads + [sum(map(len, run)) for run in runs]
         if (cursors[streams, WANTED] > cursors[streams, RESERVED]).any():
             self._room.make(streams)
         for stream, head, run in zip(streams.tolist(), heads.tolist(), runs, strict=True):
-            source = np.frombuffer(run, np.uint8)
-            self._files.run(write_from, self._layout.byte_log, stream, head, source)
+            for piece in run:
+                source = np.frombuffer(piece, np.uint8)
+                self._files.run(write_from, self._layout.byte_log, stream, head, source)
+                head += len(source)
         cursors[streams, HEAD] = cursors[streams, WANTED]
 
     def _adopt(self, found: LiveExtents) -> None:
