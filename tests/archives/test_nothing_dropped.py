@@ -61,6 +61,7 @@ def test_minari_s_seed_and_options(tmp_path, imported):
     assert (table["options"][2], "id" in table) == ({"goal": [2, 1]}, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".h5", ".npz", ".pkl"])
 def test_the_single_values_of_an_episode_s_file(tmp_path, imported, suffix):
     for number, own in enumerate(PARTS):
@@ -77,6 +78,7 @@ def test_the_single_values_of_an_episode_s_file(tmp_path, imported, suffix):
     assert table["goal"][1] == [0.5] * 20
 
 
+@pytest.mark.slow
 def test_an_array_with_a_row_for_each_episode(tmp_path, imported):
     np.savez(tmp_path / "x.npz", **ROWS, seeds=[5, 6, 7])
     assert imported(tmp_path / "x.npz")[1]["seeds"] == [5, 6, 7]
@@ -100,6 +102,7 @@ def save_steps(path, columns):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dicts.pkl", "lists.pkl", "x.jsonl", "x.csv"])
 def test_text_and_lists_of_any_length(tmp_path, imported, name):
     columns = ROWS | {"obs": LISTS[1:], "next_obs": [*LISTS[2:], LISTS[0]], "said": TEXTS}
@@ -111,6 +114,7 @@ def test_text_and_lists_of_any_length(tmp_path, imported, name):
             assert_same(row[:length], own)
 
 
+@pytest.mark.slow
 def test_hdf5_s_objects_are_steps_only_if_that_is_clear(tmp_path, imported):
     tokens = np.array([np.arange(n % 3 + 1) for n in range(COUNT)], h5py.vlen_dtype(np.int64))
     tree = {"obs": tokens, "action": tokens, "said": np.array(TEXTS, h5py.string_dtype())}
@@ -122,6 +126,13 @@ def test_hdf5_s_objects_are_steps_only_if_that_is_clear(tmp_path, imported):
     assert rows["_length"]["next_obs"][:4].tolist() == [2, 3, 1, 1]
 
 
+def test_pickled_tokens_are_steps_only_if_the_user_says_so(tmp_path):
+    path = save_steps(tmp_path / "lists.pkl", {"obs": LISTS, "action": LISTS, "reward": [1] * 14})
+    with pytest.raises(errors.FormatError, match="--axes steps"):
+        Read(path)
+    assert_same(tuple(Read(path, axes="steps").rows["action"]), tuple(LISTS))
+
+
 def test_one_odd_row_is_a_list_only_if_the_user_says_so(tmp_path):
     path = save_steps(tmp_path / "x.csv", ROWS | {"action": [[1, 2]] * 12 + [[3]]})
     with pytest.raises(errors.FormatError, match=r"line 14: action .* give --axes steps"):
@@ -129,6 +140,7 @@ def test_one_odd_row_is_a_list_only_if_the_user_says_so(tmp_path):
     assert Read(path, axes="steps").rows["action"][-1].tolist() == [3]
 
 
+@pytest.mark.slow
 def test_episodes_with_more_and_fewer_entities(tmp_path, imported):
     groups = {
         f"episode_{n}": without(own, "next_obs") | {"obs": np.ones((len(own["obs"]), 8 + n, 2))}
@@ -170,12 +182,14 @@ def test_aloha_s_files_are_kept_without_their_padding(tmp_path, imported, frames
         assert (table["sim"], "compress" in table) == ([False, False], False)
 
 
+@pytest.mark.slow
 def test_files_beside_pixels_are_decoded(tmp_path, imported, frames):
     rows, _ = imported(save_aloha(tmp_path / "aloha", frames, encoded=[0]))
     assert np.abs(rows["obs"]["top"][:6] - 1.0 * frames[:6]).mean() < 2
     assert_same(rows["obs"]["top"][6:], frames[6:])
 
 
+@pytest.mark.slow
 def test_a_frame_that_is_cut_off_names_its_file(tmp_path, frames):
     source = save_aloha(tmp_path / "aloha", frames)
     with h5py.File(source / "episode_1.hdf5", "a") as file:

@@ -90,6 +90,7 @@ def test_step_types(read, action_comes_next):
     assert_same(without(read(join(list(map(time_steps, PARTS)))).rows, "discounts"), marked(ROWS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [0, -1])
 @pytest.mark.parametrize("axes", [None, "episodes,steps"])
 @pytest.mark.parametrize("joined", [stacked, list])

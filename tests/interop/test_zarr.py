@@ -145,3 +145,17 @@ def test_a_ring_whose_cursor_is_an_attribute(tmp_path):
     path = write(tmp_path / "x.zarr", {name: np.roll(ROWS[name], 2, axis=0) for name in ROWS})
     zarr.open_group(str(path), mode="a").attrs.update({"ptr": 2, "size": 15})
     assert_same(Read(path).rows["obs"], ROWS["obs"])
+
+
+def test_text_and_the_attributes_of_episodes(tmp_path):
+    path, said = tmp_path / "x.zarr", ["", "举起", "up" * 999]
+    for number in range(2):
+        group = zarr.open_group(str(path), mode="a").create_group(f"episode_{number}")
+        group.attrs["seed"] = number + 5
+        for name, rows in {"obs": np.ones((3, 2)), "action": np.arange(3), "said": said}.items():
+            own = {"shape": np.shape(rows), "dtype": getattr(rows, "dtype", str), "mode": "w"}
+            own |= {"chunks": (2, *np.shape(rows)[1:]), "path": f"episode_{number}/{name}"}
+            zarr.open_array(str(path), **own)[...] = np.array(rows, getattr(rows, "dtype", object))
+    with mmbuf.import_archive(path, tmp_path / "copy") as buffer:
+        assert buffer.read()["said"].tolist() == said * 2
+        assert buffer.episodes()["seed"].tolist() == [5, 6]

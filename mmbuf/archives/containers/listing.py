@@ -33,6 +33,7 @@ class Listing(NamedTuple):
     kind: str  # for people, such as "HDF5"
     arrays: Tree
     attributes: Mapping[str, Any] = MappingProxyType({})  # JSON values that describe the whole
+    group_attributes: Mapping[str, Any] = MappingProxyType({})  # the same, by a group's path
 
 
 def counts_among(attributes: Mapping[str, Any]) -> Tree:

@@ -15,11 +15,12 @@ import numpy as np
 
 from ...arguments import format_size
 from ...errors import ArgumentError, FormatError
-from ...fields import trees
+from ...fields import trees, variable
 from ...fields.schema import MAX_DEPTH
-from .columns import Column, InMemory
+from .columns import Column, InMemory, Objects
 from .hdf5_reader import ChunkReader, Pieces
 from .listing import Listing, Workspace, counts_among, head, library, parsed_json
+from .varying import TEXT
 
 _NODES = (".zarray", ".zgroup", "zarr.json")
 _CODEC_KEYS = ("compressor", "filters", "codecs")
@@ -37,6 +38,24 @@ class ZarrColumn(Column):
 
     def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
         yield from reader.pieces(self.dataset, start, stop)
+
+
+class _ZarrText(Column):
+    """A chunk is read whole, whatever the length of its texts."""
+
+    def __init__(self, name: str, array: Any) -> None:
+        self._array = array
+        longest = max(max(map(len, texts)) for texts in self._chunks(0, array.shape[0]))
+        super().__init__(name, array.shape, Objects(TEXT, 4 * longest).dtype)
+
+    def pieces(self, reader: ChunkReader, start: int, stop: int) -> Pieces:
+        yield from self._chunks(start, stop)
+
+    def _chunks(self, start: int, stop: int) -> Pieces:
+        [rows] = self._array.chunks
+        for at in range(start - start % rows, stop, rows):
+            texts = self._array[max(at, start) : min(at + rows, stop)].tolist()
+            yield variable.column([text or "" for text in texts])  # Zarr 2 may fill with 0 or None.
 
 
 def is_store(path: Path) -> bool:
@@ -76,10 +95,12 @@ def list_arrays(path: Path, workspace: Workspace) -> Listing | None:
     for folder, descriptions in arrays.items():
         name = folder.removeprefix(root).lstrip("/") or path.stem
         columns.append((name.split("/"), _column(zarr, store, folder, name, descriptions)))
-    prefix = f"{root}/".lstrip("/")
-    attributes = found.get(f"{prefix}zarr.json", {}).get("attributes")
-    attributes = attributes or found.get(f"{prefix}.zattrs", {})
-    return Listing("Zarr", counts_among(attributes) | trees.nest(columns), attributes)
+    groups = {}
+    for name, description in found.items():
+        if own := description if name.endswith(".zattrs") else description.get("attributes"):
+            groups[folders[name].removeprefix(root).lstrip("/")] = own
+    attributes = groups.pop("", {})
+    return Listing("Zarr", counts_among(attributes) | trees.nest(columns), attributes, groups)
 
 
 def is_node(name: str) -> bool:
@@ -146,6 +167,8 @@ def _column(zarr: Any, store: Any, folder: str, name: str, descriptions: list[An
             array = zarr.open_array(store=store, path=folder, mode="r")
     except (ValueError, KeyError, TypeError) as error:
         raise FormatError(f"zarr {zarr.__version__} cannot open {name}: {error}") from error
+    if "vlen-utf8" in codecs and len(array.shape) == 1 and array.shape[0]:
+        return _ZarrText(name, array)
     if array.dtype.hasobject:
         return Column(name, array.shape)
     return ZarrColumn(name, array) if array.shape else InMemory(name, np.asarray(array[()]))

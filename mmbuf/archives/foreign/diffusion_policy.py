@@ -41,7 +41,7 @@ def _with_observation(data: Tree, reading: Reading) -> Tree:
         for name, node in data.items()
         if plain(name) not in _OTHER_ROLES
         and roles[name] not in naming.STANDARD
-        and type(node) is not Column  # Text, say, which cannot be read, and is left out.
+        and not (isinstance(node, Column) and node.dtype.hasobject)  # such as text
     }
     reading.infer(f"the observation is {', '.join(f'data/{name}' for name in observed)}")
     others = {name: node for name, node in data.items() if name not in observed}

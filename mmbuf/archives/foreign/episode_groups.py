@@ -206,7 +206,7 @@ def _episodes(
         with reading.part(reading.path / path) as part:
             group = _at(root, path)
             found = _arrays(group, reading)
-            own = {} if type(group) is dict else datasets.attributes_in(group)
+            own = _attributes(group, path, reading)
             own |= {"mask": masks.get(path, [])} if masks else {}
             if robomimic.format_of(path, found, reading):
                 described = [robomimic.describe(found, reading.attributes, part)]
@@ -214,6 +214,12 @@ def _episodes(
                 described = episodes.trajectories(found, part)
         for trajectory in described:
             yield replace(trajectory, name=path, attributes=trajectory.attributes | own)
+
+
+def _attributes(group: Any, path: str, reading: Reading) -> dict[str, Any]:
+    if type(group) is not dict:
+        return datasets.attributes_in(group)
+    return dict(reading.listing.group_attributes.get(path, {})) if reading.listing else {}
 
 
 def _at(root: Any, path: str) -> Any:

@@ -126,7 +126,7 @@ def _hoisted(found: Tree, keys: trees.Keys, options: ReadOptions) -> Tree:
 def _are_steps(found: Tree, ragged: list[Group], options: ReadOptions) -> bool:
     """Whether the items of some lists are steps, since each has one action or reward."""
     counts = {group.sizes.rows for group in ragged if group.sizes}
-    roles = ("action", "reward") if options.axes == "steps" else ("action",)
+    roles = ("action", "reward")
     nodes = (found[key] for role in roles for key in _with_role(found, "", role, options))
     return any(type(n) is not dict and n.has_rows(*counts) for n in nodes)
 
