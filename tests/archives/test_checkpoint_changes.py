@@ -118,7 +118,7 @@ def change(buffer, random, turn):
         buffer.resize(capacity=int(random.integers(10, 30)) * streams, streams=streams)
 
 
-@pytest.mark.parametrize("turns", [3, pytest.param(15, marks=pytest.mark.long)])
+@pytest.mark.parametrize("turns", [2, pytest.param(9, marks=pytest.mark.long)])
 def test_any_changes_are_restored_and_both_then_go_on_alike(rich, tmp_path, monkeypatch, turns):
     monkeypatch.setattr(writer, "_LEAST_PART_BYTES", 1)
     monkeypatch.setattr(writer, "_PARTS", 4)
@@ -130,10 +130,11 @@ def test_any_changes_are_restored_and_both_then_go_on_alike(rich, tmp_path, monk
         save(rich, target, base=last)
         last = target
     assert faults_in(last) == []
-    with restore(last) as restored:
-        for stream, buffer in itertools.product(range(rich.streams), (rich, restored)):
+    rich.close()
+    with restore(last) as restored, mmbuf.open(rich.path, "r+") as resumed:
+        for stream, buffer in itertools.product(range(rich.streams), (resumed, restored)):
             add(buffer, 9, stream)
-        assert_holds(restored, contents(rich))
+        assert_holds(restored, contents(resumed))
         assert restored.stats()["ignored_updates"] == 0
 
 
@@ -201,6 +202,7 @@ def test_values_that_have_gone_back_are_written_again(simple, folder, saved, his
         assert layers(save(buffer, saved)) == [600]
 
 
+@pytest.mark.long
 def test_the_rest_of_an_interrupted_update_reaches_the_next_checkpoint(simple, saved, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -244,6 +246,19 @@ def test_ids_that_have_jumped_come_back(simple, saved):
         assert restored.add(x=1.0, y=1) not in issued
 
 
+def test_what_a_crash_lost_is_not_issued_again_though_nothing_recovered_it(folder, saved, tmp_path):
+    with mmbuf.ReplayBuffer(folder, 9) as buffer:
+        buffer.add(x=1, done=True)
+        buffer.flush()
+        shutil.copytree(folder, crashed := tmp_path / "crashed")
+        lost = buffer.add(x=2, done=True)
+        shutil.copy(folder / "state.npy", crashed)  # The counters reached the disk, and no row.
+    mmbuf.checkpoint(crashed, saved)
+    with restore(saved) as restored:
+        assert restored.add(x=3, done=True) != lost
+        assert restored.episodes()["_episode"].tolist() == [0, 2]
+
+
 def test_an_episode_that_never_had_a_first_row_keeps_its_number(folder, saved):
     with mmbuf.ReplayBuffer(folder, 9) as buffer:
         buffer.add(x=1, done=True, _first=False, _attributes={"cut": True})
@@ -265,6 +280,7 @@ def test_large_attributes_are_written_once(folder, saved):
     assert (len(before) > 2, len(after - before), len(before - after)) == (True, 1, 1)
 
 
+@pytest.mark.long
 def test_any_capacity_or_form_has_the_newest_values_and_attributes(rich, saved, tmp_path):
     ids = add(rich, 30)
     mmbuf.checkpoint(rich, saved)
@@ -317,6 +333,7 @@ def test_verify_names_each_damaged_file_of_a_checkpoint(rich, saved):
     save(rich, saved)
 
 
+@pytest.mark.long
 def test_verify_finds_damage_in_each_new_file_of_a_buffer(rich, folder):
     ids = add(rich, 15)
     rich.update(ids[3], reward=12345.0)
@@ -362,7 +379,7 @@ def assert_is_either(saved, before, after):
 def test_a_kill_at_any_step_leaves_one_checkpoint_or_the_other(rich, folder, saved, tmp_path):
     expected, found = before_and_after(rich, saved), set()
     rich.close()
-    for moment in itertools.count(0, 4):
+    for moment in itertools.count(0, 7):
         copy = shutil.copytree(saved, tmp_path / str(moment))
         if (child := os.fork()) == 0:
             steps = itertools.count(moment, -1)

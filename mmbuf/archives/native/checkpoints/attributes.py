@@ -41,9 +41,10 @@ class EpisodeDatabase(EpisodeAttributes):
 
     def copied(self, path: Path) -> "EpisodeDatabase":
         """As of one moment. Writers wait only for this, and not for the copy to be read."""
-        with self._connected() as database, closing(sqlite3.connect(path)) as target:
-            target.executescript("pragma journal_mode = off; pragma synchronous = off")
-            database.backup(target)
+        if self.exists():
+            with self._connected() as database, closing(sqlite3.connect(path)) as target:
+                target.executescript("pragma journal_mode = off; pragma synchronous = off")
+                database.backup(target)
         copy = EpisodeDatabase(path.parent)
         copy.path = path
         return copy

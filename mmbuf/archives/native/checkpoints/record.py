@@ -14,7 +14,9 @@ from ....storage.format.manifest import Manifest
 from ....storage.kernels.tables import COUNTERS, SERIAL_MASK
 
 NAME, DRAFT_NAME, LOCK_NAME = "checkpoint.json", "checkpoint.json.draft", "checkpoint.lock"
-DATA_NAME = re.compile(r"(rows|priorities|values|episodes)-\d+(-\d+)?\.(h5|jsonl\.gz|sqlite)")
+DATA_NAME = re.compile(
+    r"(rows|priorities|values|episodes)-\d+(-\d+)?\.(h5|jsonl\.gz|sqlite(-journal)?)"
+)
 TAILS = 3  # how many lengths of a stream's tail have a checksum
 FORMAT = Document("mmbuf checkpoint", version=2, most_bytes=1 << 27, indent=None)
 

@@ -14,7 +14,7 @@ from ....fields.encodings import FieldEncoding
 from ....fields.schema import Field
 from ....fields.values import Array, Int64s
 from ....storage.format.ids import Ranges, ids_at, serials_and_streams
-from ....storage.kernels.tables import CRASHED_AT, NEWEST, PENDING
+from ....storage.kernels.tables import CRASHED_AT, NEWEST
 from ....storage.read.reader import Projection, Reader
 from ....storage.read.values import Rewrites
 from ...source import MemoryPlan, RowBatch, spans
@@ -70,9 +70,7 @@ class LayerWriter:
         if rows:
             columns, pieces = _columns(self._mutable), self._with_values(self._lacking(layers))
             file = write_table(files.begin("values"), columns, rows, pieces, self._plan)
-            # The rest of an update whose writer was killed is yet to come, under the same version.
-            version = self._counts.item(NEWEST) - (self._counts.item(PENDING) > 0)
-            layers = [*layers, Layer(file, version, self._record.ends.tolist())]
+            layers = [*layers, Layer(file, self._counts.item(NEWEST), self._record.ends.tolist())]
         return SavedValues(layers, self._counts.item(CRASHED_AT), self._witnesses())
 
     def _worth_keeping(self, before: CheckpointRecord | None, files: NewFiles) -> list[Layer]:

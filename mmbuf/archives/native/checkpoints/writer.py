@@ -18,11 +18,12 @@ from ....storage import system
 from ....storage.budget import Budget
 from ....storage.files import state
 from ....storage.files.drafts import require_own
+from ....storage.files.episode_attributes import key_of
 from ....storage.files.folder import make_folder, require_lasting
 from ....storage.files.locks import GATE, UPDATES, Locks
 from ....storage.format.ids import ALL_STREAMS, Ranges, ids_at
 from ....storage.format.layout import UNLIMITED
-from ....storage.kernels.tables import FINISHED, NEWEST, RECOVERY_COUNT, STEP_LOG
+from ....storage.kernels.tables import EPISODES, FINISHED, NEWEST, RECOVERY_COUNT, STEP_LOG
 from ....storage.read.episodes import HeldEpisodes, held_episodes
 from ....storage.read.extents import live_extents
 from ....storage.read.reader import Projection, Reader
@@ -211,16 +212,7 @@ class _Job:
         self._reader, episodes = store.reader, None
         if self._reader is not None:
             self._episodes = held = held_episodes(self._reader.files, ALL_STREAMS)
-            oldest, ends, database = (
-                held.oldest,
-                held.ends,
-                attributes.EpisodeDatabase(store.folder),
-            )
-            if database.exists():
-                self._database = database = database.copied(
-                    self._files.begin("episodes", ".sqlite")
-                )
-            episodes = SavedEpisodes(held.low.tolist(), database.skips().tolist(), [])
+            oldest, ends, episodes = held.oldest, held.ends, self._copy_episodes(held)
         if random is not None:
             header[state.SEEDED] = header[state.SEEDED] or state.JUST_RESTORED
             header[state.RANDOM] = random[0]
@@ -338,6 +330,17 @@ class _Job:
             )
             self.record = self.record._replace(episodes=episodes._replace(attributes=parts))
             self._database.path.unlink()
+
+    def _copy_episodes(self, held: HeldEpisodes) -> SavedEpisodes:
+        """The numbers of those that a crash lost are skipped, as recovery will skip them."""
+        database = attributes.EpisodeDatabase(self._store.folder)
+        lost = np.maximum(self._store.state.view[:, EPISODES] - held.high, 0) * self._has_crashed
+        if not (database.exists() or lost.any()):
+            return SavedEpisodes(held.low.tolist(), [], [])
+        self._database = copy = database.copied(self._files.begin("episodes", ".sqlite"))
+        if lost.any():
+            copy.drop_from(key_of(held.streams, held.high), lost)
+        return SavedEpisodes(held.low.tolist(), copy.skips().tolist(), [])
 
     def _batches(self, reader: Reader, starts: Int64s, lengths: Int64s) -> Iterator[RowBatch]:
         mutable = values.mutable_of(self.record)
