@@ -19,6 +19,7 @@ from .. import ReplayBuffer, __version__, export_hdf5, import_archive
 from ..archives.source import require_disk
 from ..arguments import format_size, parse_size, real_number, whole_number
 from ..errors import disk_errors
+from ..fields.packing import Packing
 from ..storage import system
 from ..storage.budget import Budget
 from ..storage.files.temporary import scratch_folder
@@ -145,7 +146,7 @@ def _repeat(
 
 
 def _check(job: Benchmark, batch: dict[str, Any]) -> None:
-    if job.packing["store_as"]:  # which changes the observations
+    if job.packing["store_as"] or "jpeg" in Packing(**job.packing).codecs:  # These are lossy.
         batch = {name: batch[name] for name in ("action", "reward")}
     job.rollout.check(batch)
 

@@ -34,7 +34,12 @@ def test_it_measures_the_users_shapes_and_cleans_up(tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--workload=small", "--store-as=float16"], ["--workload=atari", "--compress=lz4"]],
+    [
+        [],
+        ["--workload=small", "--store-as=float16"],
+        ["--workload=atari", "--compress=lz4"],
+        ["--obs=16x16x3:uint8", "--compress=obs=jpeg"],
+    ],
 )
 def test_each_preset_gives_a_table_and_a_plot(tmp_path, capsys, flags):
     assert bench(tmp_path, *flags, "--plot", str(tmp_path / "x.png")) == 0
