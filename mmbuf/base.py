@@ -2,19 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import fields as members_of
+from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from .arguments import field_names, real_number, switch, whole_number
-from .batching.prefetch import Beta, beta_schedule
+from .batching import scan
+from .batching.pace import Actors, Pace, Pacer, checked_timeout, wait_until
+from .batching.prefetch import Beta, Delivery, beta_schedule
 from .batching.tensors import Device
 from .errors import ArgumentError, SchemaError
 from .fields import dtypes
 from .fields.values import Array, Batch, Floats, Int64s, integers, stream_list, to_array
-from .sampling.request import Names, Request, Window
+from .sampling.request import Names, Request, Shares, Window, checked_streams
 from .storage.files import episode_attributes
-from .storage.format.ids import ALL_STREAMS, Ids, serials_and_streams
+from .storage.format.ids import ALL_STREAMS, Ids, Streams, serials_and_streams
 from .storage.format.manifest import checked_capacity, shown_capacity
 from .storage.write.rows import row_count
 
@@ -43,9 +47,7 @@ class BaseBuffer(ABC):
     def alpha(self) -> float | None:
         return self._alpha
 
-    def add(
-        self, step: Mapping[str, Any] | None = None, /, *, stream: int = 0, **fields: Any
-    ) -> int:
+    def add(self, step: Any = None, /, *, stream: int = 0, **fields: Any) -> int:
         """Store one transition, given as for `dict()`, and return its id."""
         if step is not None:
             fields = _merged(step, fields)
@@ -55,7 +57,7 @@ class BaseBuffer(ABC):
 
     def add_batch(
         self,
-        steps: Mapping[str, Any] | None = None,
+        steps: Any = None,
         /,
         *,
         streams: Sequence[int] | Array | None = None,
@@ -66,9 +68,7 @@ class BaseBuffer(ABC):
         numbers = np.arange(count) if streams is None else stream_list(streams, count)
         return self._add_rows(_merged(steps, fields), len(numbers), numbers)
 
-    def extend(
-        self, steps: Mapping[str, Any] | None = None, /, *, stream: int = 0, **fields: Any
-    ) -> Int64s:
+    def extend(self, steps: Any = None, /, *, stream: int = 0, **fields: Any) -> Int64s:
         """Store consecutive transitions of one stream, and return their ids."""
         fields, stream = _merged(steps, fields), self._stream(stream)
         if (rows := row_count(fields)) is None:
@@ -83,14 +83,17 @@ class BaseBuffer(ABC):
         gamma: float = 0.99,
         beta: float = 0.4,
         replace: bool = True,
-        stream: int | None = None,
+        prioritized: bool = True,
+        stream: Any = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
-        """Draw `n` transitions, uniformly or by priority, from all streams or from one.
+        """Draw `n` transitions, uniformly or by priority, from all streams or from some.
 
-        With `n_step`, each spans up to that many steps, and has a `_discount`.
+        `stream` is a number, a list, or a dict from either to its share of the batch. With
+        `n_step`, each spans up to that many steps, and has a `_discount`.
         """
-        return self._sample(self._request(n, None, n_step, gamma, beta, replace, stream, fields))
+        options = n_step, gamma, beta, replace, prioritized, stream, fields
+        return self._sample(self._request(n, None, *options))
 
     def sample_sequences(
         self,
@@ -103,7 +106,8 @@ class BaseBuffer(ABC):
         gamma: float = 0.99,
         beta: float = 0.4,
         replace: bool = True,
-        stream: int | None = None,
+        prioritized: bool = True,
+        stream: Any = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
         """Draw `n` windows of consecutive steps, uniformly or by the priority of the first.
@@ -111,19 +115,19 @@ class BaseBuffer(ABC):
         A window lies within one episode, unless `cross_episodes`. With `pad`, any row may start
         one, and `_mask` tells the steps from the zeros after them.
         """
-        window = Window(length, pad, cross_episodes)
-        return self._sample(self._request(n, window, n_step, gamma, beta, replace, stream, fields))
+        options = n_step, gamma, beta, replace, prioritized, stream, fields
+        return self._sample(self._request(n, Window(length, pad, cross_episodes), *options))
 
     def sample_episodes(
         self,
         n: int,
         *,
         replace: bool = True,
-        stream: int | None = None,
+        stream: Any = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
         """Draw `n` complete episodes uniformly, padded with zeros to the longest, with `_mask`."""
-        request = self._request(n, None, None, 1.0, 0.0, replace, stream, fields)
+        request = self._request(n, None, None, 1.0, 0.0, replace, False, stream, fields)
         return self._sample(request._replace(whole_episodes=True))
 
     def batches(
@@ -134,30 +138,53 @@ class BaseBuffer(ABC):
         epochs: int | None = None,
         prefetch: int = 2,
         device: Any = None,
+        transform: Callable[[Batch], Any] | None = None,
+        min_size: int | None = None,
+        samples_per_insert: float | None = None,
+        timeout: float | None = None,
         pad: bool = False,
         cross_episodes: bool = False,
         n_step: int | None = None,
         gamma: float = 0.99,
         beta: Beta = 0.4,
         replace: bool = True,
-        stream: int | None = None,
+        prioritized: bool = True,
+        stream: Any = None,
         fields: Iterable[str] | None = None,
     ) -> Generator[Batch, None, None]:
         """Iterate over samples, or over sequences of `length`, read ahead in the background.
 
         It is endless, unless `epochs` asks for shuffled passes. With `device` it yields tensors.
+        With `min_size` or `samples_per_insert` it waits for actors, each time up to `timeout`.
         """
         if length is None and (pad or cross_episodes):
             raise ArgumentError("pad and cross_episodes need a length")
         window = None if length is None else Window(length, pad, cross_episodes)
         n = whole_number("n", n, 1)
-        return self._batches(
-            self._request(n, window, n_step, gamma, 0, replace, stream, fields),
+        request = self._request(n, window, n_step, gamma, 0, replace, prioritized, stream, fields)
+        if epochs is not None and request.shares:
+            raise ArgumentError("an epoch has each row once, so stream cannot have weights")
+        if transform is not None and not callable(transform):
+            raise ArgumentError(f"transform must be a function of one batch, not {transform!r}")
+        schedule, options = (
             beta_schedule(beta),
-            None if epochs is None else whole_number("epochs", epochs),
-            whole_number("prefetch", prefetch),
-            None if device is None else Device(device),
+            (
+                None if epochs is None else whole_number("epochs", epochs),
+                whole_number("prefetch", prefetch),
+                Delivery(transform, None if device is None else Device(device)),
+            ),
         )
+
+        def start(taken: int) -> Generator[Batch, None, None]:
+            return self._batches(request, lambda number: schedule(taken + number), *options)
+
+        if (pace := Pace.parse(min_size, samples_per_insert, timeout, self._capacity)) is None:
+            return start(0)
+        return Pacer(self._actors(), request, pace).batches(start)
+
+    def wait_for_learner(self, timeout: float | None = None) -> bool:
+        """Wait while a live learner's `samples_per_insert` has it behind. False after `timeout`."""
+        return wait_until(lambda: not self._is_learner_behind(), checked_timeout(timeout))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set a priority for each id. Evicted rows, and ids of -1, are ignored."""
@@ -201,17 +228,44 @@ class BaseBuffer(ABC):
         stop = None if stop is None else whole_number("stop", stop, None)
         return self._read(stream, slice(start, stop), _names(fields))
 
-    def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
-        """The rows with these ids, and zeros for -1. Their shape leads that of each array."""
-        return self._get(self._ids.resolve(ids), _names(fields))
+    def get(
+        self,
+        ids: Any,
+        *,
+        length: int | None = None,
+        pad: bool = True,
+        cross_episodes: bool = False,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """The rows with these ids, and zeros for -1. Their shape leads that of each array.
+
+        With `length` or `n_step`, each starts a window or an n-step transition, as in a draw.
+        """
+        stored = self._ids.resolve(ids)
+        if length is None and n_step is None:
+            return self._get(stored, _names(fields))
+        window = None if length is None else Window(length, pad, cross_episodes)
+        request = self._request(stored.size, window, n_step, gamma, 0, True, False, None, fields)
+        return self._get_windows(stored, request)
 
     def take(
-        self, serials: Any, *, stream: Any = None, fields: Iterable[str] | None = None
+        self,
+        serials: Any,
+        *,
+        stream: Any = None,
+        length: int | None = None,
+        pad: bool = True,
+        cross_episodes: bool = False,
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        fields: Iterable[str] | None = None,
     ) -> Batch:
         """The transitions that a sampler of your own chose, read as `sample` reads them.
 
         A row's serial number counts the rows that were added to its stream before it. `stream`
-        is a number, or an array that broadcasts with `serials`.
+        is a number, or an array that broadcasts with `serials`. The rest is as for `get`.
         """
         serials = integers("serials", serials)
         streams = integers("stream", self._or_only_stream(stream))
@@ -223,7 +277,24 @@ class BaseBuffer(ABC):
             raise ArgumentError(
                 f"serials of shape {serials.shape} do not match streams of shape {streams.shape}"
             ) from None
-        return self._take(serials, streams, _names(fields))
+        if length is None and n_step is None:
+            return self._take(serials, streams, _names(fields))
+        ids = self._take(serials, streams, ())["_id"]
+        return self.get(
+            ids,
+            length=length,
+            pad=pad,
+            cross_episodes=cross_episodes,
+            n_step=n_step,
+            gamma=gamma,
+            fields=fields,
+        )
+
+    def statistics(
+        self, fields: Iterable[str] | None = None, *, episodes: Any = None
+    ) -> dict[str, Any]:
+        """A tree like the schema, with the count, range, mean and so on of each component."""
+        return scan.statistics(self, _names(fields), episodes)
 
     def locate(self, ids: Any) -> tuple[Int64s, Int64s]:
         """The serial number and the stream of each id, held or not. Both are -1 for padding."""
@@ -265,6 +336,7 @@ class BaseBuffer(ABC):
         gamma: Any,
         beta: Any,
         replace: Any,
+        prioritized: Any,
         stream: Any,
         fields: Iterable[str] | None,
     ) -> Request:
@@ -275,6 +347,11 @@ class BaseBuffer(ABC):
                 switch("pad", window.pad),
                 switch("cross_episodes", window.cross_episodes),
             )
+        shares: Shares = ()
+        if stream is None:
+            stream = ALL_STREAMS
+        elif type(stream) is not int or not 0 <= stream < self._streams:
+            stream, shares = self._streams_and_shares(stream)
         return Request(
             n,
             window,
@@ -282,9 +359,15 @@ class BaseBuffer(ABC):
             real_number("gamma", gamma, 1),
             real_number("beta", beta),
             switch("replace", replace),
-            ALL_STREAMS if stream is None else self._stream(stream),
+            stream,
             None if fields is None else field_names(fields),
+            False,
+            prioritized is True or switch("prioritized", prioritized),
+            shares,
         )
+
+    def _streams_and_shares(self, stream: Any) -> tuple[Streams, Shares]:
+        return checked_streams(stream, self._streams)
 
     def _stream(self, stream: Any) -> int:
         return whole_number("stream", stream, 0, self._streams - 1)
@@ -297,6 +380,13 @@ class BaseBuffer(ABC):
     @property
     @abstractmethod
     def _ids(self) -> Ids: ...
+
+    @property
+    @abstractmethod
+    def schema(self) -> dict[str, Any] | None: ...
+
+    @abstractmethod
+    def bounds(self) -> tuple[Int64s, Int64s]: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -319,7 +409,7 @@ class BaseBuffer(ABC):
         beta: Callable[[int], float],
         epochs: int | None,
         prefetch: int,
-        device: Device | None,
+        delivery: Delivery,
     ) -> Generator[Batch, None, None]: ...
 
     @abstractmethod
@@ -331,6 +421,15 @@ class BaseBuffer(ABC):
 
     @abstractmethod
     def _get(self, ids: Int64s, fields: Names | None) -> Batch: ...
+
+    @abstractmethod
+    def _get_windows(self, ids: Int64s, request: Request) -> Batch: ...
+
+    @abstractmethod
+    def _actors(self) -> Actors: ...
+
+    @abstractmethod
+    def _is_learner_behind(self) -> bool: ...
 
     @abstractmethod
     def _take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch: ...
@@ -354,12 +453,28 @@ class BaseBuffer(ABC):
 
 def _merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a call that takes them as `dict()` does."""
+    if type(step) is not dict:
+        step = _as_dict(step)
     try:
         return fields if step is None else dict(step, **fields)
     except (TypeError, ValueError):
         raise SchemaError(
-            f"a transition is a dict of fields, or keywords, not a {type(step).__name__}"
+            f"a transition is a dict, a named tuple, a dataclass or keywords, "
+            f"not a {type(step).__name__}"
         ) from None
+
+
+def _as_dict(step: Any) -> Any:
+    """A named tuple's or a dataclass's members. A dataclass within one is a dict too."""
+    if isinstance(step, tuple) and hasattr(step, "_fields"):
+        members = dict(zip(step._fields, step, strict=True))
+    elif is_dataclass(step) and not isinstance(step, type):
+        members = {member.name: getattr(step, member.name) for member in members_of(step)}
+    else:
+        return step
+    return {
+        name: _as_dict(value) if is_dataclass(value) else value for name, value in members.items()
+    }
 
 
 def taken_attributes(fields: dict[str, Any], rows: int, streams: int | Int64s) -> dict[int, Any]:

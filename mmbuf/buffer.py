@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from .arguments import PathArgument, absolute, checked_seed, whole_number
 from .base import BaseBuffer, taken_attributes
 from .batching import lookup
 from .batching.assembly import Assembler
-from .batching.prefetch import ahead
-from .batching.tensors import Device
+from .batching.batcher import Batcher
+from .batching.prefetch import Delivery, ahead
 from .errors import ArgumentError, FormatError, NotEnoughDataError, disk_errors
 from .fields.packing import Packing
 from .fields.roles import checked_roles
@@ -25,6 +26,7 @@ from .storage.budget import Budget
 from .storage.files import episode_attributes
 from .storage.files.state import IGNORED_UPDATES
 from .storage.format.ids import Ids
+from .storage.pace import LocalActors, is_learner_behind
 from .storage.read.statistics import episode_stats, episode_table
 from .storage.settings import create_or_resume
 from .storage.store import Store
@@ -70,6 +72,7 @@ class ReplayBuffer(BaseBuffer):
         self._handle = Handle(store, seed, is_copy)
         self._capacity, self._streams = store.manifest.capacity, store.manifest.streams
         self._alpha = store.manifest.alpha
+        self._adder: int | None = None  # the thread that has last added, since a learner asked
 
     @property
     def _ids(self) -> Ids:
@@ -161,6 +164,7 @@ class ReplayBuffer(BaseBuffer):
         labels = taken_attributes(fields, 1, stream) if "_attributes" in fields else None
         with self._handle.lock():
             store = self._handle.store
+            self._adder = get_ident()
             writer = store.writer or store.writer_for(fields, ())
             stored = writer.add(fields, stream)
             if labels:
@@ -173,6 +177,7 @@ class ReplayBuffer(BaseBuffer):
             store = self._handle.store
             if store.require_writable() is None and rows == 0:
                 return np.empty(0, np.int64)
+            self._adder = get_ident()
             writer = store.writer or store.writer_for(fields, (rows,))
             stored = writer.add_rows(fields, rows, streams)
             if labels:
@@ -189,9 +194,9 @@ class ReplayBuffer(BaseBuffer):
         beta: Callable[[int], float],
         epochs: int | None,
         prefetch: int,
-        device: Device | None,
+        delivery: Delivery,
     ) -> Generator[Batch, None, None]:
-        return ahead(batch_jobs(self._handle, request, beta, epochs), prefetch, device)
+        return ahead(batch_jobs(self._handle, request, beta, epochs), prefetch, delivery)
 
     def _update_priorities(self, ids: Int64s, priorities: Floats) -> None:
         with self._handle.lock():
@@ -226,6 +231,22 @@ class ReplayBuffer(BaseBuffer):
         with self._handle.lock():
             return self._handle.undisturbed(get)
 
+    def _get_windows(self, ids: Int64s, request: Request) -> Batch:
+        def get() -> Batch:
+            lookup.require_held(self._handle.store.state, ids)
+            return lookup.get_windows(self._batcher(), ids, request)
+
+        with self._handle.lock():
+            return self._handle.undisturbed(get)
+
+    def _actors(self) -> LocalActors:
+        self._adder = None
+        return LocalActors(lambda: self._handle.store, lambda: self._adder)
+
+    def _is_learner_behind(self) -> bool:
+        with self._handle.lock():
+            return is_learner_behind(self._handle.store)
+
     def _take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch:
         def take() -> Batch:
             ids = lookup.held_ids(self._handle.store.state, serials, streams)
@@ -257,9 +278,12 @@ class ReplayBuffer(BaseBuffer):
             self._handle.store.clear(stream, before)
 
     def _assembler(self) -> Assembler:
+        return self._batcher().assembler
+
+    def _batcher(self) -> Batcher:
         if (batcher := self._handle.batcher()) is None:
             raise NotEnoughDataError("the buffer is empty, and has no schema yet")
-        return batcher.assembler
+        return batcher
 
 
 def open(

@@ -22,6 +22,7 @@ __all__ = [
     "NotFoundError",
     "ReadOnlyError",
     "SchemaError",
+    "TimedOutError",
     "UnsupportedError",
 ]
 
@@ -43,6 +44,10 @@ class SchemaError(Error, ValueError):
 
 class NotEnoughDataError(Error, ValueError):
     """The buffer holds too few transitions for the draw."""
+
+
+class TimedOutError(NotEnoughDataError, TimeoutError):
+    """`batches` has waited for as long as it was told to."""
 
 
 class MissingRowError(Error, KeyError, IndexError):

@@ -10,10 +10,10 @@ from helpers import ROOT
 
 # Each may import only those after it.
 LAYERS = {
-    "mmbuf": "cli adapters distributed archives buffer base jobs handle batching sampling "
+    "mmbuf": "cli adapters distributed archives dataset buffer base jobs handle batching sampling "
     "storage fields arguments errors",
-    "mmbuf.storage": "settings store resizing index write recovery priorities blocks read files "
-    "budget format kernels system",
+    "mmbuf.storage": "settings pace store resizing index write recovery priorities blocks read "
+    "files budget format kernels system",
 }
 # The frameworks fix these names.
 SHARED_CLASS_NAMES = {"Buffer", "ReplayBuffer", "PrioritizedReplayBuffer"}

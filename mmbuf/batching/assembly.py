@@ -9,13 +9,18 @@ from ..fields import trees, variable
 from ..fields.values import Array, Batch, Bools, Int64s
 from ..sampling.request import Names
 from ..storage import system
-from ..storage.files.state import State
-from ..storage.format.layout import Layout
+from ..storage.files.episode_attributes import EpisodeNumbers
+from ..storage.files.logs import LogFiles
+from ..storage.files.state import LAST_DROP
 from ..storage.kernels.gather import DRAWABLE_ONLY
-from ..storage.kernels.tables import FIRST, NO_NEXT, OK
+from ..storage.kernels.tables import FIRST, NO_NEXT, OK, STREAM_SHIFT
 from ..storage.read.reader import Projection, Reader
 
-_OWN_KEYS = {"_id", "_first", "_has_next", "_priority", "_weight", "_discount", "_mask", "_length"}
+_PLACE_KEYS = ("_episode", "_step", "_steps_left")
+_OWN_KEYS = {
+    *("_id", "_first", "_has_next", "_priority", "_weight", "_discount", "_mask", "_length"),
+    *("_last_id", *_PLACE_KEYS),
+}
 _MOST_SELECTIONS = 64
 _SUM_BYTES = 1 << 19
 
@@ -39,9 +44,9 @@ class BatchFields:
     """The fields that a call asks for, or all of them, and some `row_keys`. Not thread-safe."""
 
     def __init__(
-        self, layout: Layout, state: State, fields: Names | None, row_keys: Names, unpacks: bool
+        self, files: LogFiles, fields: Names | None, row_keys: Names, unpacks: bool
     ) -> None:
-        self._state, schema = state, layout.schema
+        self._state, layout, schema = files.state, files.layout, files.layout.schema
         template, asked = schema.template, (*row_keys, *(fields or ()))
         if fields is not None:
             template = schema.select(name for name in fields if name not in _OWN_KEYS)
@@ -53,6 +58,9 @@ class BatchFields:
         self._flat_names = () if any(map(trees.is_branch, template.values())) else tuple(template)
         self._count = len(numbers)
         extras = {"priorities": self._priority, "flags": self._first or self._has_next}
+        self._places = {key: at for at, key in enumerate(_PLACE_KEYS) if key in asked}
+        self._episodes, self._last_id = EpisodeNumbers(files.folder), "_last_id" in asked
+        extras["places"] = bool(self._places)
         self.projection = Projection(layout, numbers, **extras)
         self._unpacks = unpacks and bool(self.projection.variable)
 
@@ -72,13 +80,17 @@ class BatchFields:
         sources = [iter(early), iter(late), iter(sums)]
         return [next(sources[each]) for each in self._sources] + list(sources[_FIRST_STEP])
 
-    def batch(self, ids: Int64s, arrays: list[Array]) -> Batch:
+    def batch(self, ids: Int64s, arrays: list[Array], last_ids: Int64s | None = None) -> Batch:
         """It takes over the stored `ids`, and turns them into those that callers see."""
         lengths = self._unpack(arrays) if self._unpacks else None
         if self._flat_names:
             batch: Batch = dict(zip(self._flat_names, arrays))  # noqa: B905 (a keyword is slower)
         else:
             batch = trees.fill(self._template, arrays)
+        if self._places:
+            batch |= self._place_keys(ids, arrays[self._count + self._priority])
+        if self._last_id:
+            batch["_last_id"] = self._state.ids.issue(ids if last_ids is None else last_ids)
         batch["_id"] = self._state.ids.issue_in_place(ids)
         if lengths:
             batch["_length"] = lengths
@@ -90,6 +102,13 @@ class BatchFields:
             if self._priority:
                 batch["_priority"] = abs(arrays[self._count]["priority"])
         return batch
+
+    def _place_keys(self, ids: Int64s, places: Int64s) -> Batch:
+        found = {key: places[:, at].copy() for key, at in self._places.items()}
+        if "_episode" in found:
+            drop = self._state.words[LAST_DROP]
+            found["_episode"] = self._episodes.public(ids >> STREAM_SHIFT, found["_episode"], drop)
+        return found
 
     def _unpack(self, arrays: list[Array]) -> Batch | None:
         """Put an array in the place of each column of objects. Returns the tree of lengths."""
@@ -123,8 +142,7 @@ class Assembler:
         if selection is None:
             if len(self._selections) >= _MOST_SELECTIONS:
                 self._selections.clear()
-            layout, state = self.reader.layout, self.reader.files.state
-            selection = BatchFields(layout, state, fields, row_keys, self._unpacks)
+            selection = BatchFields(self.reader.files, fields, row_keys, self._unpacks)
             self._selections[fields, row_keys] = selection
         return selection
 
@@ -155,9 +173,9 @@ class Assembler:
 
     def _n_step(self, ids: Int64s, steps: Int64s, gamma: float, selection: BatchFields) -> Batch:
         early = self._read(ids, selection.early)
-        late = self._read(ids + (steps - 1), selection.late)
+        late = self._read(last_ids := ids + (steps - 1), selection.late)
         sums = self._discounted_sums(ids, steps, gamma, selection.rewards)
-        batch = selection.batch(ids, selection.interleave(early, late, sums))
+        batch = selection.batch(ids, selection.interleave(early, late, sums), last_ids)
         batch["_discount"] = (gamma**steps).astype(np.float32)
         return batch
 
@@ -197,7 +215,8 @@ def blank(batch: Batch, rows: Int64s) -> None:
             array[rows] = None
         elif array.size:
             array.reshape(len(array), -1).view(np.uint8)[rows] = 0
-    batch["_id"][rows] = -1
+    for key in batch.keys() & {"_id", "_last_id"}:
+        batch[key][rows] = -1
 
 
 def reshaped(batch: Batch, lead: tuple[int, ...]) -> Batch:

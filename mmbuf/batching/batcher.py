@@ -18,7 +18,7 @@ class Batcher:
 
     def sample(self, request: Request) -> Batch:
         batch = None
-        if request.window is None and request.n_step is None and not request.whole_episodes:
+        if not (request.window or request.n_step or request.whole_episodes or request.shares):
             batch = self._sample_quickly(request)
         while batch is None:  # A writer may overtake the rows that were chosen.
             batch = self.assembler.assemble(self.draw(request))
@@ -29,7 +29,9 @@ class Batcher:
         plan = self.plan(request, choice)
         if request.whole_episodes:
             return plan
-        return plan._replace(weights=self.chooser.selector.weights(choice.masses, request.beta))
+        return plan._replace(
+            weights=self.chooser.selector(request).weights(choice.masses, request.beta)
+        )
 
     def plan(self, request: Request, choice: Choice) -> BatchPlan:
         ids, window, mask, steps = choice.starts, request.window, None, None
@@ -49,7 +51,7 @@ class Batcher:
     def _sample_quickly(self, request: Request) -> Batch | None:
         """The same transitions as `draw` gives, in a third of the time, if no candidate is
         rejected. The gather finds that out as it copies. Otherwise it takes its draw back."""
-        selector, random = self.chooser.selector, self.index.random.state
+        selector, random = self.chooser.selector(request), self.index.random.state
         before = random.item()
         drawn = selector.draw(request.n, request.replace, request.stream, 0) if request.n else None
         if drawn is not None and len(drawn[0]) == request.n:

@@ -5,13 +5,15 @@ from contextlib import ExitStack, suppress
 import numpy as np
 
 from ..errors import MissingRowError, stated
-from ..fields.values import Batch, Bools, Int64s
-from ..sampling.request import Names
+from ..fields import trees
+from ..fields.values import Array, Batch, Bools, Int64s
+from ..sampling.request import Names, Request
 from ..storage.files.locks import leased
 from ..storage.files.state import State
 from ..storage.format.ids import ids_at, ids_of, serials_and_streams
 from ..storage.kernels.tables import RECOVERY_COUNT
 from .assembly import Assembler, BatchFields, blank, reshaped
+from .batcher import Batcher
 
 _LOST = "was never stored, or was dropped, or lost in a crash"
 
@@ -74,6 +76,28 @@ def take(assembler: Assembler, ids: Int64s, fields: Names | None) -> Batch:
     selection, flat = assembler.selection(fields), ids.ravel()
     batch = selection.batch(flat, assembler.reader.read(flat, selection.projection, verify=False))
     return batch if ids.ndim == 1 else reshaped(batch, ids.shape)
+
+
+def get_windows(batcher: Batcher, ids: Int64s, request: Request) -> Batch:
+    """The windows or n-step transitions that start at rows which `require_held` has passed."""
+    reader, flat = batcher.assembler.reader, ids.ravel()
+    _require(reader.files.state, flat, reader.held_ids(flat) == flat, _LOST)
+    rows = np.flatnonzero(flat >= 0)
+    serials, streams = serials_and_streams(flat[rows])
+    choice = batcher.chooser.given(ids_at(streams, serials), request)
+    if (batch := batcher.assembler.assemble(batcher.plan(request, choice))) is None:
+        raise MissingRowError("a transition was evicted while it was being read")
+
+    def spread(keys: trees.Keys, array: Array) -> Array:
+        if len(rows) < len(flat):
+            filler = None if array.dtype.hasobject else -1 * (keys[0] in ("_id", "_last_id"))
+            whole = np.zeros((len(flat), *array.shape[1:]), array.dtype)
+            if filler != 0:
+                whole[...] = filler
+            whole[rows], array = array, whole
+        return array.reshape(ids.shape + array.shape[1:])
+
+    return dict(trees.transform(batch, spread))
 
 
 def _with_row_keys(assembler: Assembler, fields: Names | None) -> BatchFields:

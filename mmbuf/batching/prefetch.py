@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..arguments import real_number
-from ..errors import NotEnoughDataError
+from ..errors import ArgumentError, NotEnoughDataError
 from ..fields.values import Batch
 from .tensors import Device
 
@@ -40,14 +40,23 @@ class PrefetchedBatch(NamedTuple):
 Job = Callable[[], PrefetchedBatch]  # It may be run again, on any thread, to replace a stale batch.
 
 
-def ahead(jobs: Iterator[Job], depth: int, device: Device | None) -> Generator[Batch, None, None]:
+class Delivery(NamedTuple):
+    """What becomes of a batch on the reading thread: `transform` first, and then tensors."""
+
+    transform: Callable[[Batch], Any] | None
+    device: Device | None
+
+
+def ahead(jobs: Iterator[Job], depth: int, delivery: Delivery) -> Generator[Batch, None, None]:
     """Yield the jobs' batches, while a thread runs the next `depth` of them."""
+    transform, device = delivery
 
     def run(job: Job) -> PrefetchedBatch:
-        read = job()
-        if device is None or read.batch is None:
+        if (read := job()).batch is None:
             return read
-        return read._replace(batch=device.staged(read.batch))
+        if (batch := transform(read.batch) if transform else read.batch) is None:
+            raise ArgumentError("transform must return the batch, but it returned None")
+        return read._replace(batch=batch if device is None else device.staged(batch))
 
     with closing(_Backlog(run)) as backlog:
         backlog.extend(itertools.islice(jobs, depth))

@@ -23,7 +23,7 @@ from ..arguments import (
 )
 from ..base import BaseBuffer
 from ..batching.assembly import reshaped
-from ..batching.tensors import Device
+from ..batching.prefetch import Delivery
 from ..errors import ArgumentError, Error, MissingRowError, SchemaError, UnsupportedError
 from ..fields.packing import Packing
 from ..fields.roles import checked_roles
@@ -301,9 +301,9 @@ class ShardedBuffer(BaseBuffer):
         beta: Callable[[int], float],
         epochs: int | None,
         prefetch: int,
-        device: Device | None,
+        delivery: Delivery,
     ) -> Generator[Batch, None, None]:
-        return self._sampler.batches(request, beta, epochs, prefetch, device)
+        return self._sampler.batches(request, beta, epochs, prefetch, delivery)
 
     def _update_priorities(self, ids: Int64s, priorities: Floats) -> None:
         ids, priorities = ids[ids != -1], priorities[ids != -1]
@@ -343,6 +343,15 @@ class ShardedBuffer(BaseBuffer):
 
     def _clear_since(self, stream: int, since: int) -> None:
         self._client.one(stream % self.shards, "clear_since", stream, since)
+
+    def _get_windows(self, ids: Int64s, request: Request) -> Batch:
+        raise NotImplementedError
+
+    def _actors(self) -> Any:
+        raise NotImplementedError
+
+    def _is_learner_behind(self) -> bool:
+        raise NotImplementedError
 
     def _clear(self, stream: int, before: int | None) -> None:
         if stream == ALL_STREAMS:

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ..batching.prefetch import Job, PrefetchedBatch, ahead
-from ..batching.tensors import Device
+from ..batching.prefetch import Delivery, Job, PrefetchedBatch, ahead
 from ..buffer import ReplayBuffer
 from ..errors import ArgumentError, Error, MissingRowError, NotEnoughDataError
 from ..fields import trees
@@ -175,7 +174,7 @@ class ShardedSampler:
         beta: Callable[[int], float],
         epochs: int | None,
         prefetch: int,
-        device: Device | None,
+        delivery: Delivery,
     ) -> Generator[Batch, None, None]:
         if epochs is None:
             depth = min(prefetch, _MOST_COPIES)
@@ -183,7 +182,7 @@ class ShardedSampler:
         else:
             depth, jobs = prefetch, self._epoch_jobs(request, epochs)
         with closing(jobs):
-            yield from ahead(jobs, depth, device)
+            yield from ahead(jobs, depth, delivery)
 
     def _draw(self, request: Request) -> _Draw:
         while True:

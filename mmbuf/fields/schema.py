@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -196,10 +197,16 @@ class Schema:
         """The part of `template` that `paths` name."""
         paths = list(paths)
         for path in paths:
-            if trees.prune(self.template, [path]) is None:
+            if path not in self._paths:
                 known = ", ".join(leaf.path for leaf in self.leaves)
                 raise SchemaError(f"unknown field {path!r}; the fields are {known}")
         return trees.prune(self.template, paths) or {}
+
+    @cached_property
+    def _paths(self) -> set[str]:
+        """Of each leaf, and of each branch that has one."""
+        ends = ((leaf.keys, end) for leaf in self.leaves for end in range(len(leaf.keys)))
+        return {path_of(keys[: end + 1]) for keys, end in ends}
 
     def under(self, name: str | None) -> list[int]:
         """The numbers of the leaves of a top-level field."""

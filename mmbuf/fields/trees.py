@@ -1,6 +1,6 @@
 """Nested dicts and tuples: walking them, naming their leaves, and filling them again."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import SchemaError
@@ -58,12 +58,14 @@ def nest(leaves: Iterable[tuple[Sequence[Key], Any]]) -> dict[Any, Any]:
     return tree
 
 
-def prune(tree: Any, paths: Sequence[str], keys: Keys = ()) -> Any:
+def prune(tree: Any, paths: Collection[str], keys: Keys = ()) -> Any:
     """Keep what lies at or under `paths`; None if that is nothing.
 
     A tuple that loses members becomes a dict, so that the others keep their numbers.
     """
-    if keys and path_of(keys) in paths:
+    if not keys:
+        paths = set(paths)
+    elif path_of(keys) in paths:
         return tree
     if not is_branch(tree):
         return None

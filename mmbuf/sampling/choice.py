@@ -9,15 +9,17 @@ arrivals. The earliest arrivals of several buffers, with different seeds, are a 
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import MissingRowError
 from ..fields.values import Bools, Floats, Int64s
-from ..storage.index import Index, Ranges
+from ..storage.index import Index, Ranges, Streams
 from .request import TRANSITION, Request, Window
 from .role_check import RoleCheck
-from .selectors import selector_for
+from .selectors import Prioritized, Selector, Uniform
 
 _MOST_CANDIDATES = 1 << 15  # at a time
 
@@ -55,13 +57,23 @@ class Chooser:
 
     def __init__(self, index: Index) -> None:
         self._index, self._role_check = index, RoleCheck(index)
-        self.selector = selector_for(index)
+        self._uniform = Uniform(index)
+        self._own = (
+            self._uniform if index.priorities is None else Prioritized(index, index.priorities)
+        )
+
+    def selector(self, request: Request) -> Selector:
+        return self._own if request.prioritized else self._uniform
 
     def choose(self, request: Request) -> Choice:
         """Exactly `request.n` draws. Even for none, there must be something to draw."""
+        if request.shares:
+            random = self._index.random.generator()
+            chosen = reduce(Choice.joined, map(self.choose, request.parts(random)))
+            return chosen.only(random.permutation(chosen.size))
         chosen = self.choose_up_to(request if request.n else request._replace(n=1))
         if chosen.size < max(1, request.n):
-            raise request.too_few(chosen.size, self._index.priorities is not None)
+            raise request.too_few(chosen.size, self.selector(request) is not self._uniform)
         return chosen if request.n else chosen.only(slice(0))
 
     def choose_up_to(self, request: Request, timed: bool = False) -> Choice:
@@ -95,6 +107,18 @@ class Chooser:
                 yield waiting.only(slice(request.n))
                 waiting = waiting.only(slice(request.n, None))
 
+    def given(self, starts: Int64s, request: Request) -> Choice:
+        """The windows that start at held rows which a caller has named. Each has at least one."""
+        self._role_check.check(request)
+        window = request.window or TRANSITION
+        counts = np.maximum(self._index.reach(starts, window.length, window.cross_episodes), 1)
+        if (counts < window.least_rows).any():
+            raise MissingRowError(
+                f"a window of {window.length:,} steps runs past the end of its episode or its "
+                "stream; pad=True pads it"
+            )
+        return Choice(starts, counts, np.ones(len(starts)))
+
     def still_fitting(self, choice: Choice, request: Request) -> Choice:
         """Those of some earlier windows whose rows have been neither evicted nor dropped."""
         starts = choice.starts[self._index.holds(choice.starts)]
@@ -120,12 +144,13 @@ class Chooser:
         """
         n, stream, window = request.n, request.stream, request.window or TRANSITION
         chosen, now, tried, most_draws = NOTHING, 0.0, 0, None
+        selector = self.selector(request)
         size = n if window.length == 1 else n + n // 4
-        while drawn := self.selector.draw(size, request.replace, stream, window.least_rows - 1):
+        while drawn := selector.draw(size, request.replace, stream, window.least_rows - 1):
             starts, masses, rates = drawn
             times = None if clock is None else _arrivals(clock, now, rates, len(starts))
             now = 0.0 if times is None else times[-1]
-            if window == TRANSITION and self.selector.skips_undrawable:
+            if window == TRANSITION and selector.skips_undrawable:
                 more = Choice(starts, np.ones_like(starts), np.asarray(masses), times)
             else:
                 more = self._fitting(starts, window, masses, times)
@@ -138,7 +163,7 @@ class Chooser:
                 break
             if tried >= 4 * n and most_draws is None:
                 is_hopeful = chosen.size > 0 or self._fits_any(window, stream)
-                most_draws = self.selector.most_draws(stream) if is_hopeful else 0
+                most_draws = selector.most_draws(stream) if is_hopeful else 0
             if most_draws is not None and tried >= most_draws:
                 break
             likely_enough = 2 * (n - chosen.size) * tried // (chosen.size + 1) + 16
@@ -149,7 +174,7 @@ class Chooser:
         """What `chosen` lacks: the first arrivals after `now`, in one pass over every window."""
         clock, wanted, rest = self._index.random.generator(), request.n - chosen.size, NOTHING
         for listed in self._listed(request.window or TRANSITION, request.stream):
-            listed = listed._replace(masses=self.selector.masses(listed.starts))
+            listed = listed._replace(masses=self.selector(request).masses(listed.starts))
             listed = listed.only(listed.masses > 0)
             if not request.replace:
                 listed = listed.only(~np.isin(listed.starts, chosen.starts))
@@ -164,7 +189,7 @@ class Chooser:
             rest = rest.only(np.argsort(np.asarray(rest.times), kind="stable")[:wanted])
         return rest
 
-    def _listed(self, window: Window, stream: int) -> Iterator[Choice]:
+    def _listed(self, window: Window, stream: Streams) -> Iterator[Choice]:
         """Every window that fits, some at a time."""
         spans = (
             [self._index.rows(stream)] if window.cross_episodes else self._index.episodes(stream)
@@ -175,7 +200,7 @@ class Chooser:
                 if (listed := self._fitting(starts, window)).size:
                     yield listed
 
-    def _fits_any(self, window: Window, stream: int) -> bool:
+    def _fits_any(self, window: Window, stream: Streams) -> bool:
         """Whether some window fits, whatever its mass."""
         return next(self._listed(window, stream), None) is not None
 

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from ..fields.values import Array, Floats, Int64s
-from ..storage.index import Index, Priorities
+from ..storage.index import Index, Priorities, Streams
 
 # Rows in the order drawn, the mass of each, and the total mass that each was drawn from.
 # A single number stands for all the rows.
@@ -21,7 +21,7 @@ class Selector(Protocol):
 
     skips_undrawable: bool  # whether it never draws a row that lacks its next observation
 
-    def draw(self, n: int, replace: bool, stream: int, trim: int) -> Candidates | None:
+    def draw(self, n: int, replace: bool, stream: Streams, trim: int) -> Candidates | None:
         """`n` rows, or without replacement as many as there are. None if there are none.
 
         Each stream's newest `trim` rows would be rejected, and may be left out.
@@ -33,12 +33,8 @@ class Selector(Protocol):
     def weights(self, masses: Floats | float, beta: float) -> Array | None:
         """The importance weights for masses that were just drawn, if batches should have any."""
 
-    def most_draws(self, stream: int) -> int:
+    def most_draws(self, stream: Streams) -> int:
         """How many rows can be drawn in the time that it takes to list every window."""
-
-
-def selector_for(index: Index) -> Selector:
-    return Uniform(index) if index.priorities is None else Prioritized(index, index.priorities)
 
 
 class Uniform:
@@ -49,7 +45,7 @@ class Uniform:
     def __init__(self, index: Index) -> None:
         self._index = index
 
-    def draw(self, n: int, replace: bool, stream: int, trim: int) -> Candidates | None:
+    def draw(self, n: int, replace: bool, stream: Streams, trim: int) -> Candidates | None:
         ids, total = self._index.draw_rows(n, replace, stream, trim)
         if total == 0:
             return None
@@ -65,7 +61,7 @@ class Uniform:
     def weights(self, masses: Floats | float, beta: float) -> None:
         return None
 
-    def most_draws(self, stream: int) -> int:
+    def most_draws(self, stream: Streams) -> int:
         return self._index.episode_count(stream, complete=False) // 8
 
 
@@ -77,7 +73,7 @@ class Prioritized:
     def __init__(self, index: Index, priorities: Priorities) -> None:
         self._index, self._priorities = index, priorities
 
-    def draw(self, n: int, replace: bool, stream: int, trim: int) -> Candidates | None:
+    def draw(self, n: int, replace: bool, stream: Streams, trim: int) -> Candidates | None:
         return self._priorities.draw(n, replace, stream, self._index.random.state)
 
     def masses(self, ids: Int64s) -> Floats:
@@ -86,5 +82,5 @@ class Prioritized:
     def weights(self, masses: Floats | float, beta: float) -> Array:
         return self._priorities.weights(np.asarray(masses), beta)
 
-    def most_draws(self, stream: int) -> int:
+    def most_draws(self, stream: Streams) -> int:
         return self._index.rows(stream).total // 4

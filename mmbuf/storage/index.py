@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from ..fields.values import Array, Bools, Int64s
-from .format.ids import ALL_STREAMS, Ranges, ids_at, serials_and_streams
+from .format.ids import ALL_STREAMS, Ranges, Streams, ids_at, listed, serials_and_streams
 from .kernels.jit import bound
 from .kernels.random import draw_ranks, draw_rows, empty_set, permute
 from .kernels.tables import LAST, RECLAIMED_BEFORE
@@ -17,7 +17,7 @@ from .priorities import Priorities
 from .read import episodes
 from .read.reader import Projection, Reader
 
-__all__ = ["ALL_STREAMS", "Index", "Priorities", "Ranges"]
+__all__ = ["ALL_STREAMS", "Index", "Priorities", "Ranges", "Streams", "listed"]
 
 _NO_SET = np.empty(0, np.int64)
 _RANKS_AT_ONCE = 4096
@@ -49,7 +49,7 @@ class Random:
 
 
 class Index:
-    """Not thread-safe. A `stream` is a number, or `ALL_STREAMS`.
+    """Not thread-safe. A `stream` is a number, a tuple of them, or `ALL_STREAMS`.
 
     Other handles may add and evict at any time, so a row may be gone when it comes to be read.
     """
@@ -61,19 +61,23 @@ class Index:
         fixed = reader.files.view, random, np.empty((2, reader.layout.streams), np.int64)
         self._draw_rows = partial(bound(draw_rows, *fixed, 0, 0, _NO_SET, _NO_SET), *fixed)
 
-    def rows(self, stream: int, trim: int = 0) -> Ranges:
+    def rows(self, stream: Streams, trim: int = 0) -> Ranges:
         """The ids that each stream holds, less its newest `trim`. O(streams)."""
         oldest, ends = self._state.bounds()
-        streams = np.arange(len(ends)) if stream == ALL_STREAMS else np.array([stream])
+        streams = listed(stream, len(ends))
         counts = np.maximum(ends[streams] - oldest[streams] - trim, 0)
         return Ranges(ids_at(streams, oldest[streams]), counts)
 
-    def draw_rows(self, n: int, replace: bool, stream: int, trim: int) -> tuple[Int64s, int]:
+    def draw_rows(self, n: int, replace: bool, stream: Streams, trim: int) -> tuple[Int64s, int]:
         """A uniform draw from `rows(stream, trim)`, and how many those are. O(streams + n).
 
         If they are too few, the ids are meaningless.
         """
         ids = np.empty(n, np.int64)
+        if isinstance(stream, tuple):
+            total = (rows := self.rows(stream, trim)).total
+            is_enough = total >= (1 if replace else n)
+            return rows.at(self.random.ranks(n, total, replace))[1] if is_enough else ids, total
         return ids, self._draw_rows(stream, trim, _NO_SET if replace else empty_set(n), ids)
 
     def holds(self, ids: Int64s) -> Bools:
@@ -95,18 +99,18 @@ class Index:
         counts: Int64s = self._state.bounds()[1][streams] - serials
         return counts.clip(max=most)
 
-    def episode_count(self, stream: int, complete: bool) -> int:
+    def episode_count(self, stream: Streams, complete: bool) -> int:
         """How many episodes have their first row held and, if `complete`, their last one too."""
         held = episodes.held_episodes(self._files, stream)
         return int(((held.complete if complete else held.high) - held.low).sum())
 
-    def episodes(self, stream: int) -> Iterator[Ranges]:
+    def episodes(self, stream: Streams) -> Iterator[Ranges]:
         """The held ids of every episode, complete or not, some episodes at a time."""
         held = episodes.held_episodes(self._files, stream)
         for span in episodes.spans(self._files, held):
             yield Ranges(ids_at(span.streams, span.starts), span.lengths)
 
-    def complete_episodes(self, stream: int, ranks: Int64s) -> Ranges | None:
+    def complete_episodes(self, stream: Streams, ranks: Int64s) -> Ranges | None:
         """The ids of the complete episodes of these ranks. None if a writer got in the way."""
         return episodes.complete_episodes(self._files, stream, ranks)
 

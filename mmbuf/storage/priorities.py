@@ -11,7 +11,7 @@ from ..errors import ArgumentError
 from ..fields.values import Floats, Int64s
 from .files.locks import UPDATES, Locks
 from .files.state import IGNORED_UPDATES, LAST_DROP
-from .format.ids import ALL_STREAMS
+from .format.ids import ALL_STREAMS, Streams
 from .kernels import priorities as priority_kernels
 from .kernels import sum_tree as kernels
 from .kernels.jit import bound, read_only
@@ -21,6 +21,7 @@ from .kernels.tables import GONE, OK, RECOVERY_COUNT, UNKNOWN_BLOCK
 from .read.reader import Projection, Reader
 
 _LEAST_ROWS = 1 << 16
+_NO_STREAMS = np.empty(0, np.int64)
 
 
 def encode(priorities: Floats, alpha: float) -> Int64s:
@@ -83,20 +84,31 @@ class Priorities:
         return self._default[1]
 
     def draw(
-        self, n: int, replace: bool, stream: int, random: Int64s
+        self, n: int, replace: bool, stream: Streams, random: Int64s
     ) -> tuple[Int64s, Floats, Floats | float] | None:
         """Ids, their masses, and the total mass that each was drawn from. None if that is zero.
 
         Without replacement there may be fewer than `n`.
         """
+        if not isinstance(stream, tuple):
+            return self._draw(n, replace, stream, _NO_STREAMS, random)
+        left_out = np.delete(np.arange(self._files.layout.streams), stream)
+        try:
+            return self._draw(n, replace, ALL_STREAMS, left_out, random)
+        finally:
+            kernels.restore(self._tree)
+
+    def _draw(
+        self, n: int, replace: bool, stream: int, left_out: Int64s, random: Int64s
+    ) -> tuple[Int64s, Floats, Floats | float] | None:
         ids, masses = np.empty(n, np.int64), np.empty(n)
         while True:
             root = 1 if stream == ALL_STREAMS else self._first_root + stream
             if replace:
-                status = self._call(kernels.descend, random, root, ids, masses)
+                status = self._call(kernels.descend, random, root, left_out, ids, masses)
             else:
                 arguments = ids, masses, (totals := np.empty(n)), empty_set(n)
-                status = self._call(kernels.descend_distinct, random, root, *arguments)
+                status = self._call(kernels.descend_distinct, random, root, left_out, *arguments)
             if status == NO_MASS:
                 return None
             if self._succeeded(status):

@@ -3,6 +3,7 @@
 import errno
 import gc
 import threading
+import weakref
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -78,6 +79,7 @@ class Store:
         self._priorities: Priorities | None = None
         self.has_joined = False  # as one of the folder's writers
         self.episode_attributes = EpisodeAttributes(folder)
+        self.learners: weakref.WeakSet[Locks] = weakref.WeakSet()  # of this handle's `batches`
         self._resources = ExitStack()
         self._files = ExitStack()  # all but the locks
         try:
@@ -400,5 +402,7 @@ class Store:
     def _let_go(self) -> None:
         self.writable = self.has_joined = False
         self._detach()
+        for learner in list(self.learners):
+            learner.close()
         self._resources.close()
         vars(self).pop("state", None)

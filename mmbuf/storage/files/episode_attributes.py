@@ -167,6 +167,19 @@ class EpisodeAttributes:
             raise damaged(self.path, str(error)) from error
 
 
+class EpisodeNumbers:
+    """Public numbers for one thread's batches. It reads the skips again only after a drop."""
+
+    def __init__(self, folder: Path) -> None:
+        self._stored, self._drop = EpisodeAttributes(folder), -1
+
+    def public(self, streams: Int64s, numbers: Int64s, drop: int) -> Int64s:
+        if drop != self._drop:
+            self._skips, self._drop = self._stored.skips(), drop
+        keys: Int64s = key_of(streams, numbers)
+        return keys + _shifts(self._skips, keys, is_shifted=False) if len(self._skips) else keys
+
+
 def _rows(database: sqlite3.Connection, query: str, arguments: list[int]) -> Iterable[Any]:
     """None, if the first change was never committed."""
     [[tables]] = database.execute("select count(*) from sqlite_master")

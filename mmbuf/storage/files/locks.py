@@ -30,6 +30,7 @@ _HEARTBEATS, _SECONDS = (
     1 << 40,
     1 << 32,
 )  # and on: for each of the first five, a byte for each second
+ALLOWANCES = 1 << 56  # and on: a byte for each count of rows that a learner may wait at
 
 PATIENCE_SECONDS = 5  # with a reader whose heartbeat has stopped
 
@@ -148,9 +149,13 @@ class Locks:
         same = [each for each in _all_open() if each._identity == self._identity]
         return any(each._taken.get(byte, (0, 0))[1] == me for each in same for byte in passing)
 
+    def is_taken(self, byte: int, count: int = 1, shared: bool = False) -> bool:
+        """Whether another handle has a lock in a range, of which this one has none."""
+        return not self._if_free(byte, count, shared)
+
     def has_writers(self) -> bool:
         """Whether a writable handle is open. Hold `GATE`, and do not be one."""
-        return not self._if_free(_WRITERS, _WRITERS, True)
+        return self.is_taken(_WRITERS, _WRITERS, shared=True)
 
     def arrive(self) -> None:
         """Count as a writable handle. Hold `GATE`."""

@@ -17,6 +17,7 @@ from ..kernels.machine import add
 from ..kernels.tables import ID_MASK, RECOVERY_MASK, RECOVERY_SHIFT, SERIAL_MASK, STREAM_SHIFT
 
 ALL_STREAMS = -1  # in the place of a stream's number
+Streams = int | tuple[int, ...]  # one, some, or ALL_STREAMS
 
 _DROPS_IN_A_JUMP, _LEAST_JUMP = 100, 1 << 20
 _INT64 = np.dtype(np.int64)
@@ -25,6 +26,11 @@ _KEEP_WHOLE = 'keep batch["_id"] as it came, in a NumPy int64 array or a torch i
 
 def new_offset() -> int:
     return 1 << 61 | secrets.randbits(61) | 1
+
+
+def listed(stream: Streams, count: int) -> Int64s:
+    """The numbers of those among `count` streams."""
+    return np.arange(count) if stream == ALL_STREAMS else np.array(stream, np.int64, ndmin=1)
 
 
 def ids_of(stream: int, start: int, stop: int) -> Int64s:

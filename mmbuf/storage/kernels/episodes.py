@@ -82,11 +82,11 @@ def first_episodes(view: StoreView, streams: Int64s, serials: Int64s, numbers: I
 
 
 @kernel
-def held_episodes(view: StoreView, first_stream: int, held: Int64s) -> int:
+def held_episodes(view: StoreView, streams: Int64s, held: Int64s) -> int:
     """Fill a row for each stream: its oldest and end serial, the first and past-the-last
     episode that start between those, and the past-the-last of them that is complete."""
     for index in range(len(held)):
-        stream = first_stream + index
+        stream = streams[index]
         oldest, end = bounds_of(view, stream)
         head, follows = _head(view, stream), OPEN_EPISODE
         status, low, _ = _first_from(view, stream, oldest, head)
@@ -129,6 +129,29 @@ def reaches(view: StoreView, ids: Int64s, most: int, counts: Int64s) -> int:
         if status != OK:
             return status
         counts[row] = min(stop - serial, most)
+    return OK
+
+
+@kernel
+def places(view: StoreView, ids: Int64s, found: Int64s) -> int:
+    """For each row: the number of its episode, the rows of that before it, and the held ones after.
+
+    Where the log lacks an episode's start, they are counted from the stream's oldest row.
+    """
+    for row in range(len(ids)):
+        stream, serial = ids[row] >> STREAM_SHIFT, ids[row] & SERIAL_MASK
+        start, end = bounds_of(view, stream)
+        kept = view.counters[stream, EPISODES_RECLAIMED]
+        status, following, word = _first_from(view, stream, serial + 1, _head(view, stream))
+        if status == OK and following > kept:
+            status, record = peek(view, view.logs[view.episode_log], stream, following - 1, 1)
+            start = load64(record) >> 1 & SERIAL_MASK if status == OK else 0
+        fence()
+        if status != OK or view.counters[stream, EPISODES_RECLAIMED] != kept:
+            return GONE if view.counters[stream, EPISODES_RECLAIMED] != kept else status
+        stop = min(word >> 1 & SERIAL_MASK, end) if word >= 0 else end
+        found[row, 0], found[row, 1] = following - 1, max(0, serial - start)
+        found[row, 2] = stop - 1 - serial
     return OK
 
 

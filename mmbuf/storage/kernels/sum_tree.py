@@ -191,12 +191,36 @@ def catch_up(view: StoreView, tree: Tree, adding: Int64s) -> int:
     return OK
 
 
+@routine
+def _begin(view: StoreView, tree: Tree, left_out: Int64s) -> int:
+    """Catch up, and take some streams out of the totals above them, until `restore`."""
+    status = catch_up(view, tree, left_out[:0])
+    first_root = len(tree.totals) >> (tree.ring_shift + 1)
+    for stream in left_out:
+        tree.totals[first_root + stream] = 0
+    for node in range((first_root - 1) * (len(left_out) > 0), 0, -1):
+        join(tree.totals, node)
+    return status
+
+
+@kernel
+def restore(tree: Tree) -> None:
+    for node in range((len(tree.totals) >> tree.ring_shift) - 1, 0, -1):
+        join(tree.totals, node)
+
+
 @kernel
 def descend(
-    view: StoreView, tree: Tree, random: Int64s, root: int, ids: Int64s, masses: Floats
+    view: StoreView,
+    tree: Tree,
+    random: Int64s,
+    root: int,
+    left_out: Int64s,
+    ids: Int64s,
+    masses: Floats,
 ) -> int:
     """Catch up, and draw `ids` from under `root` in proportion to `masses`."""
-    status = catch_up(view, tree, ids[:0])
+    status = _begin(view, tree, left_out)
     totals, node = tree.totals, root
     if status != OK or totals[root] == 0:
         return status or NO_MASS
@@ -238,6 +262,7 @@ def descend_distinct(
     tree: Tree,
     random: Int64s,
     root: int,
+    left_out: Int64s,
     ids: Int64s,
     masses: Floats,
     remaining: Floats,
@@ -248,7 +273,7 @@ def descend_distinct(
     `remaining` gets the total before each draw, and `drawn` is an empty set with room for `ids`.
     The totals are put back at the end.
     """
-    status = catch_up(view, tree, ids[:0])
+    status = _begin(view, tree, left_out)
     totals, count = tree.totals, 0
     if status != OK or totals[root] == 0:
         return status or NO_MASS

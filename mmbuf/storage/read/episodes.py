@@ -8,7 +8,7 @@ import numpy as np
 from ...errors import FormatError
 from ...fields.values import Bools, Floats, Int64s
 from ..files.logs import LogFiles
-from ..format.ids import ALL_STREAMS, Ranges, ids_at
+from ..format.ids import Ranges, Streams, ids_at, listed
 from ..kernels import episodes as kernels
 from ..kernels.tables import CORRUPT, EPISODE, SERIAL_MASK, Records
 from .reader import Reader
@@ -45,10 +45,10 @@ class Spans(NamedTuple):
         return Spans._make(each[which] for each in self)
 
 
-def held_episodes(files: LogFiles, stream: int) -> HeldEpisodes:
-    streams = np.arange(files.layout.streams) if stream == ALL_STREAMS else np.array([stream])
+def held_episodes(files: LogFiles, stream: Streams) -> HeldEpisodes:
+    streams = listed(stream, files.layout.streams)
     table = np.empty((len(streams), 5), np.int64)
-    files.run(kernels.held_episodes, int(streams[0]), table)
+    files.run(kernels.held_episodes, streams, table)
     return HeldEpisodes(streams, *table.T)
 
 
@@ -93,7 +93,7 @@ def episode_records(
     return records
 
 
-def complete_episodes(files: LogFiles, stream: int, ranks: Int64s) -> Ranges | None:
+def complete_episodes(files: LogFiles, stream: Streams, ranks: Int64s) -> Ranges | None:
     """The ids of the complete episodes of these ranks. None if a writer got in the way."""
     held = held_episodes(files, stream)
     episodes = Ranges(held.low, held.complete - held.low)

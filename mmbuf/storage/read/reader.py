@@ -18,6 +18,7 @@ from ..files.logs import LogFiles, Scratch
 from ..format.ids import ids_of, serials_and_streams
 from ..format.layout import SCATTERED_BYTES, FieldLocation, Layout
 from ..kernels.calls import CAN_SCATTER
+from ..kernels.episodes import places as find_places
 from ..kernels.gather import NUMBERS, VERIFY, gather
 from ..kernels.jit import bound
 from ..kernels.tables import (
@@ -46,10 +47,10 @@ _view: Callable[..., Array] = np.ndarray
 
 
 class Projection:
-    """What to read: some leaves, and then any of priorities, versions, flags, checksums, steps.
+    """What to read: some leaves, and then the others that are asked for, in the order below.
 
-    A variable leaf comes as a column of objects, or with `references` as those. A version is a
-    word of the version log.
+    A variable leaf comes as a column of objects, or with `references` as those. A place is the
+    three numbers that `kernels.episodes.places` finds, and a version is a word of the version log.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Projection:
         leaves: Iterable[int],
         *,
         priorities: bool = False,
+        places: bool = False,
         versions: bool = False,
         flags: bool = False,
         checksums: bool = False,
@@ -76,6 +78,10 @@ class Projection:
                 self.variable |= {} if references else {index: encoding}
         if priorities and layout.priority_log is not None:
             wanted.append((FieldLocation(layout.priority_log), FieldEncoding.plain((), PRIORITY)))
+        self.places_at = len(wanted) if places else None
+        if places:  # The gather leaves that log alone.
+            triples = FieldEncoding.plain((3,), np.dtype(np.int64))
+            wanted.append((FieldLocation(layout.episode_log), triples))
         if versions and layout.values_log is not None:
             words = FieldEncoding.plain((), np.dtype(np.int64))
             wanted.append((FieldLocation(layout.values_log + 2), words))
@@ -233,6 +239,9 @@ class Reader:
                 status, row, found = self._with_values(
                     ids, projection, wide, arrays, checks & VERIFY
                 )
+            if status == OK and projection.places_at is not None:
+                self.files.run(find_places, ids, found[projection.places_at], view=self.view)
+                status, row, _ = self.attempt(ids, self._nothing, 0)  # They may have gone since.
             if watch and remaps != (remaps := watch.follow()):  # It may have read stale maps.
                 continue
             if status == OK:

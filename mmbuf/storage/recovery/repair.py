@@ -81,6 +81,8 @@ def _repair(reader: Reader, blocks: Blocks, found: LiveExtents) -> None:
     ends, episodes = found.heads[:, STEP_LOG], found.heads[:, reader.layout.episode_log]
     lost = np.maximum(counters[streams, EPISODES] - episodes, 0)
     EpisodeAttributes(files.folder).drop_from(key_of(streams, episodes), lost)
+    if lost.any():
+        files.state.note_drop()
     blocks.drain(found)
     files.sync()
     counters[streams, CHECKSUM] = CLAIMED

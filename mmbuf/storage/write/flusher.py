@@ -21,6 +21,7 @@ from ..kernels.tables import (
     DURABLE,
     DURABLE_EPISODES,
     EPISODES,
+    EPISODES_RECLAIMED,
     RECLAIMED_BEFORE,
     STEP_LOG,
 )
@@ -126,7 +127,8 @@ class Flusher:
             counters[streams, DURABLE] = ends
             streams, oldest, episode_log = streams[moved], oldest[moved], files.layout.episode_log
             tails = record_numbers(reader, streams, oldest)
-            tails[:, episode_log] = first_episodes(reader, streams, oldest, heads[moved])
+            cut_off = first_episodes(reader, streams, oldest + 1, heads[moved]) - 1  # It is kept.
+            tails[:, episode_log] = np.maximum(cut_off, counters[streams, EPISODES_RECLAIMED])
             reclaiming = partial(files.state.reclaim_before, streams, oldest, tails[:, episode_log])
             may_free = self._locks.unless_leased(reclaiming, patient)
             files.sync_state()
