@@ -151,7 +151,7 @@ class Dataset:
         lasts = self._lasts[which]
         may_be_dropped = assembler.reader.files.state.words[LAST_DROP] != self._drop
         if may_be_dropped and (assembler.reader.held_ids(lasts.ravel()) < 0).any():
-            raise MissingRowError("an episode has been dropped since the Dataset was made")
+            raise MissingRowError("an episode has been evicted or dropped since the Dataset was made")
         before, after = indices - self._edges[which], self._edges[which + 1] - 1 - indices
         ids = (lasts & ~(RECOVERY_MASK << RECOVERY_SHIFT)) - after
         parts, masks = [lookup.take(assembler, ids.copy(), self._own)], []
