@@ -151,7 +151,9 @@ class Dataset:
         lasts = self._lasts[which]
         may_be_dropped = assembler.reader.files.state.words[LAST_DROP] != self._drop
         if may_be_dropped and (assembler.reader.held_ids(lasts.ravel()) < 0).any():
-            raise MissingRowError("an episode has been evicted or dropped since the Dataset was made")
+            raise MissingRowError(
+                "an episode has been evicted or dropped since the Dataset was made"
+            )
         before, after = indices - self._edges[which], self._edges[which + 1] - 1 - indices
         ids = (lasts & ~(RECOVERY_MASK << RECOVERY_SHIFT)) - after
         parts, masks = [lookup.take(assembler, ids.copy(), self._own)], []
@@ -182,7 +184,9 @@ def _checked_offsets(offsets: Any) -> dict[str, Int64s]:
         raise ArgumentError(f"offsets must be a dict from fields to distances, {example}")
     checked = {}
     for path, given in (offsets or {}).items():
-        if not (isinstance(path, str) and hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0):
+        if not (
+            isinstance(path, str) and hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0
+        ):
             raise ArgumentError(f"offsets needs a list of distances for {path!r}, {example}")
         if not 0 < len(given) <= _MOST_OFFSETS:
             raise ArgumentError(f"{path!r} needs from 1 to {_MOST_OFFSETS:,} offsets")

@@ -1,16 +1,16 @@
 """Wrappers that record what a Gymnasium environment does into a buffer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import reduce
 from operator import getitem
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 import numpy as np
 
 from .. import ReplayBuffer
-from ..arguments import counted
-from ..errors import ArgumentError
+from ..arguments import counted, field_names
+from ..errors import ArgumentError, SchemaError
 from .common import import_framework, to_array, trees
 
 import_framework("gymnasium", "1.1", "2")
@@ -22,13 +22,21 @@ __all__ = ["Record", "RecordVector"]
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Adds each step of `env` to a stream of `buffer`. Closing it leaves the buffer open."""
+    """Adds each step of `env` to a stream of `buffer`. Closing it leaves the buffer open.
+
+    `info` lists the keys of each step's info to keep, or maps them to values for where they lack.
+    """
 
     def __init__(
-        self, env: gymnasium.Env[Any, Any], buffer: ReplayBuffer, *, stream: int = 0
+        self,
+        env: gymnasium.Env[Any, Any],
+        buffer: ReplayBuffer,
+        *,
+        stream: int = 0,
+        info: Iterable[str] = (),
     ) -> None:
         super().__init__(env)
-        self._buffer = buffer
+        self._buffer, self._defaults = buffer, _defaults(info)
         self._stream = int(_checked_streams([stream], 1, buffer)[0])
         self._obs: Any = None
         self._is_first = self._resets_next = self._autoresets = False
@@ -61,6 +69,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._obs, self._is_first = deepcopy(obs), was_reset
         self._resets_next = self._autoresets and bool(terminated or truncated)
         if not was_reset:
+            if self._defaults:
+                step["info"] = _kept(info, self._defaults)
             self._buffer.add(step, stream=self._stream)
         return obs, reward, terminated, truncated, info
 
@@ -68,7 +78,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 class RecordVector(gymnasium.vector.VectorWrapper):
     """Adds each step of each environment to its own stream, in any autoreset mode.
 
-    Environment `i` goes to `streams[i]`, which by default is `i`.
+    Environment `i` goes to `streams[i]`, which by default is `i`. `info` is as for `Record`.
     """
 
     def __init__(
@@ -77,9 +87,10 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         buffer: ReplayBuffer,
         *,
         streams: Sequence[int] | None = None,
+        info: Iterable[str] = (),
     ) -> None:
         super().__init__(env)
-        self._buffer, count = buffer, env.num_envs
+        self._buffer, self._defaults, count = buffer, _defaults(info), env.num_envs
         self._streams = _checked_streams(
             range(count) if streams is None else streams, count, buffer
         )
@@ -121,6 +132,13 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         self._resets_next = ended & (not is_same_step)
         if was_reset.any():
             steps = trees.rows_of(_as_arrays(steps, "step"), ~was_reset)
+        if self._defaults and not was_reset.all():
+            own = (
+                _info_of(info, env, is_same_step and ended[env])
+                for env in np.flatnonzero(~was_reset)
+            )
+            kept = [_kept(each, self._defaults) for each in own]
+            steps["info"] = {key: [each[key] for each in kept] for key in self._defaults}
         self._buffer.add_batch(steps, streams=self._streams[~was_reset])
         return obs, rewards, terminated, truncated, info
 
@@ -132,6 +150,29 @@ def _checked_streams(streams: Sequence[int], count: int, buffer: ReplayBuffer) -
             f"{list(streams)} was given, and the buffer was made with streams={buffer.streams}"
         )
     return np.array(streams, np.int64)
+
+
+def _defaults(keys: Iterable[str]) -> dict[str, Any]:
+    return dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(field_names(keys, "info"))
+
+
+def _kept(info: Mapping[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: info.get(key, default) for key, default in defaults.items()}
+    if lacking := [key for key, value in kept.items() if value is None]:
+        raise SchemaError(
+            f"this step's info has no {lacking[0]!r}; give a value for such steps, as in "
+            f"info={{{lacking[0]!r}: 0.0}}"
+        )
+    return kept
+
+
+def _info_of(info: Any, env: Any, is_final: bool) -> Mapping[str, Any]:
+    """A vector's info has an array for each key, and under `_key`, which environments gave it."""
+    if isinstance(info, Sequence):
+        return cast(Mapping[str, Any], info[env]["final_info"] if is_final else info[env])
+    info = info.get("final_info", {}) if is_final else info
+    given = [key for key in info if f"_{key}" not in info or info[f"_{key}"][env]]
+    return {key: info[key][env] for key in given if not isinstance(info[key], Mapping)}
 
 
 def _require_reset(obs: Any) -> None:

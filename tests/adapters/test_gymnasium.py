@@ -139,3 +139,38 @@ def test_text_observations_may_grow_longer(folder):
         for _ in range(2):
             env.step(0)
         assert buffer.read()["next_obs"]["mission"].tolist() == ["ab", "abb"]
+
+
+class Counting(gymnasium.Env):
+    """Its info has `count` at each step, and `won` only at the third, which is the last."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(9)
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return 0, {"count": -1}
+
+    def step(self, action):
+        self.count += 1
+        last = {"won": True} if self.count == 3 else {}
+        return self.count, 0.0, bool(last), False, {"count": self.count, **last}
+
+
+@pytest.mark.parametrize("mode", [None, "NextStep", "SameStep"])
+def test_keys_of_info_are_kept(folder, mode):
+    with mmbuf.ReplayBuffer(folder, 99) as buffer:
+        info = {"count": 0, "won": False}
+        if mode is None:
+            env, action = Record(gymnasium.wrappers.Autoreset(Counting()), buffer, info=info), 0
+        else:
+            vector = gymnasium.vector.SyncVectorEnv([Counting], autoreset_mode=mode)
+            env, action = RecordVector(vector, buffer, info=info), [0]
+        env.reset()
+        while len(buffer) < 5:
+            env.step(action)
+        kept = buffer.read()["info"]
+        assert (kept["count"].tolist(), kept["won"].tolist()) == ([1, 2, 3, 1, 2], [0, 0, 1, 0, 0])
+        env = Record(Counting(), buffer, info=["count", "won"])
+        env.reset()
+        with pytest.raises(mmbuf.errors.SchemaError, match="no 'won'"):
+            env.step(0)
