@@ -132,14 +132,15 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         self._resets_next = ended & (not is_same_step)
         if was_reset.any():
             steps = trees.rows_of(_as_arrays(steps, "step"), ~was_reset)
-        if self._defaults and not was_reset.all():
+        if self._defaults:
             own = (
                 _info_of(info, env, is_same_step and ended[env])
                 for env in np.flatnonzero(~was_reset)
             )
             kept = [_kept(each, self._defaults) for each in own]
             steps["info"] = {key: [each[key] for each in kept] for key in self._defaults}
-        self._buffer.add_batch(steps, streams=self._streams[~was_reset])
+        if not was_reset.all():
+            self._buffer.add_batch(steps, streams=self._streams[~was_reset])
         return obs, rewards, terminated, truncated, info
 
 
