@@ -23,7 +23,7 @@ from ..fields.values import Batch, Floats, Int64s
 from ..sampling.choice import NOTHING, Choice
 from ..sampling.request import Request
 from ..storage.files.state import LAST_CLEARING, LAST_DROP
-from ..storage.format.ids import ALL_STREAMS, ids_at, serials_and_streams
+from ..storage.format.ids import ids_at, serials_and_streams
 from ..storage.kernels.sum_tree import weigh
 from .parts import joined
 
@@ -338,8 +338,8 @@ class ShardedSampler:
         return {shard: firsts[places] for shard, places in routes.items()}
 
     def _sources(self, request: Request) -> list[int]:
-        shards = self._shards
-        return list(range(shards)) if request.stream == ALL_STREAMS else [request.stream % shards]
+        streams = request.all_streams(self._client.sharding.streams)
+        return sorted(set((streams % self._shards).tolist()))
 
 
 def _priority_hints(proposals: dict[int, Proposal]) -> dict[int, PriorityHint]:
