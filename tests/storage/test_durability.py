@@ -222,14 +222,74 @@ FULL_DISK = """
 """
 
 
-@pytest.mark.skipif(not IS_LINUX, reason="it mounts a small file system")
-@pytest.mark.slow
-def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, options):
+@pytest.fixture
+def private(tmp_path):
+    """The start of a command that may mount a small file system on `disk`, for itself alone."""
+    if not IS_LINUX:
+        pytest.skip("it mounts a small file system")
     private = ["unshare", "-m"] if os.geteuid() == 0 else ["unshare", "-rm"]
     (tmp_path / "disk").mkdir()
     trial = [*private, "mount", "-t", "tmpfs", "none", tmp_path / "disk"]
     if not shutil.which("unshare") or subprocess.run(trial, capture_output=True).returncode:
         pytest.skip("cannot mount a small file system here")
+    return private
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, options, private):
     warned = run_python(FULL_DISK, tmp_path / "disk", json.dumps(options), prefix=private)
     assert "in memory" in warned
     assert "when full" in warned
+
+
+CHANGES_ON_A_FULL_DISK = """
+    import errno, subprocess, warnings
+    from contextlib import suppress
+    from helpers.changes import *
+    disk, _ = Path(sys.argv[1]), warnings.simplefilter("ignore")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=9m", "none", disk], check=True)
+
+    def fill():
+        with suppress(OSError), (disk / "ballast").open("ab", 0) as ballast:
+            while True:
+                ballast.write(bytes(4096))
+
+    def refused(call, *arguments, **options):
+        fill()
+        try:
+            call(*arguments, **options)
+        except mmbuf.errors.DiskError as error:
+            return error.errno == errno.ENOSPC
+
+    buffer, tags = mmbuf.ReplayBuffer(disk / "replay", 100, **SETTINGS), tags_of(0, 0, 125)
+    buffer.extend(tagged(tags[:20]), _attributes={"task": "evicted"})
+    buffer.clear(since=10)
+    buffer.extend(tagged(tags[10:60]), _attributes={"task": "lift"})
+    buffer.extend(tagged(tags[60:]))
+    ids, episode = buffer.read()["_id"], buffer.episodes()["_episode"][0]
+    buffer.update(ids[:9], values(tags[25:34], 1))
+    assert refused(buffer.update, ids, values(tags[25:], 2))
+    assert refused(buffer.resize, capacity=9900, streams=99)
+    assert refused(buffer.set_attributes, {"task": "pour" * 99_999}, episode=episode)
+    versions = versions_in(buffer.read())
+    assert versions[:9].all() and (buffer.capacity, len(buffer)) == (100, 100)
+    fill()
+    buffer.close()
+    fill()
+    with mmbuf.ReplayBuffer(disk / "replay") as buffer:
+        assert_same(versions_in(buffer.read()), versions)
+        assert set(buffer.episodes()["task"]) == {"", "lift"}
+        fill()
+        buffer.clear(since=70)  # which is how one makes room
+        assert_same(versions_in(buffer.read()), versions[:45])
+        (disk / "ballast").unlink()
+        buffer.resize(capacity=400, streams=2)
+        buffer.update(ids, values(tags[25:], 3))
+        assert versions_in(buffer.read(stream=0)).tolist() == [3] * 45
+    assert faults_in(disk / "replay") == []
+"""
+
+
+@pytest.mark.slow
+def test_changes_on_a_full_disk_lose_nothing(tmp_path, private):
+    run_python(CHANGES_ON_A_FULL_DISK, tmp_path / "disk", prefix=private)

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 import numpy as np
 import pytest
 from helpers import IS_LINUX, OPTIONS, PYTHONPATH, faults_in, held_ranges, numbered, row, snapshot
-from helpers.disks import Disk, watch
+from helpers.disks import SEED, Disk, Failure, skip_syncs, watch
 
 import mmbuf
 from mmbuf import errors
@@ -146,12 +146,6 @@ def small_files(monkeypatch):
     monkeypatch.setattr("mmbuf.storage.format.layout._SEGMENT_FILES", 8)
 
 
-def skip_syncs(monkeypatch):
-    """They are still steps that can fail, and the model of the disk still sees them."""
-    monkeypatch.setattr(system, "sync", lambda _: None)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-
-
 def prepared(home, options, story):
     home.mkdir()
     life = Life(home, options)
@@ -165,15 +159,9 @@ def prepared(home, options, story):
 def test_each_step_fails_in_turn(tmp_path, monkeypatch, name, story, stride):
     skip_syncs(monkeypatch)
     for failing in itertools.count(0, stride):
-        life, steps = prepared(tmp_path / "home", OPTIONS[name], story), itertools.count()
-
-        def fail(_, failing=failing, steps=steps):
-            if next(steps) == failing:
-                code = errno.ENOSPC if failing % 2 else errno.EIO
-                raise OSError(code, os.strerror(code))
-
+        life, failure = prepared(tmp_path / "home", OPTIONS[name], story), Failure(failing)
         with monkeypatch.context() as patch:
-            watch(patch, fail)
+            watch(patch, failure)
             with suppress(errors.DiskError):
                 getattr(life, story)()
         if life.buffer is not None:
@@ -181,7 +169,7 @@ def test_each_step_fails_in_turn(tmp_path, monkeypatch, name, story, stride):
                 life.buffer.close()
         life.check(life.home, life.returned)
         shutil.rmtree(life.home)
-        if next(steps) <= failing:
+        if not failure.has_happened:
             break
     assert failing > 20
 
@@ -191,7 +179,7 @@ def test_each_step_fails_in_turn(tmp_path, monkeypatch, name, story, stride):
 @pytest.mark.parametrize(("name", "stride"), THOROUGHNESS)
 def test_the_power_fails_after_each_step(tmp_path, monkeypatch, name, story, stride):
     life, wrecks = prepared(tmp_path / "home", OPTIONS[name], story), []
-    random = np.random.default_rng(int(os.environ.get("SEED", 0)))
+    random = np.random.default_rng(SEED)
     skip_syncs(monkeypatch)
     with monkeypatch.context() as patch, closing(Disk(life.home)) as disk:
 

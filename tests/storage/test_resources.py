@@ -90,6 +90,55 @@ def test_resident_memory_stays_within_the_budget(tmp_path):
     assert {stage: size for stage, size in growth.items() if size > 32e6} == {}
 
 
+CHANGING_STAGES = """
+    import json
+    from mmbuf.cli.meter import PeakMemory
+    home, memory = Path(sys.argv[1]), "32MB"
+    tokens, latents = np.ones(3_000_000, "i4"), np.ones((4000, 2048))
+    pixels = np.random.default_rng(0).integers(256, size=(200, 240, 320, 3), dtype="u1")
+
+    def stages(folder, share):
+        schema = dict.fromkeys(["obs", "next_obs"], ((None,), "i4"))
+        with mmbuf.ReplayBuffer(folder / "tokens", 300, schema=schema, memory=memory) as buffer:
+            for value in [tokens[: len(tokens) // share]] * 3:
+                buffer.add(obs=value, next_obs=value)
+            yield "large values"
+            rows = [latents[:25].ravel()] * (400 // share)
+            buffer.extend(obs=rows, next_obs=rows)
+            yield "values to cast"
+            for _ in rows:
+                buffer.sample(2)
+            yield "sample"
+        count = len(latents) // share
+        with mmbuf.ReplayBuffer(folder / "latents", count, mutable=["x"], memory=memory) as buffer:
+            buffer.add(x=latents[0].astype("f4"))
+            ids = buffer.extend(x=latents[:count])
+            for _ in range(2):
+                buffer.update(ids, x=latents[:count])
+                buffer.flush()
+                for part in np.array_split(ids, 40):
+                    buffer.get(part)
+            yield "update"
+            buffer.resize(capacity="unlimited")
+            buffer.extend(x=latents[:count])
+            yield "resize"
+        options = {"compress": {"cam": "jpeg"}, "memory": memory}
+        with mmbuf.ReplayBuffer(folder / "cam", 999, **options) as buffer:
+            buffer.extend(cam=pixels[: max(4, 200 // share)])
+            yield "images"
+
+    list(stages(home / "small", 100))
+    meter = PeakMemory()
+    print(json.dumps({stage: meter.growth() for stage in stages(home / "large", 1)}))
+"""
+
+
+@pytest.mark.slow
+def test_variable_and_mutable_values_stay_within_the_budget(tmp_path):
+    growth = json.loads(run_python(CHANGING_STAGES, tmp_path))
+    assert {stage: size for stage, size in growth.items() if size > 32e6} == {}
+
+
 @pytest.mark.parametrize(
     ("streams", "capacity", "width", "rates"),
     [
