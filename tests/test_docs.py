@@ -5,12 +5,12 @@ import re
 
 import pytest
 from helpers import ROOT
-from helpers.examples import run_examples, with_examples
+from helpers.examples import PAGES_WITH_FRAMEWORKS, run_examples, with_examples
 
 import mmbuf
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
-CORE_PAGES = [page for page in PAGES if ROOT / "docs/adapters" not in page.parents]
+CORE_PAGES = {*PAGES} - {*PAGES_WITH_FRAMEWORKS, *(ROOT / "docs/adapters").rglob("*.md")}
 REFERENCE = (ROOT / "docs/reference.md").read_text("utf-8")
 
 

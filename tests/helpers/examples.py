@@ -11,9 +11,10 @@ import re
 import shlex
 from contextlib import redirect_stdout
 
-from helpers import run_python
+from helpers import ROOT, run_python
 from mmbuf.cli.main import main
 
+PAGES_WITH_FRAMEWORKS = [ROOT / "docs/demonstrations.md", ROOT / "docs/jax.md"]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PRINTED = re.compile(r"^ *print\(.*\)  # (.*\n)", re.MULTILINE)
 COMMAND = re.compile(r"^\$ mmbuf (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
