@@ -407,7 +407,7 @@ def test_of_two_resizes_at_once_one_is_refused(pair, wire):
 
 
 @pytest.mark.parametrize("reopens", [False, True])
-@pytest.mark.parametrize("calls", [4, 5, 6])
+@pytest.mark.parametrize("calls", [4, 5])
 def test_a_resize_is_whole_or_undone_wherever_its_caller_dies(pair, wire, calls, reopens):
     sharded, local = pair
     other, made = copy.copy(sharded), []

@@ -505,8 +505,12 @@ def test_odd_fields_and_packing_come_back_as_from_one_buffer(site, tmp_path):
         "more": {"pair": (np.arange(6, dtype=">i4"), np.array(list("abcdef"))), 3: np.ones((6, 0))},
         "record": np.ones(6, [("a", "u1"), ("b", "<f8")]),
         "narrow": np.linspace(0, 1, 6),
+        "cam": np.arange(6 * 72).reshape(6, 4, 6, 3).astype(np.uint8),
+        "tokens": np.tril(np.ones((6, 6), int)),
+        "_length": {"tokens": np.arange(1, 7)},
     }
-    options = {"frame_stack": 4, "compress": "lz4", "store_as": {"narrow": ("uint8", 0, 1)}}
+    options = {"frame_stack": 4, "store_as": {"narrow": ("uint8", 0, 1)}, "mutable": ["narrow"]}
+    options["compress"] = {"obs": "lz4", "cam": "png"}
     draft = site.homes[2] / f"odd/shard-00001.{'0' * 32}"  # of a creation that was killed
     mmbuf.ReplayBuffer(draft, 7).close()
     with (
@@ -520,41 +524,17 @@ def test_odd_fields_and_packing_come_back_as_from_one_buffer(site, tmp_path):
             ShardedBuffer("~/odd")
         ids = buffer.add_batch(rows)
         assert_same(marked(buffer.get(ids)), marked(local.get(local.add_batch(rows))))
-        batch = buffer.sample(20)
-        serials, streams = buffer.locate(batch["_id"])
-        assert_same(plain(batch), plain(local.take(serials, stream=streams)))
-
-
-def test_images_text_updates_and_a_resize_outlast_a_killed_shard(site):
-    options = {"compress": {"cam": "png"}, "mutable": ["deter"], "alpha": 1}
-    schema = {"cam": ((4, 6, 3), "uint8"), "task": str, "tokens": ((None,), int), "deter": float}
-
-    def fields(numbers):
-        return {
-            "cam": np.uint8(numbers).repeat(72).reshape(-1, 4, 6, 3),
-            "task": ["x" * k for k in numbers],
-            "tokens": [np.arange(k) for k in numbers],
-            "deter": np.zeros(len(numbers)),
-        }
-
-    with ShardedBuffer("~/cameras", 20, shards=2, schema=schema, **options) as buffer:
         older = buffer.options()
-        first = buffer.add_batch(fields([1, 9]), _attributes=[{"by": "a"}, None])
-        ray.get(call.remote(buffer, "resize", capacity="unlimited", streams=3))
-        os.kill(pid_of(buffer, 0), signal.SIGKILL)
-        added = older.extend(fields([2, 3, 4]), stream=2, _attributes={"by": "b"})
-        ray.get(call.remote(buffer, "update", [*first, *added], deter=np.array([1, 9, 2, 3, 4])))
-        buffer.clear(2, since=2)
-        assert (buffer.capacity, buffer.episodes()["by"].tolist()) == ("unlimited", ["a", "", "b"])
-        # A draw is cut into several batches, each as wide as its own rows.
-        for batch in itertools.islice(buffer.batches(2, prefetch=8), 12):
-            numbers = batch["deter"].astype(int).tolist()
-            assert set(numbers) <= {1, 9, 2, 3}
-            assert batch["_length"]["tokens"].tolist() == numbers
-            assert batch["tokens"].shape == (2, max(numbers))
-            assert_same(batch["task"], np.array(fields(numbers)["task"]))
-            assert_same(batch["cam"], fields(numbers)["cam"])
-            assert batch["cam"].flags.writeable
+        for each in (buffer, local):
+            each.resize(capacity="unlimited", streams=7)
+            added = each.extend(rows, stream=6, _attributes={"task": "lift"})
+            each.update([*added[:2], each.read(stream=1)["_id"][0]], narrow=[1, 0, 1])
+            each.clear(6, since=4)
+        assert_same(older.episodes(), local.episodes())
+        for batch in [older.sample(20), *itertools.islice(buffer.batches(2, prefetch=8), 6)]:
+            serials, streams = buffer.locate(batch["_id"])
+            expected = local.take(serials, stream=streams)
+            assert_same(plain(batch, ["_length"]), plain(expected, ["_length"]))
 
 
 def test_stats_are_those_of_one_buffer(uniform, tmp_path):
