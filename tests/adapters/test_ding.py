@@ -781,7 +781,7 @@ def test_a_larger_size_keeps_indices_and_then_evicts_the_oldest(folder):
 
 
 def test_text_of_any_length_comes_back_as_it_went_in(folder):
-    items = [{"task": text, "tag": np.str_(text), "obs": 0.5} for text in ("go", "", "stack two")]
+    items = [{"task": text, "tag": np.str_(text), "obs": 0.5} for text in ("", "go", "stack two")]
     with Buffer(10, path=folder) as buffer:
         for item in items[:2]:
             index = buffer.push(item, {"name": item["task"]}).index

@@ -16,7 +16,7 @@ import numpy as np
 from ... import ReplayBuffer
 from ...arguments import PathArgument, absolute, counted, whole_number
 from ...errors import DiskError, ExistsError, FormatError, UnsupportedError, disk_errors
-from ..common import Folder, Save, Settings, scratch_folder, trees
+from ..common import Array, Folder, Save, Settings, scratch_folder, trees
 from ._items import OWN
 from ._queue import NUMBER, Queue, in_order, newest, require_power
 
@@ -179,4 +179,9 @@ def _transitions(buffer: ReplayBuffer) -> Iterator[tuple[dict[str, Any], float]]
     names = list(buffer.schema or ())
     for batch, row in in_order(buffer):
         fields = trees.rows_of({name: batch[name] for name in names}, np.s_[row, ...])
-        yield fields, batch["_priority"][row]
+        yield trees.transform(fields, _unpadded), batch["_priority"][row]
+
+
+def _unpadded(_: trees.Keys, array: Array) -> Array:
+    """In a batch, text has the width of the longest."""
+    return np.asarray(array.item()) if array.dtype.kind == "U" and array.ndim == 0 else array
