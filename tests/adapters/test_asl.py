@@ -16,6 +16,7 @@ from mmbuf import errors
 from mmbuf.adapters.asl import SharedData
 from mmbuf.storage.blocks import Blocks
 from mmbuf.storage.files.temporary import scratch_folder
+from mmbuf.storage.write.room import Room
 
 ENVS, SHAPE = 3, (4, 6, 8)
 
@@ -190,14 +191,16 @@ def test_a_run_starts_an_episode_even_with_the_observation_that_the_last_ended_o
 
 
 def test_a_call_repeated_after_a_full_disk_stores_nothing_twice(shared, monkeypatch):
-    def reserve(blocks, log, stream, *span, real=Blocks.reserve):
-        if stream == 1:
+    def reserve(blocks, log, streams, *span, real=Blocks.reserve):
+        if 1 in streams:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return real(blocks, log, stream, *span)
+        return real(blocks, log, streams, *span)
 
     play(shared, 0, 1)
     with monkeypatch.context() as patch:
         patch.setattr(Blocks, "reserve", reserve)
+        # Where space cannot be reserved for all streams at once, they meet a full disk in turn.
+        patch.setattr(Room, "make_in_step", lambda room, streams: room.make(streams[:1]))
         for _ in range(2):
             with pytest.raises(errors.DiskError):
                 play(shared, 1, 2)

@@ -136,7 +136,7 @@ def test_an_owner_refuses_a_pickle_that_would_hold_no_rows():
 def test_a_converted_copy_is_not_taken_for_the_saved_run(folder, tmp_path):
     run = push(Folder(None, capacity=4), 1, 2)
     run.save(tmp_path / "saved")
-    with mmbuf.import_archive(tmp_path / "saved", folder, capacity=3) as copy:
+    with mmbuf.import_archive(tmp_path / "saved", folder, fields=["x"]) as copy:
         copy.set_attributes(run.buffer.attributes)
         copy.clear()
         copy.extend(x=[7])

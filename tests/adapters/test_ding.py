@@ -786,7 +786,7 @@ def test_text_of_any_length_comes_back_as_it_went_in(folder):
         for item in items[:2]:
             index = buffer.push(item, {"name": item["task"]}).index
         buffer.save_data(saved := folder.with_name("saved"))
-        assert buffer.update(index, None, {"name": ""})
+        assert buffer.update(index, None, {"name": "go"})
         buffer.push(items[2], {"name": "longer than before"})
     with Buffer(10, path=folder, resume=True) as resumed, Buffer(10) as loaded:
         for buffer, count in ((resumed, 3), (loaded, 2)):

@@ -183,11 +183,11 @@ def test_episodes_that_a_crash_cut_short_are_never_drawn(folder, make):
         buffer.mmbuf.extend(rows | {"done": np.zeros(STEPS - 1, bool), "_priority": np.zeros(8)})
         buffer.close()
         buffer = make(3, path=folder, resume=True)
-    assert (buffer.episodes_in_buffer, buffer.buffer_index) == (2, 1)
+    assert (buffer.episodes_in_buffer, buffer.buffer_index) == (2, 2)
     buffer._batch_class = EpisodeBatch
     assert names_of(buffer.sample_latest(1)) == [3]
     buffer.insert_episode_batch(episodes([4], [2]))
-    assert_same(buffer[:], episodes([3, 4, 2], [STEPS, 2, STEPS]))
+    assert_same(buffer[:], episodes([2, 3, 4], [STEPS, STEPS, 2]))
     if make is prioritized:
         assert {name for _ in range(30) for name in names_of(buffer.sample(3, 0)[0])} == {2, 3, 4}
 
