@@ -82,7 +82,7 @@ def test_rows_that_have_gone_are_never_replaced_by_others(two_streams):
         ({"offsets": {"action": [0.5]}}, "integers"),
         ({"offsets": {"actions": [0]}}, "unknown field"),
         ({"episodes": [0]}, "episode 0 is not held"),
-        ({"episodes": [True, False]}, "flatnonzero"),
+        ({"episodes": [True, False]}, "mask"),
     ],
 )
 def test_mistakes_are_named(two_streams, options, message):

@@ -1,20 +1,20 @@
 """Passing over chosen episodes, a few rows at a time, through a buffer's public calls."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Set
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import MissingRowError, NotEnoughDataError, SchemaError, stated
+from ..errors import ArgumentError, MissingRowError, NotEnoughDataError, SchemaError, stated
 from ..fields import trees
-from ..fields.schema import Schema
+from ..fields.schema import Leaf, Schema
 from ..fields.values import Array, Batch, Bools, Int64s, integers
 from ..sampling.request import Names
 from ..storage.format.ids import Ranges, ids_at, serials_and_streams
-from .statistics import Statistics, has_statistics
+from .statistics import LeafStatistics, has_statistics, tail_length
 
 _BYTES_AT_ONCE, _MOST_ROWS = 1 << 21, 1 << 15
+_MOST_VARYING_ROWS = 16  # The next value may be of any size, and the others are padded to it.
 
 
 class Readable(Protocol):
@@ -28,59 +28,101 @@ class Readable(Protocol):
     def take(self, serials: Any, *, stream: Any, fields: Any) -> Batch: ...
 
 
-def chosen(held: Int64s, episodes: Any) -> Bools:
-    """Which of the `held` episodes' numbers a caller has listed. Each must be among them."""
-    numbers = integers("episodes", sorted(episodes) if isinstance(episodes, set) else episodes)
-    if (unknown := np.setdiff1d(numbers, held)).size:
+def episode_numbers(episodes: Any) -> Int64s:
+    """Those that a caller has listed: sorted, and each once."""
+    try:
+        given = list(episodes) if isinstance(episodes, Set | Iterator) else episodes
+        numbers = np.sort(integers("episodes", given), axis=None)
+    except ArgumentError:
+        raise ArgumentError(
+            'episodes must be integers from episodes()["_episode"]; to choose by a mask, index that'
+        ) from None
+    return np.delete(numbers, np.flatnonzero(numbers[1:] == numbers[:-1]))
+
+
+def require_episodes(numbers: Int64s, is_held: Bools) -> None:
+    if not is_held.all():
         template = "episode {episode} is not held; episodes() lists those that are"
-        raise stated(MissingRowError, template, episode=int(unknown[0]))
-    return np.isin(held, numbers)
+        raise stated(MissingRowError, template, episode=int(numbers[is_held.argmin()]))
 
 
 def statistics(buffer: Readable, fields: Names | None, episodes: Any) -> dict[str, Any]:
     if (tree := buffer.schema) is None:
         raise NotEnoughDataError("the buffer is empty, and has no schema yet")
     schema = Schema(tree, {})
+    leaves, rows = _numeric_leaves(schema, fields), _rows(buffer, episodes)
+    fixed, tail = [leaf for leaf in leaves if not leaf.variable], tail_length(leaves)
+
+    found = {leaf.keys: LeafStatistics(leaf.field, rows.total, tail) for leaf in fixed}
+    for batch in _batches(buffer, rows, fixed, _MOST_ROWS) if fixed else ():
+        for keys, array in trees.walk(batch):
+            if keys in found:
+                found[keys].take(array)
+
+    for leaf in leaves:
+        if leaf.variable:
+            count = sum(map(len, _elements(buffer, rows, leaf)))
+            found[leaf.keys] = LeafStatistics(leaf.field, count, tail)
+            for array in _elements(buffer, rows, leaf):
+                found[leaf.keys].take(array)
+
+    template = schema.select(leaf.path for leaf in leaves)
+    return dict(trees.transform(template, lambda keys, _: found.pop(keys).result()))
+
+
+def _numeric_leaves(schema: Schema, fields: Names | None) -> list[Leaf]:
     asked = schema.template if fields is None else schema.select(fields)
     leaves = [schema.leaves[number] for _, number in trees.walk(asked)]
     for leaf in leaves:
-        if leaf.path in (fields or ()) and not has_statistics(leaf):
+        if leaf.path in (fields or ()) and not has_statistics(leaf.field):
             raise SchemaError(f"field {leaf.path!r} is {leaf.field}, which has no statistics")
-    leaves = list(filter(has_statistics, leaves))
-    paths, rows = [leaf.path for leaf in leaves], _rows(buffer, episodes)
-    elements = {leaf.path: 0 for leaf in leaves if leaf.variable}
-    for batch in _scan(buffer, rows, list(elements)):
-        for keys, lengths in trees.walk(batch["_length"]):
-            elements[trees.path_of(keys)] += int(lengths.sum())
-    found = Statistics(leaves, rows.total, elements)
-    for batch in _scan(buffer, rows, paths):
-        found.take(batch)
-    return dict(trees.transform(schema.select(paths), lambda keys, _: found.result(keys)))
+    return [leaf for leaf in leaves if has_statistics(leaf.field)]
 
 
 def _rows(buffer: Readable, episodes: Any) -> Ranges:
     if episodes is None:
         oldest, ends = buffer.bounds()
         return Ranges(ids_at(np.arange(len(ends)), oldest), ends - oldest)
-    table = buffer.episodes()
-    which = chosen(table["_episode"], episodes)
-    return Ranges(ids_at(table["_stream"], table["_start"])[which], table["_length"][which])
+    numbers, table = episode_numbers(episodes), buffer.episodes()
+    require_episodes(numbers, np.isin(numbers, table["_episode"]))
+    which = np.isin(table["_episode"], numbers)
+    return Ranges(ids_at(table["_stream"][which], table["_start"][which]), table["_length"][which])
 
 
-def _scan(buffer: Readable, rows: Ranges, paths: list[str]) -> Iterator[Batch]:
-    """Less the rows that a writer removes meanwhile. Each batch tells how large the next may be."""
-    count = 2
-    for ids in rows.pieces(_MOST_ROWS) if paths else ():
-        done = 0
-        while done < len(ids):
-            (serials, streams), (oldest, ends) = (
-                serials_and_streams(ids[done : done + count]),
-                buffer.bounds(),
-            )
-            is_held = (oldest[streams] <= serials) & (serials < ends[streams])
-            with suppress(MissingRowError):
-                batch = buffer.take(serials[is_held], stream=streams[is_held], fields=paths)
+def _elements(buffer: Readable, rows: Ranges, leaf: Leaf) -> Iterator[Array]:
+    """The values of an array that varies, end to end and without their padding, in pieces."""
+    pooled, size = [], 0
+    for batch in _batches(buffer, rows, [leaf], _MOST_VARYING_ROWS):
+        found = dict(trees.walk(batch))
+        padded, lengths = found[leaf.keys], found[("_length", *leaf.keys)]
+        pooled.append(np.concatenate([row[:n] for row, n in zip(padded, lengths, strict=True)]))
+        size += pooled[-1].nbytes + 200  # The array itself takes that.
+        if size >= _BYTES_AT_ONCE:
+            yield np.concatenate(pooled) if len(pooled) > 1 else pooled[0]
+            pooled, size = [], 0
+    if pooled:
+        yield np.concatenate(pooled)
+
+
+def _batches(buffer: Readable, rows: Ranges, leaves: list[Leaf], most: int) -> Iterator[Batch]:
+    """Of up to `most` rows. Each tells how many the next may have."""
+    count, paths = 1, [leaf.path for leaf in leaves]
+    for ids in rows.pieces(_MOST_ROWS):
+        while len(ids):
+            batch, ids = _take_held(buffer, ids[:count], paths), ids[count:]
+            if taken := len(batch["_id"]):
                 size = sum(array.nbytes for _, array in trees.walk(batch))
-                done += count
-                count = min(max(2, count * _BYTES_AT_ONCE // max(1, size)), 2 * count, _MOST_ROWS)
+                count = max(1, min(taken * _BYTES_AT_ONCE // size, 2 * count, most))
                 yield batch
+
+
+def _take_held(buffer: Readable, ids: Int64s, paths: list[str]) -> Batch:
+    """Less the rows that a writer has removed meanwhile."""
+    serials, streams = serials_and_streams(ids)
+    while True:
+        try:
+            return buffer.take(serials, stream=streams, fields=paths)
+        except MissingRowError:
+            oldest, ends = buffer.bounds()
+            is_held = (oldest[streams] <= serials) & (serials < ends[streams])
+            serials, streams = serials[is_held], streams[is_held]
