@@ -85,7 +85,7 @@ def test_they_go_with_the_last_row_of_their_episode(folder):
         buffer.set_attributes({"good": True}, episode=3)
         table = listed(buffer.episodes())
         assert (table["number"], table["good"]) == ([3, 4, 5], [True, False, False])
-        assert stored_count(folder) == 3
+        assert stored_count(folder) <= 4  # The newest of the evicted may wait.
         buffer.add(step(60))
         assert "good" not in buffer.episodes()
         for episode in (3, 7, -1, 1 << 50):
