@@ -950,7 +950,7 @@ def test_dqn_reaches_the_same_weights_under_a_real_collector():
 
 
 @pytest.mark.parametrize("way", ["resume", "loads", "loads in place", "state_dict"])
-def test_a_ring_that_has_wrapped_grows_and_goes_on_as_the_stock_one(folder, way):
+def test_a_ring_that_has_wrapped_grows_and_goes_on_as_the_stock_one(folder, way, monkeypatch):
     small, saved = replay(Storage(12, path=folder, ndim=2)), folder.with_name("saved")
     small.extend(rollout(0, 5, 2))
     small.extend(rollout(5, 9, 2))
@@ -973,6 +973,7 @@ def test_a_ring_that_has_wrapped_grows_and_goes_on_as_the_stock_one(folder, way)
     ours.dumps(saved)
     (again := replay(Storage(19, ndim=2))).loads(saved)
     assert_same(draw(again), draw(theirs))
+    monkeypatch.setattr(stock.PrioritizedSampler, "_init", lambda _: None)  # Its trees need C++.
     ranked = replay(Storage(40, ndim=2), sampler=stock.PrioritizedSampler(40, 0.5, 0.5))
     with pytest.raises(errors.UnsupportedError, match="same max_size"):
         ranked.loads(saved)
