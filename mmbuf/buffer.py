@@ -257,6 +257,7 @@ class ReplayBuffer(BaseBuffer):
 
     def _episodes(self, stream: int) -> dict[str, Array]:
         with (handle := self._handle).lock():
+            handle.store.require_in_place()
             reader = handle.store.layout and handle.store.reader
             while (table := handle.undisturbed(episode_table, reader, stream)) is None:
                 pass

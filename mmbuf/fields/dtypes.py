@@ -13,6 +13,15 @@ DType = np.dtype[Any]
 TEXT: DType = np.dtype(str)  # of any length
 
 
+def text(width: int) -> DType:
+    """`TEXT` that comes back at least so wide, so that an array of strings keeps its dtype."""
+    return np.dtype(str, metadata={"width": width}) if width > 1 else TEXT
+
+
+def least_width(dtype: DType) -> int:
+    return int(dtype.metadata.get("width", 1)) if dtype.metadata else 1
+
+
 def is_small_float(name: str) -> bool:
     """Whether `name` is a float type that NumPy itself lacks."""
     return name == "bfloat16" or name.startswith("float8_")
@@ -67,6 +76,8 @@ def encode(dtype: DType) -> Any:
     """Describe `dtype` in JSON values."""
     if is_small_float(dtype.name):
         return dtype.name
+    if dtype == TEXT and least_width(dtype) > 1:
+        return {"text": least_width(dtype)}
     if dtype.subdtype is not None:
         return {"base": encode(dtype.subdtype[0]), "shape": list(dtype.subdtype[1])}
     if dtype.names is None or dtype.fields is None:
@@ -81,6 +92,8 @@ def decode(encoded: Any) -> DType:
     """The inverse of `encode`."""
     if isinstance(encoded, str):
         return small_float(encoded) if is_small_float(encoded) else np.dtype(encoded)
+    if "text" in encoded:
+        return text(int(encoded["text"]))
     if "base" in encoded:
         return np.dtype((decode(encoded["base"]), tuple(encoded["shape"])))
     members = encoded["members"]

@@ -19,6 +19,7 @@ MAX_PAIRS = 16
 MAX_DEPTH = 16
 MAX_AXES = 16
 MAX_ROW_BYTES = 1 << 30
+_MOST_KEPT_WIDTH = 256
 
 
 class Field(NamedTuple):
@@ -130,12 +131,12 @@ class Schema:
         unlike_flags: set[Key] = set()
 
         def field(keys: Keys, value: Any) -> Field | None:
+            if (text := _text_type(value, lead_axes)) is not None:
+                return Field((), text)
             if isinstance(value, Mapping | tuple):
                 return None
             if found := known(keys, value):
                 return found
-            if _is_text(value, lead_axes):
-                return Field((), dtypes.TEXT)
             array = to_array(value, path_of(keys))
             if array.dtype.kind in "biu" or _is_python_float(value):
                 loose.add(keys)
@@ -315,20 +316,19 @@ def _checked_key(key: Any, keys: Keys) -> Key:
     raise SchemaError(f"field {path_of((*keys, key))!r}: keys must be {allowed}")
 
 
-def _is_text(value: Any, lead_axes: int) -> bool:
-    """Whether each row is one string. An array whose width was chosen on purpose keeps it."""
-    if isinstance(value, np.ndarray) and (value.ndim != lead_axes or not value.size):
-        return False
-    if isinstance(value, np.ndarray) and value.dtype.kind == "U":
-        letters = np.ascontiguousarray(value).view(np.uint32).reshape(value.size, -1)
-        is_just_wide_enough = letters[:, -1].any() or letters.shape[1] == 1
-        return bool(
-            is_just_wide_enough and value.dtype.isnative and letters.max() <= sys.maxunicode
-        )
-    if isinstance(value, np.ndarray):
-        return isinstance(value.flat[0], str)
-    first = value[0] if lead_axes and isinstance(value, list) and value else value
-    return isinstance(first, str)
+def _text_type(value: Any, lead_axes: int) -> dtypes.DType | None:
+    """If each row is one string. Gymnasium's vectors give them as a tuple."""
+    if not isinstance(value, np.ndarray):
+        first = value[0] if lead_axes and isinstance(value, list | tuple) and value else value
+        return dtypes.TEXT if isinstance(first, str) else None
+    if value.ndim != lead_axes or not value.size:
+        return None
+    if value.dtype.kind != "U":
+        return dtypes.TEXT if isinstance(value.flat[0], str) else None
+    if not value.dtype.isnative or value.ravel().view(np.uint32).max() > sys.maxunicode:
+        return None
+    width = value.dtype.itemsize // 4
+    return dtypes.text(width if width <= _MOST_KEPT_WIDTH else 1)
 
 
 def _is_python_float(value: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arguments import format_size
 from ..errors import SchemaError
-from . import images, trees
+from . import dtypes, images, trees
 from .encodings import FieldEncoding
 from .schema import MAX_ROW_BYTES, Field, Leaf
 from .values import Array, Int64s, fit, integers, to_array
@@ -75,7 +75,8 @@ def to_array_and_lengths(
     if field is None:
         return images.decode(rows, leaf.shape, leaf.dtype, threads), None
     if field.is_text:
-        return np.array([text or "" for text in rows], str), None
+        width = max(dtypes.least_width(field.dtype), max(map(len, filter(None, rows)), default=0))
+        return np.array([text or "" for text in rows], f"U{width}"), None
     lengths = np.array([0 if array is None else len(array) for array in rows], np.int64)
     padded = np.zeros((len(rows), lengths.max(initial=0), *field.shape[1:]), field.dtype)
     for row in np.flatnonzero(lengths).tolist():

@@ -9,7 +9,7 @@ import errno
 
 import numpy as np
 
-from ..errors import DiskError, damaged
+from ..errors import DiskError, NotFoundError, damaged
 from ..fields.values import Int64s
 from .files.locks import BLOCKS, UPDATES, Locks
 from .files.logs import LogFiles
@@ -22,7 +22,8 @@ from .read.extents import LiveExtents
 
 _AHEAD_SHARE, _AHEAD_MOST_BYTES = 32, 1 << 22
 _SPARE_BYTES = 32 * 1024  # for each stream: space taken ahead, and as much not yet given back
-_RECYCLED_BYTES = 1 << 18  # the largest such block
+# Such a block is reserved whole, so it must be a small share of its stream, within these bounds.
+_RECYCLED_SHARE, _RECYCLED_BYTES = 16, (1 << 13, 1 << 18)
 
 
 class Blocks:
@@ -34,8 +35,12 @@ class Blocks:
     def __init__(self, files: LogFiles, locks: Locks) -> None:
         self._files, self._locks, self._logs = files, locks, files.layout.logs
         self._block_records = np.array([log.block_records for log in self._logs])
-        are_many = files.layout.streams >= MANY_STREAMS
-        self._is_recycled = [are_many and log.block_bytes <= _RECYCLED_BYTES for log in self._logs]
+        layout = files.layout
+        are_many = layout.streams >= MANY_STREAMS
+        stream_bytes = 0 if layout.is_unlimited else layout.stream_rows * layout.row_bytes
+        least, most = _RECYCLED_BYTES
+        small = min(max(least, stream_bytes // _RECYCLED_SHARE), most)
+        self._is_recycled = [are_many and log.block_bytes <= small for log in self._logs]
         self._spare_records = [
             max(_SPARE_BYTES // len(self._logs), are_many * log.block_bytes // 2)
             // log.record_bytes
@@ -154,6 +159,9 @@ class Blocks:
                 "buffer, and open it again with more"
             )
             raise DiskError(errno.ENOMEM, why, str(files.folder))
+        if not files.is_in_place():
+            why = "the buffer has been moved, and its index must grow; open it at its new path"
+            raise NotFoundError(errno.ENOENT, why, str(files.folder))
         table.grow(files.layout.streams, sizes)
         files.state.header[TABLES] = table.generation + 1
         files.follow_table().remove_others()

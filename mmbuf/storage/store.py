@@ -199,6 +199,7 @@ class Store:
 
     def clear_since(self, stream: int, serial: int) -> None:
         writer = self.require_writable()
+        self.require_in_place()
         dropped = None if writer is None else clearing.clear_since(writer.claims, stream, serial)
         if dropped is not None:
             with disk_errors(self.folder):
@@ -296,6 +297,7 @@ class Store:
         after = resizing.planned(before, capacity, streams, self.state, files, self.budget)
         if after is None:
             return
+        going_on = self.writer.open_episodes() if self.writer else None
         try:
             if self.reader is not None:
                 self._free_evicted()  # or a larger capacity would bring them back
@@ -309,6 +311,8 @@ class Store:
             self.reader.files.remove_unused()
         if after.stream_rows < before.stream_rows:
             self._free_evicted()
+        if going_on is not None and (writer := self.require_writable()) is not None:
+            writer.continue_episodes(going_on)
 
     def _free_evicted(self) -> None:
         """Of all streams, which are left unclaimed."""

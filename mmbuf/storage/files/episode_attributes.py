@@ -24,7 +24,7 @@ from . import attributes
 NAME, MOST_BYTES = "episodes.sqlite", 1 << 20
 _TABLES = """
     create table if not exists attributes (episode integer primary key, json text, crc integer);
-    create table if not exists skips (episode integer primary key, shift integer);
+    create table if not exists skips (episode integer primary key, shift integer, crc integer);
 """
 _ROWS_AT_ONCE, _BYTES_AT_ONCE, _PATIENCE_SECONDS = 4096, 1 << 20, 60
 
@@ -114,18 +114,24 @@ class EpisodeAttributes:
                 [[last, shift]] = database.execute(query, [first, stop])
                 if count or last > key:
                     database.execute(f"delete from skips {span}", [key, stop])
-                    database.execute("insert into skips values (?, ?)", [key, shift + count])
+                    database.execute(
+                        "insert into skips values (?, ?, ?)", _skip(key, shift + count)
+                    )
 
     def skips(self) -> Int64s:
         """Pairs of a key and a shift: from that episode on, its stream's numbers are so shifted."""
         if not self.exists():
             return np.empty((0, 2), np.int64)
         with self._connected() as database:
-            return np.array(list(_rows(database, "select * from skips", [])), int).reshape(-1, 2)
+            rows = list(_rows(database, "select * from skips", []))
+        if any(row != _skip(*row[:2]) for row in rows):
+            raise damaged(self.path, "an episode's number does not match its checksum")
+        return np.array(rows, np.int64).reshape(-1, 3)[:, :2]
 
     def set_skips(self, skips: Int64s) -> None:
         with self._changing() as database:
-            database.executemany("replace into skips values (?, ?)", skips.tolist())
+            rows = (_skip(*pair) for pair in skips.tolist())
+            database.executemany("replace into skips values (?, ?, ?)", rows)
 
     def public(self, keys: Int64s) -> Int64s:
         """The `_episode` of each key."""
@@ -201,6 +207,10 @@ def _dumps(values: Values) -> str:
             f"{format_size(len(text))}; keep larger values in a field, or in a file of their own"
         )
     return text
+
+
+def _skip(key: int, shift: int) -> tuple[int, int, int]:
+    return key, shift, _checksum(key, str(shift))
 
 
 def _checksum(key: int, text: str) -> int:

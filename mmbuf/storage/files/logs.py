@@ -46,7 +46,9 @@ from ..kernels.tables import (
     StoreView,
 )
 from . import segments
+from .episode_attributes import EpisodeAttributes
 from .npy import MappedArray
+from .state import NAME as STATE_NAME
 from .state import TABLES, State
 from .table import BlockTable
 from .tails import Tails
@@ -211,6 +213,18 @@ class LogFiles:
             if not any(log.is_deleted() for log in self.segments):
                 return
         raise deleted(self.folder)
+
+    def is_in_place(self) -> bool:
+        """For a writer: whether the folder's path still leads to these files."""
+        with suppress(FileNotFoundError):
+            own = os.fstat(self.state.file.view[0])
+            return os.path.samestat(own, (self.folder / STATE_NAME).stat())
+        return False
+
+    def forget_episodes(self, keys: Int64s) -> None:
+        """Tidy away the attributes of some streams' episodes before these."""
+        if self.is_in_place():
+            EpisodeAttributes(self.folder).forget_before(keys)
 
     def require_sound(self) -> None:
         if self._failure is not None:

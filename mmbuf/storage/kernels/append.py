@@ -139,7 +139,7 @@ def append(
         store_release(line + 8 * EPISODES, cursors[view.episode_log, WANTED])
         store_release(line + 8 * COMMITTED, serial + rows)
         writer.follows[stream], writer.returns[stream] = follows, episode_return
-        for number in range(view.appended_logs):
+        for number in range(len(view.logs)):
             cursors[number, HEAD] = cursors[number, WANTED]
         newest = _staged(view.logs, writer, STEP_LOG, first_row + rows - 1)
         for number in frame_logs(view):

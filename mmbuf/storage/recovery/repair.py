@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ...fields.values import Int64s
+from ...fields.values import Bools, Int64s
 from ..blocks import Blocks
 from ..files.episode_attributes import EpisodeAttributes, key_of
+from ..files.logs import LogFiles
 from ..files.state import CLAIMED
 from ..format.ids import ids_of
 from ..kernels.gather import VERIFY
@@ -21,6 +22,7 @@ from ..kernels.tables import (
     RECOVERY_COUNT,
     RECOVERY_MASK,
     RECOVERY_SHIFT,
+    SERIAL_MASK,
     START_MASK,
     STEP_LOG,
 )
@@ -80,7 +82,8 @@ def _repair(reader: Reader, blocks: Blocks, found: LiveExtents) -> None:
     counters = files.state.counters
     ends, episodes = found.heads[:, STEP_LOG], found.heads[:, reader.layout.episode_log]
     lost = np.maximum(counters[streams, EPISODES] - episodes, 0)
-    EpisodeAttributes(files.folder).drop_from(key_of(streams, episodes), lost)
+    if files.is_in_place():
+        EpisodeAttributes(files.folder).drop_from(key_of(streams, episodes), lost)
     if lost.any():
         files.state.note_drop()
     blocks.drain(found)
@@ -118,6 +121,8 @@ def _whole_ends(reader: Reader, streams: Int64s) -> tuple[Int64s, Int64s]:
             is_whole = (ids >> RECOVERY_SHIFT ^ counters[at, RECOVERY_COUNT]) & RECOVERY_MASK == 0
             for priorities in arrays[:-1]:
                 is_whole &= np.signbit(priorities["priority"])
+            if (values_log := reader.layout.values_log) is not None:  # No read needs the second.
+                is_whole &= _have_blocks(files, values_log + 1, stream, ids & SERIAL_MASK)
             firsts = np.flatnonzero(arrays[-1] & FIRST)
             records = episode_records(files, stream, episodes[at], len(firsts), lenient=True)
             is_whole[firsts] &= records["start"] >> 1 == ids[firsts] & START_MASK
@@ -127,3 +132,10 @@ def _whole_ends(reader: Reader, streams: Int64s) -> tuple[Int64s, Int64s]:
             start += len(ids)
         counters[at, COMMITTED] = end
     return counters[:, COMMITTED], episodes
+
+
+def _have_blocks(files: LogFiles, number: int, stream: int, records: Int64s) -> Bools:
+    files.refresh()
+    ring = files.table.rings[number][stream]
+    entries = ring[records // files.layout.logs[number].block_records % len(ring)]
+    return np.asarray((entries > 0) & (entries <= files.segments[number].blocks))

@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import BusyError, disk_errors, stated
 from ...fields.values import Int64s
 from ..blocks import Blocks
-from ..files.episode_attributes import EpisodeAttributes, key_of
+from ..files.episode_attributes import key_of
 from ..files.locks import GATE, STREAMS, Locks
 from ..files.state import CLAIMED
 from ..kernels.tables import (
@@ -47,7 +47,7 @@ class Claims:
         """Mark the claimed streams as closed in good order. They must have been flushed."""
         streams = np.flatnonzero(self.is_claimed)
         evicted = key_of(streams, self._state.view[streams, EPISODES_RECLAIMED] - 1)
-        EpisodeAttributes(self._files.folder).forget_before(evicted)
+        self._files.forget_episodes(evicted)
         self._state.mark_closed(streams)
         self.give_up_all()
 

@@ -36,7 +36,7 @@ def clear(claims: Claims, streams: Int64s) -> None:
             state.note_clearing()
             files.sync_state()
             claims.blocks.reclaim(live_extents(claims.reader, streams, ends, episodes))
-            EpisodeAttributes(files.folder).forget_before(key_of(streams, episodes))
+            files.forget_episodes(key_of(streams, episodes))
             state.mark_closed(streams)
         finally:  # If still marked as claimed, they are repaired by whoever claims them next.
             claims.give_up(streams)
@@ -80,6 +80,8 @@ def clear_since(claims: Claims, stream: int, serial: int) -> int | None:
             attributes.drop_from(key_of(streams, episodes), heads - episodes)
             counters[EPISODES] = episodes[0]  # only now, so that recovery can tell what to skip
             state.note_drop()
+            if ends[0] == counters[RECLAIMED_BEFORE]:
+                files.forget_episodes(key_of(streams, episodes))
             found = live_extents(claims.reader, streams, ends, episodes)
             claims.blocks.adopt(found)
             claims.blocks.reclaim(found)

@@ -29,7 +29,8 @@ def row_count(fields: Mapping[Any, Any] | tuple[Any, ...], keys: trees.Keys = ()
     for key, value in trees.children(fields):
         if not keys and (key in ROW_KEYS or key == "_attributes"):
             continue
-        if isinstance(value, list) or (type(value) is np.ndarray and value.ndim):
+        is_texts = isinstance(value, tuple) and any(isinstance(each, str) for each in value[:1])
+        if is_texts or isinstance(value, list) or (type(value) is np.ndarray and value.ndim):
             return len(value)
         if isinstance(value, Mapping | tuple) and len(keys) <= MAX_DEPTH:
             if (count := row_count(value, (*keys, key))) is not None:

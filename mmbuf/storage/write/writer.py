@@ -146,6 +146,15 @@ class Writer:
     def claim(self, streams: Int64s) -> None:
         self.claims.claim(streams)
 
+    def open_episodes(self) -> Int64s:
+        """The claimed streams whose next row would go on with an episode."""
+        return np.flatnonzero(self.claims.is_claimed & (self._write_state.follows == OPEN_EPISODE))
+
+    def continue_episodes(self, streams: Int64s) -> None:
+        """Take over another writer's `open_episodes`, of the same handle."""
+        self.claims.claim(streams)
+        self._write_state.follows[streams] = OPEN_EPISODE
+
     def flush(self) -> None:
         """Make every handle's rows and updates durable."""
         self.claims.flusher.flush(everything=True)
@@ -212,7 +221,7 @@ class Writer:
         return self._write_state.ids[:rows]
 
     def _write_variable(self, stage: VariableStage, fields: Batch, streams: Int64s) -> None:
-        """Before their rows, which commit them. If those fail, the bytes stay as a gap."""
+        """Before their rows, which commit them."""
         cursors = self._write_state.cursors[:, -1]
         runs = stage.put(fields, streams, heads := cursors[streams, HEAD])
         cursors[streams, WANTED] = heads + [sum(map(len, run)) for run in runs]
@@ -223,7 +232,6 @@ class Writer:
                 source = np.frombuffer(piece, np.uint8)
                 self._files.run(write_from, self._layout.byte_log, stream, head, source)
                 head += len(source)
-        cursors[streams, HEAD] = cursors[streams, WANTED]
 
     def _adopt(self, found: LiveExtents) -> None:
         writer, streams, ends = self._write_state, found.streams, found.heads[:, STEP_LOG]
