@@ -205,8 +205,6 @@ class Model(RuleBasedStateMachine):
     @rule(rows=ROWS, more_streams=st.integers(0, 1))
     def resize(self, rows, more_streams):
         streams = min(3, len(self.held) + more_streams)
-        if (capacity_for(streams, rows), streams) != (self.buffer.capacity, len(self.held)):
-            self.interrupted = set(range(streams))
         self.buffer.resize(capacity=capacity_for(streams, rows), streams=streams)
         self.rows, self.held = rows, self.held + [[] for _ in range(streams - len(self.held))]
         self.evict()

@@ -16,7 +16,7 @@ from .files.logs import LogFiles
 from .files.state import TABLES
 from .files.table import BlockTable
 from .format.ids import Ranges
-from .format.layout import MANY_STREAMS
+from .format.planning import MANY_STREAMS
 from .kernels.records import announce_places
 from .read.extents import LiveExtents
 

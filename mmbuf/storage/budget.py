@@ -14,6 +14,7 @@ from ..fields.packing import Packing
 from ..fields.schema import Schema
 from . import system
 from .format.layout import TREE_NODE_BYTES, Layout
+from .format.planning import usual_blocks
 from .kernels.frames import zstd
 from .kernels.tables import COUNTERS, JOURNAL_IDS, STEP_LOG
 
@@ -132,7 +133,7 @@ def _index_bytes(layout: Layout, held: int) -> int:
 def _mapped_records(layout: Layout, stream_rows: int, free: int) -> list[int]:
     """The narrow logs first, and then the wide ones evenly. The byte log is never mapped."""
     logs = layout.logs
-    wanted = [layout.usual_blocks(log, stream_rows) * log.block_bytes for log in logs]
+    wanted = [usual_blocks(layout, log, stream_rows) * log.block_bytes for log in logs]
     shares = [0] * len(logs)
     for number in (*range(layout.episode_log, len(logs)), STEP_LOG):
         if parts := _PARTS.get(logs[number].kind):

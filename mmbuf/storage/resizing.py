@@ -15,6 +15,7 @@ from .files.folder import warn_of_size
 from .files.logs import LogFiles
 from .files.state import SUPERSEDED, TABLES, State
 from .files.tails import Tails
+from .format import planning
 from .format.manifest import Manifest
 
 
@@ -51,7 +52,7 @@ def planned(
         return after
     files.refresh()
     blocks = [segments.blocks for segments in files.segments]
-    layout = files.layout.resized(after.streams, after.stream_rows, blocks)
+    layout = planning.resized(files.layout, after.streams, after.stream_rows, blocks)
     budget.shares(layout, _ring_sizes(files, [log.ring_blocks for log in layout.logs]))
     warn_of_size(files.folder, layout)
     return replace(after, layout=layout)

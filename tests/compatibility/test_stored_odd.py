@@ -99,7 +99,7 @@ def store(target):
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.multiple(
-            "mmbuf.storage.format.layout", _SEGMENT_BYTES=1, _SEGMENT_FILES=1 << 30
+            "mmbuf.storage.format.planning", _SEGMENT_BYTES=1, _SEGMENT_FILES=1 << 30
         ),
         mmbuf.ReplayBuffer(scratch, 2 * HELD, **SETTINGS) as buffer,
     ):

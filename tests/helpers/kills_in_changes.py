@@ -17,7 +17,7 @@ from helpers import IS_LINUX, faults_in, row
 from helpers.changes import EPISODE_ROWS, SETTINGS, tagged, tags_of, values, versions_in
 from mmbuf import errors
 from mmbuf.storage import blocks
-from mmbuf.storage.format import layout
+from mmbuf.storage.format import planning
 
 STREAMS, ROWS = 3, 60
 STILL = 2  # the stream that is never added to, and whose every row each update changes
@@ -27,8 +27,8 @@ ATTEMPTS, VERSION, READS = STREAMS, 2 * STREAMS, 2 * STREAMS + 1
 
 def opened(folder, capacity=None):
     """Its blocks are small, so that they are soon recycled, and its table is soon outgrown."""
-    layout._WAITING_BYTES, layout._FIRST_RING_ENTRIES, blocks.MANY_STREAMS = 200_000, 256, 1
-    layout._BYTE_BLOCK_BYTES, layout._UNLIMITED_BYTES = (512, 512, 512), 1 << 20
+    planning._WAITING_BYTES, planning._FIRST_RING_ENTRIES, blocks.MANY_STREAMS = 200_000, 256, 1
+    planning._BYTE_BLOCK_BYTES, planning._UNLIMITED_BYTES = (512, 512, 512), 1 << 20
     return mmbuf.ReplayBuffer(folder, capacity, streams=STREAMS, **SETTINGS)
 
 

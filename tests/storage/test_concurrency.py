@@ -283,9 +283,9 @@ def test_an_export_delays_reuse_and_then_the_writer(folder, tmp_path):
 def test_many_streams_and_any_size_need_few_files(folder, tmp_path):
     code = """
         import resource, warnings
-        from mmbuf.storage.format import layout
+        from mmbuf.storage.format import planning
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        layout._SEGMENT_BYTES = 1  # as many segments as the largest buffer has
+        planning._SEGMENT_BYTES = 1  # as many segments as the largest buffer has
         home = Path(sys.argv[1])
         options = OPTIONS["everything"]
         with mmbuf.ReplayBuffer(home / "a", 1024 * 3, streams=1024, **options) as buffer:

@@ -140,10 +140,10 @@ class Life:
 @pytest.fixture(autouse=True)
 def small_files(monkeypatch):
     """So that a few rows wrap, reuse blocks in every log, and reach a second segment."""
-    monkeypatch.setattr("mmbuf.storage.format.layout._WAITING_BYTES", 60_000)
-    monkeypatch.setattr("mmbuf.storage.format.layout._LEAST_BLOCK_BYTES", 128)
-    monkeypatch.setattr("mmbuf.storage.format.layout._SEGMENT_BYTES", 1 << 16)
-    monkeypatch.setattr("mmbuf.storage.format.layout._SEGMENT_FILES", 8)
+    monkeypatch.setattr("mmbuf.storage.format.planning._WAITING_BYTES", 60_000)
+    monkeypatch.setattr("mmbuf.storage.format.planning._LEAST_BLOCK_BYTES", 128)
+    monkeypatch.setattr("mmbuf.storage.format.planning._SEGMENT_BYTES", 1 << 16)
+    monkeypatch.setattr("mmbuf.storage.format.planning._SEGMENT_FILES", 8)
 
 
 def prepared(home, options, story):
@@ -201,7 +201,7 @@ def test_the_power_fails_after_each_step(tmp_path, monkeypatch, name, story, str
 
 @pytest.mark.parametrize("log", range(4))
 def test_a_write_that_a_kernel_cannot_make_stores_nothing(folder, log, monkeypatch):
-    monkeypatch.setattr("mmbuf.storage.format.layout._TAIL_BYTES", 128)
+    monkeypatch.setattr("mmbuf.storage.format.planning._TAIL_BYTES", 128)
     with mmbuf.ReplayBuffer(folder, ROWS, **OPTIONS["everything"]) as buffer:
         buffer.extend(numbered(0, 10, 0, True))
         disk = buffer._handle.store.reader.view

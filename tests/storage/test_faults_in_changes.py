@@ -27,11 +27,11 @@ pytestmark = pytest.mark.usefixtures("no_background")
 def small_files(monkeypatch):
     """So that a few rows reuse blocks, outgrow the block table, and take several chunks."""
     sizes = {
-        "format.layout._WAITING_BYTES": 60_000,
-        "format.layout._LEAST_BLOCK_BYTES": 2048,
-        "format.layout._BYTE_BLOCK_BYTES": (512, 512, 512),
-        "format.layout._UNLIMITED_BYTES": 1 << 20,
-        "format.layout._FIRST_RING_ENTRIES": 256,
+        "format.planning._WAITING_BYTES": 60_000,
+        "format.planning._LEAST_BLOCK_BYTES": 2048,
+        "format.planning._BYTE_BLOCK_BYTES": (512, 512, 512),
+        "format.planning._UNLIMITED_BYTES": 1 << 20,
+        "format.planning._FIRST_RING_ENTRIES": 256,
         "format.ids._DROPS_IN_A_JUMP": 2,
         "files.logs._CHUNK_ROWS": 4,
         "blocks.MANY_STREAMS": 3,

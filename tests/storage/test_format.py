@@ -70,7 +70,7 @@ def test_another_reader_can_follow_a_compressed_log(folder):
 
 
 def test_a_log_goes_on_in_further_segments(folder, monkeypatch):
-    monkeypatch.setattr("mmbuf.storage.format.layout._SEGMENT_BYTES", 1 << 16)
+    monkeypatch.setattr("mmbuf.storage.format.planning._SEGMENT_BYTES", 1 << 16)
     with mmbuf.ReplayBuffer(folder, 20_000, memory="32MB") as buffer, mmbuf.open(folder) as reader:
         for start in range(0, 50_000, 5000):
             buffer.extend(steps(start, start + 5000, 100))

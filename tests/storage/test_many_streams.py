@@ -26,7 +26,7 @@ def assert_genuine(buffer, batch):
 def test_a_full_buffer_reuses_its_blocks_and_makes_no_holes(folder, monkeypatch):
     streams, holes, release = np.arange(512), [], system.release
     monkeypatch.setattr(system, "release", lambda *span: holes.append(release(*span)))
-    monkeypatch.setattr("mmbuf.storage.format.layout._WAITING_BYTES", 100_000)
+    monkeypatch.setattr("mmbuf.storage.format.planning._WAITING_BYTES", 100_000)
     with mmbuf.ReplayBuffer(folder, 512 * 128, streams=512, alpha=1) as buffer:
         with mmbuf.open(folder) as reader:
             for number in range(400):

@@ -24,9 +24,9 @@ from mmbuf import errors
 @pytest.fixture
 def short_rings(monkeypatch):
     """So that a few rows outgrow the block table of an unlimited buffer."""
-    monkeypatch.setattr("mmbuf.storage.format.layout._UNLIMITED_BYTES", 1 << 16)
-    monkeypatch.setattr("mmbuf.storage.format.layout._LEAST_BLOCK_BYTES", 1024)
-    monkeypatch.setattr("mmbuf.storage.format.layout._FIRST_RING_ENTRIES", 256)
+    monkeypatch.setattr("mmbuf.storage.format.planning._UNLIMITED_BYTES", 1 << 16)
+    monkeypatch.setattr("mmbuf.storage.format.planning._LEAST_BLOCK_BYTES", 1024)
+    monkeypatch.setattr("mmbuf.storage.format.planning._FIRST_RING_ENTRIES", 256)
 
 
 def test_growing_keeps_rows_and_ids_and_brings_no_evicted_row_back(folder, options):

@@ -10,7 +10,7 @@ from helpers import assert_same, plain, video
 import mmbuf
 from mmbuf.fields.packing import Packing
 from mmbuf.fields.schema import Schema
-from mmbuf.storage.format.layout import Layout
+from mmbuf.storage.format.planning import planned
 from mmbuf.storage.kernels.objects import MISSHAPEN, ONE, knows_the_objects
 from mmbuf.storage.write.stage import Stage
 
@@ -27,7 +27,7 @@ NUMBERS = [
 
 def stage_of(schema, **options):
     packing = Packing.parse(options.get("frame_stack"), options.get("store_as"), None)
-    return Stage(Layout.plan(Schema.declare(schema), packing, 1, 100, False), None)
+    return Stage(planned(Schema.declare(schema), packing, 1, 100, False), None)
 
 
 def outcome(stage, fields, rows):

@@ -1,4 +1,4 @@
-"""Which leaves go in which log, and the sizes of each log's blocks and segments."""
+"""A buffer's logs, and where each leaf is in them. `planning.py` chooses them for a new one."""
 
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
@@ -8,7 +8,7 @@ import numpy as np
 
 from ...arguments import whole_number
 from ...errors import ArgumentError
-from ...fields.encodings import REFERENCE, FieldEncoding
+from ...fields.encodings import REFERENCE
 from ...fields.packing import Packing
 from ...fields.schema import Schema
 from ...fields.values import Array, Bytes, Int64s
@@ -29,34 +29,13 @@ from ..kernels.tables import (
 
 UNLIMITED = SERIAL_MASK // 2  # as a capacity, of the buffer and of each stream
 
-# An unpaired leaf this large leaves the step log, which is mapped first and so should be narrow.
-_WIDE_BYTES = 512
-# A leaf this large gets a log of its own, so that `fields=` can skip it. Each log costs a read.
-_HUGE_BYTES, _MOST_HUGE = 16 * 1024, 8
 # A smaller frame is not compressed: it would gain little, and cost ten bytes.
 _COMPRESSED_BYTES = 256
-_MOST_FRAME_LOGS = 32
-
-# Evicted rows wait for a sync before their space is reused. These bound that space.
-_WAITING_BYTES, _WAITING_SHARE = 4_000_000, 50
-# Many streams in step add a row each in the time that one adds a few, so a sync spans more rows.
-MANY_STREAMS, _WAITING_STEPS, _MANY_WAITING_SHARE = 64, 64, 9
+_MOST_FRAME_LOGS, MOST_SEGMENTS = 32, 1 << 12  # the second of each log
 
 _TREE_LEAVES, _LEAST_BUCKET, _MOST_BUCKET = 1 << 17, 16, 1 << 15
 TREE_NODE_BYTES = 16
 
-_TABLE_BLOCKS = 1 << 13  # about how many blocks a very large buffer has
-_LEAST_BLOCK_BYTES, _ALL_LEAST_BYTES = (
-    32 * 1024,
-    1 << 22,
-)  # for a stream's logs, and for all streams
-_SEGMENT_BYTES, _SEGMENT_FILES, MOST_SEGMENTS = 1 << 34, 32, 1 << 12
-_FIRST_RING_ENTRIES = 1 << 15  # in a log's first table, unless its usual blocks need more
-# Sizes are chosen as if an unlimited buffer took so much, and a variable value that is no image.
-_UNLIMITED_BYTES, _GUESSED_VALUE_BYTES, _GUESSED_IMAGE_RATIO = 1 << 35, 1024, 8
-_BYTE_BLOCK_BYTES = 1 << 12, 1 << 22, 1 << 26  # the least, the most, and the least for all streams
-# A tail saves system calls for records so small that those cost more than copying does.
-_TAIL_BYTES, _ALL_TAILS_BYTES, _LEAST_TAIL_RECORDS = 1 << 14, 13_000_000, 4
 SCATTERED_BYTES = 2048  # Frames of this size are read straight into a batch, and have no tails.
 
 
@@ -100,6 +79,11 @@ class Log:
         if self.kind != "frames":
             return 0
         return PACKED_LINK_BYTES if self.is_compressed else PLAIN_LINK_BYTES
+
+    @property
+    def may_have_tails(self) -> bool:
+        is_small = self.is_compressed or self.frame_bytes < SCATTERED_BYTES
+        return self.kind in ("steps", "frames") and is_small
 
     @property
     def block_bytes(self) -> int:
@@ -167,32 +151,6 @@ class Layout:
                 offset += self.encodings[schema.numbers[path]].frame_bytes
 
     @classmethod
-    def plan(
-        cls, schema: Schema, packing: Packing, streams: int, stream_rows: int, prioritized: bool
-    ) -> "Layout":
-        encodings = packing.encodings(schema)
-        logs = _bare_logs(schema, packing, _groups(schema, encodings), prioritized)
-        bare = cls(schema, packing, logs, streams, stream_rows, 1)
-        rows, narrow_logs = bare._expected_rows, bare.episode_log
-        segment_bytes = max(_SEGMENT_BYTES, bare.row_bytes * rows * streams // _SEGMENT_FILES)
-        for number, log in enumerate(logs):
-            records = _block_records(log, bare._expected_bytes(log) * rows, streams, narrow_logs)
-            segment_blocks = _power_above(segment_bytes // (records * log.record_bytes))
-            logs[number] = replace(log, block_records=records, segment_blocks=segment_blocks)
-        return bare._with_logs(_with_tails(logs, streams), streams, stream_rows)
-
-    def resized(self, streams: int, stream_rows: int, blocks: list[int]) -> "Layout":
-        """The same blocks for another capacity. Each log has so many `blocks` now."""
-        logs = self.logs if streams == self.streams else _with_tails(self.logs, streams)
-        logs = [  # Within its first segment, a log's places do not depend on the segments' size.
-            replace(log, segment_blocks=_power_above(_SEGMENT_BYTES // log.block_bytes))
-            if count < log.segment_blocks < _SEGMENT_BYTES // log.block_bytes
-            else log
-            for log, count in zip(logs, blocks, strict=True)
-        ]
-        return self._with_logs(logs, streams, stream_rows)
-
-    @classmethod
     def from_json(
         cls, encoded: Any, schema: Schema, packing: Packing, streams: int, stream_rows: int
     ) -> "Layout":
@@ -235,13 +193,7 @@ class Layout:
 
     def most_blocks(self, log: Log) -> int:
         """How many blocks all streams together can come to hold in `log`."""
-        return self.streams * _blocks_for(self.most_rows * log.row_records, log.block_records)
-
-    def usual_blocks(self, log: Log, stream_rows: int) -> int:
-        """The same for streams of so many rows, with the evicted ones that a writer may keep."""
-        waiting = waiting_allowance(self.row_bytes, self.streams * stream_rows, self.streams)
-        rows = stream_rows + min(self.waiting_rows, -(-waiting // self.streams))
-        return self.streams * _blocks_for(rows * log.row_records, log.block_records)
+        return self.streams * blocks_for(self.most_rows * log.row_records, log.block_records)
 
     def tree_shape(self, stream_rows: int) -> tuple[int, int, int]:
         """For the priority tree in RAM: the rows under a leaf, a stream's leaves, and all leaves.
@@ -252,47 +204,16 @@ class Layout:
         most, bucket = min(self.logs[self.priority_log].block_records, _MOST_BUCKET), _LEAST_BUCKET
         while True:
             bucket = min(bucket, most)
-            own = _power_above(_blocks_for(stream_rows, bucket))
-            leaves = own * _power_above(self.streams)
+            own = power_above(blocks_for(stream_rows, bucket))
+            leaves = own * power_above(self.streams)
             if leaves <= _TREE_LEAVES or bucket == most or bucket > stream_rows:
                 return bucket, own, leaves
             bucket *= 2
 
-    @property
-    def _expected_rows(self) -> int:
-        """Of a stream."""
-        if not self.is_unlimited:
-            return self.stream_rows
-        return max(1, _UNLIMITED_BYTES // self.streams // sum(map(self._expected_bytes, self.logs)))
-
-    def _expected_bytes(self, log: Log) -> int:
-        """Of a row."""
-        if log.kind != "bytes":
-            return log.depth * log.frame_bytes
-        leaves = [self.schema.leaves[number] for number in self.variable_leaves]
-        return sum(
-            max(_GUESSED_VALUE_BYTES, leaf.nbytes // _GUESSED_IMAGE_RATIO) for leaf in leaves
-        )
-
-    def _with_logs(self, logs: list[Log], streams: int, stream_rows: int) -> "Layout":
-        """With rings for all that a stream could hold or, if that is much, is likely to."""
-        layout = Layout(self.schema, self.packing, list(logs), streams, stream_rows, 1)
-        rows = layout._expected_rows
-        layout.waiting_rows = _waiting_rows(layout.row_bytes, streams, rows)
-        for number, log in enumerate(logs):
-            most, likely = layout.most_blocks(log) // streams, 1
-            if not (layout.is_unlimited or log.kind in ("bytes", "episodes") or log.is_compressed):
-                likely = _blocks_for(rows + rows // 4, log.block_records)
-            if layout.is_unlimited or log.kind == "bytes":
-                most = _FIRST_RING_ENTRIES // 64
-            blocks = min(most, max(likely, 4, _FIRST_RING_ENTRIES // streams))
-            layout.logs[number] = replace(log, ring_blocks=_power_above(blocks))
-        return layout
-
     def _check(self) -> None:
         schema, logs = self.schema, self.logs
         groups = [log.fields for log in logs[: self.episode_log]]
-        bare = _bare_logs(schema, self.packing, groups, self.priority_log is not None)
+        bare = bare_logs(schema, self.packing, groups, self.priority_log is not None)
         sizes = {"block_records": 1, "ring_blocks": 1, "segment_blocks": 1, "tail_records": 0}
         unsized = [replace(log, **sizes) for log in logs]  # type: ignore[arg-type]
         if repr(unsized) != repr(bare):
@@ -322,7 +243,7 @@ class Layout:
                 raise ValueError(f"log {number} has the wrong number of blocks")
             if log.segment_blocks * log.block_bytes >> 62:
                 raise ValueError(f"log {number} has the wrong segment size")
-            if log.tail_records and not (_may_have_tails(log) and tail <= log.block_records):
+            if log.tail_records and not (log.may_have_tails and tail <= log.block_records):
                 raise ValueError(f"log {number} has the wrong tails")
 
 
@@ -331,7 +252,7 @@ def _row_bytes(logs: list[Log]) -> int:
     return sum(log.parts * log.frame_bytes for log in logs)
 
 
-def _bare_logs(
+def bare_logs(
     schema: Schema, packing: Packing, groups: list[list[str]], prioritized: bool
 ) -> list[Log]:
     """The logs for these groups of leaves, before their blocks have a size."""
@@ -357,86 +278,14 @@ def _bare_logs(
     return logs + [plain("bytes", 1)] * any(each.is_variable for each in encodings.values())
 
 
-def _groups(schema: Schema, encodings: list[FieldEncoding]) -> list[list[str]]:
-    """The leaves of the step log and of each frame log. A leaf of no bytes is in none."""
-    twins = set(schema.pairs.values())
-    encodings = [
-        each
-        for each in encodings
-        if each.is_variable
-        or (each.leaf.nbytes and not (each.leaf.name in twins or each.is_mutable))
-    ]
-    sizes = {encoding.leaf.path: encoding.depth * encoding.frame_bytes for encoding in encodings}
-    largest = sorted(sizes, key=lambda path: -sizes[path])[:_MOST_HUGE]
-    groups: dict[tuple[Any, ...], list[str]] = {("steps",): []}
-    for encoding in encodings:
-        leaf, form = encoding.leaf, (encoding.depth, encoding.codec)
-        is_framed = (leaf.name in schema.pairs or encoding.depth > 1) and not encoding.is_variable
-        key: tuple[Any, ...]
-        if not is_framed and (sizes[leaf.path] < _WIDE_BYTES or leaf.name in schema.step_fields):
-            key = ("steps",)
-        elif leaf.path in largest and sizes[leaf.path] >= _HUGE_BYTES:
-            key = ("huge", leaf.path)
-        else:
-            key = ("framed", leaf.name, *form) if is_framed else ("wide", *form)
-        groups.setdefault(key, []).append(leaf.path)
-    return list(groups.values())
-
-
 def _differ(log: Any) -> bool:
     return bool(log["record_bytes"] != log["frame_bytes"])
 
 
-def waiting_allowance(row_bytes: int, rows: int, streams: int = 1) -> int:
-    """How many evicted rows may wait for a sync beside `rows` live ones of so many streams."""
-    in_step = min(rows // _MANY_WAITING_SHARE, _WAITING_STEPS * streams) * (streams >= MANY_STREAMS)
-    return max(1, _WAITING_BYTES // row_bytes, rows // _WAITING_SHARE, in_step)
-
-
-def _waiting_rows(row_bytes: int, streams: int, stream_rows: int) -> int:
-    """The most evicted rows that one stream may hold. Fewer with many streams: see the table."""
-    in_step = waiting_allowance(row_bytes, streams * stream_rows, streams) // streams
-    return max(in_step, waiting_allowance(row_bytes * max(1, streams // 256), stream_rows))
-
-
-def _block_records(log: Log, stream_bytes: int, streams: int, log_count: int) -> int:
-    """A block is a small share of its stream, yet the block table stays small at any capacity."""
-    least, most, for_all = _BYTE_BLOCK_BYTES
-    block_bytes = max(
-        stream_bytes // max(16, _TABLE_BLOCKS // (streams * log_count)),
-        min(stream_bytes // 128, 1 << 20),
-        min(_LEAST_BLOCK_BYTES, _ALL_LEAST_BYTES // streams) // log_count,
-        # A transition that lies in two blocks takes two reads.
-        4 * log.parts * log.frame_bytes if log.depth > 1 or log.is_compressed else 0,
-        min(max(least, for_all // streams), most) if log.kind == "bytes" else 0,
-    )
-    return _power_below(block_bytes // log.record_bytes)
-
-
-def _may_have_tails(log: Log) -> bool:
-    is_small = log.is_compressed or log.frame_bytes < SCATTERED_BYTES
-    return log.kind in ("steps", "frames") and is_small
-
-
-def _with_tails(logs: list[Log], streams: int) -> list[Log]:
-    count = sum(map(_may_have_tails, logs))
-    size = min(_TAIL_BYTES, _ALL_TAILS_BYTES // streams // max(1, count))
-
-    def records(log: Log) -> int:
-        fitting = min(log.block_records, _power_below(size // log.record_bytes))
-        return fitting if _may_have_tails(log) and fitting >= _LEAST_TAIL_RECORDS else 0
-
-    return [replace(log, tail_records=records(log)) for log in logs]
-
-
-def _blocks_for(records: int, block_records: int) -> int:
+def blocks_for(records: int, block_records: int) -> int:
     """The most blocks that this many consecutive records can touch."""
     return records // block_records + 2
 
 
-def _power_above(count: int) -> int:
+def power_above(count: int) -> int:
     return 1 << max(0, count - 1).bit_length()
-
-
-def _power_below(count: int) -> int:
-    return 1 << max(0, count.bit_length() - 1)

@@ -15,6 +15,7 @@ from ..kernels.tables import ID_MASK, MAX_STREAMS
 from .documents import Document, parsing
 from .ids import Ids, Jump, new_offset
 from .layout import UNLIMITED, Layout
+from .planning import planned
 
 NAME, DRAFT_NAME = "mmbuf.json", "mmbuf.json.draft"
 FORMAT = Document("mmbuf", version=2)
@@ -74,7 +75,7 @@ class Manifest:
 
     def with_schema(self, schema: Schema) -> "Manifest":
         packing, shape = self.packing.resolved(schema), (self.streams, self.stream_rows)
-        layout = Layout.plan(schema, packing, *shape, self.alpha is not None)
+        layout = planned(schema, packing, *shape, self.alpha is not None)
         # What could not be read back must never be written.
         Layout.from_json(layout.to_json(), Schema.from_json(schema.to_json()), packing, *shape)
         return replace(self, packing=packing, layout=layout, roles=None)

@@ -15,7 +15,7 @@ from ...fields.values import Int64s
 from ..blocks import Blocks
 from ..files.locks import Locks
 from ..files.logs import LogFiles
-from ..format.layout import MANY_STREAMS
+from ..format.planning import MANY_STREAMS
 from ..kernels.tables import (
     COMMITTED,
     DURABLE,

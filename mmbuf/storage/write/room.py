@@ -4,7 +4,7 @@ import numpy as np
 
 from ...errors import DiskError, stated
 from ...fields.values import Int64s
-from ..format.layout import waiting_allowance
+from ..format.planning import waiting_allowance
 from ..kernels.append import (
     HEAD,
     RESERVED,

@@ -11,7 +11,7 @@ from ...errors import DiskError, disk_errors
 from ...fields import trees
 from ...fields.values import Array, Batch, Int64s
 from ..files.locks import Locks
-from ..format.layout import MANY_STREAMS
+from ..format.planning import MANY_STREAMS
 from ..kernels.append import (
     CURSORS,
     HEAD,
