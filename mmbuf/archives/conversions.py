@@ -77,6 +77,9 @@ def import_archive(
     fields: Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     roles: Mapping[str, str | None] | None = None,
+    add: Mapping[str, Any] | None = None,
+    episodes: Any = None,
+    where: Mapping[str, Any] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
     axes: str | None = None,
@@ -101,9 +104,8 @@ def import_archive(
         overwrite=overwrite,
         progress=progress,
     )
-    options = ReadOptions.parse(
-        fields, rename, roles, max_episode_steps, allow_external, axes, rows, resize
-    )
+    hints = max_episode_steps, allow_external, axes, rows
+    options = ReadOptions.parse(fields, rename, roles, *hints, resize, episodes, where, add)
     budget = _copy(source, options, target, memory)
     return open(target.path, "r+", memory=budget.total)
 
@@ -125,6 +127,9 @@ def convert(
     fields: Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     roles: Mapping[str, str | None] | None = None,
+    add: Mapping[str, Any] | None = None,
+    episodes: Any = None,
+    where: Mapping[str, Any] | None = None,
     memory: int | str | None = "auto",
     max_episode_steps: int | None = None,
     axes: str | None = None,
@@ -136,6 +141,8 @@ def convert(
     """Copy a buffer or an archive, or a list of them, to HDF5 or to a new buffer.
 
     The target is HDF5 if its name ends in .h5 or .hdf5, or if `layout` or `part_size` is given.
+    `episodes` keeps those of some numbers, and `where` those with some attributes. `add` gives
+    every row new fields.
     """
     path = absolute(target)
     if path.suffix.lower() in _OTHER_SUFFIXES:
@@ -153,9 +160,8 @@ def convert(
         overwrite=overwrite,
         progress=progress,
     )
-    options = ReadOptions.parse(
-        fields, rename, roles, max_episode_steps, allow_external, axes, rows, resize
-    )
+    hints = max_episode_steps, allow_external, axes, rows
+    options = ReadOptions.parse(fields, rename, roles, *hints, resize, episodes, where, add)
     _copy(source, options, goal, memory)
 
 
@@ -179,12 +185,12 @@ def _copy(
     if len(origins) == 1 and not options.changes_rows and target.restores(first):
         target.restore(first, budget, work_bytes)
         return budget
-    if len(origins) == 1 and options.fields is None and not options.resize:
+    if len(origins) == 1 and not options.loses_data:
         with disk_errors(first):
             target.ancestry = ancestry_of(first)
     # The target's own folder may not exist yet.
     spill_folder = next(filter(Path.is_dir, target.path.parents))
     options = options._replace(spill_folder=spill_folder, compress=target.packing.compress)
-    with open_sources(origins, budget, options) as opened:
+    with open_sources(origins, budget, options, work_bytes, target.progress) as opened:
         target.write(opened, origins, budget, work_bytes)
     return budget

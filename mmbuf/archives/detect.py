@@ -9,7 +9,9 @@ from ..errors import ArgumentError, FormatError, NotFoundError, SchemaError, dis
 from ..storage.budget import Budget
 from ..storage.files.folder import holds_buffer
 from . import foreign
+from .additions import extended
 from .containers import hdf5
+from .curation import curated
 from .foreign.common.reading import Reading
 from .foreign.common.remarks import Remarks
 from .foreign.common.source import ArchiveSource
@@ -21,7 +23,7 @@ from .native.minari import MinariExportSource, is_minari_export
 from .native.shards import ShardsSource, is_sharded
 from .recoding import recoded_alike
 from .selection import AS_STORED, ReadOptions, field_path, selected
-from .source import MemoryPlan, Source, working_bytes
+from .source import MemoryPlan, Progress, Source, working_bytes
 from .streams import Merged
 
 # mmbuf's own formats. Other people's are in `foreign.FORMATS`.
@@ -36,22 +38,32 @@ _NATIVE_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Path, Budget], Sou
 
 
 @contextmanager
-def open_sources(paths: Sequence[Path], budget: Budget, options: ReadOptions) -> Iterator[Source]:
+def open_sources(
+    paths: Sequence[Path],
+    budget: Budget,
+    options: ReadOptions,
+    work_bytes: int,
+    progress: Progress | None,
+) -> Iterator[Source]:
     """One source, or several as one. Then each needs only some of the names in `rename`."""
     with ExitStack() as stack:
-        if len(paths) == 1:
-            source = stack.enter_context(closing(open_source(paths[0], budget, options)))
-            yield recoded_alike([source], options)[0]
-            return
-        unused, remarks = set(options.rename), Remarks()
+        unused, remarks = (set(options.rename), Remarks()) if len(paths) > 1 else (None, None)
         sources = [
             stack.enter_context(closing(open_source(path, budget, options, unused, remarks)))
             for path in paths
         ]
-        remarks.give()
+        if remarks is not None:
+            remarks.give()
         if unused:
             raise SchemaError(f"unknown field {min(unused)!r}; none of the sources has it")
-        yield Merged(recoded_alike(sources, options), list(map(str, paths)))
+        if options.criteria is not None:
+            widest = max((source.schema for source in sources), key=lambda each: len(each.leaves))
+            plan = MemoryPlan.within(work_bytes, widest, options.spill_folder)
+            sources = curated(sources, options.criteria, plan, progress)
+        sources = recoded_alike(extended(sources, options.add), options)
+        if options.add:
+            budget.require(sources[0].schema)
+        yield Merged(sources, list(map(str, paths))) if len(sources) > 1 else sources[0]
 
 
 def open_source(

@@ -19,6 +19,8 @@ from ..fields.packing import Packing
 from ..fields.roles import END_FLAGS, FLAGS, Roles, assigned, checked_roles
 from ..fields.schema import Leaf, Schema
 from ..fields.values import Array, Bools
+from .additions import checked_additions
+from .criteria import Criteria
 from .scaling import Size, checked_sizes
 from .source import PLAIN, Accepts, Continuity, MemoryPlan, RowBatches, Source, image_codecs
 
@@ -27,7 +29,7 @@ AXES = ("steps", "episodes,steps", "steps,environments")
 
 
 class ReadOptions(NamedTuple):
-    """`fields`, `roles`, `resize` and `compress` go by the names after `rename`."""
+    """`fields`, `roles`, `resize`, `add` and `compress` go by the names after `rename`."""
 
     fields: tuple[str, ...] | None = None
     rename: Mapping[str, str] = MappingProxyType({})
@@ -37,6 +39,8 @@ class ReadOptions(NamedTuple):
     axes: str | None = None  # one of `AXES`
     rows: int | None = None  # how many were filled
     resize: Mapping[str, Size] = MappingProxyType({})
+    criteria: Criteria | None = None  # for the episodes to keep
+    add: Mapping[str, Any] = MappingProxyType({})
     spill_folder: Path | None = None  # for rows that cannot be read in place
     compress: Any = None  # as it was asked of the target
 
@@ -51,6 +55,9 @@ class ReadOptions(NamedTuple):
         axes: Any = None,
         rows: Any = None,
         resize: Any = None,
+        episodes: Any = None,
+        where: Any = None,
+        add: Any = None,
     ) -> "ReadOptions":
         rename = {} if rename is None else rename
         if not isinstance(rename, Mapping) or not all(
@@ -70,6 +77,8 @@ class ReadOptions(NamedTuple):
             axes,
             None if rows is None else whole_number("rows", rows, 1),
             checked_sizes(resize),
+            Criteria.parse(episodes, where),
+            checked_additions(add),
         )
 
     @property
@@ -79,10 +88,12 @@ class ReadOptions(NamedTuple):
         return [name for name in names if getattr(self, name) is not None]
 
     @property
+    def loses_data(self) -> bool:
+        return self.fields is not None or self.criteria is not None or bool(self.resize)
+
+    @property
     def changes_rows(self) -> bool:
-        return self.fields is not None or any(
-            (self.rename, self.roles, self.resize, self.layout_hints)
-        )
+        return self.loses_data or any((self.rename, self.roles, self.add, self.layout_hints))
 
 
 AS_STORED = ReadOptions()
@@ -205,12 +216,19 @@ class _Rearranged(Source):
         }
         self.packing = _kept_packing(source, self.schema, old_leaves)
 
+        names = [leaf.name for leaf in before.leaves]
+        now = _episode_roles(self.schema, [names[number] for number in self._numbers])
+        self._has_new_roles = bool(now - _episode_roles(before, names))
+        if self._has_new_roles:
+            self.numbering = None
+        stepping = {names[number] for leaf, number in pairs if leaf.name in self.schema.step_fields}
+        self._may_skim = stepping <= before.step_fields
+
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         source, stream = self._source, -1
-        names = [leaf.name for leaf in source.schema.leaves]
-        now = _episode_roles(self.schema, [names[number] for number in self._numbers])
-        has_new_roles = now - _episode_roles(source.schema, names)
-        if has_new_roles:  # Finding episodes takes whole rows, and one stream at a time.
+        if not self._may_skim:
+            accepts = accepts._replace(unneeded=None)
+        if self._has_new_roles:  # Finding episodes takes whole rows, and one stream at a time.
             accepts = PLAIN
         elif not self._keeps_frames():
             accepts = accepts._replace(indexed=False)
@@ -221,7 +239,7 @@ class _Rearranged(Source):
                     for number in self._numbers
                 ]
                 first = batch.first
-                if has_new_roles:
+                if self._has_new_roles:
                     if batch.stream != stream:
                         stream = batch.stream
                         old, new = _EpisodeStarts(source), _EpisodeStarts(self)

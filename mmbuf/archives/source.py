@@ -28,6 +28,8 @@ _LEAST_BYTES, _UNBOUNDED = 26_000_000, 1 << 60
 OBJECT_BYTES = 300  # for a variable value, beside its own bytes, while a column is being made
 
 Progress = Callable[[int, int], object]
+# From a stream, and how many episodes have started in it up to each of some rows, to their numbers.
+Numbering = Callable[[int, Int64s], Int64s]
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,12 @@ class RowBatch(NamedTuple):
     attributes: Array | None = None  # objects: for each row, the dict of its episode, or None
 
     def slice(self, start: int, stop: int) -> "RowBatch":
-        arrays = [array[start:stop] for array in self.arrays]
-        others: list[Any] = [None if each is None else each[start:stop] for each in self[2:]]
+        return self.only(slice(start, stop))
+
+    def only(self, rows: Any) -> "RowBatch":
+        """`rows` is a slice; or a mask of whole episodes, if no array is `Indexed`."""
+        arrays = [array[rows] for array in self.arrays]
+        others: list[Any] = [None if each is None else each[rows] for each in self[2:]]
         return RowBatch(self.stream, arrays, *others)
 
     def pieces(self, most_rows: int) -> Iterator["RowBatch"]:
@@ -124,9 +130,16 @@ class Accepts(NamedTuple):
 
     interleaved: bool = False  # Streams may take turns, each with its own rows in order.
     indexed: bool = False  # Paired and stacked leaves may be `Indexed`, by the source's packing.
+    # How many rows of a stream, from an offset on, may be *skimmed*: of those only the schema's
+    # `step_fields` are used, and the other arrays may be `unread`.
+    unneeded: Callable[[int, int], int] | None = None
 
 
-PLAIN = Accepts()
+PLAIN, SKIMMED = Accepts(), Accepts(unneeded=lambda *_: _UNBOUNDED)
+
+
+def unread(rows: int) -> Array:
+    return np.empty((rows, 0))
 
 
 class Source(ABC):
@@ -142,6 +155,7 @@ class Source(ABC):
     stored_names: Mapping[str, str] = MappingProxyType({})  # of leaves' arrays, by their paths
     inferences: Sequence[str] = ()  # what else was taken for what
     merged_from: list[int] | None = None  # for each stream, the number of its source in a list
+    numbering: Numbering | None = None  # if its episodes have numbers of their own
 
     @abstractmethod
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches: ...

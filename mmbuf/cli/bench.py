@@ -23,8 +23,8 @@ from ..fields.packing import Packing
 from ..storage import system
 from ..storage.budget import Budget
 from ..storage.files.temporary import scratch_folder
-from .episodes import new_figure
 from .meter import PeakMemory, disk_bytes_read, make_cold
+from .pictures import new_figure
 from .terminal import progress_bar
 from .workloads import PRESETS, Preset, Rollout, parse_obs
 

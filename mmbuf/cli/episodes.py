@@ -1,34 +1,42 @@
 """Reading a source through, for what `mmbuf info` says and draws of its episodes."""
 
-import errno
 import itertools
-import math
 from collections.abc import Iterable
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..archives.labels import labels_in
-from ..archives.source import MemoryPlan, Progress, RowBatch, Source, reported
-from ..errors import ArgumentError, NotFoundError
-from ..fields import dtypes, images
-from ..fields.encodings import FieldEncoding
-from ..fields.ends import has_ended
-from ..fields.schema import Leaf
-from ..fields.values import Array
+from ..archives.numbering import EpisodeCounter
+from ..archives.source import PLAIN, SKIMMED, MemoryPlan, Progress, RowBatch, Source, reported
+from ..fields import dtypes
+from ..fields.ends import has_ended, is_terminal
+from ..fields.values import Array, Bools
+from .listing import EpisodeList
+from .pictures import STRIP_FRAMES, WIDTH, is_image, picture, thumbnail
 
 _MOST_POINTS = 20_000
-_STRIP_FRAMES, _STRIPS = 8, 3
-_LEAST_SIDE, _THUMBNAIL_SIDE = 16, 120
+_STRIPS = 3
 _MOST_NAMES = 100
 
 
 class EpisodeScan:
-    """A source's complete episodes. Of very many, `points` has evenly spaced ones."""
+    """A source's complete episodes. Of very many, `points` has evenly spaced ones.
 
-    def __init__(self, source: Source, plan: MemoryPlan, progress: Progress) -> None:
+    The incomplete ones too go to a `listing`. If it `skims`, it has no `frames`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        plan: MemoryPlan,
+        progress: Progress,
+        listing: EpisodeList | None,
+        skims: bool,
+    ) -> None:
+        self._listing, self._counter = listing, EpisodeCounter(source.numbering)
+        self._last_row: tuple[Any, ...] = 0, False, None  # its number, flag and attributes
         self._schema, total = source.schema, sum(source.lengths)
         self.count = self.without_successor = 0
         self.has_rewards = bool(source.schema.playing("reward"))
@@ -40,21 +48,21 @@ class EpisodeScan:
         self._has_ended = self._needs_no_flag = False
         self._least, self._most = np.full(2, np.inf), np.full(2, -np.inf)
         self._sums = np.zeros(2)
-        observed = source.schema.playing("obs")
+        observed = [] if skims else source.schema.playing("obs")
         encodings = source.packing.encodings(source.schema)
-        shown = [encodings[number] for number in observed if _is_image(encodings[number].leaf)]
+        shown = [encodings[number] for number in observed if is_image(encodings[number].leaf)]
         self.attributes: dict[str, Any] = {}
         self.frames: dict[str, dict[int, Array]] = {each.leaf.path: {} for each in shown[:_STRIPS]}
-        wanted = np.unique(np.linspace(0, total - 1, _STRIP_FRAMES).astype(int)).tolist()
+        wanted = np.unique(np.linspace(0, total - 1, STRIP_FRAMES).astype(int)).tolist()
         row = offset = 0
-        open_episode = np.full(2, np.nan)
-        with closing(source.batches(plan)) as batches:
+        open_episode = np.zeros(3)
+        with closing(source.batches(plan, SKIMMED if skims else PLAIN)) as batches:
             for batch in reported(batches, total, progress):
                 rows = len(batch.first)
                 for path, frames in self.frames.items():
                     number = source.schema.numbers[path]
                     for at in (at for at in wanted if 0 <= at - row < rows):
-                        frames[at] = _thumbnail(encodings[number], batch.arrays[number][at - row])
+                        frames[at] = thumbnail(encodings[number], batch.arrays[number][at - row])
                 labels = (label.values for label in labels_in(batch.attributes, batch.first))
                 self.attributes = newest_values(itertools.chain([self.attributes], labels))
                 is_last = offset + rows == source.lengths[batch.stream]
@@ -62,24 +70,51 @@ class EpisodeScan:
                 row, offset = row + rows, 0 if is_last else offset + rows
 
     def _take(self, batch: RowBatch, offset: int, before: Array, is_last: bool) -> Array:
-        """Takes and returns the open episode's length and return, NaN if it has no start."""
+        """Takes and returns the open episode's length, its return, and whether it has a start."""
         rows = len(batch.first)
         rewards = np.zeros(rows)
         with np.errstate(all="ignore"):
             for number in self._schema.playing("reward"):
                 rewards += dtypes.widened(batch.arrays[number]).reshape(rows, -1).sum(axis=1)
             groups, stops = np.cumsum(batch.first), np.append(np.flatnonzero(batch.first), rows)
-            totals = np.stack([np.bincount(groups), np.bincount(groups, rewards)], axis=1)
+            sums = [np.bincount(groups, each) for each in (None, rewards, batch.first)]
+            totals = np.stack(sums, axis=1)
             totals[0] += before
-        is_whole = ~np.isnan(totals[:, 0])
+        is_whole = totals[:, 2] > 0
         is_end = has_ended(self._schema, batch.arrays) | ~batch.has_next
         is_unmarked = batch.first & ~np.append(self._has_ended or not offset, is_end[:-1])
         self._has_ended = bool(is_end[-1])
         self._needs_no_flag |= self._is_foreign and bool(is_unmarked.any())
         is_whole[-1] &= is_last and (self._has_ended or self._needs_no_flag)
-        self._add(offset + stops[is_whole], totals[is_whole])
+        self._add(offset + stops[is_whole], totals[is_whole, :2])
+        if self._listing is not None:
+            self._list(self._listing, batch, stops, totals[: None if is_last else -1], is_whole)
         self.without_successor += int((~batch.has_next).sum())
-        return np.full(2, np.nan) if is_last else np.asarray(totals[-1])
+        return np.zeros(3) if is_last else np.asarray(totals[-1])
+
+    def _list(
+        self, listing: EpisodeList, batch: RowBatch, stops: Array, totals: Array, is_whole: Bools
+    ) -> None:
+        """The episodes that stop within a batch, or just before it."""
+        numbers, ends = self._counter.numbers(batch), is_terminal(self._schema, batch.arrays)
+
+        def row(at: int) -> tuple[Any, ...]:
+            labels = None if batch.attributes is None else batch.attributes[at]
+            return int(numbers[at]), bool(ends[at]), labels
+
+        for at, (length, total, _) in enumerate(totals.tolist()):
+            number, is_terminated, labels = row(stops[at] - 1) if stops[at] else self._last_row
+            if length and listing.only in (None, number):
+                entry = {
+                    "_episode": number,
+                    "_stream": batch.stream,
+                    "_length": int(length),
+                    "_return": total if self.has_rewards else None,
+                    "_complete": bool(is_whole[at]),
+                    "_terminated": is_terminated,
+                }
+                listing.add(entry | (labels or {}))
+        self._last_row = row(-1)
 
     def _add(self, stops: Array, totals: Array) -> None:
         if not len(totals):
@@ -118,49 +153,17 @@ def newest_values(episodes: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return newest
 
 
-def _thumbnail(encoding: FieldEncoding, value: Any) -> Array:
-    """Two dozen of a camera's frames would not fit a small budget."""
-    leaf = encoding.leaf
-    frame = images.decode([value], leaf.shape, leaf.dtype)[0] if encoding.is_variable else value
-    step = max(1, min(size for size in leaf.shape if size >= _LEAST_SIDE) // _THUMBNAIL_SIDE)
-    return np.array(
-        frame[tuple(slice(None, None, step if size >= _LEAST_SIDE else 1) for size in leaf.shape)]
-    )
-
-
-def _is_image(leaf: Leaf) -> bool:
-    """Bytes with two long axes; or any numbers with those, and short axes for colour or a stack."""
-    sides = [size for size in leaf.shape if size >= _LEAST_SIDE]
-    has_pixels = leaf.dtype == np.uint8 or (leaf.dtype.kind in "iuf" and len(leaf.shape) > 2)
-    return has_pixels and len(sides) == 2 and math.prod(leaf.shape) > 0
-
-
-_WIDTH, _CHART_HEIGHT = 11, 3.2  # in inches
+_CHART_HEIGHT = 3.2  # in inches
 _MEAN_OVER = 20  # The running mean spans this part of the episodes.
-
-
-def new_figure(path: Path) -> Any:
-    """Made before the source is read, so that what would stop the plot is found at once."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ArgumentError("--plot needs Matplotlib (the plot extra of mmbuf)") from None
-    figure = Figure(layout="constrained")
-    known = figure.canvas.get_supported_filetypes()
-    if path.suffix[1:].lower() not in known:
-        raise ArgumentError(f"--plot takes a name that ends in .png, .svg or .pdf, not {path.name}")
-    if not path.parent.is_dir():
-        raise NotFoundError(errno.ENOENT, "there is no such folder", str(path.parent))
-    return figure
 
 
 def draw(figure: Any, episodes: EpisodeScan, title: str, streams: int) -> None:
     strips = {path: frames for path, frames in episodes.frames.items() if frames}
     heights = [_CHART_HEIGHT]
     for frames in strips.values():
-        rows, columns = _picture(next(iter(frames.values()))).shape[:2]
-        heights.append(min(_WIDTH / len(frames) * rows / columns, 2.5) + 0.5)
-    figure.set_size_inches(_WIDTH, sum(heights) + 0.4)
+        rows, columns = picture(next(iter(frames.values()))).shape[:2]
+        heights.append(min(WIDTH / len(frames) * rows / columns, 2.5) + 0.5)
+    figure.set_size_inches(WIDTH, sum(heights) + 0.4)
     figure.suptitle(title, parse_math=False)
     charts, *panels = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     _, steps, lengths, returns = episodes.points[np.argsort(episodes.points[:, 1])].T
@@ -173,7 +176,7 @@ def draw(figure: Any, episodes: EpisodeScan, title: str, streams: int) -> None:
         panel.suptitle(path, fontsize="medium", parse_math=False)
         row = panel.subplots(1, len(frames), squeeze=False)[0]
         for axes, (step, frame) in zip(row, frames.items(), strict=True):
-            axes.imshow(_picture(frame), cmap="gray", interpolation="antialiased")
+            axes.imshow(picture(frame), cmap="gray", interpolation="antialiased")
             axes.set(xticks=[], yticks=[])
             axes.set_xlabel(f"row {step:,}", fontsize="small")
 
@@ -196,17 +199,3 @@ def _chart(axes: Any, steps: Array, values: Array) -> None:
         means = (np.convolve(each, np.ones(window) / window, "valid") for each in (steps, values))
         axes.plot(*means, color="C1", label=f"mean of {window:,}")
         axes.legend(frameon=False, loc="upper left")
-
-
-def _picture(frame: Array) -> Array:
-    """Grey or RGB, with the channels last. Of a stack, the newest frame."""
-    sides = [axis for axis, size in enumerate(frame.shape) if size >= _LEAST_SIDE]
-    frame = np.moveaxis(frame, sides, [0, 1])
-    channels = frame.reshape(*frame.shape[:2], -1)
-    if channels.shape[2] % 3 or (frame.ndim > 3 and frame.shape[-1] == 1):
-        return channels[..., -1]
-    colour = channels[..., -3:]
-    if colour.dtype == np.uint8:
-        return colour
-    colour = np.nan_to_num(colour.astype(float))
-    return np.asarray((colour - colour.min()) / (np.ptp(colour) or 1))

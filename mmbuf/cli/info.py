@@ -1,12 +1,18 @@
 """`mmbuf info`."""
 
+import itertools
 import json
 import sys
+import tempfile
+import textwrap
 import warnings
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..archives.criteria import Criteria
+from ..archives.curation import curated
 from ..archives.detect import open_source
 from ..archives.native.buffers import BufferSource
 from ..archives.native.checkpoints.reader import CheckpointSource
@@ -23,7 +29,11 @@ from ..storage.budget import Budget
 from ..storage.files import attributes
 from ..storage.files.episode_attributes import EpisodeAttributes
 from ..storage.format.manifest import Manifest, shown_capacity
-from .episodes import EpisodeScan, draw, new_figure, newest_values
+from .episodes import EpisodeScan, draw, newest_values
+from .listing import Entry, EpisodeList, attribute_words, ending
+from .pictures import new_figure
+from .playback import Playback
+from .statistics import statistics_lines, statistics_of
 from .terminal import printable, progress_bar
 
 _NO_EPISODES = {"episodes": 0, "episode_length": None, "episode_return": None}
@@ -32,43 +42,101 @@ _ATTRIBUTES = {
     "episode_attributes": "attributes of the newest episodes",
 }
 _MOST_LETTERS = 200  # of an attribute's value; `--json` has all of it
+_MOST_CAPTION = 100
 
 
-def inspect(path: str, picture: str | None, memory: str | None, **options: Any) -> dict[str, Any]:
-    """What `--json` prints. This reads an archive through; a buffer, only for a `picture`."""
-    location, budget = absolute(path), Budget.parse(memory)
-    figure = None if picture is None else new_figure(Path(picture))
+class View(NamedTuple):
+    """What is asked for beside the usual facts. An `episode` narrows the others to itself."""
+
+    picture: Path | None = None
+    lists: bool = False
+    statistics: bool = False
+    episode: int | None = None
+
+
+def report(
+    path: str, view: View, is_json: bool, memory: str | None, **options: Any
+) -> Generator[str, None, None]:
+    """The lines that the command prints."""
+    with ExitStack() as stack:
+        listing = None
+        if view.lists or view.episode is not None:
+            listing = EpisodeList(stack.enter_context(tempfile.TemporaryFile("w+")), view.episode)
+        facts = _inspect(path, view, listing, Budget.parse(memory), ReadOptions.parse(**options))
+        if is_json:
+            yield from _json_lines(facts, listing)
+            return
+        yield render(facts)
+        if listing is not None:
+            yield from map(printable, listing.lines())
+        if facts["statistics"]:
+            yield from map(printable, statistics_lines(facts["statistics"]))
+
+
+def _inspect(
+    path: str, view: View, listing: EpisodeList | None, budget: Budget, options: ReadOptions
+) -> dict[str, Any]:
+    """This reads an archive through; a buffer, only for what the `view` asks."""
+    location, criteria = absolute(path), Criteria.parse(view.episode)
+    figure = None if view.picture is None else new_figure(view.picture, _plays(view))
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            source = open_source(location, budget, ReadOptions.parse(**options))
+            source = open_source(location, budget, options)
     except NotEnoughDataError:
-        if figure is not None or is_sharded(location):
+        if figure is not None or criteria is not None or is_sharded(location):
             raise
-        return _facts(path, None) | _NO_EPISODES | {"episode_attributes": {}, "notes": []}
+        facts: dict[str, Any] = _facts(path, None) | _NO_EPISODES
+        statistics: dict[str, Any] | None = {} if view.statistics else None
+        return facts | {"episode_attributes": {}, "notes": [], "statistics": statistics}
     notes = [str(each.message) for each in caught if each.category is UserWarning]
-    with closing(source):
+    with closing(source), progress_bar("reading") as progress:
         facts = _facts(path, source)
         facts["notes"] = [note.removeprefix(f"{location}: ") for note in notes]
-        # A buffer knows its episodes, unless an option has wrapped it and may mark them anew.
-        if isinstance(source, BufferSource) and figure is None:
-            with open(location, memory=budget.total) as buffer:
-                stats = buffer.stats()
-            stored = EpisodeAttributes(location).items(-1, sys.maxsize)
-            facts["episode_attributes"] = newest_values(values for _, values in stored)
-            return facts | {name: stats[name] for name in _NO_EPISODES}
         plan = MemoryPlan.within(working_bytes(budget), source.schema)
-        with progress_bar("reading") as progress:
-            episodes = EpisodeScan(source, plan, progress)
+        shown = source if criteria is None else curated([source], criteria, plan, progress)[0]
+        facts["statistics"] = statistics_of(shown, plan, progress) if view.statistics else None
+        # A buffer knows its episodes, unless an option has wrapped it and may mark them anew.
+        if isinstance(source, BufferSource) and figure is None and listing is None:
+            return facts | _stored_episodes(location, budget)
+        is_overview = figure is not None and criteria is None
+        skims = not is_overview and (view.statistics or listing is not None)
+        episodes = EpisodeScan(source, plan, progress, listing, skims)
+        # Matplotlib's own font lacks Chinese, for one.
+        name = f"{location.name}: " * location.name.isascii()
+        if figure is not None and is_overview:
+            title = f"{name}{facts['format']}, {counted(facts['transitions'], 'transition')}"
+            draw(figure, episodes, title, facts["streams"])
+            figure.savefig(view.picture, dpi=110)
+        elif view.picture is not None and listing is not None:
+            with tempfile.TemporaryFile() as file:
+                playback = Playback(shown, _plays(view), file)
+                playback.read(plan, progress)
+                playback.save(figure, name + _caption(next(iter(listing))), view.picture)
     if lost := episodes.without_successor:
         facts["notes"].append(f"{counted(lost, 'transition')} with no next observation")
-    if figure is not None:
-        title = f"{facts['format']}, {counted(facts['transitions'], 'transition')}"
-        if location.name.isascii():  # Matplotlib's own font lacks Chinese, for one.
-            title = f"{location.name}: {title}"
-        draw(figure, episodes, title, facts["streams"])
-        figure.savefig(picture, dpi=110)
     return facts | episodes.facts()
+
+
+def _plays(view: View) -> bool:
+    is_gif = view.picture is not None and view.picture.suffix.lower() == ".gif"
+    return is_gif and view.episode is not None
+
+
+def _stored_episodes(location: Path, budget: Budget) -> dict[str, Any]:
+    with open(location, memory=budget.total) as buffer:
+        stats = buffer.stats()
+    stored = EpisodeAttributes(location).items(-1, sys.maxsize)
+    newest = newest_values(values for _, values in stored)
+    return {"episode_attributes": newest} | {name: stats[name] for name in _NO_EPISODES}
+
+
+def _caption(entry: Entry) -> str:
+    words = [f"episode {entry['_episode']}", counted(entry["_length"], "step"), ending(entry)]
+    if entry["_return"] is not None:
+        words.append(f"return {entry['_return']:,.6g}")
+    labels = textwrap.shorten(attribute_words(entry), _MOST_CAPTION, placeholder=" ...")
+    return ", ".join(words) + f"\n{printable(labels)}" * (bool(labels) and labels.isascii())
 
 
 def describe(path: str) -> dict[str, Any]:
@@ -122,9 +190,21 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
     }
 
 
-def as_json(facts: dict[str, Any]) -> str:
+def as_json(facts: dict[str, Any], indent: int | None = 2) -> str:
     """JSON has no NaN or infinity, which a return may be, so those become null."""
-    return json.dumps(json.loads(json.dumps(facts), parse_constant=lambda _: None), indent=2)
+    return json.dumps(json.loads(json.dumps(facts), parse_constant=lambda _: None), indent=indent)
+
+
+def _json_lines(facts: dict[str, Any], listing: EpisodeList | None) -> Iterator[str]:
+    """An episode to a line, so that they are never all held."""
+    if listing is None:
+        yield as_json(facts | {"episode_table": None})
+        return
+    yield as_json(facts | {"episode_table": []}).removesuffix("]\n}")
+    entries = itertools.chain((as_json(entry, None) for entry in listing), [""])
+    for entry, following in itertools.pairwise(entries):
+        yield f"    {entry}{',' * bool(following)}"
+    yield "  ]\n}"
 
 
 def summary(facts: dict[str, Any]) -> str:

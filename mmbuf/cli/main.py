@@ -4,12 +4,12 @@ import argparse
 import io
 import itertools
 import os
-import re
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing
+from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__, convert
@@ -18,9 +18,8 @@ from ..archives.native.buffers import path_and_budget
 from ..archives.selection import AXES
 from ..archives.targets import LAYOUTS
 from ..arguments import counted
-from ..errors import ArgumentError, Error, ExistsError, FormatError
-from ..fields.packing import CODECS
-from . import bench, demo, info
+from ..errors import Error, ExistsError, FormatError
+from . import bench, demo, flags, info
 from .terminal import printable, progress_bar, stop_on
 from .workloads import PRESETS
 
@@ -47,8 +46,16 @@ def _parser() -> argparse.ArgumentParser:
     show = command("info", "describe a buffer or an archive", _info)
     show.add_argument("path", help="a buffer or an archive")
     show.add_argument("--json", action="store_true", help="print JSON")
+    show.add_argument("--episodes", action="store_true", help="list them, with their attributes")
+    show.add_argument("--statistics", action="store_true", help="print those of each field")
     show.add_argument(
-        "--plot", metavar="FILE", help="draw the episodes and some frames, as .png, .svg or .pdf"
+        "--episode", type=int, metavar="N", help="list, measure or plot only this one"
+    )
+    show.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the episodes or one --episode, as .png, .svg or .pdf; one plays in a .gif",
     )
     _add_reading(show)
 
@@ -63,28 +70,51 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("--part-size", metavar="SIZE", help="write a folder of files, none larger")
     copy.add_argument(
         "--capacity",
-        type=_capacity,
+        type=flags.capacity,
         metavar="N",
         help="of the target, or unlimited; a small one keeps the newest rows",
     )
     copy.add_argument("--streams", type=int, metavar="N", help="deal the episodes out to N streams")
     copy.add_argument(
-        "--alpha", type=_alpha, help="the exponent of the new buffer's priorities; none drops them"
+        "--alpha",
+        type=flags.alpha,
+        help="the exponent of the new buffer's priorities; none drops them",
     )
     _add_packing(copy)
     copy.add_argument(
         "--mutable",
         action="extend",
-        type=_names,
+        type=flags.names,
         metavar="A,B",
         help="let update() change these fields; none turns it off",
     )
     copy.add_argument(
         "--resize",
         action="extend",
-        type=_sizes,
+        type=flags.sizes,
         metavar="FIELD=HxW",
         help="give a field's images this height and width",
+    )
+    copy.add_argument(
+        "--episodes",
+        action="extend",
+        type=flags.episodes,
+        metavar="0-49,60",
+        help="keep these, as info --episodes numbers them",
+    )
+    copy.add_argument(
+        "--where",
+        action="append",
+        type=flags.condition,
+        metavar="NAME=VALUE",
+        help="keep the episodes with this attribute, such as success=true or mask=train",
+    )
+    copy.add_argument(
+        "--add",
+        action="append",
+        type=flags.addition,
+        metavar="FIELD=VALUE[:SHAPE][:DTYPE]",
+        help="give every row a new field, such as logp=0.0 or state=0:2x256:float32",
     )
     _add_reading(copy)
 
@@ -131,7 +161,7 @@ def _add_memory(parser: argparse.ArgumentParser, default: str = "auto") -> None:
     parser.add_argument(
         "--memory",
         default=default,
-        type=_memory,
+        type=flags.memory,
         metavar="SIZE",
         help=f"the budget, such as 256MB, or none (default: {default})",
     )
@@ -141,21 +171,21 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rename",
         action="extend",
-        type=_renamings,
+        type=flags.renamings,
         metavar="OLD=NEW,...",
         help="rename fields, or say which array is obs, action and so on",
     )
     parser.add_argument(
         "--roles",
         action="extend",
-        type=_renamings,
+        type=flags.renamings,
         metavar="ROLE=FIELD,...",
         help="say which field is the reward, terminated and so on, and keep its name",
     )
     parser.add_argument(
         "--fields",
         action="extend",
-        type=_names,
+        type=flags.names,
         metavar="A,B",
         help="keep only these fields, by their new names",
     )
@@ -210,7 +240,7 @@ def _add_packing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compress",
         action="extend",
-        type=_codecs,
+        type=flags.codecs,
         metavar="[FIELD=]CODEC",
         help="lz4 or zstd; for a field of images also png, or jpeg (lossy); none turns it off",
     )
@@ -218,15 +248,17 @@ def _add_packing(parser: argparse.ArgumentParser) -> None:
 
 def _packing(options: argparse.Namespace) -> dict[str, Any]:
     return {
-        "frame_stack": _by_field("--frame-stack", options.frame_stack),
-        "store_as": _by_field("--store-as", options.store_as),
-        "compress": _by_field("--compress", options.compress),
+        "frame_stack": flags.by_field("--frame-stack", options.frame_stack),
+        "store_as": flags.by_field("--store-as", options.store_as),
+        "compress": flags.by_field("--compress", options.compress),
     }
 
 
 def _info(options: argparse.Namespace) -> None:
-    facts = info.inspect(options.path, options.plot, **_reading(options))
-    print(info.as_json(facts) if options.json else info.render(facts))
+    view = info.View(options.plot, options.episodes, options.statistics, options.episode)
+    with closing(info.report(options.path, view, options.json, **_reading(options))) as lines:
+        for line in lines:
+            print(line)
 
 
 def _convert(options: argparse.Namespace) -> None:
@@ -243,6 +275,9 @@ def _convert(options: argparse.Namespace) -> None:
             alpha=options.alpha,
             mutable=options.mutable != ["none"] and options.mutable,
             resize=dict(options.resize or ()),
+            episodes=options.episodes,
+            where=flags.once_each("--where", options.where),
+            add=flags.once_each("--add", options.add),
             **_packing(options),
             **_reading(options),
             overwrite=options.force,
@@ -297,78 +332,3 @@ def run() -> NoReturn:
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         stop_on(signal.SIGINT)
     sys.exit(main())
-
-
-def _by_field(flag: str, given: list[str] | None) -> Any:
-    """`A:B` as a tuple, `FIELD=A:B` as a dict of those, and `none` as False."""
-    if given is None:
-        return None
-    if given == ["none"]:
-        return False
-    settings = {}
-    for text in given:
-        field, _, setting = text.rpartition("=")
-        members = tuple(map(_number_or_word, setting.split(":")))
-        settings[field] = members if len(members) > 1 else members[0]
-    if len(settings) < len(given) or ("" in settings and len(settings) > 1):
-        raise ArgumentError(f"give {flag} once, or once for each field as FIELD=...")
-    return settings.get("", settings)
-
-
-def _number_or_word(text: str) -> Any:
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return text
-
-
-def _names(text: str) -> list[str]:
-    """`A,B`."""
-    return [name.strip() for name in text.split(",")]
-
-
-def _renamings(text: str) -> list[tuple[str, str]]:
-    """`A=B,A=B`."""
-    pairs = [
-        (old.strip(), new.strip()) for old, _, new in (n.rpartition("=") for n in _names(text))
-    ]
-    if not all(map(all, pairs)):
-        raise argparse.ArgumentTypeError(f"it takes pairs of names, as in A=B, not {text!r}")
-    return pairs
-
-
-def _codecs(text: str) -> list[str]:
-    """`CODEC`, or `FIELD=CODEC,FIELD=CODEC`."""
-    if "=" not in text and text not in (*CODECS, "none"):
-        raise argparse.ArgumentTypeError(
-            f"give {', '.join(CODECS)}, none, or a field's own, as in obs/cam=jpeg; not {text!r}"
-        )
-    return _names(text)
-
-
-def _sizes(text: str) -> list[tuple[str, tuple[int, int]]]:
-    """`FIELD=HxW,FIELD=HxW`."""
-    matches = [re.fullmatch(r"(.+)=(\d+)[xX](\d+)", each) for each in _names(text)]
-    if not all(matches):
-        raise argparse.ArgumentTypeError(
-            f"give a field, its height and its width, as in obs/cam=240x320; not {text!r}"
-        )
-    return [(match[1], (int(match[2]), int(match[3]))) for match in matches if match]
-
-
-def _capacity(text: str) -> int | str:
-    try:
-        return text if text == "unlimited" else int(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"give a number or unlimited, not {text!r}") from None
-
-
-def _alpha(text: str) -> float:
-    try:
-        return text != "none" and float(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"give a number or none, not {text!r}") from None
-
-
-def _memory(text: str) -> str | None:
-    return None if text == "none" else text

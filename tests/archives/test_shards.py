@@ -53,6 +53,18 @@ def test_the_streams_come_in_their_order(saved, tmp_path):
                     assert_same(marked(copy.read(stream=stream)), marked(whole.read(stream=stream)))
 
 
+def test_episodes_have_the_buffer_s_numbers_only_among_checkpoints(saved, tmp_path):
+    def actions(episodes):
+        with mmbuf.import_archive(saved, tmp_path / "x", episodes=episodes, overwrite=True) as copy:
+            return [copy.read(stream=stream)["action"][:1].tolist() for stream in range(5)]
+
+    expected = [[], [], [(2 << 32) + 10], [(3 << 32) + 20], []]
+    assert actions([4, 7]) == expected
+    mmbuf.checkpoint(tmp_path / "odd", saved / "shard-1")
+    describe(saved, ["shard-0", "shard-1"])
+    assert actions([(2 << 40) + 1, (3 << 40) + 2]) == expected
+
+
 @pytest.mark.parametrize(
     ("parts", "message"),
     [

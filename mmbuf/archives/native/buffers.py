@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import closing
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,13 @@ from ...storage.budget import Budget
 from ...storage.format.ids import ALL_STREAMS, ids_of
 from ...storage.format.manifest import Manifest
 from ...storage.kernels.tables import FIRST, NO_NEXT, RECOVERY_MASK, RECOVERY_SHIFT
-from ...storage.read.episodes import held_episodes
+from ...storage.read.episodes import first_episodes, held_episodes
 from ...storage.read.reader import Projection, Reader
 from ...storage.read.runs import read_run
 from ...storage.store import Store
 from ...storage.write.writer import Writer
 from ..labels import labelled
+from ..numbering import StoredNumbers
 from ..source import (
     OBJECT_BYTES,
     PLAIN,
@@ -31,6 +33,7 @@ from ..source import (
     RowBatches,
     Source,
     fitting,
+    unread,
     working_bytes,
 )
 from .buffer_labels import LabelWriter, held_labels
@@ -78,9 +81,22 @@ class BufferSource(Source):
         self.lengths = (self._ends - self._oldest).tolist()
         self.schema, self.packing = self._reader.layout.schema, self._reader.layout.packing
         self.capacity, self.alpha = self._store.manifest.capacity, self._store.manifest.alpha
+        self.numbering = self._numbers
+
+    def _numbers(self, stream: int, started: Int64s) -> Int64s:
+        return self._stored_numbers(stream, started)
+
+    @cached_property
+    def _stored_numbers(self) -> StoredNumbers:
+        """A plain copy does not read the episode log, and so gets past damage there."""
+        held = held_episodes(self._reader.files, ALL_STREAMS)
+        firsts = first_episodes(self._reader, held.streams, self._oldest, held.high)
+        return StoredNumbers(firsts, self._store.episode_attributes.skips())
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
-        read = indexed_batches if accepts.indexed else _plain_batches
+        read = indexed_batches
+        if not accepts.indexed:
+            read = partial(_plain_batches, accepts=accepts)
         batches = (
             batch
             for stream, end in enumerate(self._ends.tolist())
@@ -95,15 +111,33 @@ class BufferSource(Source):
         self._store.close()
 
 
-def _plain_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> RowBatches:
-    schema = reader.layout.schema
+def _plain_batches(
+    reader: Reader, stream: int, rows: range, plan: MemoryPlan, accepts: Accepts
+) -> RowBatches:
+    schema, oldest = reader.layout.schema, rows.start
     columns = Projection(reader.layout, range(len(schema.leaves)), priorities=True, flags=True)
     most_rows = plan.batch_rows(schema, reader.layout.encodings)
     while rows:
-        ids = _first_ids(reader, stream, rows[:most_rows], plan)
-        arrays = reader.read(ids, columns)
-        yield _batch(stream, ids, arrays[: len(schema.leaves)], arrays[len(schema.leaves) :])
-        rows = rows[len(ids) :]
+        if accepts.unneeded and (count := accepts.unneeded(stream, rows.start - oldest)):
+            batch = _skimmed(reader, stream, rows[:count], plan)
+        else:
+            ids = _first_ids(reader, stream, rows[:most_rows], plan)
+            arrays = reader.read(ids, columns)
+            batch = _batch(stream, ids, arrays[: len(schema.leaves)], arrays[len(schema.leaves) :])
+        yield batch
+        rows = rows[len(batch.first) :]
+
+
+def _skimmed(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> RowBatch:
+    """As many of these rows as fit a batch."""
+    leaves = reader.layout.schema.leaves
+    numbers = [n for n, leaf in enumerate(leaves) if leaf.name in reader.layout.schema.step_fields]
+    rows = rows[: max(1, plan.batch_bytes // (64 + sum(leaves[n].nbytes for n in numbers)))]
+    ids = ids_of(stream, rows.start, rows.stop)
+    found = reader.read(ids, Projection(reader.layout, numbers, priorities=True, flags=True))
+    read = dict(zip(numbers, found, strict=False))
+    arrays = [read.get(number, unread(len(ids))) for number in range(len(leaves))]
+    return _batch(stream, ids, arrays, found[len(numbers) :])
 
 
 def indexed_batches(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> RowBatches:

@@ -7,6 +7,8 @@ from typing import Any
 
 from ...errors import FormatError, damaged
 from ...fields.schema import Schema
+from ...fields.values import Int64s
+from ...storage.files.episode_attributes import key_of
 from ...storage.format.documents import Document, parsing
 from ...storage.format.manifest import Manifest
 from ..source import PLAIN, Accepts, MemoryPlan, RowBatches, Source
@@ -69,7 +71,16 @@ class ShardsSource(Source):
                 if found != wanted:
                     raise damaged(paths[number], "it is not this shard of this archive")
                 self.lengths[streams] = part.lengths
+            is_numbered = all(part.numbering for part in self._parts)
+            self.numbering = self._numbers if is_numbered else None
             self._resources = stack.pop_all()
+
+    def _numbers(self, stream: int, started: Int64s) -> Int64s:
+        own, part = divmod(stream, len(self._parts))
+        numbering = self._parts[part].numbering
+        assert numbering is not None
+        numbers: Int64s = numbering(own, started) + key_of(stream - own, 0)
+        return numbers
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         if accepts.interleaved or len(self._parts) in (1, len(self.lengths)):
@@ -82,9 +93,17 @@ class ShardsSource(Source):
     def _by_part(self, plan: MemoryPlan, accepts: Accepts) -> RowBatches:
         """One part is read at a time, so that memory does not grow with their number."""
         for number, part in enumerate(self._parts):
-            with closing(part.batches(plan, accepts)) as batches:
+            streams = range(number, len(self.lengths), len(self._parts))
+            with closing(part.batches(plan, _within(accepts, streams))) as batches:
                 for batch in batches:
-                    yield batch._replace(stream=number + batch.stream * len(self._parts))
+                    yield batch._replace(stream=streams[batch.stream])
+
+
+def _within(accepts: Accepts, streams: range) -> Accepts:
+    """For a part that has these streams."""
+    if (unneeded := accepts.unneeded) is None:
+        return accepts
+    return accepts._replace(unneeded=lambda own, offset: unneeded(streams[own], offset))
 
 
 def _meaning(schema: Schema) -> Any:

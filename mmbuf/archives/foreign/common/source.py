@@ -8,12 +8,23 @@ import numpy as np
 from ....fields import images, trees, variable
 from ....fields.encodings import FieldEncoding
 from ....fields.ends import has_ended
+from ....fields.roles import STEP_FIELDS
 from ....fields.schema import Schema
 from ....fields.values import Array, Bools, fit
 from ...containers import hdf5
 from ...containers.columns import Column, as_flag, comparable, read_columns
 from ...containers.hdf5_reader import RowReader
-from ...source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, row_bytes, spans
+from ...source import (
+    PLAIN,
+    Accepts,
+    MemoryPlan,
+    RowBatch,
+    RowBatches,
+    Source,
+    row_bytes,
+    spans,
+    unread,
+)
 from ...streams import by_stream
 from . import attributes
 from .reading import Archive, Reading, Trajectory
@@ -41,20 +52,22 @@ class ArchiveSource(Source):
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         if self._is_in_order or accepts.interleaved:
-            return self._batches(plan)
-        return by_stream(self._batches(plan), self, plan)
+            return self._batches(plan, accepts)
+        return by_stream(self._batches(plan, PLAIN), self, plan)
 
     def close(self) -> None:
         self._reading.resources.close()
 
-    def _batches(self, plan: MemoryPlan) -> RowBatches:
+    def _batches(self, plan: MemoryPlan, accepts: Accepts) -> RowBatches:
         left, path = list(self.lengths), self._reading.path
         unfinished: dict[int, _EpisodeEdges] = {}
         with hdf5.read_errors(path), closing(self._archive.trajectories()) as trajectories:
             for trajectory in trajectories:
                 edges = unfinished.pop(trajectory.stream, None)
                 edges = edges or _EpisodeEdges(self.schema, self._reading.options.max_episode_steps)
-                reader = closing(self._read(trajectory, edges, plan))
+                offset = self.lengths[trajectory.stream] - left[trajectory.stream]
+                unneeded = accepts.unneeded(trajectory.stream, offset) if accepts.unneeded else 0
+                reader = closing(self._read(trajectory, edges, plan, unneeded >= trajectory.rows))
                 with hdf5.read_errors(path / trajectory.name), reader as batches:
                     for batch in batches:
                         left[trajectory.stream] -= len(batch.first)
@@ -71,13 +84,22 @@ class ArchiveSource(Source):
             if any(left):
                 raise ValueError("it changed while it was being read")
 
-    def _read(self, trajectory: Trajectory, edges: "_EpisodeEdges", plan: MemoryPlan) -> RowBatches:
+    def _read(
+        self, trajectory: Trajectory, edges: "_EpisodeEdges", plan: MemoryPlan, skims: bool
+    ) -> RowBatches:
         schema, followed = self.schema, set(followed_fields(trajectory))
         columns = {trees.path_of(keys): column for keys, column in trees.walk(trajectory.fields)}
         columns = {path: column for path, column in columns.items() if path in schema.numbers}
         twinned = [path for path in columns if path.partition("/")[0] in followed]
         has_final = any(columns[path].rows > trajectory.rows for path in twinned)
         lacks_next_obs = "obs" in followed
+        may_break = "next_obs" in trajectory.fields and not trajectory.knows_episodes
+        if skims:
+            used = {*schema.step_fields, *STEP_FIELDS, *(("obs", "next_obs") if may_break else ())}
+            columns = {
+                path: each for path, each in columns.items() if path.partition("/")[0] in used
+            }
+            twinned = [path for path in twinned if path in columns]
         extras = {"ends": trajectory.ends, "skipped": trajectory.skipped}
         flags = {name: as_flag(column) for name, column in extras.items() if column}
         fixed, described = attributes.split(trajectory.attributes, self._reading)
@@ -85,6 +107,8 @@ class ArchiveSource(Source):
         size = sum(column.row_bytes for column in [*read, *(columns[p] for p in twinned)])
         size += _DICT_BYTES * bool(trajectory.attributes)
         most_rows = max(1, min(plan.batch_rows(schema), plan.batch_bytes // max(1, size)))
+        if skims and not may_break:
+            most_rows = max(1, plan.batch_bytes // (8 * size + 64))  # The rows may be widened.
         with read_columns(read, plan) as opened:
             readers = iter(opened)
             leaves = {
@@ -94,7 +118,7 @@ class ArchiveSource(Source):
             attribute_readers = {name: next(readers) for name in described}
             done = 0
             for count in spans(trajectory.rows, most_rows):
-                arrays = {}
+                arrays = dict.fromkeys(schema.numbers, unread(count)) if skims else {}
                 for path, leaf in leaves.items():
                     if path in twinned:
                         arrays[path], arrays[f"next_{path}"] = leaf.take_with_following(count)
@@ -105,7 +129,6 @@ class ArchiveSource(Source):
                     for name in extras
                 )
                 is_last = done + count == trajectory.rows and not trajectory.goes_on
-                may_break = "next_obs" in trajectory.fields and not trajectory.knows_episodes
                 first, ends = edges.find(arrays, ends | skipped, is_last, may_break)
                 if trajectory.flags_timeouts:
                     arrays["terminated"] &= ~arrays["truncated"]

@@ -19,6 +19,7 @@ from ....storage.files.temporary import scratch_folder
 from ....storage.kernels.tables import COMMITTED, DURABLE, RECLAIMED_BEFORE, RECOVERY_COUNT
 from ....storage.store import Store
 from ....storage.write.writer import Writer
+from ...numbering import StoredNumbers
 from ...source import PLAIN, Accepts, MemoryPlan, Progress, RowBatches, Source, reported
 from ..buffers import BufferSource, add_batch
 from ..export_reader import ExportSource
@@ -172,6 +173,8 @@ class CheckpointSource(Source):
         self.capacity: int | None = record.settings.capacity
         self.alpha = record.settings.alpha
         self.attributes = record.attributes
+        firsts, skips, _ = record.episodes or ([0] * len(self.lengths), [], [])
+        self.numbering = StoredNumbers(np.array(firsts), np.array(skips, np.int64).reshape(-1, 2))
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
         record = self.record
@@ -183,7 +186,7 @@ class CheckpointSource(Source):
         with scratch_folder(plan.spill_folder) as folder:
             self._checkpoint.restore(folder, self._budget, plan)
             with closing(BufferSource(folder, self._budget)) as source:
-                yield from source.batches(plan)
+                yield from source.batches(plan, Accepts(unneeded=accepts.unneeded))
 
     def close(self) -> None:
         self._checkpoint.close()
