@@ -1,7 +1,7 @@
 """What each version of the format stored must open, whole, in every later release.
 
-The files under `stored/` are never changed. When a version is released, running this file and then
-`test_stored_odd.py` adds a folder for it.
+The files under `stored/` never change once their version is released. Running this file, and then
+`test_stored_odd.py` and `test_stored_changes.py`, adds a folder for a new one.
 """
 
 import json
@@ -48,8 +48,8 @@ def version(request):
     assert snapshot(STORED / request.param) == before
 
 
-def test_every_released_version_is_stored():
-    assert [f"version-{number}" for number in RELEASED_VERSIONS] == VERSIONS
+def test_every_version_is_stored():
+    assert [f"version-{number + 1}" for number in range(FORMAT.version)] == VERSIONS
     assert set(range(1, FORMAT.version)) <= set(RELEASED_VERSIONS)
 
 

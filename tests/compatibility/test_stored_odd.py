@@ -1,4 +1,4 @@
-"""As `test_compatibility.py`, for the rarer things that the format can hold.
+"""As `test_stored.py`, for the rarer things that the format can hold.
 
 The files under `stored/*/odd` are never changed, and neither is `rows`.
 """
@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import assert_same, faults_in, plain
+from helpers import assert_same, faults_in, plain, stored_ids
 from helpers.stored import STORED, VERSIONS
 
 import mmbuf
@@ -67,7 +67,8 @@ def assert_holds(buffer, keeps_ids):
         before = numbers - 1
         assert_same(found["_first"], (before % 4 == 0) | (before % 5 == 4) | (before % 7 == 3))
         if keeps_ids:
-            assert_same(found["_id"], (stream << 47) + ((numbers >= CRASH) << 40) + numbers)
+            ids = stored_ids(buffer, found["_id"])
+            assert_same(ids, (stream << 47) + ((numbers >= CRASH) << 40) + numbers)
     drawn = buffer.sample(500, fields=["_has_next", "_priority", "done"])
     assert (drawn["_has_next"] | drawn["done"].all(axis=1)).all()
     assert drawn["_priority"].all()

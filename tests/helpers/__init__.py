@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 PYTHONPATH = os.pathsep.join([str(Path(mmbuf.__file__).parent.parent), str(ROOT / "tests")])
 IS_LINUX = sys.platform == "linux"
-RELEASED_VERSIONS = [1]  # of the format. Each has files under `stored/`.
+RELEASED_VERSIONS = [1]  # of the format. Each has the adapters' and shards' files stored too.
 
 OPTIONS = {
     "plain": {},

@@ -78,14 +78,16 @@ def _waiting_rows(row_bytes: int, streams: int, stream_rows: int) -> int:
 
 def _block_records(log: Log, stream_bytes: int, streams: int, log_count: int) -> int:
     """A block is a small share of its stream, yet the block table stays small at any capacity."""
-    least, most, for_all = _BYTE_BLOCK_BYTES
+    least, most, for_all = _BYTE_BLOCK_BYTES  # Values may be far larger than was guessed.
     block_bytes = max(
         stream_bytes // max(16, _TABLE_BLOCKS // (streams * log_count)),
         min(stream_bytes // 128, 1 << 20),
         min(_LEAST_BLOCK_BYTES, _ALL_LEAST_BYTES // streams) // log_count,
         # A transition that lies in two blocks takes two reads.
         4 * log.parts * log.frame_bytes if log.depth > 1 or log.is_compressed else 0,
-        min(max(least, for_all // streams), most) if log.kind == "bytes" else 0,
+        min(max(least, min(for_all // streams, 8 * stream_bytes)), most)
+        if log.kind == "bytes"
+        else 0,
     )
     return _power_below(block_bytes // log.record_bytes)
 
