@@ -192,7 +192,8 @@ def _facts(path: str, source: Source | None) -> dict[str, Any]:
 
 def as_json(facts: dict[str, Any], indent: int | None = 2) -> str:
     """JSON has no NaN or infinity, which a return may be, so those become null."""
-    return json.dumps(json.loads(json.dumps(facts), parse_constant=lambda _: None), indent=indent)
+    text = json.dumps(facts, default=lambda array: array.tolist())
+    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=indent)
 
 
 def _json_lines(facts: dict[str, Any], listing: EpisodeList | None) -> Iterator[str]:

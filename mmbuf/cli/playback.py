@@ -203,7 +203,7 @@ def _by_interest(schema: Schema) -> list[Leaf]:
     leaves = [
         leaf
         for leaf in schema.leaves
-        if has_statistics(leaf) and not leaf.variable and leaf.name not in unshown
+        if has_statistics(leaf.field) and not leaf.variable and leaf.name not in unshown
     ]
     return sorted(leaves, key=lambda leaf: [*first, leaf.name].index(leaf.name))
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..archives.source import Accepts, MemoryPlan, Progress, RowBatch, Source, reported
-from ..batching.statistics import Statistics, has_statistics
-from ..fields import images, trees
+from ..batching.statistics import LeafStatistics, has_statistics, tail_length
+from ..fields import images
 from ..fields.encodings import FieldEncoding
 from ..fields.values import Array
 
@@ -17,9 +17,9 @@ _MOST_COMPONENTS = 32  # of a field; `--json` has all
 
 
 def statistics_of(source: Source, plan: MemoryPlan, progress: Progress) -> dict[str, Any]:
-    """By the path of each leaf, in JSON values."""
+    """By the path of each leaf."""
     total, encodings = sum(source.lengths), source.packing.encodings(source.schema)
-    leaves = {n: each.leaf for n, each in enumerate(encodings) if has_statistics(each.leaf)}
+    leaves = {n: each.leaf for n, each in enumerate(encodings) if has_statistics(each.leaf.field)}
 
     def batches() -> Iterator[RowBatch]:
         with closing(source.batches(plan, Accepts(interleaved=True))) as read:
@@ -30,14 +30,15 @@ def statistics_of(source: Source, plan: MemoryPlan, progress: Progress) -> dict[
     for batch in batches() if elements else ():
         for path in elements:
             elements[path] += sum(map(len, batch.arrays[source.schema.numbers[path]]))
-    found = Statistics(leaves.values(), total, elements)
-    for batch in batches():
-        for number, leaf in leaves.items():
-            found.take(trees.nest([(leaf.keys, _numbers(encodings[number], batch.arrays[number]))]))
-    return {
-        leaf.path: {name: array.tolist() for name, array in found.result(leaf.keys).items()}
-        for leaf in leaves.values()
+    tail = tail_length(leaves.values())
+    found = {
+        n: LeafStatistics(leaf.field, elements.get(leaf.path, total), tail)
+        for n, leaf in leaves.items()
     }
+    for batch in batches():
+        for number, summary in found.items():
+            summary.take(_numbers(encodings[number], batch.arrays[number]))
+    return {leaves[number].path: summary.result() for number, summary in found.items()}
 
 
 def _numbers(encoding: FieldEncoding, rows: Array) -> Array:
@@ -51,8 +52,8 @@ def _numbers(encoding: FieldEncoding, rows: Array) -> Array:
 def statistics_lines(statistics: dict[str, Any]) -> Iterator[str]:
     """A table with a line for each component."""
     table = [["statistics", *next(iter(statistics.values()), ())]]
-    for path, lists in statistics.items():
-        arrays = [np.array(each) for each in lists.values()]
+    for path, found in statistics.items():
+        arrays = list(found.values())
         for index in itertools.islice(np.ndindex(arrays[0].shape), _MOST_COMPONENTS):
             name = f"  {path}{list(index) or ''}"
             table.append([name, *(_shown(array[index]) for array in arrays)])
