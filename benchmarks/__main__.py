@@ -15,6 +15,7 @@ NAMES = (
     "overlap",
     "atari",
     "cameras",
+    "dataset",
     "updates",
     "streams",
     "resize",

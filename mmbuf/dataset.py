@@ -2,18 +2,18 @@
 
 import multiprocessing
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .arguments import PathArgument, field_names
+from .arguments import PathArgument, absolute, field_names
 from .batching.assembly import Assembler
 from .batching.items import ItemForm, ItemIndex, checked_offsets, split, stacked
 from .batching.scan import episode_numbers
 from .buffer import ReplayBuffer, open
-from .errors import ArgumentError, MissingRowError, NotEnoughDataError
+from .errors import ArgumentError, FormatError, MissingRowError, NotEnoughDataError
 from .fields.values import Batch, Int64s, integers
 from .storage import system
 
@@ -31,7 +31,7 @@ class Dataset:
         self,
         source: ReplayBuffer | PathArgument,
         *,
-        offsets: Mapping[str, Iterable[int]] | None = None,
+        offsets: Mapping[str, Collection[int]] | None = None,
         fields: Iterable[str] | None = None,
         episodes: Any = None,
         transform: Callable[[Batch], Any] | None = None,
@@ -113,11 +113,13 @@ class Dataset:
 
 
 def _own_handle(source: ReplayBuffer | PathArgument, memory: int | str | None) -> ReplayBuffer:
-    if not isinstance(source, ReplayBuffer):
-        return open(source, memory=memory)
-    store = source._handle.store
-    store.require_in_place()
-    return open(source.path, memory=store.budget.total if memory == "auto" else memory)
+    if isinstance(source, ReplayBuffer):
+        store = source._handle.store
+        store.require_in_place()
+        return open(source.path, memory=store.budget.total if memory == "auto" else memory)
+    if (path := absolute(source)).is_file():
+        raise FormatError(f"{path} is a file; mmbuf.convert(file, folder) makes a buffer of it")
+    return open(path, memory=memory)
 
 
 def _threads() -> int:

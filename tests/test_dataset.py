@@ -6,6 +6,7 @@ from helpers import assert_same, plain, row, steps
 
 import mmbuf
 from mmbuf import errors
+from mmbuf.storage.read.reader import Reader
 
 
 @pytest.fixture
@@ -72,6 +73,30 @@ def test_rows_that_have_gone_are_never_replaced_by_others(two_streams):
     two_streams.clear(0)
     with pytest.raises(errors.MissingRowError, match="evicted"):
         data[0]
+    with pytest.raises(errors.MissingRowError, match="evicted"):
+        list(data)
+
+
+def test_only_the_rows_asked_for_are_read_and_in_one_gather(two_streams, monkeypatch):
+    offsets = {"obs": [-3, 0], "action": [0, 1, 50], "reward": [0, 1, 50]}
+    data, read, gathers = mmbuf.Dataset(two_streams, offsets=offsets, fields=[]), Reader.read, []
+
+    def noting(reader, ids, projection, verify):
+        gathers.append((ids.tolist(), len(projection.table)))
+        return read(reader, ids, projection, verify)
+
+    monkeypatch.setattr(Reader, "read", noting)
+    data.__getitems__([6, 20])
+    assert gathers == [([20, 21, 32, 35], 1), ([21, 22, 29, 35, 36, 39], 2), ([21, 35], 0)]
+
+
+def test_images_and_odd_names_keep_their_places(folder):
+    frames = np.random.default_rng(0).integers(256, size=(4, 8, 8, 3), dtype="u1")
+    with mmbuf.ReplayBuffer(folder, 9, compress={"cams/top": "png"}) as buffer:
+        buffer.extend({"cams/top": frames, "empty": {}})
+    item = mmbuf.Dataset(folder, offsets={"cams/top": [-2, -1, 0, 1]})[1]
+    assert_same(item["cams/top"], frames[[0, 0, 1, 2]])
+    assert (list(item["_mask"]), item["empty"]) == (["cams/top"], {})
 
 
 @pytest.mark.parametrize(
@@ -81,6 +106,7 @@ def test_rows_that_have_gone_are_never_replaced_by_others(two_streams):
         ({"offsets": [0, 1]}, "dict"),
         ({"offsets": {"action": [0.5]}}, "integers"),
         ({"offsets": {"actions": [0]}}, "unknown field"),
+        ({"fields": ["_stepp"]}, "unknown field"),
         ({"episodes": [0]}, "episode 0 is not held"),
         ({"episodes": [True, False]}, "mask"),
     ],
@@ -88,3 +114,8 @@ def test_rows_that_have_gone_are_never_replaced_by_others(two_streams):
 def test_mistakes_are_named(two_streams, options, message):
     with pytest.raises(errors.Error, match=message):
         mmbuf.Dataset(two_streams, **options)
+
+
+def test_a_file_must_be_converted_first():
+    with pytest.raises(errors.FormatError, match="convert"):
+        mmbuf.Dataset(__file__)

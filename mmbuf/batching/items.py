@@ -101,14 +101,15 @@ class ItemForm:
             under = [keys for keys, _ in trees.walk(schema.select([path]))]
             if any(leaves.pop(keys, None) is None for keys in under):
                 raise ArgumentError(f"offsets has {path!r}, and also a part or the whole of it")
-            groups.setdefault(distances, []).append(under[0][: path.count("/") + 1])
+            groups.setdefault(distances, []).append(_keys_of(path, under[0]))
         self._own = (*map(trees.path_of, leaves), *self._row_keys)
         self._groups = [(np.array(distances), group) for distances, group in groups.items()]
 
     def read(self, assembler: Assembler, rows: ItemRows) -> Batch:
         """A batch whose variable leaves are still columns."""
         own, first, last = (ids[..., np.newaxis] for ids in rows)
-        found, masks = {}, []
+        found: dict[trees.Keys, Any] = {}
+        masks = []
         for distances, group in self._groups:
             wanted = own + distances
             ids = np.clip(wanted, first, last)
@@ -138,6 +139,11 @@ class ItemForm:
             varying = trees.prune(self._template, lengths)
             batch["_length"] = trees.transform(varying, lambda at, _: lengths[trees.path_of(at)])
         return batch
+
+
+def _keys_of(path: str, below: trees.Keys) -> trees.Keys:
+    """From those of a leaf below it, since a key may be a number or have a slash."""
+    return below if trees.path_of(below) == path else _keys_of(path, below[:-1])
 
 
 def checked_offsets(offsets: Any) -> dict[str, Offsets]:

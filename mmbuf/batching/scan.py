@@ -10,11 +10,13 @@ from ..fields import trees
 from ..fields.schema import Leaf, Schema
 from ..fields.values import Array, Batch, Bools, Int64s, integers
 from ..sampling.request import Names
+from ..storage.files.episode_attributes import streams_and_numbers
 from ..storage.format.ids import Ranges, ids_at, serials_and_streams
 from .statistics import LeafStatistics, has_statistics, tail_length
 
 _BYTES_AT_ONCE, _MOST_ROWS = 1 << 21, 1 << 15
-_MOST_VARYING_ROWS = 16  # The next value may be of any size, and the others are padded to it.
+_MOST_VARYING_ROWS = 8  # The next value may be of any size, and the others are padded to it.
+_VIEW_BYTES = 200
 
 
 class Readable(Protocol):
@@ -22,8 +24,6 @@ class Readable(Protocol):
     def schema(self) -> dict[str, Any] | None: ...
 
     def bounds(self) -> tuple[Int64s, Int64s]: ...
-
-    def episodes(self) -> dict[str, Array]: ...
 
     def take(self, serials: Any, *, stream: Any, fields: Any) -> Batch: ...
 
@@ -83,25 +83,50 @@ def _rows(buffer: Readable, episodes: Any) -> Ranges:
     if episodes is None:
         oldest, ends = buffer.bounds()
         return Ranges(ids_at(np.arange(len(ends)), oldest), ends - oldest)
-    numbers, table = episode_numbers(episodes), buffer.episodes()
-    require_episodes(numbers, np.isin(numbers, table["_episode"]))
-    which = np.isin(table["_episode"], numbers)
-    return Ranges(ids_at(table["_stream"][which], table["_start"][which]), table["_length"][which])
+    numbers = episode_numbers(episodes)
+    rows = Ranges(np.empty_like(numbers), np.empty_like(numbers))
+    for start in range(0, len(numbers), _MOST_ROWS):
+        part = slice(start, start + _MOST_ROWS)
+        while (found := _find(buffer, numbers[part])) is None:
+            pass
+        rows.firsts[part], rows.counts[part] = found
+    return rows
+
+
+def _find(buffer: Readable, numbers: Int64s) -> Ranges | None:
+    """Some episodes' rows, or None if a writer got in the way. Bisecting their streams takes no
+    memory for the other episodes, as `episodes()` would."""
+    streams, (oldest, ends) = streams_and_numbers(numbers)[0], buffer.bounds()
+    require_episodes(numbers, np.isin(streams, np.flatnonzero(oldest < ends)))
+    low, high = oldest[streams], ends[streams] - 1
+    try:
+        while (low < high).any():
+            middle = (low + high) // 2
+            is_early = (
+                buffer.take(middle, stream=streams, fields=["_episode"])["_episode"] < numbers
+            )
+            low = np.where(is_early, np.minimum(middle + 1, high), low)
+            high = np.where(is_early, high, middle)
+        first = buffer.take(low, stream=streams, fields=["_episode", "_steps_left"])
+    except MissingRowError:
+        return None
+    require_episodes(numbers, first["_episode"] == numbers)
+    return Ranges(ids_at(streams, low), first["_steps_left"] + 1)
 
 
 def _elements(buffer: Readable, rows: Ranges, leaf: Leaf) -> Iterator[Array]:
     """The values of an array that varies, end to end and without their padding, in pieces."""
-    pooled, size = [], 0
+    values, size = [], 0
     for batch in _batches(buffer, rows, [leaf], _MOST_VARYING_ROWS):
         found = dict(trees.walk(batch))
         padded, lengths = found[leaf.keys], found[("_length", *leaf.keys)]
-        pooled.append(np.concatenate([row[:n] for row, n in zip(padded, lengths, strict=True)]))
-        size += pooled[-1].nbytes + 200  # The array itself takes that.
+        values += [row[:length] for row, length in zip(padded, lengths.tolist(), strict=True)]
+        size += padded.nbytes + len(padded) * _VIEW_BYTES
         if size >= _BYTES_AT_ONCE:
-            yield np.concatenate(pooled) if len(pooled) > 1 else pooled[0]
-            pooled, size = [], 0
-    if pooled:
-        yield np.concatenate(pooled)
+            yield np.concatenate(values)
+            values, size = [], 0
+    if values:
+        yield np.concatenate(values)
 
 
 def _batches(buffer: Readable, rows: Ranges, leaves: list[Leaf], most: int) -> Iterator[Batch]:

@@ -135,7 +135,7 @@ class _Tails:
         values = self._sampled(table).T.astype(self._dtype)
         if values.size:
             self._finite += np.count_nonzero(~np.isnan(values), axis=1)
-            for tail, new in (self._low, values), (self._negated_high, -values):
+            for tail, new in (self._low, values), (self._negated_high, np.negative(values)):
                 both, length = np.concatenate([tail, new], axis=1), tail.shape[1]
                 both.partition(length)
                 tail[:] = both[:, :length]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from helpers import steps
 
 import mmbuf
 from mmbuf import errors
@@ -66,3 +67,29 @@ def test_sampled_percentiles_are_close_though_the_data_drifts(folder, monkeypatc
         found = buffer.statistics()["x"]
     assert [found["q01"], found["q99"]] == pytest.approx([0.01, 0.99], abs=0.002)
     assert found["mean"] == pytest.approx(0.5, abs=1e-5)
+
+
+def test_wide_rows_are_taken_in_strips(folder, monkeypatch):
+    monkeypatch.setattr("mmbuf.batching.statistics._STRIP_COLUMNS", 4)
+    random = np.random.default_rng(0)
+    wide, stacks = random.random((301, 10), "f4"), random.integers(9, size=(301, 2, 3, 8, 8))
+    with mmbuf.ReplayBuffer(folder, 301) as buffer:
+        buffer.extend(wide=wide, stacks=stacks)
+        found = buffer.statistics()
+    assert_describes(found["wide"], wide)
+    assert_describes(found["stacks"], np.moveaxis(stacks, 2, -1).reshape(-1, 3))
+
+
+def test_each_episode_is_found_after_evictions_and_drops(folder):
+    with mmbuf.ReplayBuffer(folder, 90, streams=3) as buffer:
+        buffer.extend(steps(0, 45))
+        buffer.extend(steps(100, 125), stream=2)
+        buffer.clear(2, since=10)
+        buffer.extend(steps(200, 211), stream=2)
+        numbers = buffer.episodes()["_episode"]
+        found = [buffer.statistics(["action"], episodes=[n, n])["action"] for n in numbers]
+        for gone in (0, 5, 1 << 40, (2 << 40) + 1, 3 << 40, -9):
+            with pytest.raises(errors.MissingRowError, match=f"episode {gone} is not held"):
+                buffer.statistics(episodes=[2, gone])
+    assert [each["min"] for each in found] == [15, 20, 30, 40, 100, 200, 210]
+    assert [each["count"] for each in found] == [5, 10, 10, 5, 10, 10, 1]
