@@ -113,6 +113,10 @@ class MemoryPlan:
         """With `encodings`, the bytes of variable values are left for `fitting` to count."""
         return max(1, self.batch_bytes // (fixed_bytes(schema, encodings) + 32))
 
+    def skimmed_rows(self, schema: Schema) -> int:
+        size = sum(schema.leaves[number].nbytes for number in step_leaves(schema))
+        return max(1, self.batch_bytes // (size + 64))
+
     @property
     def writing(self) -> int:
         return min(self.total // 4, 128_000_000)
@@ -136,6 +140,10 @@ class Accepts(NamedTuple):
 
 
 PLAIN, SKIMMED = Accepts(), Accepts(unneeded=lambda *_: _UNBOUNDED)
+
+
+def step_leaves(schema: Schema) -> list[int]:
+    return [number for number, leaf in enumerate(schema.leaves) if leaf.name in schema.step_fields]
 
 
 def unread(rows: int) -> Array:

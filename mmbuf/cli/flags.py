@@ -106,29 +106,35 @@ def episodes(text: str) -> list[range]:
     return ranges
 
 
-def condition(text: str) -> tuple[str, Any]:
-    """`NAME=VALUE`."""
-    name, value = _named(text, "success=true")
-    return name, _value(value)
+def conditions(text: str) -> list[tuple[str, Any]]:
+    """`NAME=VALUE,NAME=VALUE`."""
+    return [(name, _value(value)) for name, value in _named(text, "success=true")]
 
 
-def addition(text: str) -> tuple[str, Any]:
-    """`NAME=VALUE[:SHAPE][:DTYPE]`. Only a number or a list has a shape or a dtype."""
-    name, whole = _named(text, "logp=0.0 or state=0:2x256:float32")
-    first, *forms = whole.split(":")
-    if isinstance(value := _value(first), str):
-        return name, _value(whole)
+def additions(text: str) -> list[tuple[str, Any]]:
+    """`NAME=VALUE[:SHAPE][:DTYPE],...`."""
+    return [(name, _added(name, value)) for name, value in _named(text, "logp=0.0")]
+
+
+def _added(name: str, text: str) -> Any:
+    """What starts like a number or a list, and is none, is a slip and no text."""
+    first, *forms = text.split(":")
+    if isinstance(value := _value(first), str) and not re.match(r"[-+.\d\[(]", text):
+        return _value(text)
     try:
+        if isinstance(value, str):
+            raise ValueError
         is_shape = bool(forms) and re.fullmatch(r"\d+(x\d+)*", forms[0])
         shape = tuple(map(int, forms.pop(0).split("x"))) if is_shape else None
         array = as_array(value, name)
         if forms:
             array = fit(to_array(value, name), dtypes.decode(":".join(forms)), name)
-        return name, array if shape is None else np.broadcast_to(array, shape)
+        return array if shape is None else np.broadcast_to(array, shape)
     except (TypeError, ValueError, SyntaxError) as error:
         why = f": {error}" * isinstance(error, Error)
         raise argparse.ArgumentTypeError(
-            f"give NAME=VALUE[:SHAPE][:DTYPE], as in state=0:2x256:float32; not {text!r}{why}"
+            "give VALUE[:SHAPE][:DTYPE], as in 0:2x256:float32, or text in double quotes; not "
+            f"{text!r}{why}"
         ) from None
 
 
@@ -138,11 +144,13 @@ def once_each(flag: str, pairs: list[tuple[str, Any]] | None) -> dict[str, Any]:
     return by_name
 
 
-def _named(text: str, example: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name.strip() and equals):
+def _named(text: str, example: str) -> list[tuple[str, str]]:
+    """A comma separates only before another name, and outside of double quotes."""
+    parts = re.split(r',(?=\s*[\w/.-]+=)(?=(?:[^"]*"[^"]*")*[^"]*$)', text)
+    pairs = [part.partition("=") for part in parts]
+    if not all(name.strip() and equals for name, equals, _ in pairs):
         raise argparse.ArgumentTypeError(f"give a name and a value, as in {example}; not {text!r}")
-    return name.strip(), value
+    return [(name.strip(), value) for name, _, value in pairs]
 
 
 def _value(text: str) -> Any:

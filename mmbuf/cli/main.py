@@ -104,15 +104,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     copy.add_argument(
         "--where",
-        action="append",
-        type=flags.condition,
+        action="extend",
+        type=flags.conditions,
         metavar="NAME=VALUE",
         help="keep the episodes with this attribute, such as success=true or mask=train",
     )
     copy.add_argument(
         "--add",
-        action="append",
-        type=flags.addition,
+        action="extend",
+        type=flags.additions,
         metavar="FIELD=VALUE[:SHAPE][:DTYPE]",
         help="give every row a new field, such as logp=0.0 or state=0:2x256:float32",
     )

@@ -18,7 +18,7 @@ from ..fields.values import Array
 from .pictures import STRIP_FRAMES, WIDTH, is_image, picture, thumbnail
 
 _MOST_CAMERAS, _MOST_CHARTS = 6, 8
-_MOST_BINS, _MOST_COMPONENTS, _MOST_LINES = 1000, 64, 16
+_MOST_BINS, _MOST_COMPONENTS, _MOST_LINES = 1000, 64, 20
 _MOST_FRAMES, _FRAME_SIDE = 150, 160
 _STEPS_A_SECOND = 20
 _CHART_HEIGHT, _MOST_IMAGE_HEIGHT, _GIF_DPI = 1.35, 2.6, 80  # in inches, and dots for each

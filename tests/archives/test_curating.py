@@ -86,6 +86,16 @@ def test_demonstrations_stay_apart(demos, tmp_path, options, expected):
     assert kept(demos, tmp_path, **options) == expected
 
 
+def test_parts_that_have_nothing_to_keep_are_passed_over(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(MemoryPlan, "batch_bytes", 200_000)
+    noise = np.random.default_rng(0).integers(0, 256, (120, 20_000), np.uint8)
+    with mmbuf.ReplayBuffer(folder, 120) as buffer:
+        buffer.extend(steps(0, 120), noise=noise)
+        mmbuf.export_hdf5(buffer, tmp_path / "parts", layout="compact", part_size="1MB")
+    with mmbuf.import_archive(tmp_path / "parts", tmp_path / "copy", episodes=[10, 11]) as copy:
+        assert_same(copy.read()["noise"], noise[100:])
+
+
 def test_merged_sources_are_numbered_through(demos, tmp_path):
     assert kept([demos, demos, demos], tmp_path, episodes=[3, 8, 9]) == [3, 0, 1]
 

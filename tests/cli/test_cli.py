@@ -75,6 +75,7 @@ def test_convert_there_and_back(closed, tmp_path, capsys):
         "convert replay x --episodes 5-2",
         "convert replay x --where success",
         "convert replay x --add h=0.5:3:int8",
+        "convert replay x --add h=0,512",
         "info replay --episode 500",
         "info replay --plot x.gif",
         "convert replay",

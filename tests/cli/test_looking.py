@@ -64,15 +64,15 @@ def test_the_text_has_a_line_for_each_episode_and_component(labelled, capsys):
     [
         ["--episodes", "1"],
         ["--episodes", "0-1,3", "--where", "success=True"],
-        ["--where", "success=1", "--where", "task=lift: 1"],
+        ["--where", "success=1,task=lift: 1"],
     ],
 )
 def test_the_flags_choose_and_add(labelled, tmp_path, choice):
-    added = "--add logp=0.0 --add h=1:2x3:float16 --add from=a:b --mutable h"
+    added = '--add logp=0.0,h=1:2x3:float16 --add from="a:b,c=d" --mutable h'
     assert main(["convert", str(labelled.path), str(tmp_path / "x"), *choice, *added.split()]) == 0
     with mmbuf.open(tmp_path / "x") as copy:
         rows = copy.read()
-    assert (rows["action"].tolist(), rows["from"][0]) == ([*range(10, 20)], "a:b")
+    assert (rows["action"].tolist(), rows["from"][0]) == ([*range(10, 20)], "a:b,c=d")
     assert_same(rows["logp"], np.zeros(10, np.float32))
     assert_same(rows["h"], np.ones((10, 2, 3), np.float16))
 

@@ -33,6 +33,7 @@ from ..source import (
     RowBatches,
     Source,
     fitting,
+    step_leaves,
     unread,
     working_bytes,
 )
@@ -130,13 +131,12 @@ def _plain_batches(
 
 def _skimmed(reader: Reader, stream: int, rows: range, plan: MemoryPlan) -> RowBatch:
     """As many of these rows as fit a batch."""
-    leaves = reader.layout.schema.leaves
-    numbers = [n for n, leaf in enumerate(leaves) if leaf.name in reader.layout.schema.step_fields]
-    rows = rows[: max(1, plan.batch_bytes // (64 + sum(leaves[n].nbytes for n in numbers)))]
+    schema = reader.layout.schema
+    numbers, rows = step_leaves(schema), rows[: plan.skimmed_rows(schema)]
     ids = ids_of(stream, rows.start, rows.stop)
     found = reader.read(ids, Projection(reader.layout, numbers, priorities=True, flags=True))
     read = dict(zip(numbers, found, strict=False))
-    arrays = [read.get(number, unread(len(ids))) for number in range(len(leaves))]
+    arrays = [read.get(number, unread(len(ids))) for number in range(len(schema.leaves))]
     return _batch(stream, ids, arrays, found[len(numbers) :])
 
 

@@ -21,7 +21,18 @@ from ..containers.pickles.parser import parse
 from ..containers.pickles.shelf import Shelf
 from ..containers.raw import in_file
 from ..labels import labelled
-from ..source import PLAIN, Accepts, MemoryPlan, RowBatch, RowBatches, Source, fitting_counts, spans
+from ..source import (
+    PLAIN,
+    Accepts,
+    MemoryPlan,
+    RowBatch,
+    RowBatches,
+    Source,
+    fitting_counts,
+    spans,
+    step_leaves,
+    unread,
+)
 from .embedded import CLASSES, Unpacker
 from .export_labels import LABELS, read_labels
 from .export_writer import ATTRIBUTE, FORMAT, UNFINISHED, Contents, part_name
@@ -58,15 +69,24 @@ class ExportSource(Source):
         self.ancestry = contents.ancestry
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
+        offsets, unneeded = np.zeros(len(self.lengths), np.int64), accepts.unneeded
         for number in range(len(self.paths)):
-            yield from self.part_batches(number, plan)
+            lengths = self._describe_part(number)["stream_lengths"]
+            skims = unneeded is not None and all(
+                unneeded(stream, int(offsets[stream])) >= rows
+                for stream, rows in enumerate(lengths)
+            )
+            yield from self.part_batches(number, plan, skims=skims)
+            offsets += lengths
 
-    def part_batches(self, number: int, plan: MemoryPlan, derived: bool = False) -> RowBatches:
+    def part_batches(
+        self, number: int, plan: MemoryPlan, derived: bool = False, skims: bool = False
+    ) -> RowBatches:
         """With `derived`, the datasets that are only for other readers are read too."""
         path, description = self.paths[number], self._describe_part(number)
         with hdf5.read_errors(path), hdf5.open_file(path, "r") as file:
             hdf5.check_links(file, path, allow_external=False)
-            yield from self._read_part(file, description, plan, derived)
+            yield from self._read_part(file, description, plan, derived, skims)
 
     def _describe_part(self, number: int) -> dict[str, Any]:
         description = _describe(self.paths[number])
@@ -75,7 +95,7 @@ class ExportSource(Source):
         return description
 
     def _read_part(
-        self, file: Any, description: dict[str, Any], plan: MemoryPlan, derived: bool
+        self, file: Any, description: dict[str, Any], plan: MemoryPlan, derived: bool, skims: bool
     ) -> RowBatches:
         layout = FILE_LAYOUTS[self._first["layout"]](self.schema, self.packing)
         own, lengths = own_datasets(self.alpha, self._first["eras"]), description["stream_lengths"]
@@ -89,9 +109,15 @@ class ExportSource(Source):
         for name, dataset in datasets.items():
             is_free = name.startswith("frames/") or name in of_any_length
             _require(dataset, len(dataset) if is_free else sum(lengths), *expected[name])
+        most_rows = plan.batch_rows(self.schema, self.packing.encodings(self.schema))
+        if skims:
+            steps = [self.schema.leaves[number] for number in step_leaves(self.schema)]
+            used = {LABELS, *own, *(layout.names[leaf.path] for leaf in steps)}
+            datasets = {name: dataset for name, dataset in datasets.items() if name in used}
+            most_rows = plan.skimmed_rows(self.schema)
         with read_rows(list(datasets.values()), plan) as opened:
             readers = dict(zip(datasets, opened, strict=True))
-            batches = self._joined(readers, layout, lengths, plan)
+            batches = self._joined(readers, layout, lengths, most_rows, plan)
             if LABELS in readers:
                 labels = read_labels(readers[LABELS], len(datasets[LABELS]), sum(lengths))
                 batches = labelled(batches, labels, plan)
@@ -102,20 +128,24 @@ class ExportSource(Source):
         readers: dict[str, RowReader],
         layout: FileLayout,
         lengths: list[int],
+        most_rows: int,
         plan: MemoryPlan,
     ) -> RowBatches:
         own = own_datasets(self.alpha, self._first["eras"])
-        most_rows = plan.batch_rows(self.schema, self.packing.encodings(self.schema))
-        looks = [partial(leaf.look_ahead, readers) for leaf in layout.variable]
+        variable = [leaf for leaf in layout.variable if leaf.values in readers]
+        looks = [partial(leaf.look_ahead, readers) for leaf in variable]
         for stream, length in enumerate(lengths):
             for count in fitting_counts(spans(length, most_rows), looks, plan):
                 for name in readers.keys() & layout.derived:
                     readers[name].take(count)
                 taken = {member: readers[name].take(count) for name, (member, _) in own.items()}
                 arrays = layout.join(readers, count)
-                for leaf in layout.variable:
+                for leaf in variable:
                     arrays |= leaf.join(readers, count)
-                yield RowBatch(stream, [arrays[number] for number in range(len(arrays))], **taken)
+                ordered = [
+                    arrays.get(number, unread(count)) for number in self.schema.numbers.values()
+                ]
+                yield RowBatch(stream, ordered, **taken)
 
 
 def _require(dataset: Any, rows: int, shape: tuple[int, ...], dtype: DType) -> None:

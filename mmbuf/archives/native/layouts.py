@@ -54,7 +54,7 @@ class FileLayout(Protocol):
         """The rows to append to each dataset. `is_followed`: whether the episode goes on after."""
 
     def join(self, readers: dict[str, RowReader], count: int) -> dict[int, Array]:
-        """The next `count` rows of each leaf, by its number."""
+        """The next `count` rows of each leaf that has its readers, by its number."""
 
 
 class FlatLayout:
@@ -99,6 +99,7 @@ class FlatLayout:
         return {
             number: readers[self.names[leaf.path]].take(count).view(leaf.dtype)
             for number, leaf in self._fixed.items()
+            if self.names[leaf.path] in readers
         }
 
 
@@ -152,9 +153,11 @@ class CompactLayout:
                 readers[self.names[encoding.leaf.path]].take(count).view(encoding.dtype)
             )
             for number, encoding in self._whole.items()
+            if self.names[encoding.leaf.path] in readers
         }
         for framed in self._framed:
-            arrays.update(zip(framed.numbers, framed.join(readers, count), strict=True))
+            if framed.name in readers:
+                arrays.update(zip(framed.numbers, framed.join(readers, count), strict=True))
         return arrays
 
 

@@ -108,7 +108,7 @@ class ArchiveSource(Source):
         size += _DICT_BYTES * bool(trajectory.attributes)
         most_rows = max(1, min(plan.batch_rows(schema), plan.batch_bytes // max(1, size)))
         if skims and not may_break:
-            most_rows = max(1, plan.batch_bytes // (8 * size + 64))  # The rows may be widened.
+            most_rows = max(1, min(plan.skimmed_rows(schema), plan.batch_bytes // max(1, size)))
         with read_columns(read, plan) as opened:
             readers = iter(opened)
             leaves = {
