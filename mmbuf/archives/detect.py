@@ -88,7 +88,14 @@ def open_source(
         if unused is not None:
             rename = {old: new for old, new in rename.items() if field_path(source, old)}
             unused -= {*rename, *done}
-        return selected(source, options._replace(rename=rename))
+        result = selected(source, options._replace(rename=rename))
+        is_renumbered = source.schema.predates_roles and source.numbering and not result.numbering
+        if is_renumbered and options.criteria and options.criteria.numbers and unused is None:
+            raise ArgumentError(
+                f"{path} is of format 1, which missed some of its roles, so a copy has other "
+                "episodes than it lists; convert all of it first, and choose from the copy"
+            )
+        return result
     except BaseException:
         source.close()
         raise

@@ -1,9 +1,12 @@
 """Keeping some episodes, and adding fields."""
 
+import shutil
+
 import h5py
 import numpy as np
 import pytest
 from helpers import assert_same, marked, steps
+from helpers.stored import STORED
 
 import mmbuf
 from mmbuf.archives import curation
@@ -117,6 +120,12 @@ def test_an_error_says_what_there_is(wrapped, tmp_path, options, error, message)
     with pytest.raises(error, match=message):
         mmbuf.convert(wrapped, tmp_path / "copy", **options)
     assert not (tmp_path / "copy").exists()
+
+
+def test_numbers_are_refused_where_an_old_buffer_s_episodes_are_marked_anew(folder, tmp_path):
+    shutil.copytree(STORED / "version-1/spelled/buffer", folder)
+    with pytest.raises(ArgumentError, match="convert all of it first"):
+        mmbuf.convert(folder, tmp_path / "copy", episodes=0)
 
 
 def test_a_choice_may_not_replace_the_export_of_its_source(wrapped, tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import closing
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -95,13 +95,15 @@ class BufferSource(Source):
         return StoredNumbers(firsts, self._store.episode_attributes.skips())
 
     def batches(self, plan: MemoryPlan, accepts: Accepts = PLAIN) -> RowBatches:
-        read = indexed_batches
-        if not accepts.indexed:
-            read = partial(_plain_batches, accepts=accepts)
+        def read(stream: int, rows: range) -> RowBatches:
+            if accepts.indexed:
+                return indexed_batches(self._reader, stream, rows, plan)
+            return _plain_batches(self._reader, stream, rows, plan, accepts)
+
         batches = (
             batch
             for stream, end in enumerate(self._ends.tolist())
-            for batch in read(self._reader, stream, range(self._oldest[stream], end), plan)
+            for batch in read(stream, range(self._oldest[stream], end))
         )
         if self._held is not None:
             batches = labelled(batches, held_labels(self._store, self._held), plan)
