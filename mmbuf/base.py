@@ -178,7 +178,8 @@ class BaseBuffer(ABC):
         def start(taken: int) -> Generator[Batch, None, None]:
             return self._batches(request, lambda number: schedule(taken + number), *options)
 
-        if (pace := Pace.parse(min_size, samples_per_insert, timeout, self._capacity)) is None:
+        room = self._capacity // self._streams * len(request.all_streams(self._streams))
+        if (pace := Pace.parse(min_size, samples_per_insert, timeout, room)) is None:
             return start(0)
         return Pacer(self._actors(), request, pace).batches(start)
 
@@ -244,6 +245,8 @@ class BaseBuffer(ABC):
         With `length` or `n_step`, each starts a window or an n-step transition, as in a draw.
         """
         stored = self._ids.resolve(ids)
+        if length is None and cross_episodes:
+            raise ArgumentError("cross_episodes needs a length")
         if length is None and n_step is None:
             return self._get(stored, _names(fields))
         window = None if length is None else Window(length, pad, cross_episodes)
@@ -277,7 +280,7 @@ class BaseBuffer(ABC):
             raise ArgumentError(
                 f"serials of shape {serials.shape} do not match streams of shape {streams.shape}"
             ) from None
-        if length is None and n_step is None:
+        if length is None and n_step is None and not cross_episodes:
             return self._take(serials, streams, _names(fields))
         ids = self._take(serials, streams, ())["_id"]
         return self.get(

@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
-from threading import get_ident
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class ReplayBuffer(BaseBuffer):
         self._handle = Handle(store, seed, is_copy)
         self._capacity, self._streams = store.manifest.capacity, store.manifest.streams
         self._alpha = store.manifest.alpha
-        self._adder: int | None = None  # the thread that has last added, since a learner asked
+        self._watched: WeakSet[LocalActors] | None = None  # None spares `add` a slow loop
 
     @property
     def _ids(self) -> Ids:
@@ -164,7 +164,8 @@ class ReplayBuffer(BaseBuffer):
         labels = taken_attributes(fields, 1, stream) if "_attributes" in fields else None
         with self._handle.lock():
             store = self._handle.store
-            self._adder = get_ident()
+            for actors in self._watched or ():
+                actors.count_this_thread()
             writer = store.writer or store.writer_for(fields, ())
             stored = writer.add(fields, stream)
             if labels:
@@ -177,7 +178,8 @@ class ReplayBuffer(BaseBuffer):
             store = self._handle.store
             if store.require_writable() is None and rows == 0:
                 return np.empty(0, np.int64)
-            self._adder = get_ident()
+            for actors in self._watched or ():
+                actors.count_this_thread()
             writer = store.writer or store.writer_for(fields, (rows,))
             stored = writer.add_rows(fields, rows, streams)
             if labels:
@@ -240,8 +242,10 @@ class ReplayBuffer(BaseBuffer):
             return self._handle.undisturbed(get)
 
     def _actors(self) -> LocalActors:
-        self._adder = None
-        return LocalActors(lambda: self._handle.store, lambda: self._adder)
+        with self._handle.lock():
+            self._watched = self._watched or WeakSet()
+            self._watched.add(actors := LocalActors(lambda: self._handle.store))
+            return actors
 
     def _is_learner_behind(self) -> bool:
         with self._handle.lock():

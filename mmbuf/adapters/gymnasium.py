@@ -138,7 +138,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
                 for env in np.flatnonzero(~was_reset)
             )
             kept = [_kept(each, self._defaults) for each in own]
-            steps["info"] = {key: [each[key] for each in kept] for key in self._defaults}
+            steps["info"] = _listed(kept)
         if not was_reset.all():
             self._buffer.add_batch(steps, streams=self._streams[~was_reset])
         return obs, rewards, terminated, truncated, info
@@ -158,7 +158,7 @@ def _defaults(keys: Iterable[str]) -> dict[str, Any]:
 
 
 def _kept(info: Mapping[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: info.get(key, default) for key, default in defaults.items()}
+    kept = {key: _found(info, key, default) for key, default in defaults.items()}
     if lacking := [key for key, value in kept.items() if value is None]:
         raise SchemaError(
             f"this step's info has no {lacking[0]!r}; give a value for such steps, as in "
@@ -167,13 +167,33 @@ def _kept(info: Mapping[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def _found(info: Any, key: str, default: Any) -> Any:
+    """A key may be a path, as a field's name may."""
+    for part in [key] if key in info else str(key).split("/"):
+        if not isinstance(info, Mapping) or part not in info:
+            return default
+        info = info[part]
+    return info
+
+
+def _listed(values: list[Any]) -> Any:
+    """Dicts that are alike, as one with a list for each leaf."""
+    if values and isinstance(values[0], Mapping):
+        return {key: _listed([each[key] for each in values]) for key in values[0]}
+    return values
+
+
 def _info_of(info: Any, env: Any, is_final: bool) -> Mapping[str, Any]:
     """A vector's info has an array for each key, and under `_key`, which environments gave it."""
     if isinstance(info, Sequence):
         return cast(Mapping[str, Any], info[env]["final_info"] if is_final else info[env])
     info = info.get("final_info", {}) if is_final else info
     given = [key for key in info if f"_{key}" not in info or info[f"_{key}"][env]]
-    return {key: info[key][env] for key in given if not isinstance(info[key], Mapping)}
+    return {
+        key: _info_of(info[key], env, False) if isinstance(info[key], Mapping) else info[key][env]
+        for key in given
+        if not (key.startswith("_") and key[1:] in info)
+    }
 
 
 def _require_reset(obs: Any) -> None:

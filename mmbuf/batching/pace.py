@@ -1,6 +1,7 @@
 """Keeping a learner and its actors in step."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -35,14 +36,19 @@ class Pace(NamedTuple):
     timeout: float | None
 
     @classmethod
-    def parse(cls, min_size: Any, rate: Any, timeout: Any, capacity: int) -> "Pace | None":
+    def parse(cls, min_size: Any, rate: Any, timeout: Any, room: int) -> "Pace | None":
         if min_size is None and rate is None:
             if timeout is not None:
                 raise ArgumentError("timeout needs min_size or samples_per_insert")
             return None
         if rate is not None and not (rate := real_number("samples_per_insert", rate)):
             raise ArgumentError("samples_per_insert must be above zero")
-        least = 1 if min_size is None else whole_number("min_size", min_size, 0, capacity)
+        least = 1 if min_size is None else whole_number("min_size", min_size)
+        if least > room:
+            raise ArgumentError(
+                f"min_size={least:,} would wait for ever: the streams that are drawn from can hold "
+                f"{counted(room, 'transition')}"
+            )
         return cls(least, rate, checked_timeout(timeout))
 
 
@@ -70,6 +76,7 @@ class Pacer:
         self._actors, self._request, self._pace = actors, request, pace
         self._steps = request.n * (request.window.length if request.window else 1)
         self._rate = pace.samples_per_insert or 0.0
+        self._process = os.getpid()
         added, held = self._counts()
         self._due: float = added + max(0, pace.min_size - held)  # the rows that a batch waits for
         self._allow(added + max(0, pace.min_size - held))
@@ -78,17 +85,18 @@ class Pacer:
         self, start: Callable[[int], Generator[Any, None, None]]
     ) -> Generator[Any, None, None]:
         """`start` makes an iterator, given how many batches there have been."""
-        taken, batches, found = 0, start(0), []
+        taken, batches, found, lack = 0, start(0), [], ""
 
         def is_ready() -> bool:
-            nonlocal batches
-            if self._may_draw():
+            nonlocal batches, lack
+            counts, lack = self._counts(), ""
+            if self._may_draw(counts):
                 try:
                     found.append(next(batches, _END))
-                except NotEnoughDataError:  # No window fits yet, for example.
-                    if self._actors.have_gone():
+                except NotEnoughDataError as error:  # No window fits yet, for example.
+                    if self._is_final(counts):
                         raise
-                    batches = start(taken)
+                    batches, lack = start(taken), str(error)
                     self._due = max(self._due, self._counts()[0])
                     self._allow(self._due)
             return bool(found)
@@ -96,8 +104,13 @@ class Pacer:
         with closing(self._actors):
             try:
                 while True:
+                    if self._process != os.getpid():
+                        raise ArgumentError(
+                            "an iterator that waits for actors cannot go on in a forked child; "
+                            "call batches there"
+                        )
                     if not wait_until(is_ready, self._pace.timeout):
-                        raise self._timed_out()
+                        raise self._timed_out(lack)
                     if found[0] is _END:
                         return
                     if self._rate:
@@ -108,14 +121,14 @@ class Pacer:
             finally:
                 batches.close()
 
-    def _may_draw(self) -> bool:
-        (added, held), least = self._counts(), self._pace.min_size
+    def _may_draw(self, counts: tuple[int, int]) -> bool:
+        (added, held), least = counts, self._pace.min_size
         if held >= least and (not self._rate or added + 1e-6 >= self._due):
             return True
         if held < least:  # Rows may have been cleared, or have gone to other streams.
             self._due = max(self._due, added + least - held)
             self._allow(self._due)
-        if not self._actors.have_gone():
+        if not self._is_final(counts):
             return False
         if held < least:
             raise NotEnoughDataError(
@@ -124,6 +137,10 @@ class Pacer:
             )
         self._due = added  # It owes nothing to actors who come later.
         return True
+
+    def _is_final(self, counts: tuple[int, int]) -> bool:
+        """Whether the actors have gone, and did not add more just before they went."""
+        return self._actors.have_gone() and self._counts() == counts
 
     def _allow(self, due: float) -> None:
         if self._rate:
@@ -134,13 +151,14 @@ class Pacer:
         oldest, ends = self._actors.bounds()
         return int(ends.sum()), int((ends - oldest)[self._request.all_streams(len(ends))].sum())
 
-    def _timed_out(self) -> TimedOutError:
+    def _timed_out(self, lack: str) -> TimedOutError:
         added, held = self._counts()
         wanted = max(1, math.ceil(self._due - added))
-        return TimedOutError(
-            f"no batch within timeout={self._pace.timeout:g} seconds: the buffer holds "
-            f"{counted(held, 'transition')}, and the next batch waits for at least {wanted:,} more"
+        why = lack or (
+            f"the buffer holds {counted(held, 'transition')}, and the next batch waits for at "
+            f"least {wanted:,} more"
         )
+        return TimedOutError(f"no batch within timeout={self._pace.timeout:g} seconds: {why}")
 
 
 _END = object()

@@ -7,7 +7,6 @@ the GIL, so a batch's frames are shared among threads, which end with the call.
 import io
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -98,7 +97,13 @@ def decode(
 ) -> Array:
     """An array with a row for each file, and zeros for None."""
     frames = np.empty((len(files), *shape), dtype)
-    in_threads(partial(_decode_row, files, frames), len(files), frames.nbytes, threads)
+    # A window repeats the frame at its episode's edge, which is copied and not decoded again.
+    is_repeat = [row > 0 and file == files[row - 1] for row, file in enumerate(files)]
+    rows = [row for row in range(len(files)) if not is_repeat[row]]
+    size = len(rows) * frames[:1].nbytes
+    in_threads(lambda at: _decode_row(files, frames, rows[at]), len(rows), size, threads)
+    for row in np.flatnonzero(is_repeat).tolist():
+        frames[row] = frames[row - 1]
     return frames
 
 

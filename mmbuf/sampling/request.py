@@ -8,7 +8,7 @@ import numpy as np
 
 from ..arguments import real_number, whole_number
 from ..errors import ArgumentError, NotEnoughDataError
-from ..fields.values import Int64s, stream_list
+from ..fields.values import Int64s, integers, stream_list
 from ..storage.index import ALL_STREAMS, Streams, listed
 
 Names = tuple[str, ...]
@@ -97,7 +97,7 @@ def checked_streams(given: Any, count: int) -> tuple[Streams, Shares]:
 def _group(given: Any, count: int) -> Streams:
     if not np.iterable(given) or isinstance(given, str):
         return whole_number("stream", given, 0, count - 1)
-    numbers = np.sort(stream_list(list(given), count)).tolist()
+    numbers = stream_list(np.unique(integers("stream", list(given))), count).tolist()
     if not numbers:
         raise ArgumentError("stream must list at least one stream")
     return int(numbers[0]) if len(numbers) == 1 else tuple(numbers)

@@ -21,35 +21,40 @@ _PROBE_SECONDS = 0.1
 
 def is_learner_behind(store: Store) -> bool:
     store.require_writable()
-    return store.locks.is_taken(ALLOWANCES, int(store.state.view[:, COMMITTED].sum()) + 1)
+    return store.locks.has_allowance_within(int(store.state.view[:, COMMITTED].sum()))
 
 
 class LocalActors:
-    """Those with a claim through another handle, and the thread that last added through this one.
+    """Those with a claim through another handle, and the threads that add through this one.
 
-    `store()` raises once the handle is closed, and `adder()` is that thread's identity.
+    The learner's own thread is none of them. `store()` raises once the handle is closed.
     """
 
-    def __init__(self, store: Callable[[], Store], adder: Callable[[], int | None]) -> None:
-        self._store, self._adder = store, adder
-        self._locks = Locks(store().folder / NAME, writable=False)
+    def __init__(self, store: Callable[[], Store]) -> None:
+        self._store, self._locks = store, Locks(store().folder / NAME, writable=False)
         store().learners.add(self._locks)
-        self._allowed, self._added = -1, self.bounds()[1].sum()
+        self._threads: set[threading.Thread] = set()  # A new thread may get an old one's `ident`.
+        self._allowed, self._ends = -1, self.bounds()[1]
         self._were_there, self._have_gone, self._probed = False, False, -np.inf
         self.have_gone()
+
+    def count_this_thread(self) -> None:
+        self._threads.add(threading.current_thread())
 
     def bounds(self) -> tuple[Int64s, Int64s]:
         return self._store().state.bounds()
 
     def have_gone(self) -> bool:
-        added = self.bounds()[1].sum()
+        ends = self.bounds()[1]
         is_recent = time.monotonic() < self._probed + _PROBE_SECONDS
-        if not is_recent or (self._have_gone and added != self._added):
-            is_alive = any(thread.ident == self._adder() for thread in threading.enumerate())
-            is_alive = is_alive or self._locks.run(GATE, self._has_live_claim, shared=True)
-            self._were_there |= is_alive or added != self._added
+        if not is_recent or (self._have_gone and not np.array_equal(ends, self._ends)):
+            threads = self._threads.copy() - {threading.current_thread()}
+            living = {thread for thread in threads if thread.is_alive()}
+            self._threads -= threads - living
+            is_alive = bool(living) or self._locks.run(GATE, self._has_live_claim, shared=True)
+            self._were_there |= is_alive or bool(threads) or self._have_others_added(ends)
             self._have_gone = self._were_there and not is_alive
-            self._added, self._probed = added, time.monotonic()
+            self._ends, self._probed = ends, time.monotonic()
         return self._have_gone
 
     def allow(self, added: int) -> None:
@@ -60,6 +65,12 @@ class LocalActors:
 
     def close(self) -> None:
         self._locks.close()
+
+    def _have_others_added(self, ends: Int64s) -> bool:
+        has_grown = ends > np.pad(self._ends, (0, len(ends) - len(self._ends)))
+        if (writer := self._store().writer) is not None:
+            has_grown &= ~writer.claims.is_claimed
+        return bool(has_grown.any())
 
     def _has_live_claim(self) -> bool:
         """Under `GATE`, so that asking gets in the way of no claim."""

@@ -142,7 +142,7 @@ def test_text_observations_may_grow_longer(folder):
 
 
 class Counting(gymnasium.Env):
-    """Its info has `count` at each step, and `won` only at the third, which is the last."""
+    """Its info has `count` at each step, and the rest only at the third, which is the last."""
 
     observation_space = action_space = gymnasium.spaces.Discrete(9)
 
@@ -152,14 +152,14 @@ class Counting(gymnasium.Env):
 
     def step(self, action):
         self.count += 1
-        last = {"won": True} if self.count == 3 else {}
+        last = {"won": True, "team": {"goals": 2}} if self.count == 3 else {}
         return self.count, 0.0, bool(last), False, {"count": self.count, **last}
 
 
 @pytest.mark.parametrize("mode", [None, "NextStep", "SameStep"])
 def test_keys_of_info_are_kept(folder, mode):
     with mmbuf.ReplayBuffer(folder, 99) as buffer:
-        info = {"count": 0, "won": False}
+        info = {"count": 0, "won": False, "team": {"goals": 0}}
         if mode is None:
             env, action = Record(gymnasium.wrappers.Autoreset(Counting()), buffer, info=info), 0
         else:
@@ -170,6 +170,7 @@ def test_keys_of_info_are_kept(folder, mode):
             env.step(action)
         kept = buffer.read()["info"]
         assert (kept["count"].tolist(), kept["won"].tolist()) == ([1, 2, 3, 1, 2], [0, 0, 1, 0, 0])
+        assert kept["team"]["goals"].tolist() == [0, 0, 2, 0, 0]
         env = Record(Counting(), buffer, info=["count", "won"])
         env.reset()
         with pytest.raises(mmbuf.errors.SchemaError, match="no 'won'"):

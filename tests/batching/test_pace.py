@@ -1,5 +1,6 @@
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -42,6 +43,32 @@ def test_rows_from_before_earn_no_samples_and_a_closed_learner_holds_nobody(fill
         filled.extend(steps(150, 170))
         assert not filled.wait_for_learner(0)
     assert filled.wait_for_learner(0)
+
+
+def in_a_thread(call):
+    (thread := threading.Thread(target=call)).start()
+    thread.join()
+
+
+def test_a_learner_waits_for_any_living_thread_but_its_own(buffer, monkeypatch):
+    monkeypatch.setattr("mmbuf.storage.pace._PROBE_SECONDS", 0)
+    needy, paced = (buffer.batches(1, min_size=n, samples_per_insert=1, timeout=0) for n in (9, 1))
+    buffer.add(x=0)
+    with ThreadPoolExecutor(1) as actor:
+        actor.submit(buffer.add, x=1).result()
+        in_a_thread(lambda: buffer.add(x=2))
+        with pytest.raises(errors.TimedOutError):
+            next(needy)
+    assert len(list(itertools.islice(paced, 20))) == 20
+
+
+def test_a_wait_that_cannot_end_says_why(folder):
+    with mmbuf.ReplayBuffer(folder, 100, streams=3) as buffer:
+        buffer.extend(steps(0, 30))
+        with pytest.raises(errors.ArgumentError, match="can hold 66"):
+            buffer.batches(1, min_size=67, stream=[0, 1])
+        with pytest.raises(errors.TimedOutError, match="no windows of 20 steps"):
+            next(buffer.batches(1, length=20, min_size=1, timeout=0))
 
 
 def test_a_transform_runs_on_the_reading_thread(filled):

@@ -107,6 +107,12 @@ def test_a_rows_place_outlasts_the_eviction_of_its_episodes_start(folder):
         assert episode == buffer.episodes()["_episode"][-1] == 501
 
 
+def test_no_step_is_left_whose_successor_is_unknown(buffer):
+    for start in (0, 10):
+        buffer.extend(steps(start, start + 4), _has_next=[True, True, True, False])
+    assert buffer.read(fields=PLACES)["_steps_left"].tolist() == [2, 1, 0, 0] * 2
+
+
 def test_a_named_tuple_or_a_dataclass_is_a_transition(buffer):
     rows = steps(0, 4)
     as_tuple = collections.namedtuple("Transition", rows)

@@ -22,7 +22,7 @@ NAME, HEARTBEAT_THREAD = "writer.lock", "mmbuf-heartbeat"
 
 # In the order in which they may be taken. `docs/format.md` says what each guards.
 GATE, LEASE_QUEUE, BLOCKS, LEASE, UPDATES = range(5)
-OPEN, RANDOM_STATE = 5, 6
+OPEN, RANDOM_STATE, _ASKING = 5, 6, 7
 _SPARES = 8  # and on: for each of the first five, what writers take if they overtake a reader
 STREAMS = 1 << 16  # and on: a byte for each
 _WRITERS = 1 << 32  # and as many again: any one byte for each writable handle
@@ -152,6 +152,14 @@ class Locks:
     def is_taken(self, byte: int, count: int = 1, shared: bool = False) -> bool:
         """Whether another handle has a lock in a range, of which this one has none."""
         return not self._if_free(byte, count, shared)
+
+    def has_allowance_within(self, added: int) -> bool:
+        """Actors ask in turn, or one would take another's question for a learner's lock."""
+        try:
+            self.wait(_ASKING)
+            return self.is_taken(ALLOWANCES, added + 1)
+        finally:
+            self.drop(_ASKING)
 
     def has_writers(self) -> bool:
         """Whether a writable handle is open. Hold `GATE`, and do not be one."""

@@ -136,6 +136,7 @@ def reaches(view: StoreView, ids: Int64s, most: int, counts: Int64s) -> int:
 def places(view: StoreView, ids: Int64s, found: Int64s) -> int:
     """For each row: the number of its episode, the rows of that before it, and the held ones after.
 
+    A last row that may not be drawn is not counted as after any.
     Where the log lacks an episode's start, they are counted from the stream's oldest row.
     """
     for row in range(len(ids)):
@@ -149,9 +150,18 @@ def places(view: StoreView, ids: Int64s, found: Int64s) -> int:
         fence()
         if status != OK or view.counters[stream, EPISODES_RECLAIMED] != kept:
             return GONE if view.counters[stream, EPISODES_RECLAIMED] != kept else status
-        stop = min(word >> 1 & SERIAL_MASK, end) if word >= 0 else end
+        stop = word >> 1 & SERIAL_MASK
+        if word >= 0 and stop <= end:
+            stop -= word & 1
+        else:
+            stop = end
+            if view.counters[stream, RECLAIMED_BEFORE] <= serial < end:
+                status, follows = _after_newest(view, stream, end)
+                stop -= follows == UNDRAWABLE_ROW
+            if status != OK:
+                return status
         found[row, 0], found[row, 1] = following - 1, max(0, serial - start)
-        found[row, 2] = stop - 1 - serial
+        found[row, 2] = max(0, stop - 1 - serial)
     return OK
 
 
