@@ -41,6 +41,7 @@ from .cluster import Cluster
 from .drawing import ShardedSampler
 from .episodes import whole_table
 from .folders import Sharding
+from .pacing import HandlePace, ShardedActors
 from .parts import joined
 from .resizing import resize
 from .saving import SaveRequest, save
@@ -118,7 +119,7 @@ class ShardedBuffer(BaseBuffer):
 
     def _adopt(self, client: ShardClient, seed: int | None, owner: int | None) -> None:
         self._client, self._owner, self._alpha = client, owner, client.sharding.alpha
-        self._sampler = ShardedSampler(client, seed)
+        self._sampler, self._pace = ShardedSampler(client, seed), HandlePace(client)
 
     @property
     def _sharding(self) -> Sharding:
@@ -133,6 +134,7 @@ class ShardedBuffer(BaseBuffer):
         return self._sharding.streams
 
     _stream = _aware_of_new_streams(BaseBuffer._stream)
+    _streams_and_shares = _aware_of_new_streams(BaseBuffer._streams_and_shares)
     add_batch = _aware_of_new_streams(BaseBuffer.add_batch)
     update = _aware_of_new_streams(BaseBuffer.update)
     update_priorities = _aware_of_new_streams(BaseBuffer.update_priorities)
@@ -220,14 +222,14 @@ class ShardedBuffer(BaseBuffer):
     def bounds(self) -> tuple[Int64s, Int64s]:
         """For each stream, the serial numbers of its oldest row and of the next to be added."""
         answers = self._client.every("bounds").items()
-        oldest, ends = (self._by_stream({s: both[at] for s, both in answers}) for at in (0, 1))
-        return oldest, ends
+        oldest, ends = ({shard: both[at] for shard, both in answers} for at in (0, 1))
+        return self._sharding.by_stream(oldest), self._sharding.by_stream(ends)
 
     def stats(self) -> dict[str, Any]:
         """Those of `ReplayBuffer` for the whole, and under `shards`, where each one is."""
         answers = self._ask_available("stats")
         shards = list(answers.values())
-        lengths = self._by_stream({s: each["stream_lengths"] for s, each in answers.items()})
+        lengths = self._sharding.by_stream({s: own["stream_lengths"] for s, own in answers.items()})
         budgets = [each["memory_bytes"] for each in shards]
         return {
             **{name: sum(each[name] for each in shards) for name in _SUMMED},
@@ -272,6 +274,7 @@ class ShardedBuffer(BaseBuffer):
         client = self._client
         if self._owner == os.getpid() and client.actors is not None and ray.is_initialized():
             client.shut_down(client.skips_lost)
+        self._pace.close()
         client.actors = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -287,10 +290,10 @@ class ShardedBuffer(BaseBuffer):
         return f"ShardedBuffer({self.path!r}, {counts})"
 
     def _add(self, fields: dict[str, Any], stream: int) -> int:
-        return int(write(self._client, fields, (), stream)[0])
+        return int(write(self._client, self._pace.adding(), fields, (), stream)[0])
 
     def _add_rows(self, fields: dict[str, Any], rows: int, streams: int | Int64s) -> Int64s:
-        return write(self._client, fields, (rows,), streams)
+        return write(self._client, self._pace.adding(), fields, (rows,), streams)
 
     def _sample(self, request: Request) -> Batch:
         return self._sampler.sample(request)
@@ -317,10 +320,10 @@ class ShardedBuffer(BaseBuffer):
         return joined(self._client, [part], [np.arange(len(part["_id"]))])
 
     def _get(self, ids: Int64s, fields: Names | None) -> Batch:
-        _, streams = serials_and_streams(ids)
-        # Padding needs no shard of its own.
-        streams = np.where(streams < 0, streams.max(initial=0), streams)
-        return self._gather("get", streams, [ids], fields)
+        return self._gather("get", _streams_to_ask(ids), [ids], fields)
+
+    def _get_windows(self, ids: Int64s, request: Request) -> Batch:
+        return self._gather("get_windows", _streams_to_ask(ids), [ids], request)
 
     def _take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch:
         serials, streams = np.broadcast_arrays(serials, streams)
@@ -344,14 +347,11 @@ class ShardedBuffer(BaseBuffer):
     def _clear_since(self, stream: int, since: int) -> None:
         self._client.one(stream % self.shards, "clear_since", stream, since)
 
-    def _get_windows(self, ids: Int64s, request: Request) -> Batch:
-        raise NotImplementedError
-
-    def _actors(self) -> Any:
-        raise NotImplementedError
+    def _actors(self) -> ShardedActors:
+        return self._pace.actors()
 
     def _is_learner_behind(self) -> bool:
-        raise NotImplementedError
+        return self._pace.is_learner_behind()
 
     def _clear(self, stream: int, before: int | None) -> None:
         if stream == ALL_STREAMS:
@@ -360,12 +360,12 @@ class ShardedBuffer(BaseBuffer):
             self._client.one(stream % self.shards, "clear", stream, before)
 
     def _gather(
-        self, method: str, streams: Int64s, keys: list[Int64s], fields: Names | None
+        self, method: str, streams: Int64s, keys: list[Int64s], wanted: Names | Request | None
     ) -> Batch:
         """Give each shard its share of `keys`, which have the shape of `streams`."""
         routes = self._sharding.routes(streams.ravel()) or {0: np.arange(0)}
         calls = {
-            s: (method, *(key.ravel()[at] for key in keys), fields) for s, at in routes.items()
+            s: (method, *(key.ravel()[at] for key in keys), wanted) for s, at in routes.items()
         }
         parts = self._client.each(calls)
         batch = joined(self._client, list(parts.values()), list(routes.values()))
@@ -380,16 +380,15 @@ class ShardedBuffer(BaseBuffer):
             self._client.every("set_schema", layout.schema)  # so that an empty shard has one too
         save(self._client, SaveRequest(token, kind, folder, options, overwrite, self._sharding))
 
-    def _by_stream(self, answers: dict[int, Any]) -> Int64s:
-        """With zeros for the streams of a shard that was skipped, or was yet to add them."""
-        whole = np.zeros(self.streams, np.int64)
-        for shard, own in answers.items():
-            whole[shard :: self.shards][: len(own)] = own
-        return whole
-
     def _ask_available(self, method: str) -> dict[int, Any]:
         """Every shard's answer, or with `on_lost="skip"`, those of the shards that are there."""
         return self._client.every(method, skip=self._client.skips_lost)
+
+
+def _streams_to_ask(ids: Int64s) -> Int64s:
+    """The stream of each id. Padding needs no shard of its own."""
+    _, streams = serials_and_streams(ids)
+    return np.where(streams < 0, streams.max(initial=0), streams)
 
 
 def _summary(shards: list[dict[str, Any]], name: str) -> dict[str, float] | None:

@@ -143,6 +143,13 @@ class ShardClient:
             answers[shard] = self.lost(shard, f"it did not answer within {self.timeout:g} s")
         return dict(sorted(answers.items()))
 
+    def tell(self, shards: Iterable[int], *call: Any) -> None:
+        """Wait for no answer, and send even to a shard that owes one. Once closed, do nothing."""
+        with suppress(ClosedError, UnsupportedError):
+            actors = self.require_open()
+            for shard in actors.keys() & shards:
+                actors[shard].call.remote((self.sharding.size, *call))
+
     def lifeline(self) -> Any:
         """An object that Ray loses when this process ends."""
         self.require_open()
@@ -193,6 +200,15 @@ class ShardClient:
 
     def _closed(self) -> ClosedError:
         return ClosedError(f"the buffer in {self.path} is closed")
+
+
+def is_alive(lifeline: Any) -> bool:
+    try:
+        with suppress(exceptions.GetTimeoutError):
+            ray.get(lifeline, timeout=0.1)
+    except exceptions.ObjectLostError:
+        return False
+    return True
 
 
 def ready(answers: Iterable[Any], timeout: float) -> list[Any]:

@@ -1,7 +1,8 @@
 """Drawing from all the shards as from one buffer.
 
 Each shard proposes `n` timed draws, as `sampling/choice.py` explains, and then reads those that are
-among the `n` earliest of all. The shard's side comes first here, and needs no Ray.
+among the `n` earliest of all. Where streams have weights, that goes for each part of the draw, in
+the same two calls. The shard's side comes first here, and needs no Ray.
 """
 
 import itertools
@@ -10,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -43,31 +44,32 @@ class Clearing(NamedTuple):
 class Proposal(NamedTuple):
     """Draws that have been chosen but not read."""
 
-    request: Request
-    choice: Choice  # by ascending time; fewer than were asked for if there is too little
+    choices: list[Choice]  # for each part, by ascending time; too few if there is too little
     least_mass: float  # of the whole shard, above zero; or infinity
     greatest_priority: float  # of the whole shard, or zero
     last_clearing: Clearing
 
 
-def propose(buffer: ReplayBuffer, request: Request) -> Proposal:
-    handle, choice, extremes = buffer._handle, NOTHING, (np.inf, 0.0)
+def propose(buffer: ReplayBuffer, parts: list[Request]) -> Proposal:
+    handle, choices, extremes = buffer._handle, [NOTHING] * len(parts), (np.inf, 0.0)
     with handle.lock():
         clearing = last_clearing(buffer)
-        if handle.store.layout is not None and request.n:
-            choice = handle.drawing(request).chooser.choose_up_to(request, timed=True)
+        if handle.store.layout is not None:
+            choices = [handle.drawing(p).chooser.choose_up_to(p, timed=True) for p in parts]
         if (priorities := handle.store.priorities) is not None:
             extremes = priorities.extremes()
-        return Proposal(request, choice, *extremes, clearing)
+        return Proposal(choices, *extremes, clearing)
 
 
-def accept(buffer: ReplayBuffer, proposal: Proposal, count: int) -> Batch:
-    """Read the first `count` of this buffer's proposal. The batch has no `_weight`."""
+def accept(
+    buffer: ReplayBuffer, request: Request, proposal: Proposal, which: Int64s | slice
+) -> Batch:
+    """Read some of this buffer's proposal, counted through its parts. It has no `_weight`."""
     with buffer._handle.lock():
         if last_clearing(buffer).drop != proposal.last_clearing.drop:
             raise MissingRowError("some of the proposed transitions may have been dropped")
-        batcher = buffer._handle.drawing(proposal.request)
-        plan = batcher.plan(proposal.request, proposal.choice.only(slice(count)))
+        choice = reduce(Choice.joined, proposal.choices).only(which)
+        plan = buffer._handle.drawing(request).plan(request, choice)
         if (batch := buffer._assembler().assemble(plan)) is None:
             raise MissingRowError("some of the proposed transitions have been evicted")
         return batch
@@ -107,7 +109,7 @@ class PriorityHint(NamedTuple):
     def exceeds_own(self, buffer: ReplayBuffer) -> bool:
         if not self.greatest or self.last_clearing != last_clearing(buffer):
             return False
-        return self.greatest > propose(buffer, Request(0)).greatest_priority
+        return self.greatest > propose(buffer, []).greatest_priority
 
 
 class ShardPass:
@@ -135,6 +137,37 @@ class ShardPass:
                 batch = assembler.assemble(batcher.plan(request, waiting.only(slice(count))))
         self._waiting = waiting.only(slice(count, None))
         return batch if waiting.size else None
+
+
+class _Offers(NamedTuple):
+    """Every draw that the shards have proposed."""
+
+    shards: Int64s
+    rows: Int64s  # in its shard's proposal
+    parts: Int64s
+    times: Floats
+    masses: Floats
+
+    @classmethod
+    def of(cls, proposals: dict[int, Proposal], parts: dict[int, list[int]]) -> "_Offers":
+        columns = []
+        for shard, proposal in proposals.items():
+            start = 0
+            for part, (_, _, masses, times) in zip(parts[shard], proposal.choices, strict=True):
+                rows = np.arange(start, start := start + len(masses))
+                shards, numbers = np.full_like(rows, shard), np.full_like(rows, part)
+                columns.append((shards, rows, numbers, times, masses))
+        return cls._make(map(np.concatenate, zip(*columns, strict=True)))
+
+    def earliest(self, parts: list[Request], part_at: Int64s, is_weighted: bool) -> Int64s:
+        """Which of them fills each place."""
+        taken = np.empty(len(part_at), np.int64)
+        for number, part in enumerate(parts):
+            own, places = np.flatnonzero(self.parts == number), np.flatnonzero(part_at == number)
+            if len(own) < part.n:
+                raise part.too_few(len(own), is_weighted)
+            taken[places] = own[np.argsort(self.times[own], kind="stable")[: len(places)]]
+        return taken
 
 
 class _Draw(NamedTuple):
@@ -184,46 +217,65 @@ class ShardedSampler:
         with closing(jobs):
             yield from ahead(jobs, depth, delivery)
 
-    def _draw(self, request: Request) -> _Draw:
+    def _draw(self, request: Request, batches: int = 1) -> _Draw:
+        """So many batches, end to end."""
+        parts, part_at = self._parts(request, batches)
         while True:
             with suppress(MissingRowError):  # A writer overtook a proposal.
-                if (draw := self._try_draw(request)) is not None:
+                if (draw := self._try_draw(parts, part_at)) is not None:
                     return draw
 
-    def _try_draw(self, request: Request) -> _Draw | None:
+    def _parts(self, request: Request, batches: int) -> tuple[list[Request], Int64s]:
+        """A request for each share, and which of them fills each place in the draw.
+
+        Even for none, there must be something to draw, so each asks for at least one.
+        """
+        request = request._replace(n=max(1, request.n))
+        if not request.shares:
+            return [request._replace(n=request.n * batches)], np.zeros(request.n * batches, int)
+        splits = [request.parts(self._random) for _ in range(batches)]
+        counts = np.array([[part.n for part in split] for split in splits])
+        in_order = [np.repeat(np.arange(len(own)), own) for own in counts]
+        totals = counts.sum(axis=0).clip(1).tolist()
+        parts = [part._replace(n=n) for part, n in zip(splits[0], totals, strict=True)]
+        return parts, self._random.permuted(in_order, axis=1).ravel()
+
+    def _try_draw(self, parts: list[Request], part_at: Int64s) -> _Draw | None:
         """None if a shard was lost, and skipped, between proposing and reading."""
-        client, sources = self._client, self._sources(request)
-        is_weighted = client.sharding.alpha is not None and not request.whole_episodes
-        asked = request._replace(n=max(1, request.n))  # Even for none, there must be something.
-        calls = {s: ("propose", asked, self._hints.get(s), len(sources) == 1) for s in sources}
-        if is_weighted:  # The least mass may be on any shard.
-            for shard in set(range(self._shards)) - set(sources):
-                calls[shard] = "propose", Request(0), self._hints.get(shard), False
+        client, sources = self._client, [self._sources(part) for part in parts]
+        is_weighted = client.sharding.alpha is not None and parts[0].prioritized
+        is_alone = len(parts) == len(sources[0]) == 1
+        # The numbers of each shard's parts. The least mass may be on a shard that has none.
+        asked: dict[int, list[int]] = {s: [] for s in range(self._shards) if is_weighted}
+        for number, shards in enumerate(sources):
+            for shard in shards:
+                asked.setdefault(shard, []).append(number)
+        calls = {
+            s: ("propose", [parts[at] for at in own], self._hints.get(s), is_alone and bool(own))
+            for s, own in asked.items()
+        }
         answers = client.each(calls, client.skips_lost)
-        if answers.keys().isdisjoint(sources):
-            raise client.lost(sources[0], "no other shard can give this draw")
+        for shards in sources:
+            if answers.keys().isdisjoint(shards):
+                raise client.lost(shards[0], "no other shard can give this draw")
         proposals = {shard: proposal for shard, (proposal, _) in answers.items()}
         if is_weighted:
             self._hints = _priority_hints(proposals)
 
-        choices = [proposal.choice for proposal in proposals.values()]
-        times = np.concatenate([choice.times for choice in choices])
-        if len(times) < asked.n:
-            raise request.too_few(len(times), is_weighted)
-        earliest = np.argsort(times, kind="stable")[: asked.n]
-        owners = np.repeat(list(proposals), [choice.size for choice in choices])[earliest]
-        places = client.sharding.routes(owners)
-        if len(sources) == 1:
-            parts = {shard: answers[shard][1] for shard in sources}
+        offers = _Offers.of(proposals, asked)
+        taken = offers.earliest(parts, part_at, is_weighted)
+        places = client.sharding.routes(offers.shards[taken])
+        if is_alone:
+            read = {shard: answers[shard][1] for shard in places}
         else:
-            accepts = {s: ("accept", proposals[s], len(each)) for s, each in places.items()}
-            if len(parts := client.each(accepts, client.skips_lost)) < len(places):
+            rows = offers.rows[taken]
+            accepts = {s: ("accept", parts[0], proposals[s], rows[at]) for s, at in places.items()}
+            if len(read := client.each(accepts, client.skips_lost)) < len(places):
                 return None
-        masses = np.concatenate([choice.masses for choice in choices])[earliest]
         return _Draw(
-            list(parts.values()),
+            list(read.values()),
             list(places.values()),
-            masses if is_weighted else None,
+            offers.masses[taken] if is_weighted else None,
             min(proposal.least_mass for proposal in proposals.values()),
             {shard: proposals[shard].last_clearing for shard in places},
         )
@@ -251,7 +303,7 @@ class ShardedSampler:
         try:
             for number in itertools.count():
                 while len(asked) + per_draw <= lead + 1:
-                    future = threads.submit(self._draw, request._replace(n=n * per_draw))
+                    future = threads.submit(self._draw, request, per_draw)
                     asked.extend((future, start) for start in range(0, n * per_draw, n))
                 yield partial(read, [asked.popleft()], beta(number))
         finally:
@@ -264,11 +316,12 @@ class ShardedSampler:
         """
         client, sources = self._client, self._sources(request)
 
-        def read(name: str, left: Int64s, done: list[PrefetchedBatch]) -> PrefetchedBatch:
-            if done and (batch := done[0].batch):  # Run again, it drops what was cleared.
-                return self._reread(request, batch["_id"])
-            done.append(self._continue_pass(name, left, request.n))
-            return done[0]
+        def read(name: str, left: Int64s, ids: list[Int64s]) -> PrefetchedBatch:
+            if ids:  # Run again, it drops what was cleared.
+                return self._reread(request, ids[0])
+            if (found := self._continue_pass(name, left, request.n)).batch is not None:
+                ids.append(found.batch["_id"].copy())  # A transform may change the batch.
+            return found
 
         for _ in range(epochs):
             name, left = uuid.uuid4().hex, np.zeros(self._shards, np.int64)
@@ -320,11 +373,12 @@ class ShardedSampler:
     def _watched(self, batch: Batch | None, clearings: dict[int, Clearing]) -> PrefetchedBatch:
         """Any client may clear rows before the batch is due, so only the shards can tell."""
         client = self._client
+        ids = None if batch is None else batch["_id"].copy()  # A transform may change the batch.
 
         def is_stale() -> bool:
-            if batch is None or client.last_clearings(clearings).items() <= clearings.items():
+            if ids is None or client.last_clearings(clearings).items() <= clearings.items():
                 return False
-            firsts = self._firsts(batch["_id"]).items()
+            firsts = self._firsts(ids).items()
             calls = {s: ("is_intact", own, clearings[s]) for s, own in firsts}
             return not all(client.each(calls, client.skips_lost).values())
 

@@ -80,6 +80,13 @@ class Sharding(NamedTuple):
         shards = streams % self.shards
         return {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}
 
+    def by_stream(self, answers: dict[int, Any]) -> Int64s:
+        """With zeros for the streams of a shard that was skipped, or was yet to add them."""
+        whole = np.zeros(self.streams, np.int64)
+        for shard, own in answers.items():
+            whole[shard :: self.shards][: len(own)] = own
+        return whole
+
 
 class NodeView(NamedTuple):
     """What one node sees at the path."""

@@ -4,12 +4,14 @@ A part has its variable leaves as columns. So no padding and no decoded image tr
 is as wide as its own rows, whichever shards and draws those came from.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..batching.assembly import Assembler
+from ..batching.batcher import Batcher
 from ..buffer import ReplayBuffer
 from ..fields import trees, variable
 from ..fields.schema import Field
@@ -19,16 +21,19 @@ from ..storage import system
 if TYPE_CHECKING:
     from .client import ShardClient
 
+ID_KEYS = ("_id", "_last_id")  # Their padding is -1.
+
 
 class ShardBuffer(ReplayBuffer):
     """A buffer that reads parts."""
 
-    _of_parts: Assembler | None = None
+    _of_parts: Batcher | None = None
 
-    def _assembler(self) -> Assembler:
-        reader = super()._assembler().reader  # which a resize replaces
-        if self._of_parts is None or self._of_parts.reader is not reader:
-            self._of_parts = Assembler(reader, unpacks=False)
+    def _batcher(self) -> Batcher:
+        own = super()._batcher()  # which a resize replaces
+        if self._of_parts is None or self._of_parts.chooser is not own.chooser:
+            self._of_parts = copy.copy(own)
+            self._of_parts.assembler = Assembler(own.assembler.reader, unpacks=False)
         return self._of_parts
 
 
@@ -72,7 +77,7 @@ def joined(client: "ShardClient", parts: Sequence[Batch], places: Sequence[Int64
         whole = np.empty((size, *max(shapes)), first.dtype)  # Objects start as None.
         # Copying skips the gaps in a record.
         if not first.dtype.hasobject and (len(shapes) > 1 or first.dtype.names):
-            whole.view(np.uint8)[...] = 0xFF if keys == ("_id",) else 0
+            whole.view(np.uint8)[...] = 0xFF if keys[0] in ID_KEYS else 0
         for target, array in zip(targets, arrays, strict=True):
             steps = [slice(length) for length in array.shape[1:2]]
             whole[(target, *steps)] = array

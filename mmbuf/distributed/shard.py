@@ -19,10 +19,12 @@ from ..storage.format.ids import serials_and_streams
 from ..storage.format.manifest import Manifest
 from ..storage.kernels.tables import STREAM_SHIFT
 from . import drawing, episodes, resizing
-from .client import ShardLostError
+from .client import ShardLostError, is_alive
 from .drawing import Clearing, PriorityHint, Proposal, ShardPass
 from .folders import LABEL, PROBE, Sharding, Size, read_label, shard_folder, write_label
-from .parts import ShardBuffer, to_send
+from .pacing import Allowance, ShardPace, Sighting
+from .parts import ID_KEYS, ShardBuffer, to_send
+from .presence import Card
 from .saving import PartWriter, SaveRequest
 from .writing import Addition, Receipts, ShardWriter
 
@@ -54,6 +56,7 @@ class Shard:
         self._resources: ExitStack | None = None
         self._passes: dict[str, tuple[ShardPass, Any]] = {}  # each with its client's lifeline
         self._hint = PriorityHint(Clearing(0, 0), 0.0)
+        self._pace = ShardPace()
         self._is_closed, self._is_behind = False, True
 
     def call(self, call: tuple[Any, ...]) -> tuple[Size, Any]:
@@ -93,7 +96,8 @@ class Shard:
             self._buffer._handle.store.set_schema(schema)
         return self.manifest()
 
-    def write(self, addition: Addition) -> Int64s:
+    def write(self, addition: Addition, adder: Card) -> Int64s:
+        self._pace.adders.enter(adder)
         if "_priority" not in addition.rows and self._hint.exceeds_own(self._buffer):
             addition.rows["_priority"] = np.full(len(addition.streams), self._hint.greatest)
         labels = {self._inner(stream): values for stream, values in addition.labels.items()}
@@ -113,17 +117,16 @@ class Shard:
         self._buffer._update(self._inner_ids(ids), values)
 
     def propose(
-        self, request: Request, hint: PriorityHint | None, is_alone: bool
+        self, parts: list[Request], hint: PriorityHint | None, is_alone: bool
     ) -> tuple[Proposal, Batch | None]:
-        """A proposal and, if no other shard competes with it, its batch."""
+        """A proposal and, if it has one part that no other shard competes for, its batch."""
         self._hint = hint or self._hint
-        own = request._replace(stream=self._inner(request.stream))
-        proposal = drawing.propose(self._buffer, own)
-        is_whole = is_alone and proposal.choice.size == request.n
-        return proposal, self.accept(proposal, request.n) if is_whole else None
+        proposal = drawing.propose(self._buffer, [self._inner_request(part) for part in parts])
+        is_whole = is_alone and proposal.choices[0].size == parts[0].n
+        return proposal, self.accept(parts[0], proposal, slice(None)) if is_whole else None
 
-    def accept(self, proposal: Proposal, count: int) -> Batch:
-        return self._outer_batch(drawing.accept(self._buffer, proposal, count))
+    def accept(self, request: Request, proposal: Proposal, which: Int64s | slice) -> Batch:
+        return self._outer_batch(drawing.accept(self._buffer, request, proposal, which))
 
     def reread(self, request: Request, firsts: Int64s) -> Batch | None:
         batch = drawing.reread(self._buffer, request, self._inner_ids(firsts))
@@ -134,8 +137,8 @@ class Shard:
 
     def begin_pass(self, name: str, request: Request, lifeline: Any) -> int:
         """Returns how many rows the pass is over. Passes of clients that were killed now go."""
-        self._passes = {key: each for key, each in self._passes.items() if _is_alive(each[1])}
-        own = ShardPass(self._buffer, request._replace(stream=self._inner(request.stream)))
+        self._passes = {key: each for key, each in self._passes.items() if is_alive(each[1])}
+        own = ShardPass(self._buffer, self._inner_request(request))
         self._passes[name] = own, lifeline
         return own.rows
 
@@ -158,6 +161,9 @@ class Shard:
 
     def get(self, ids: Int64s, fields: Names | None) -> Batch:
         return self._outer_batch(self._buffer._get(self._inner_ids(ids), fields))
+
+    def get_windows(self, ids: Int64s, request: Request) -> Batch:
+        return self._outer_batch(self._buffer._get_windows(self._inner_ids(ids), request))
 
     def take(self, serials: Int64s, streams: Int64s, fields: Names | None) -> Batch:
         return self._outer_batch(self._buffer._take(serials, self._inner(streams), fields))
@@ -185,6 +191,24 @@ class Shard:
 
     def bounds(self) -> tuple[Int64s, Int64s]:
         return self._buffer.bounds()
+
+    def report(
+        self, learner: Card, allowance: Allowance | None, own_adder: str | None
+    ) -> tuple[Int64s, Int64s, Sighting]:
+        """The bounds, and who else adds. The allowance comes again, in case of a restart."""
+        if allowance is not None:
+            self.allow(learner, allowance)
+        return *self.bounds(), self._pace.sighting(but=own_adder)
+
+    def allow(self, learner: Card, allowance: Allowance) -> None:
+        self._pace.allow(learner, allowance)
+
+    def allowances(self) -> tuple[int, list[Allowance]]:
+        """With how many rows were added here."""
+        return int(self.bounds()[1].sum()), self._pace.allowances()
+
+    def farewell(self, name: str) -> None:
+        self._pace.farewell(name)
 
     def stats(self) -> dict[str, Any]:
         node = ray.get_runtime_context().get_node_id()
@@ -247,6 +271,14 @@ class Shard:
     def _outer(self, streams: Any) -> Any:
         return streams * self._sharding.shards + self._number
 
+    def _inner_request(self, request: Request) -> Request:
+        """For those of its streams that are here, of which there must be some."""
+        if not isinstance(request.stream, tuple):
+            return request._replace(stream=self._inner(request.stream))
+        streams = np.array(request.stream)
+        own = self._inner(streams[streams % self._sharding.shards == self._number]).tolist()
+        return request._replace(stream=tuple(own) if len(own) > 1 else own[0])
+
     def _inner_ids(self, ids: Int64s) -> Int64s:
         """This shard's stored ids, for those of a call."""
         return self._buffer._ids._replace(offset=0).resolve(_renumbered(ids, self._inner))
@@ -257,7 +289,11 @@ class Shard:
         return np.where(own < 0, -1, self._sharding.ids.issue(stored.ravel()).reshape(own.shape))
 
     def _outer_batch(self, batch: Batch) -> Batch:
-        return to_send(batch) | {"_id": self._outer_ids(batch["_id"])}
+        outer = {key: self._outer_ids(batch[key]) for key in ID_KEYS if key in batch}
+        if "_episode" in batch:
+            numbers = episodes.renumbered(batch["_episode"], self._outer)
+            outer["_episode"] = np.where(batch["_id"] < 0, 0, numbers)
+        return to_send(batch) | outer
 
     def _outer_error(self, error: Error) -> Error:
         """With the whole buffer's numbers, and with remedies that mend every shard."""
@@ -290,12 +326,3 @@ def _renumbered(ids: Int64s, renumber: Callable[[Int64s], Int64s]) -> Int64s:
     """The same rows' stored ids, under other numbers for their streams. Padding stays -1."""
     _, streams = serials_and_streams(ids)
     return np.where(ids < 0, -1, ids + ((renumber(streams) - streams) << STREAM_SHIFT))
-
-
-def _is_alive(lifeline: Any) -> bool:
-    try:
-        with suppress(ray.exceptions.GetTimeoutError):
-            ray.get(lifeline, timeout=0.1)
-    except ray.exceptions.ObjectLostError:
-        return False
-    return True

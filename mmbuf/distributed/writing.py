@@ -28,6 +28,7 @@ from .episodes import label
 
 if TYPE_CHECKING:
     from .client import ShardClient
+    from .presence import Presence
 
 _NAME = "receipts.sqlite"
 _TABLE = """CREATE TABLE IF NOT EXISTS receipts
@@ -46,7 +47,11 @@ class Addition(NamedTuple):
 
 
 def write(
-    client: "ShardClient", fields: dict[str, Any], lead: tuple[int, ...], target: int | Int64s
+    client: "ShardClient",
+    adder: "Presence",
+    fields: dict[str, Any],
+    lead: tuple[int, ...],
+    target: int | Int64s,
 ) -> Int64s:
     """Store consecutive rows in one stream, or a row in each of several."""
     streams = np.full(lead or 1, target)
@@ -74,7 +79,7 @@ def write(
             addition = Addition(
                 caller.name, caller.writes, streams[places], part, shows_breaks, own
             )
-            calls[shard] = "write", addition
+            calls[shard] = "write", addition, adder.card_for([shard])
         for shard, stored in client.each(calls).items():
             ids[routes[shard]] = stored
     return ids

@@ -16,12 +16,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import ray
-from helpers import ROOT, assert_same, faults_in, plain, steps
+from helpers import ROOT, assert_frequencies, assert_same, faults_in, plain, steps
 
 import mmbuf
 from mmbuf import errors
-from mmbuf.adapters.ray import ShardedBuffer
+from mmbuf.adapters.ray import ShardedBuffer, ShardLostError
 from mmbuf.distributed import cluster, resizing, writing
+from mmbuf.distributed.presence import Card
 from mmbuf.distributed.shard import Shard, ShardActor
 from mmbuf.fields import images, trees
 from mmbuf.storage.format import ids as id_format
@@ -219,6 +220,160 @@ def test_every_add_and_read_of_variable_fields(pair):
     assert_same(plain(batch, ["_length"]), plain(expected, ["_length"]))
 
 
+def test_places_windows_and_statistics(pair, monkeypatch):
+    monkeypatch.setattr(id_format, "_DROPS_IN_A_JUMP", 1)
+    sharded, local = pair
+    for buffer in pair:
+        buffer.clear(2, before=2)
+        buffer.clear(1, since=7)
+        buffer.extend(rows(range(107, 113)), stream=1)
+    fields = [*OPTIONS["schema"], "_episode", "_step", "_steps_left", "_last_id"]
+
+    def assert_as_local(batch, expected):
+        ids = {key: local_ids(sharded, local, batch[key]) for key in ("_id", "_last_id")}
+        assert_same(batch | ids, expected)
+
+    ids = sharded.take([[3, 8, 2], [11, 6, 4]], stream=[2, 1, 0])["_id"]
+    ids[1, 2] = -1
+    for options in [{}, {"n_step": 3}, {"length": 4, "n_step": 2, "cross_episodes": True}]:
+        options |= {"fields": fields}
+        for given in (ids, ids[0, 1:2].reshape(()), ids[1, 2:], ids[:0]):
+            expected = local.get(local_ids(sharded, local, given), **options)
+            assert_as_local(sharded.get(given, **options), expected)
+    assert_as_local(*(each.take(8, stream=[1, 2], length=3, fields=fields) for each in pair))
+    with pytest.raises(errors.MissingRowError, match="pad=True"):
+        sharded.get(ids, length=4, pad=False)
+
+    for buffer in pair:
+        buffer.clear(1, since=12)
+        buffer.extend(rows([114]), stream=1)  # which ends an episode of three
+    batch = sharded.sample_episodes(60, fields=fields)
+    assert not batch["_mask"].all()
+    expected = local.get(local_ids(sharded, local, batch["_id"]), fields=fields)
+    assert_as_local(batch, expected | {key: batch[key] for key in ("_mask", "_has_next")})
+    for episodes in (None, local.episodes()["_episode"][3:7]):
+        assert_same(*(each.statistics(episodes=episodes) for each in pair))
+
+
+@pytest.fixture
+def prioritized(tmp_path):
+    """Stream `s` has `10 * (s + 1)` rows from `100 * s` on. Row `k` has the priority `1 + k % 2`,
+    but 101 has the least."""
+    with ShardedBuffer(tmp_path / "a", 500, shards=2, streams=5, alpha=1, seed=0) as buffer:
+        for stream in range(5):
+            own = steps(100 * stream, 110 * stream + 10)
+            buffer.extend(own, stream=stream, _priority=priorities(own["action"]))
+        yield buffer
+
+
+def priorities(numbers):
+    return np.where(numbers == 101, 0.5, 1 + numbers % 2)
+
+
+def held_in(*streams):
+    return np.concatenate([np.arange(100 * stream, 110 * stream + 10) for stream in streams])
+
+
+@pytest.mark.parametrize("streams", [[0, 4], [0, 3, 4]])
+def test_a_list_of_streams(prioritized, streams):
+    held = held_in(*streams)
+    batch = prioritized.sample(5000, stream=streams, beta=1)
+    assert_frequencies(batch["action"].tolist(), dict(zip(held, priorities(held), strict=True)))
+    assert np.allclose(batch["_weight"], 0.5 / priorities(batch["action"]))
+    batch = prioritized.sample(5000, stream=streams, prioritized=False)
+    assert_frequencies(batch["action"].tolist(), dict.fromkeys(held, 1))
+    assert "_weight" not in batch
+    epoch = prioritized.batches(32, stream=streams, epochs=1)
+    assert sorted(k for batch in epoch for k in batch["action"]) == held.tolist()
+
+
+def test_each_batch_has_its_shares(prioritized):
+    weights, rest = {0: 1, (1, 2, 4): 2, 3: 0}, held_in(1, 2, 4)
+    with closing(prioritized.batches(100, stream=weights, beta=1, prefetch=11)) as batches:
+        found = list(itertools.islice(batches, 60))
+    drawn = np.array([batch["action"] for batch in found])
+    assert set((drawn < 100).sum(axis=1)) == {33, 34}
+    assert 0 < (drawn[:, 0] < 100).sum() < 60
+    masses = dict(zip(rest, priorities(rest), strict=True))
+    assert_frequencies(drawn[drawn >= 100].tolist(), masses)
+    assert np.allclose([batch["_weight"] for batch in found], 0.5 / priorities(drawn))
+
+    for batch in (
+        prioritized.sample(30, stream=weights, replace=False),
+        prioritized.sample_sequences(30, 3, stream=weights),
+        prioritized.sample_episodes(30, stream=weights),
+    ):
+        assert (batch["action"].reshape(30, -1)[:, 0] < 100).sum() == 10
+    assert [len(prioritized.sample(n, stream=weights)["_id"]) for n in (0, 1)] == [0, 1]
+    with pytest.raises(errors.NotEnoughDataError, match=r"11 without.* stream 0 holds 10"):
+        prioritized.sample(33, stream=weights, replace=False)
+    assert without_shard_0(prioritized).sample(4, stream={1: 1, (2, 3): 1})["_id"].shape == (4,)
+    with pytest.raises(ShardLostError, match="shard 0"):
+        without_shard_0(prioritized).sample(4, stream=weights)
+
+
+def without_shard_0(buffer):
+    other = buffer.options(on_lost="skip")
+    other._client.actors = {1: buffer._client.actors[1]}
+    return other
+
+
+@pytest.mark.parametrize("epochs", [None, 1])
+def test_a_transform_may_take_the_ids_away(prioritized, epochs):
+    def transform(batch):
+        batch.pop("_id")[:] = 0
+        is_read.release()
+        return batch["action"]
+
+    is_read = threading.Semaphore(0)
+    with closing(prioritized.batches(40, epochs=epochs, transform=transform)) as batches:
+        next(batches)
+        assert all(is_read.acquire(timeout=60) for _ in range(3))
+        prioritized.clear(4)
+        assert next(batches).max() < 400
+
+
+def test_a_learner_and_its_actors_keep_in_step(prioritized):
+    actor, row = copy.copy(prioritized), steps(0, 1)
+    prioritized.clear()
+    batches = prioritized.batches(8, min_size=20, samples_per_insert=2, timeout=0)
+    for number in range(5):
+        while actor.wait_for_learner(0):
+            actor.extend(row, stream=len(actor) % 5)
+        assert len(actor) == 28 + 4 * number
+        next(batches)
+    actor.extend(steps(0, 4))
+    next(batches)
+    actor.extend(steps(0, 4), stream=1)
+    assert not without_shard_0(prioritized).wait_for_learner(0)
+    assert len(list(itertools.islice(batches, 3))) == 3
+    with pytest.raises(errors.TimedOutError, match="4 more"):
+        next(batches)
+
+    with copy.copy(prioritized) as learner:
+        batches = learner.batches(1, samples_per_insert=1)
+        actor.extend(steps(0, 9))
+        assert not actor.wait_for_learner(0)
+    assert actor.wait_for_learner(0)
+
+
+def test_a_learner_waits_only_for_handles_that_are_there(prioritized):
+    actor = copy.copy(prioritized)
+    actor.extend(steps(0, 1))
+    batches = prioritized.batches(1, min_size=400, timeout=0)
+    for each in prioritized._client.actors.values():
+        each.shard.close()
+        each.shard = Shard(*each.arguments)
+    with pytest.raises(errors.TimedOutError):
+        next(batches)
+
+    actor.extend(steps(0, 1))
+    batches = prioritized.batches(1, min_size=400, timeout=60)
+    del actor
+    with pytest.raises(errors.NotEnoughDataError, match="closed it or died"):
+        next(batches)
+
+
 def test_an_inferred_schema_and_what_travels(tmp_path, wire):
     frames = np.zeros((2, 200, 200, 3), np.uint8)
     with ShardedBuffer(tmp_path / "a", "unlimited", shards=2, compress={"cam": "jpeg"}) as buffer:
@@ -278,7 +433,8 @@ def test_a_write_that_is_sent_again_labels_its_own_episode(pair, wire, monkeypat
     sharded, local = pair
     # Another process's add comes between the two tries.
     other = writing.Addition("other", 1, np.zeros(2, int), local.read(0, 2, stream=2), True, {})
-    once_before(wire, "restart", lambda: sharded._client.one(0, "write", other))
+    card = Card("other", Answer(None))
+    once_before(wire, "restart", lambda: sharded._client.one(0, "write", other, card))
     dying_once(monkeypatch, writing, "label")
     for buffer in pair:
         buffer.extend(rows(range(12, 15)), _attributes={"task": "lift"})
@@ -381,7 +537,7 @@ def test_a_resize_that_is_refused_changes_nothing(pair):
 
 def test_other_handles_learn_of_a_resize(pair):
     sharded = pair[0]
-    others = [copy.copy(sharded) for _ in range(7)]
+    others = [copy.copy(sharded) for _ in range(8)]
     passes = sharded.batches(2, epochs=1, prefetch=0)
     next(passes)
     sharded.resize(capacity=100, streams=5)
@@ -390,6 +546,7 @@ def test_other_handles_learn_of_a_resize(pair):
     others.pop().update(ids, deter=np.ones((5, 2)))
     assert others.pop().get(ids)["deter"].all()
     assert others.pop().locate(ids)[1].tolist() == list(range(5))
+    assert sorted(others.pop().sample(3, stream=[3, 4], replace=False)["action"]) == [3, 4, 400]
     assert others.pop().bounds()[1].tolist() == [13, 13, 13, 1, 2]
     assert (others[0].streams, 400 in others[0].sample(42, replace=False)["action"]) == (3, True)
     assert (others[0].capacity, others[0].streams) == (100, 5)

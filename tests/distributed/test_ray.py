@@ -42,7 +42,6 @@ from mmbuf.adapters.ray import ShardedBuffer, ShardLostError
 from mmbuf.archives.native.shards import write_shards
 from mmbuf.batching.tensors import Device
 from mmbuf.distributed.writing import Receipts
-from mmbuf.sampling.request import Request
 
 PAGE = (ROOT / "docs/adapters/ray.md").read_text("utf-8")
 # Streams 0 and 3 are on the first shard, 1 and 4 on the second, and the third has 9 rows.
@@ -268,7 +267,7 @@ def test_a_ready_batch_does_not_wait_for_a_busy_shard(uniform, site):
     pipe = site.homes[0] / "pipe"
     os.mkfifo(pipe)
     client = uniform._client
-    expected = client.one(0, "propose", Request(0), None, False)[0].last_clearing
+    expected = client.one(0, "propose", [], None, False)[0].last_clearing
     busy = client.actors[0].__ray_call__.remote(lambda _: pipe.read_bytes())
     with pipe.open("wb"):
         assert client.last_clearings([0]) == {0: expected}
@@ -295,6 +294,35 @@ def test_a_shard_drops_the_pass_of_a_client_that_was_killed(uniform):
             break
     assert passes() == 1
     assert sorted(drawn + [k for batch in slow for k in batch["action"].tolist()]) == HELD
+
+
+def test_neither_a_learner_nor_an_actor_waits_for_one_that_is_gone(uniform):
+    @ray.remote(max_retries=0)
+    def act(buffer, dies):
+        for number in range(20):
+            assert buffer.wait_for_learner(60)
+            buffer.extend(steps(0, 2), stream=number % 3)
+        if dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    @ray.remote(max_retries=0)
+    def learn(buffer):
+        with closing(buffer.batches(1, samples_per_insert=1)):
+            buffer.extend(steps(0, 9))
+            assert not buffer.wait_for_learner(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    for dies in (False, True):  # A task that returns leaves its process alive.
+        before = len(uniform)
+        with closing(uniform.batches(4, samples_per_insert=2, timeout=60)) as batches:
+            actor = act.remote(uniform, dies)
+            for number in range(40):
+                next(batches)
+                assert min(2 * number, 40) <= len(uniform) - before <= 2 * number + 7
+        ray.wait([actor])
+    with pytest.raises(ray.exceptions.WorkerCrashedError):
+        ray.get(learn.remote(uniform))
+    assert uniform.wait_for_learner(60)
 
 
 def test_workers_draw_independently(uniform):
