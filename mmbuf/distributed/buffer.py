@@ -275,7 +275,7 @@ class ShardedBuffer(BaseBuffer):
         if self._owner == os.getpid() and client.actors is not None and ray.is_initialized():
             client.shut_down(client.skips_lost)
         self._pace.close()
-        client.actors = None
+        client.let_go()
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle is a handle to the same actors, and holds no rows."""

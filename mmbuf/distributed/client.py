@@ -47,6 +47,7 @@ class Caller:
 
 _callers: dict[str, Caller] = {}  # by session
 _has_inherited_ray = False
+_kept_by_a_fork: list[Any] = []
 
 
 def _after_fork() -> None:
@@ -164,6 +165,13 @@ class ShardClient:
             self.actors = None
             for actor in actors.values():
                 ray.kill(actor)
+
+    def let_go(self) -> None:
+        """A fork must keep its copies: Ray would take their end for the parent's, and end the
+        shards."""
+        if _has_inherited_ray:
+            _kept_by_a_fork.append(self.actors)
+        self.actors = None
 
     def lost(self, shard: int, why: str) -> ShardLostError:
         if not self.skips_lost:

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import ray
+
 from ..fields.values import Int64s
 from .client import ShardClient, is_alive
 from .presence import Card, Presence, Roster
@@ -49,24 +51,46 @@ class ShardPace:
         self._allowances.pop(name, None)
 
 
+class Adder:
+    """Who adds: a handle, or all those of a Ray actor, which may be passed one in each call."""
+
+    def __init__(self) -> None:
+        self.presence: Presence | None = None
+        self.thread: threading.Thread | None = None  # the last to add, since a learner asked
+        self._lock = threading.Lock()
+
+    def adding(self, client: ShardClient) -> Presence:
+        with self._lock:
+            self.presence = self.presence or Presence(client)
+            self.thread = threading.current_thread()
+            return self.presence
+
+    def has_live_thread(self) -> bool:
+        return (thread := self.thread) is not None and thread.is_alive()
+
+    def close(self) -> None:
+        presence, self.presence, self.thread = self.presence, None, None
+        if presence is not None:
+            presence.close()
+
+
+_adders_of_a_ray_actor: dict[str, Adder] = {}  # by session
+
+
 class HandlePace:
     """One handle, as an actor and as the home of learners. Threads may share it."""
 
     def __init__(self, client: ShardClient) -> None:
-        self.as_adder: Presence | None = None
-        self.last_adder: threading.Thread | None = None  # since a learner asked
-        self._client, self._lock = client, threading.Lock()
+        self._client, self._own, self._has_added = client, Adder(), False
         self._learners: weakref.WeakSet[ShardedActors] = weakref.WeakSet()
 
     def adding(self) -> Presence:
-        with self._lock:
-            self.as_adder = self.as_adder or Presence(self._client)
-            self.last_adder = threading.current_thread()
-            return self.as_adder
+        self._has_added = True
+        return self._adder().adding(self._client)
 
     def actors(self) -> "ShardedActors":
-        self.last_adder = None
-        self._learners.add(actors := ShardedActors(self._client, self))
+        (adder := self._adder()).thread = None
+        self._learners.add(actors := ShardedActors(self._client, adder))
         return actors
 
     def is_learner_behind(self) -> bool:
@@ -76,19 +100,27 @@ class HandlePace:
         return any(sum((each.added | added).values()) >= each.rows for each in allowances)
 
     def close(self) -> None:
-        for each in [*self._learners, self.as_adder]:
-            if each is not None:
-                each.close()
+        for learner in list(self._learners):
+            learner.close()
+        if self._has_added:
+            self._has_added = False
+            _adders_of_a_ray_actor.get(self._client.session, self._own).close()
+
+    def _adder(self) -> Adder:
+        self._client.require_open()
+        if ray.get_runtime_context().get_actor_id() is None:
+            return self._own
+        return _adders_of_a_ray_actor.setdefault(self._client.session, self._own)
 
 
 class ShardedActors:
-    """The other handles that have added, and the thread that last added through this one.
+    """The other adders, and the thread that last added through the learner's `own`.
 
     `have_gone` is as of the last `bounds`, so that no actor's last rows are overlooked.
     """
 
-    def __init__(self, client: ShardClient, handle: HandlePace) -> None:
-        self._client, self._handle, self._presence = client, handle, Presence(client)
+    def __init__(self, client: ShardClient, own: Adder) -> None:
+        self._client, self._own, self._presence = client, own, Presence(client)
         self._allowance: Allowance | None = None
         self._ends: dict[int, Int64s] = {}  # by shard, as last seen
         self._witnesses: dict[int, Card] = {}
@@ -96,8 +128,8 @@ class ShardedActors:
 
     def bounds(self) -> tuple[Int64s, Int64s]:
         """A shard that is skipped holds nothing, but what was added to it still counts."""
-        client, own, before = self._client, self._handle.as_adder, self._added()
-        had_adder = self._has_own_adder()
+        client, own, before = self._client, self._own.presence, self._added()
+        had_adder = self._own.has_live_thread()
         call = "report", self._card(), self._allowance, None if own is None else own.name
         answers = client.every(*call, skip=client.skips_lost)
         self._ends |= {shard: ends for shard, (_, ends, _) in answers.items()}
@@ -105,7 +137,7 @@ class ShardedActors:
         sightings = {shard: sighting for shard, (_, _, sighting) in answers.items()}
 
         self._witnesses = dict(self._still_there(sightings))
-        self._are_there = bool(self._witnesses) or had_adder or self._has_own_adder()
+        self._are_there = bool(self._witnesses) or had_adder or self._own.has_live_thread()
         self._were_there |= self._are_there or any(each.has_dead for each in sightings.values())
         self._were_there |= not before.items() <= self._added().items()
         return client.sharding.by_stream(oldest), client.sharding.by_stream(self._ends)
@@ -126,9 +158,6 @@ class ShardedActors:
 
     def _card(self) -> Card:
         return self._presence.card_for(range(self._client.sharding.shards))
-
-    def _has_own_adder(self) -> bool:
-        return (thread := self._handle.last_adder) is not None and thread.is_alive()
 
     def _still_there(self, sightings: dict[int, Sighting]) -> Iterable[tuple[int, Card]]:
         """A shard that has restarted has forgotten its witness, who may be slow to add again."""

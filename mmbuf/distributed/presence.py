@@ -1,5 +1,6 @@
 """How shards know that a handle is still there: it has neither said farewell, nor died."""
 
+import copy
 import functools
 import math
 import queue
@@ -27,7 +28,8 @@ class Presence:
     def __init__(self, client: ShardClient) -> None:
         self._card = Card(uuid.uuid4().hex, client.lifeline())
         self._shards: set[int] = set()
-        self._farewell = functools.partial(client.tell, self._shards, "farewell", self.name)
+        own = copy.copy(client)  # It may outlast the handle's, which closing empties.
+        self._farewell = functools.partial(own.tell, self._shards, "farewell", self.name)
         self._finalizer = weakref.finalize(self, _errands().put, self._farewell)
         self._finalizer.atexit = False
 

@@ -78,8 +78,10 @@ class Actor:
 @pytest.fixture(autouse=True)
 def wire(monkeypatch):
     """`wire.before(name)` runs before each call of a shard."""
-    wire = SimpleNamespace(before=lambda name: None, sizes={})
+    wire = SimpleNamespace(before=lambda name: None, sizes={}, actor=None)
     node = {"NodeID": "node", "Alive": True, "NodeManagerAddress": "here", "Resources": {"CPU": 1}}
+
+    context = SimpleNamespace(get_node_id=lambda: "node", get_actor_id=lambda: wire.actor)
 
     def pinned(remote, _):
         if remote is ShardActor:
@@ -93,7 +95,7 @@ def wire(monkeypatch):
     for name, stand_in in {
         "is_initialized": lambda: True,
         "nodes": lambda: [node],
-        "get_runtime_context": lambda: SimpleNamespace(get_node_id=lambda: "node"),
+        "get_runtime_context": lambda: context,
         "put": Answer,
         "get": get,
         "wait": lambda answers, **_: (answers, []),
@@ -370,6 +372,22 @@ def test_a_learner_waits_only_for_handles_that_are_there(prioritized):
     actor.extend(steps(0, 1))
     batches = prioritized.batches(1, min_size=400, timeout=60)
     del actor
+    with pytest.raises(errors.NotEnoughDataError, match="closed it or died"):
+        next(batches)
+
+
+def test_a_ray_actor_is_there_between_its_calls(prioritized, wire):
+    batches = prioritized.batches(1, samples_per_insert=1e-3, timeout=0.05)
+    next(batches)
+    wire.actor = "collector"
+    copy.copy(prioritized).extend(steps(0, 1))
+    with pytest.raises(errors.TimedOutError):
+        next(batches)
+    wire.actor = None
+    batches = prioritized.batches(1, min_size=400, timeout=60)
+    wire.actor = "collector"
+    with copy.copy(prioritized) as handle:
+        handle.extend(steps(0, 1))
     with pytest.raises(errors.NotEnoughDataError, match="closed it or died"):
         next(batches)
 

@@ -296,38 +296,37 @@ def test_a_shard_drops_the_pass_of_a_client_that_was_killed(uniform):
     assert sorted(drawn + [k for batch in slow for k in batch["action"].tolist()]) == HELD
 
 
-def test_neither_a_learner_nor_an_actor_waits_for_one_that_is_gone(uniform):
-    @ray.remote(max_retries=0)
-    def act(buffer, dies):
-        for number in range(20):
-            assert buffer.wait_for_learner(60)
-            buffer.extend(steps(0, 2), stream=number % 3)
-        if dies:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    @ray.remote(max_retries=0)
-    def learn(buffer):
-        with closing(buffer.batches(1, samples_per_insert=1)):
-            buffer.extend(steps(0, 9))
-            assert not buffer.wait_for_learner(0)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    for dies in (False, True):  # A task that returns leaves its process alive.
-        before = len(uniform)
-        with closing(uniform.batches(4, samples_per_insert=2, timeout=60)) as batches:
-            actor = act.remote(uniform, dies)
-            for number in range(40):
-                next(batches)
-                assert min(2 * number, 40) <= len(uniform) - before <= 2 * number + 7
-        ray.wait([actor])
-    with pytest.raises(ray.exceptions.WorkerCrashedError):
-        ray.get(learn.remote(uniform))
-    assert uniform.wait_for_learner(60)
-
-
 def test_workers_draw_independently(uniform):
     batches = ray.get([call.remote(uniform, "sample", 20) for _ in range(4)])
     assert len({batch["action"].tobytes() for batch in batches}) == 4
+
+
+def test_neither_a_learner_nor_an_actor_waits_for_one_that_is_gone(uniform):
+    two, nine = steps(0, 2), steps(0, 9)  # A worker cannot import `helpers`.
+
+    @ray.remote
+    def act(buffer):
+        for stream in [0, 1, 2] * 2:
+            assert buffer.wait_for_learner(60)
+            buffer.extend(two, stream=stream)
+
+    @ray.remote(max_retries=0)
+    def do_both_and_die(buffer):
+        with closing(buffer.batches(1, samples_per_insert=1)):
+            buffer.extend(nine)
+            assert not buffer.wait_for_learner(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with closing(uniform.batches(4, samples_per_insert=2, timeout=60)) as batches:
+        act.remote(uniform)  # Its process outlives it.
+        for number in range(9):
+            next(batches)
+            assert min(2 * number, 12) <= len(uniform) - len(HELD) <= 2 * number + 7
+    with pytest.raises(ray.exceptions.WorkerCrashedError):
+        ray.get(do_both_and_die.remote(uniform))
+    assert uniform.wait_for_learner(60)
+    with pytest.raises(errors.NotEnoughDataError, match="died"):
+        next(uniform.batches(1, min_size=1000, timeout=60))
 
 
 def test_a_pickle_names_only_the_public_class(uniform):
