@@ -271,11 +271,7 @@ class ShardedBuffer(BaseBuffer):
 
     def close(self) -> None:
         """The handle that opened the buffer flushes and ends the shards. Any other only lets go."""
-        client = self._client
-        if self._owner == os.getpid() and client.actors is not None and ray.is_initialized():
-            client.shut_down(client.skips_lost)
-        self._pace.close()
-        client.let_go()
+        self._client.let_go(self._leave)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle is a handle to the same actors, and holds no rows."""
@@ -358,6 +354,12 @@ class ShardedBuffer(BaseBuffer):
             self._client.every("clear", stream, before)
         else:
             self._client.one(stream % self.shards, "clear", stream, before)
+
+    def _leave(self) -> None:
+        self._pace.close()
+        client = self._client
+        if self._owner == os.getpid() and client.actors is not None and ray.is_initialized():
+            client.shut_down(client.skips_lost)
 
     def _gather(
         self, method: str, streams: Int64s, keys: list[Int64s], wanted: Names | Request | None

@@ -3,7 +3,7 @@
 import os
 import threading
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -146,7 +146,7 @@ class ShardClient:
 
     def tell(self, shards: Iterable[int], *call: Any) -> None:
         """Wait for no answer, and send even to a shard that owes one. Once closed, do nothing."""
-        with suppress(ClosedError, UnsupportedError):
+        with suppress(Exception):  # Ray raises a bare one if it has been started anew since.
             actors = self.require_open()
             for shard in actors.keys() & shards:
                 actors[shard].call.remote((self.sharding.size, *call))
@@ -166,12 +166,16 @@ class ShardClient:
             for actor in actors.values():
                 ray.kill(actor)
 
-    def let_go(self) -> None:
-        """A fork must keep its copies: Ray would take their end for the parent's, and end the
-        shards."""
-        if _has_inherited_ray:
-            _kept_by_a_fork.append(self.actors)
-        self.actors = None
+    def let_go(self, leave: Callable[[], None]) -> None:
+        """A fork does not `leave`, and keeps its copies of Ray's references. Ray would take their
+        end for the parent's, and end the shards."""
+        try:
+            if _has_inherited_ray:
+                _kept_by_a_fork.append((self.actors, leave))
+            else:
+                leave()
+        finally:
+            self.actors = None
 
     def lost(self, shard: int, why: str) -> ShardLostError:
         if not self.skips_lost:

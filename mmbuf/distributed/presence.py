@@ -9,7 +9,6 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .client import ShardClient, is_alive
@@ -54,8 +53,7 @@ def _errands() -> queue.SimpleQueue[Callable[[], None]]:
 
     def run() -> None:
         while True:
-            with suppress(Exception):  # Its cluster may be gone, and nobody is there to be told.
-                errands.get()()
+            errands.get()()
 
     threading.Thread(target=run, name="mmbuf-farewells", daemon=True).start()
     return errands

@@ -813,12 +813,14 @@ def test_a_cluster_is_stopped_and_resumed_and_loses_a_node(site):
     """It comes last, since it ends the other tests' buffers."""
     settings = {"capacity": 1000, "shards": 2, "streams": 5, "alpha": 0.5, "resource": "disk"}
     buffer = fill(ShardedBuffer("~/resumed", **settings))
+    fill(writer := buffer.options())
     expected, before = contents(buffer), buffer.stats()["shards"]
     site.stop()
     with pytest.raises(errors.ClosedError):
         len(buffer)
 
     site.start(0)  # which has no shard
+    writer.close()
     with pytest.raises(ShardLostError, match="no live node has shard-00000, shard-00001"):
         ShardedBuffer("~/resumed", **settings, timeout=0.5)
     assert not list(site.homes[0].glob("resumed/shard-*"))
