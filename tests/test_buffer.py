@@ -35,7 +35,7 @@ def test_a_transition_is_given_as_for_dict(buffer):
     buffer.add({"a": 1, "stream": 5}, b=2)
     buffer.add([("a", 3), ("b", 4), ("stream", 6)])
     assert buffer.read()["stream"].tolist() == [5, 6]
-    with pytest.raises(errors.SchemaError, match="dict of fields"):
+    with pytest.raises(errors.SchemaError, match="is a dict, a named tuple"):
         buffer.add(np.zeros(3))
 
 

@@ -21,7 +21,7 @@ from mmbuf.storage.budget import Budget
 from mmbuf.storage.kernels.checksum import xxh64
 from mmbuf.storage.kernels.jit import kernel
 from mmbuf.storage.kernels.random import draw_ranks, permute
-from mmbuf.storage.kernels.tables import GONE, OK, UNKNOWN_BLOCK, WAS_COLD
+from mmbuf.storage.kernels.tables import CORRUPT, GONE, UNKNOWN_BLOCK, WAS_COLD
 from mmbuf.storage.read.reader import Projection
 from mmbuf.storage.store import Store
 
@@ -164,7 +164,7 @@ def test_gather_survives_any_id_and_any_table(closed):
         for extreme in (2, 5, 2**31 - 1) * 30:
             table[:] = random.integers(-extreme if extreme > 5 else 1, extreme, table.shape)
             statuses.add(reader.attempt(random.integers(5000, size=64), columns, 0)[0])
-        assert statuses == {OK, UNKNOWN_BLOCK}
+        assert statuses == {CORRUPT, UNKNOWN_BLOCK}  # The first, for a link far past the tail.
 
 
 def cached_pages(path):

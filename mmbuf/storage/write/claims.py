@@ -1,6 +1,7 @@
 """The streams that a handle may add to, with their blocks and the thread that flushes them."""
 
 import errno
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -26,7 +27,8 @@ class Claims:
     """Not thread-safe. `adopt` learns where the logs of newly claimed streams end."""
 
     def __init__(self, reader: Reader, locks: Locks, adopt: Callable[[LiveExtents], None]) -> None:
-        self.reader, self.locks, self._adopt = reader, locks, adopt
+        self.reader, self.locks = reader, locks
+        self._adopt = weakref.WeakMethod(adopt)  # A cycle would keep files mapped after `close`.
         self._files, self._state = reader.files, reader.files.state
         self.is_claimed = np.zeros(reader.layout.streams, bool)
         self.blocks = Blocks(reader.files, locks)
@@ -76,7 +78,9 @@ class Claims:
                     )
             is_lost = (self._state.view[streams, CHECKSUM] == CLAIMED).any()
             with self.flusher.lock if is_lost else nullcontext():
-                self._adopt(repair.resume(self.reader, self.blocks, streams))
+                found, adopt = repair.resume(self.reader, self.blocks, streams), self._adopt()
+                assert adopt is not None
+                adopt(found)
             self._state.counters[streams, CHECKSUM] = CLAIMED
         except BaseException:
             self.give_up(streams)

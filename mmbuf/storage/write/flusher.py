@@ -68,7 +68,7 @@ class Flusher:
             self._wanted.put(None)
 
     def stop(self) -> None:
-        self._is_stopping = True
+        self._is_stopping, self.periodic_job = True, bool
         self._wanted.put(None)
         with self.lock:  # Before Python 3.13, a join that Ctrl-C has interrupted waits no more.
             pass
