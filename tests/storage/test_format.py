@@ -22,7 +22,7 @@ def read_record(folder, number, stream, record):
     block, index = divmod(record, log["block_records"])
     table = np.load(folder / "blocks-0.npy")
     (streams, *rings), entries = table[: 1 + len(logs)], table[1 + len(logs) :]
-    entry = streams * sum(rings[:number]) + stream * rings[number] + block % rings[number]
+    entry = streams * (sum(rings[:number]) + block % rings[number]) + stream
     segment, slot = divmod(int(entries[entry]) - 1, log["segment_blocks"])
     name = f"frames{number}" if number else "steps"
     return np.load(folder / f"segments/{name}-{segment:04}.npy", "r")[slot, index].tobytes()

@@ -101,7 +101,7 @@ class BlockTable:
         """For each log, the address of the numbers that `kernels/tables.py` lists."""
         generations = self.generation, state.header[TABLES:].ctypes.data
         self._words = np.array(
-            [(r.ctypes.data, r.strides[0], r.shape[1] - 1, *generations) for r in self.rings]
+            [(r.ctypes.data, *r.strides, r.shape[1] - 1, *generations) for r in self.rings]
         )
         self.descriptions = [row.ctypes.data for row in self._words]
 
@@ -131,11 +131,14 @@ def _length(streams: int, sizes: list[int]) -> int:
 
 
 def _parts(array: Int32s, streams: int, sizes: list[int]) -> tuple[list[Int32s], ...]:
-    """The file has the number of streams and each log's ring size; and then the three lists."""
+    """The file has the number of streams and each log's ring size; and then the three lists.
+
+    The streams' entries for one block lie together, so streams in step change few pages.
+    """
     count = len(sizes)
     parts = np.split(array[1 + count :], streams * np.cumsum(3 * sizes)[:-1])
     return (
-        [ring.reshape(streams, -1) for ring in parts[:count]],
+        [ring.reshape(-1, streams).T for ring in parts[:count]],
         parts[count:-count],
         parts[-count:],
     )

@@ -16,18 +16,19 @@ _HUGE_BYTES, _MOST_HUGE = 16 * 1024, 8
 # Evicted rows wait for a sync before their space is reused. These bound that space.
 _WAITING_BYTES, _WAITING_SHARE = 4_000_000, 50
 # Many streams in step add a row each in the time that one adds a few, so a sync spans more rows.
-MANY_STREAMS, _WAITING_STEPS, _MANY_WAITING_SHARE = 64, 64, 12
+MANY_STREAMS, _WAITING_STEPS, _MANY_WAITING_SHARE = 64, 64, 14
 
 _TABLE_BLOCKS = 1 << 13  # about how many blocks a very large buffer has
 _LEAST_BLOCK_BYTES = 32 * 1024  # for a stream's logs together
 _ALL_LEAST_BYTES = 1 << 21  # and for all streams, if that is less
+_SMALL_LOG_BYTES = 1 << 14  # of a stream
 _BYTE_BLOCK_BYTES = 1 << 12, 1 << 22, 1 << 26  # the least, the most, and the least for all streams
 _SEGMENT_BYTES, _SEGMENT_FILES = 1 << 34, 32
 _FIRST_RING_ENTRIES = 1 << 15  # in a log's first table, unless its usual blocks need more
 # Sizes are chosen as if an unlimited buffer took so much, and a variable value that is no image.
 _UNLIMITED_BYTES, _GUESSED_VALUE_BYTES, _GUESSED_IMAGE_RATIO = 1 << 35, 1024, 8
 # A tail saves system calls for records so small that those cost more than copying does.
-_TAIL_BYTES, _ALL_TAILS_BYTES, _LEAST_TAIL_RECORDS = 1 << 14, 1 << 23, 4
+_TAIL_BYTES, _ALL_TAILS_BYTES, _LEAST_TAIL_RECORDS = 1 << 14, 13_000_000, 4
 
 
 def planned(
@@ -79,8 +80,10 @@ def _waiting_rows(row_bytes: int, streams: int, stream_rows: int) -> int:
 def _block_records(log: Log, stream_bytes: int, streams: int, log_count: int) -> int:
     """A block is a small share of its stream, yet the block table stays small at any capacity."""
     least, most, for_all = _BYTE_BLOCK_BYTES  # Values may be far larger than was guessed.
+    # Each stream wastes a block, which is as much again in its tail.
+    shares = 16 if streams < MANY_STREAMS or stream_bytes < _SMALL_LOG_BYTES else 32
     block_bytes = max(
-        stream_bytes // max(16, _TABLE_BLOCKS // (streams * log_count)),
+        stream_bytes // max(shares, _TABLE_BLOCKS // (streams * log_count)),
         min(stream_bytes // 128, 1 << 20),
         min(_LEAST_BLOCK_BYTES, _ALL_LEAST_BYTES // streams) // log_count,
         # A transition that lies in two blocks takes two reads.

@@ -31,6 +31,7 @@ from .tables import (
     RING_STRIDE,
     SERIAL_MASK,
     STREAM_SHIFT,
+    STREAM_STRIDE,
     TERMINAL,
     UNDRAWABLE_ROW,
     UNKNOWN_BLOCK,
@@ -50,6 +51,7 @@ class Geometry(NamedTuple):
     block_shift: int
     segment_shift: int
     ring_address: int
+    stream_stride: int
     ring_stride: int
     ring_mask: int
     first_segment: int
@@ -68,6 +70,7 @@ def geometry(log: Any) -> Geometry:
         log.block_shift,
         log.segment_shift,
         load64(rings + 8 * RING_ADDRESS),
+        load64(rings + 8 * STREAM_STRIDE),
         load64(rings + 8 * RING_STRIDE),
         load64(rings + 8 * RING_MASK),
         log.first_segment,
@@ -121,7 +124,7 @@ def follows_on(log: Any, place: int) -> bool:
 def place_of(log: Geometry, stream: int, number: int) -> int:
     """The place of a record, or -1. Any `number` is safe; `stream` must be valid."""
     entry = (number >> log.block_shift) & log.ring_mask
-    slot = load32(log.ring_address + stream * log.ring_stride + 4 * entry) - 1
+    slot = load32(log.ring_address + stream * log.stream_stride + entry * log.ring_stride) - 1
     if slot < 0 or slot >= log.blocks:
         return -1
     place: int = (slot << log.block_shift) | (number & ((1 << log.block_shift) - 1))

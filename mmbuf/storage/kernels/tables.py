@@ -78,9 +78,10 @@ VERSION_AT, VALUES_AT = 8, 16
 NEWEST, SYNCED, CRASHED_AT, CHUNKS, PENDING = range(5)
 CHUNK_IDS_AT = 8
 
-# A log's part of a block table, which never changes: its address, the bytes from one stream's ring
-# to the next, a ring's size less one, the table's generation, and the address of the newest one's.
-RING_ADDRESS, RING_STRIDE, RING_MASK, GENERATION, NEWEST_GENERATION = range(5)
+# A log's part of a block table, which never changes: its address, the bytes to the next stream's
+# entry and to the next in a ring, a ring's size less one, the table's generation, and the address
+# of the newest one's.
+RING_ADDRESS, STREAM_STRIDE, RING_STRIDE, RING_MASK, GENERATION, NEWEST_GENERATION = range(6)
 
 # What a kernel returns. A negative status is an errno.
 OK = 0
@@ -102,7 +103,7 @@ LOG = np.dtype(
         ("is_observation", "i8"),  # whether a difference from the previous row is a break
         ("block_shift", "i8"),  # log2 of the records in a block
         ("segment_shift", "i8"),  # log2 of the records in a segment
-        ("rings", "i8"),  # the address of the five numbers from RING_ADDRESS on
+        ("rings", "i8"),  # the address of the six numbers from RING_ADDRESS on
         ("first_segment", "i8"),  # this log's first row in the segment table
         ("blocks", "i8"),  # how many the open segments hold
         ("mapped_records", "i8"),  # these first ones are reached through a map
