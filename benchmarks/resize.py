@@ -10,7 +10,7 @@ from .workloads import wide_buffer
 
 def run(folder: Path, scale: float) -> None:
     rows = int(100_000 * scale)
-    with wide_buffer(folder / "small", rows) as buffer:
+    with wide_buffer(folder, rows) as buffer:
         buffer.flush()
         before, start = buffer.stats()["disk_bytes"], time.perf_counter()
         mmbuf.convert(buffer, folder / "copy", capacity=2 * rows)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .arguments import PathArgument, absolute, field_names
+from .base import BaseBuffer
 from .batching.assembly import Assembler
 from .batching.items import ItemForm, ItemIndex, checked_offsets, split, stacked
 from .batching.scan import episode_numbers
@@ -117,6 +118,11 @@ def _own_handle(source: ReplayBuffer | PathArgument, memory: int | str | None) -
         store = source._handle.store
         store.require_in_place()
         return open(source.path, memory=store.budget.total if memory == "auto" else memory)
+    if isinstance(source, BaseBuffer):
+        raise ArgumentError(
+            "a Dataset reads a local folder; export the sharded buffer, and give it the buffer "
+            "that mmbuf.import_archive makes of that"
+        )
     if (path := absolute(source)).is_file():
         raise FormatError(f"{path} is a file; mmbuf.convert(file, folder) makes a buffer of it")
     return open(path, memory=memory)

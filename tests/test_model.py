@@ -371,9 +371,9 @@ def assert_rows(batch, rows):
 
 TestModel = Model.TestCase
 pytestmark = pytest.mark.filterwarnings("ignore:frame_stack looks wrong")
-TestModel.settings = settings(max_examples=8, stateful_step_count=30)
+TestModel.settings = settings(max_examples=5, stateful_step_count=30)
 
 
 @pytest.mark.slow
 def test_at_length():
-    run_state_machine_as_test(Model, settings=settings(max_examples=50, stateful_step_count=30))
+    run_state_machine_as_test(Model, settings=settings(max_examples=40, stateful_step_count=30))

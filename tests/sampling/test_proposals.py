@@ -34,10 +34,11 @@ def draw(buffers, n, length=None, **options):
     """The number of each draw's first transition, in the order drawn."""
     drawn = []
     for buffer in buffers:
-        proposal = propose(buffer, Request(n, length and Window(length), **options))
-        if count := len(proposal.choice.times):
-            actions = accept(buffer, proposal, count)["action"].reshape(count, -1)
-            drawn += zip(proposal.choice.times.tolist(), actions[:, 0].tolist(), strict=True)
+        request = Request(n, length and Window(length), **options)
+        proposal = propose(buffer, [request])
+        if count := len(times := proposal.choices[0].times):
+            actions = accept(buffer, request, proposal, slice(count))["action"].reshape(count, -1)
+            drawn += zip(times.tolist(), actions[:, 0].tolist(), strict=True)
     return [number for _, number in sorted(drawn)[:n]]
 
 
@@ -78,19 +79,24 @@ def test_episodes(make, replace):
 def test_what_a_proposal_tells_and_reads(make):
     buffer, empty = make([(0, 20), (0, 0)], 2)
     buffer.update_priorities(buffer.read()["_id"][1::4], 0.5)
-    proposal = pickle.loads(pickle.dumps(propose(buffer, Request(8, fields=("action",)))))
+    request = Request(8, fields=("action",))
+    proposal = pickle.loads(pickle.dumps(propose(buffer, [request])))
     assert (proposal.least_mass, proposal.greatest_priority) == (0.25, 3)
-    batch = accept(buffer, proposal, 5)
+    batch = accept(buffer, request, proposal, slice(5))
     assert_same(batch, buffer.get(batch["_id"], fields=["action"]))
-    assert (proposal.choice.masses[:5] == buffer.get(batch["_id"])["_priority"] ** 2).all()
-    nothing = propose(empty, Request(8))
-    assert (nothing.choice.size, nothing.least_mass, nothing.greatest_priority) == (0, np.inf, 0)
+    assert (proposal.choices[0].masses[:5] == buffer.get(batch["_id"])["_priority"] ** 2).all()
+    nothing = propose(empty, [request])
+    assert (nothing.choices[0].size, nothing.least_mass, nothing.greatest_priority) == (
+        0,
+        np.inf,
+        0,
+    )
 
     assert proposal.last_clearing == last_clearing(buffer)
     buffer.clear()
     assert proposal.last_clearing != last_clearing(buffer)
     with pytest.raises(MissingRowError, match="evicted"):
-        accept(buffer, proposal, 5)
+        accept(buffer, request, proposal, slice(5))
 
 
 @pytest.mark.parametrize("length", [None, 3])

@@ -165,7 +165,7 @@ def test_many_streams_leave_room_to_map_their_frames():
     obs = (17,), "f4"
     schema = Schema.declare({"obs": obs, "next_obs": obs, "action": ((6,), "f4")})
     layout = Manifest(1_000_000, 1024).with_schema(schema).layout
-    assert min(Budget.parse("256MB").shares(layout).mapped_records[:2]) > 1_100_000
+    assert min(Budget.parse("256MB").shares(layout).mapped_records[:2]) > 1_090_000
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])

@@ -23,12 +23,13 @@ pytestmark = pytest.mark.usefixtures("no_background")
 ROWS = 12
 # The options, and of how many steps one is tried.
 THOROUGHNESS = [
-    ("everything", 31),
+    ("everything", 53),
     pytest.param("everything", 1, marks=pytest.mark.slow),
     *(pytest.param(name, 11, marks=pytest.mark.slow) for name in list(OPTIONS)[:-1]),
 ]
 
 
+@pytest.mark.long
 def test_kills(tmp_path, options):
     [name] = [name for name, each in OPTIONS.items() if each is options]
     command = [sys.executable, "-m", "helpers.kills", tmp_path, "16" if IS_LINUX else "4", name]

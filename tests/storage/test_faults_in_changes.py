@@ -302,6 +302,7 @@ def test_kills_beside_readers(folder, capacity):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_alone", [True, False])
 def test_a_kill_in_the_midst_of_writing_a_value(folder, tmp_path, monkeypatch, is_alone):
     """It is a second update since the last flush, so it overwrites the first in place."""
