@@ -8,7 +8,6 @@ import math
 import pickle
 import tempfile
 from collections.abc import Generator
-from io import BufferedRandom
 from typing import Any
 
 import numpy as np
@@ -60,7 +59,7 @@ def sorted_on_disk(placed: Placed, source: Source, plan: MemoryPlan) -> RowBatch
 class _ColumnFile:
     """A field of None is a column of objects. A run of one object is stored, and read, as one."""
 
-    def __init__(self, file: BufferedRandom, fields: list[Field | None], rows: int) -> None:
+    def __init__(self, file: Any, fields: list[Field | None], rows: int) -> None:
         self._file, self._fields = file, [field or _REFERENCE for field in fields]
         self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._fields]
         *self._bases, self.size = itertools.accumulate((rows * n for n in self._sizes), initial=0)
