@@ -48,7 +48,6 @@ from ..kernels.tables import (
 from . import segments
 from .episode_attributes import EpisodeAttributes
 from .npy import MappedArray
-from .state import NAME as STATE_NAME
 from .state import TABLES, State
 from .table import BlockTable
 from .tails import Tails
@@ -215,10 +214,10 @@ class LogFiles:
         raise deleted(self.folder)
 
     def is_in_place(self) -> bool:
-        """For a writer: whether the folder's path still leads to these files."""
-        with suppress(FileNotFoundError):
-            own = os.fstat(self.state.file.view[0])
-            return os.path.samestat(own, (self.folder / STATE_NAME).stat())
+        """Whether the folder's path still leads to this buffer."""
+        with suppress(FileNotFoundError, FormatError):
+            content = manifest.FORMAT.read(self.folder / manifest.NAME)
+            return bool(content["lineage"] == self.state.lineage)
         return False
 
     def forget_episodes(self, keys: Int64s) -> None:

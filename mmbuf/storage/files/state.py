@@ -53,6 +53,7 @@ class State:
         self.words = self.header.data  # An element of it takes a third of the time.
         self.view: Int64s = read_only(self.counters)
         self.stream_rows, self.ids = manifest.stream_rows, manifest.ids
+        self.lineage = manifest.lineage
         self.hidden = np.full((manifest.streams, 3), -1, np.int64)  # See `StoreView`.
         self.watch: CopyWatch | None = None
         try:
