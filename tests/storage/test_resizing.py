@@ -130,8 +130,9 @@ def test_an_unlimited_buffer_outgrows_its_table_beside_other_handles(folder):
         assert reader.capacity == reader.stats()["capacity"] == "unlimited"
         other.clear(1, before=60)
         one.extend(numbered(75, 200, 0, True))
-        [table] = folder.glob("blocks-*.npy")
-        assert table.name != "blocks-0.npy"
+        tables = {path.name for path in folder.glob("blocks-*.npy")}
+        assert tables - {"blocks-0.npy"}
+        assert len(tables) == 1 or not IS_LINUX  # Windows keeps a file that is still mapped.
     with mmbuf.ReplayBuffer(folder, "unlimited") as reopened:
         assert held_ranges(reopened) == [range(200), range(60, 75)]
     assert faults_in(folder) == []
