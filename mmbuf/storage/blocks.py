@@ -22,7 +22,7 @@ from .read.extents import LiveExtents
 
 _AHEAD_SHARE, _AHEAD_MOST_BYTES = 32, 1 << 22
 _SPARE_BYTES = 32 * 1024  # for each stream: space taken ahead, and as much not yet given back
-# Such a block is reserved whole, so it must be a small share of its stream, within these bounds.
+# Such a block keeps its evicted rows' space, so it must be a small share of its stream.
 _RECYCLED_SHARE, _RECYCLED_BYTES = 16, (1 << 13, 1 << 18)
 
 
@@ -74,11 +74,10 @@ class Blocks:
         """
         log, per_block = self._logs[number], self._logs[number].block_records
         firsts, ends = starts // per_block, -(-wanted // per_block)
-        stops: Int64s = ends * per_block
-        if not self._is_recycled[number]:
-            held, most = wanted - self.tails[streams, number], _AHEAD_MOST_BYTES // log.record_bytes
-            ahead = np.maximum(np.minimum(held // _AHEAD_SHARE, most), self._spare_records[number])
-            stops = np.minimum(stops, wanted + ahead)
+        held, most = wanted - self.tails[streams, number], _AHEAD_MOST_BYTES // log.record_bytes
+        least = _SPARE_BYTES // len(self._logs) // log.record_bytes
+        ahead = np.maximum(np.minimum(held // _AHEAD_SHARE, most), least)
+        stops: Int64s = np.minimum(ends * per_block, wanted + ahead)
         touched = Ranges(firsts, ends - firsts)
         which, blocks = touched.at(np.arange(touched.total))
         slots = self._slots(self._files.table, number, streams[which], blocks)

@@ -156,4 +156,5 @@ def test_damaged_metadata_never_misleads(closed, tmp_path, name):
 @pytest.mark.long
 def test_a_layout_with_a_valid_checksum_is_still_checked(closed, key, value):
     edit_manifest(closed, lambda content: content["logs"][1].update({key: value}))
-    assert assert_right_or_refused(closed) == (key == "paired" and value is True)
+    is_harmless = (key, value) == ("ring_blocks", 1 << 20)  # The table has its own sizes.
+    assert assert_right_or_refused(closed) == (is_harmless or (key == "paired" and value is True))
