@@ -166,13 +166,11 @@ class BaseBuffer(ABC):
             raise ArgumentError("an epoch has each row once, so stream cannot have weights")
         if transform is not None and not callable(transform):
             raise ArgumentError(f"transform must be a function of one batch, not {transform!r}")
-        schedule, options = (
-            beta_schedule(beta),
-            (
-                None if epochs is None else whole_number("epochs", epochs),
-                whole_number("prefetch", prefetch),
-                Delivery(transform, None if device is None else Device(device)),
-            ),
+        schedule = beta_schedule(beta)
+        options = (
+            None if epochs is None else whole_number("epochs", epochs),
+            whole_number("prefetch", prefetch),
+            Delivery(transform, None if device is None else Device(device)),
         )
 
         def start(taken: int) -> Generator[Batch, None, None]:

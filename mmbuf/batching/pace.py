@@ -79,7 +79,7 @@ class Pacer:
         self._process = os.getpid()
         added, held = self._counts()
         self._due: float = added + max(0, pace.min_size - held)  # the rows that a batch waits for
-        self._allow(added + max(0, pace.min_size - held))
+        self._allow(self._due)
 
     def batches(
         self, start: Callable[[int], Generator[Any, None, None]]

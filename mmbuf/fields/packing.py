@@ -50,6 +50,11 @@ class Packing(NamedTuple):
             return set(self.compress.values())
         return {self.compress} if self.compress else set()
 
+    @property
+    def has_images(self) -> bool:
+        """Whether `compress` names an image codec."""
+        return not self.codecs.isdisjoint(images.CODECS)
+
     def over(self, stored: "Packing") -> "Packing":
         """These options, with those of `stored` for any that were left out."""
         pairs = zip(self, stored, strict=True)

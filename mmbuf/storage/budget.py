@@ -149,5 +149,5 @@ def require_libraries(packing: Packing) -> None:
     """Raise if one that a codec needs is not installed."""
     if "zstd" in packing.codecs:
         zstd()
-    if not packing.codecs.isdisjoint(images.CODECS):
+    if packing.has_images:
         images.libraries()

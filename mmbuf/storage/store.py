@@ -39,7 +39,7 @@ from .files.overlay import CopyWatch
 from .files.state import LAST_DROP, WRITING, State
 from .files.state import NAME as STATE_NAME
 from .files.table import resized
-from .format.ids import ALL_STREAMS, jumps_after_drop
+from .format.ids import jumps_after_drop, listed
 from .format.layout import Layout
 from .format.manifest import Manifest
 from .kernels.tables import COMMITTED, EPISODES, EPISODES_RECLAIMED, RECOVERY_COUNT
@@ -192,10 +192,7 @@ class Store:
         if before is not None:
             clearing.clear_before(writer.claims, stream, before)
         else:
-            streams = (
-                np.arange(self.manifest.streams) if stream == ALL_STREAMS else np.array([stream])
-            )
-            clearing.clear(writer.claims, streams)
+            clearing.clear(writer.claims, listed(stream, self.manifest.streams))
 
     def clear_since(self, stream: int, serial: int) -> None:
         writer = self.require_writable()

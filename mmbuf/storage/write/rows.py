@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import SchemaError
-from ...fields import images, trees, variable
+from ...fields import trees, variable
 from ...fields.encodings import FieldEncoding
 from ...fields.packing import Packing
 from ...fields.roles import Roles
@@ -76,8 +76,7 @@ def first_schema(
     """The schema of a buffer's first rows, provided that they can then be stored."""
     split_row_keys(fields, lead, alpha)
     own = {name: value for name, value in fields.items() if name not in ROW_KEYS}
-    has_images = not packing.codecs.isdisjoint(images.CODECS)
-    evident = partial(variable.evident_field, fields.get("_length"), len(lead), has_images)
+    evident = partial(variable.evident_field, fields.get("_length"), len(lead), packing.has_images)
     schema = Schema.infer(own, len(lead), roles, evident)
     checked_rows(fields, lead, schema, packing.encodings(schema), alpha)
     return schema
